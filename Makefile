@@ -1,0 +1,49 @@
+# Everything is installed and built under build/. Nothing here needs root.
+GPU ?= none
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BUILD := $(CURDIR)/build
+ENV := $(BUILD)/env
+PYTHON := $(ENV)/bin/python
+export PATH := $(ENV)/bin:$(PATH)
+export CC := $(ENV)/bin/cc
+export CXX := $(ENV)/bin/c++
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+.PHONY: build environment test-environment configure build-all demo test lint format clean
+
+build: configure
+	@cmake --build $(BUILD)/cmake --target programs
+
+environment:
+	@mkdir -p $(BUILD)
+	@scripts/environment.sh $(ENV) environment.yml
+
+test-environment: environment
+	@scripts/environment.sh $(ENV) tests/environment.yml tests/requirements.txt
+
+configure: environment
+	@scripts/ggml.sh $(BUILD)/ggml-$(GPU) $(BUILD)/deps $(GPU)
+	@cmake -S . -B $(BUILD)/cmake -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH=$(realpath $(ENV)) \
+	  -DMILLRACE_GGML=$(BUILD)/ggml-$(GPU) -DMILLRACE_BIN=$(BUILD)/bin
+
+build-all: configure
+	@cmake --build $(BUILD)/cmake
+
+demo: build
+	@$(PYTHON) scripts/demo.py
+
+test: test-environment build-all
+	ctest --test-dir $(BUILD)/cmake --output-on-failure
+	$(PYTHON) -m pytest
+
+lint: test-environment build-all
+	$(PYTHON) scripts/lint.py
+
+format: test-environment
+	$(PYTHON) scripts/lint.py --format
+
+clean:
+	rm -rf $(BUILD)/cmake $(BUILD)/bin
+
+include $(wildcard make/*.mk)

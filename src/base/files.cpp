@@ -1,0 +1,112 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include "base/error.h"
+#include "base/system.h"
+
+namespace millrace {
+namespace {
+
+void append_utf8(std::string& text, char32_t code) {
+  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  constexpr unsigned kLead[] = {0x00, 0xc0, 0xe0, 0xf0};
+  text += static_cast<char>(kLead[trailing] | code >> (6 * trailing));
+  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+}
+
+std::string from_utf16(std::string_view bytes, bool big_endian) {
+  const auto unit = [&](std::size_t at) -> char32_t {
+    return static_cast<unsigned char>(bytes[at + (big_endian ? 0 : 1)]) << 8 |
+           static_cast<unsigned char>(bytes[at + (big_endian ? 1 : 0)]);
+  };
+  std::string text;
+  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    char32_t code = unit(at);
+    if (code >= 0xd800 && code < 0xdc00 && at + 3 < bytes.size()) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+[[noreturn]] void cannot_write(const fs::path& path) {
+  throw Error("cannot write {}: {}", path.string(), std::strerror(errno));
+}
+
+fs::path directory(const char* leaf, const char* xdg_variable, const char* under_home) {
+  if (const auto home = environment("MILLRACE_HOME")) return fs::absolute(*home) / leaf;
+  if (const auto xdg = environment(xdg_variable)) return fs::path(*xdg) / "millrace";
+  return home_directory() / under_home / "millrace";
+}
+
+}  // namespace
+
+std::string read_text(const fs::path& path, std::uint64_t max_bytes) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw InputError("cannot read {}: {}", path.string(), std::strerror(errno));
+  if (fs::is_directory(path)) throw InputError("cannot read {}: it is a folder", path.string());
+  std::string bytes;
+  for (char chunk[1 << 16]; file.read(chunk, sizeof chunk) || file.gcount() > 0;) {
+    bytes.append(chunk, file.gcount());
+    if (bytes.size() > max_bytes) {
+      throw InputError("{}: the file is larger than the limit of {} bytes", path.string(), max_bytes);
+    }
+  }
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
+    bytes = from_utf16(bytes, bytes[0] == '\xfe');
+  std::string text;
+  text.reserve(bytes.size());
+  for (std::size_t at = bytes.starts_with("\xef\xbb\xbf") ? 3 : 0; at < bytes.size(); ++at) {
+    if (bytes[at] == '\r' && bytes[at + 1] == '\n') continue;
+    text += bytes[at] == '\r' ? '\n' : bytes[at];
+  }
+  return text;
+}
+
+AtomicFile::AtomicFile(fs::path path, int mode) : path_(std::move(path)) {
+  std::error_code reported_by_mkostemp;
+  fs::create_directories(path_.parent_path(), reported_by_mkostemp);
+  std::string name = path_.string() + ".tmp-XXXXXX";
+  descriptor_ = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor_ < 0) cannot_write(path_);
+  temporary_ = name;
+  fchmod(descriptor_, mode);
+}
+
+AtomicFile::~AtomicFile() {
+  close(descriptor_);
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) cannot_write(path_);
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+void AtomicFile::commit() {
+  if (fsync(descriptor_) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) cannot_write(path_);
+  temporary_.clear();
+}
+
+void write_file(const fs::path& path, std::string_view bytes, int mode) {
+  AtomicFile file(path, mode);
+  file.write(bytes);
+  file.commit();
+}
+
+fs::path cache_directory() { return directory("cache", "XDG_CACHE_HOME", ".cache"); }
+fs::path state_directory() { return directory("state", "XDG_STATE_HOME", ".local/state"); }
+
+}  // namespace millrace

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace millrace {
+
+namespace fs = std::filesystem;
+
+// A text file as people save it: drops a BOM, converts UTF-16 to UTF-8 and CRLF or CR to LF.
+// Throws InputError if it cannot be read or is larger than `max_bytes`.
+std::string read_text(const fs::path& path, std::uint64_t max_bytes = 64'000'000);
+
+// Appears under its name only on commit(); dropped before that, it leaves nothing behind.
+// Creates missing folders. Failures, a full disk among them, throw Error naming the file.
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path path, int mode = 0644);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path temporary_;
+  int descriptor_ = -1;
+};
+
+void write_file(const fs::path& path, std::string_view bytes, int mode = 0644);
+
+// Under $MILLRACE_HOME, or else the XDG folders. Neither call creates anything.
+fs::path cache_directory();
+fs::path state_directory();
+
+}  // namespace millrace

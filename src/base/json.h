@@ -1,0 +1,21 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <string>
+#include <string_view>
+
+namespace millrace {
+
+// Keeps keys in the order written. Sources that use values include <nlohmann/json.hpp>.
+using Json = nlohmann::ordered_json;
+
+inline constexpr int kMaxJsonDepth = 64;
+
+// Throws InputError naming `source`, the line and the cause; nesting past kMaxJsonDepth is refused.
+Json parse_json(std::string_view text, std::string_view source);
+
+// Never throws: bytes that are not UTF-8 become U+FFFD. A negative indent writes one line.
+std::string dump_json(const Json& value, int indent = -1);
+
+}  // namespace millrace

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace millrace {
+
+// Each needs a unit and throws InputError without one; `place` (a flag, or a file and line) leads the
+// message.
+std::uint64_t parse_bytes(std::string_view text, std::string_view place);  // 8GB, 512MiB
+double parse_bytes_per_s(std::string_view text, std::string_view place);   // 10Gbit/s, 1Gbps, 125MB/s
+double parse_seconds(std::string_view text, std::string_view place);       // 50ms, 10s, 2min
+
+std::string format_bytes(double bytes);      // 1.53 GB
+std::string format_seconds(double seconds);  // 12.5 ms
+
+}  // namespace millrace

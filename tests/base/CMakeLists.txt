@@ -1,0 +1,1 @@
+millrace_test(base_test base)
