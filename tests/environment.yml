@@ -6,3 +6,4 @@ channels:
 dependencies:
   - pytorch-cpu=2.14.1
   - clang-tools=22.1.0
+  - clang-22=22.1.0  # The compiler's own headers, which clang-tidy needs, and libFuzzer.
