@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+
+namespace millrace::api {
+
+struct Limits {
+  std::size_t body_bytes = 8'000'000;             // Past it: 413.
+  std::size_t buffered_body_bytes = 128'000'000;  // Of all requests not yet parsed. Past it: 429.
+  std::size_t schema_bytes = 100'000;             // A JSON schema, or all tools together. Past it: 400.
+  std::size_t unread_bytes = 1'000'000;           // A stream whose client is this far behind is cancelled.
+  int connections = 4096;                         // Past it: 429, except on /health.
+  int choices = 64;                               // `n` times the number of prompts. Past it: 400.
+  double read_timeout_s = 60;                     // For a whole request, and between requests.
+  double write_timeout_s = 60;                    // For a client that takes none of its reply.
+};
+
+struct Options {
+  std::string host = "127.0.0.1";
+  int port = 8080;                        // 0 takes any free port.
+  std::string model;                      // As the user typed it.
+  std::string api_key;                    // Empty for none.
+  std::filesystem::path tls_certificate;  // PEM; with tls_key it turns HTTPS on.
+  std::filesystem::path tls_key;
+  bool allow_unauthenticated = false;  // Lets `host` be other than loopback without a key.
+  bool keep_alive = true;              // Comments in a stream that has long been silent.
+  Limits limits;
+};
+
+}  // namespace millrace::api
