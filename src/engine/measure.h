@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace millrace::engine {
+
+struct Timing {
+  int tokens = 0;
+  double seconds = 0;
+};
+
+// What a batch costs on one device. Each curve has rising token counts, starting at 1.
+struct Costs {
+  std::vector<Timing> decode;  // One layer; one token of each of this many sequences, with no context.
+  std::vector<Timing> prompt;  // One layer; the first tokens of one sequence, their attention included.
+  std::vector<Timing> head;    // The output head and sampling, for this many logit rows.
+  double decode_context_s = 0;  // Added in each layer for each cached token that a decoding token attends to.
+  double prompt_context_s = 0;  // The same for each token of a prompt slice.
+  double embedding_s = 0;       // For each token that enters at layer 0.
+};
+
+struct MeasureOptions {
+  std::string device = "cpu";
+  int threads = 1;
+  KvType kv_type = KvType::kAuto;
+  double seconds = 1;  // About how long to spend; a layer too slow for that gets fewer points.
+};
+
+// Times stand-in weights of the model's shape and types, so only its metadata is read. They are given more
+// memory than the processor's caches hold, as a real stage has, but at most about 128 MB or one layer.
+Costs measure(const model::ModelFile& model, const MeasureOptions& options);
+
+// One layer's time for a batch, and the head's, read off the curves. `context` counts cached tokens attended
+// to, summed over the tokens.
+struct BatchLoad {
+  int decode_tokens = 0;
+  int prompt_tokens = 0;
+  double decode_context = 0;
+  double prompt_context = 0;
+};
+double layer_seconds(const Costs& costs, const BatchLoad& load);
+double head_seconds(const Costs& costs, int rows);
+
+}  // namespace millrace::engine

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "sample/params.h"
+
+namespace millrace::sample {
+
+struct Context {
+  int position = 0;  // Of the token being chosen.
+  // The prompt and then the generated tokens. Read only if needs_history().
+  std::span<const Token> history;
+  int prompt_tokens = 0;
+  // Token t is allowed if bit t % 32 of word t / 32 is set (XGrammar's layout). Empty allows every token.
+  std::span<const std::uint32_t> allowed;
+};
+
+bool needs_history(const Params& params);
+
+// Applies, in this order, the penalties, logit_bias, the mask, temperature, min-p, top-k and top-p, and draws.
+// Logprobs are those of the model's own distribution, before any of these. Overwrites `logits`.
+// Tokens outside the vocabulary in `history` and logit_bias are skipped. Throws InputError if no token is
+// left to choose, or a parameter is not a finite number.
+Choice choose(std::span<float> logits, const Params& params, const Context& context);
+
+}  // namespace millrace::sample
