@@ -1,0 +1,2 @@
+find_package(CURL REQUIRED)
+millrace_library(import model CURL::libcurl)

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/files.h"
+
+namespace millrace::model {
+
+// How much of a large file is in memory at once.
+inline constexpr std::uint64_t kChunkBytes = 1 << 20;
+
+// An open regular file that any thread may read at any offset. Failures throw InputError naming it.
+class InputFile {
+ public:
+  explicit InputFile(fs::path path);
+  InputFile(InputFile&& other) noexcept;
+  InputFile& operator=(InputFile&&) = delete;
+  ~InputFile();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] std::string name() const { return path_.string(); }
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  // Differs once the file has been replaced or written to.
+  [[nodiscard]] const std::string& identity() const { return identity_; }
+
+  void read(std::uint64_t offset, std::span<char> out) const;
+
+ private:
+  fs::path path_;
+  int descriptor_;
+  std::uint64_t size_ = 0;
+  std::string identity_;
+};
+
+}  // namespace millrace::model

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "model/shape.h"
+#include "model/tensors.h"
+
+namespace millrace::model {
+
+// A checked view of a model's GGUF files, which stay open. Copies are cheap and any thread may call it.
+// A truncated or corrupt file, a missing or misshapen tensor and an unknown family throw InputError.
+class ModelFile {
+ public:
+  // A whole model. For one that is split, name any of its files.
+  explicit ModelFile(const fs::path& gguf);
+  // Some parts of a model, in any order; the metadata must be among them. shape() describes the whole model.
+  static ModelFile from_parts(const std::vector<fs::path>& parts);
+
+  [[nodiscard]] const Shape& shape() const;
+  [[nodiscard]] const std::vector<fs::path>& files() const;
+  // Whether every part that `range` needs is here.
+  [[nodiscard]] bool holds(LayerRange range) const;
+
+  // Without rope_freqs.weight, which is in shape().rope.
+  [[nodiscard]] const std::vector<Tensor>& tensors() const;
+  [[nodiscard]] std::vector<const Tensor*> tensors(Part part) const;
+  [[nodiscard]] const Tensor* find(std::string_view name) const;  // Null if absent.
+  // Fills `out` with the tensor's bytes from `offset` on.
+  void read(const Tensor& tensor, std::uint64_t offset, std::span<char> out) const;
+
+  // A part as the bytes of a GGUF file, made as they are read. They depend on nothing but the part's content.
+  [[nodiscard]] std::uint64_t part_bytes(Part part) const;
+  // Fills `out` from `offset` on, and returns how much it wrote: less than out.size() only at the end.
+  [[nodiscard]] std::size_t read_part(Part part, std::uint64_t offset, std::span<char> out) const;
+  // In hexadecimal. Reads the part the first time; the answer is kept on disk until the file changes.
+  [[nodiscard]] std::string part_sha256(Part part) const;
+
+ private:
+  struct Contents;
+  explicit ModelFile(std::shared_ptr<const Contents> contents);
+  std::shared_ptr<const Contents> contents_;
+};
+
+// Where a worker keeps a part. Throws InputError unless `sha256` is 64 lower-case hexadecimal digits.
+fs::path part_path(std::string_view sha256);
+
+}  // namespace millrace::model
