@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <variant>
+#include <vector>
+
+#include "schedule/topology.h"
+
+namespace millrace::schedule {
+
+using RequestId = std::uint64_t;   // Chosen by the driver, and not used twice.
+using SequenceId = std::uint64_t;  // One attempt at a request on one route. Rises from 1; 0 is none.
+using BatchId = std::uint64_t;
+
+// Consecutive tokens of one sequence, on their way through its route.
+struct Pass {
+  SequenceId sequence = 0;
+  RequestId request = 0;
+  BatchId batch = 0;
+  int batch_tokens = 0;       // Of that whole batch, by which a StageQueue knows a part of one.
+  int position = 0;           // Of the first token. A stage drops what it has from there on.
+  int count = 0;              // Drafts included.
+  std::vector<Token> tokens;  // `count` of them, or none if the request gave only a count.
+
+  // The last stage samples each of the last 1 + `drafts` rows in turn, and stops after the first sample that
+  // differs from the draft that follows its row.
+  bool samples = false;
+  int drafts = 0;
+
+  // While this is above 0 and the sample is not a stop token, the last stage sends the route's first stage a
+  // pass of that sample, at the next position and with one step less. Never together with drafts.
+  int run_ahead = 0;
+
+  // Set on a sequence's first pass, and remembered by its stages. If `parent` is set too, the sequence starts
+  // as the first `position` tokens (whole blocks) of that one, which has the same route.
+  bool opens = false;
+  SequenceId parent = 0;
+  std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.
+};
+
+// Events.
+
+struct Submit {
+  RequestId request = 0;
+  std::vector<Token> prompt;
+  int prompt_tokens = 0;  // Used if `prompt` is empty; such a request gets no prefix cache and no drafts.
+  int max_tokens = 1;
+  std::vector<Token> stop_tokens;  // One of these is emitted, and then ends the request.
+  bool lockstep = false;           // Each step needs the driver (a grammar's mask): no drafts or run-ahead.
+};
+
+struct Cancel {
+  RequestId request = 0;  // One that has ended is ignored.
+};
+
+// The last stage reports every pass, in the order it ran them. One that is stale or impossible is ignored.
+struct PassDone {
+  SequenceId sequence = 0;
+  int position = 0;           // The pass's own.
+  std::vector<Token> tokens;  // What it sampled; none for a prompt slice that does not sample.
+  bool continues = false;     // It sent the next run-ahead step.
+};
+
+struct SetTopology {
+  Topology topology;
+};
+
+// The stage's KV, or passes on their way to or from it, may be lost. Its sequences start again.
+struct StageReset {
+  StageId stage = 0;
+};
+
+// A stage's speed as a multiple of what Stage::seconds says: 0.5 if it takes twice as long.
+struct StageSpeed {
+  StageId stage = 0;
+  double speed = 1;
+};
+
+using Event = std::variant<Submit, Cancel, PassDone, SetTopology, StageReset, StageSpeed>;
+
+// Actions.
+
+// Send these to `stage`, the first of each one's route, as one message.
+struct Dispatch {
+  StageId stage = 0;
+  std::vector<Pass> passes;
+};
+
+struct Emit {
+  RequestId request = 0;
+  Token token = 0;
+  int index = 0;  // In the PassDone that brought it.
+};
+
+enum class Ending { kStopToken, kLength, kCancelled };
+
+// Comes exactly once for every request.
+struct Finish {
+  RequestId request = 0;
+  Ending ending = Ending::kLength;
+  int cached_tokens = 0;               // Of the prompt, found in the prefix cache.
+  std::shared_ptr<const Route> route;  // Its last; null if it never had one.
+};
+
+// Tell each stage of the route that still exists to free the sequence. Nothing of it is in flight unless it
+// is `abandoned`; then a stage must drop its later passes, and any pass that names it as parent.
+struct Release {
+  SequenceId sequence = 0;
+  std::shared_ptr<const Route> route;
+  bool abandoned = false;
+};
+
+using Action = std::variant<Dispatch, Emit, Finish, Release>;
+
+}  // namespace millrace::schedule

@@ -1,0 +1,2 @@
+#include "schedule/scheduler.h"
+#include "schedule/stage_queue.h"

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "schedule/messages.h"
+
+namespace millrace::schedule {
+
+struct Options {
+  double kv_fill = 1;  // The share of each stage's KV up to which requests are admitted.
+  bool prefix_cache = true;
+  int max_drafts = 15;     // In one pass; 0 for none.
+  int max_run_ahead = 16;  // Steps granted at once; 0 for none.
+  // Prompt slices may make the trip of other streams' tokens this many times as long as it is without them.
+  double max_stretch = 2;
+};
+
+struct StageUse {
+  int sequences = 0;      // That it has not been told to release, cached ones too. 0: it is unused.
+  int running = 0;        // Those that serve a request.
+  int used_blocks = 0;    // Held for requests.
+  int cached_blocks = 0;  // Held by the prefix cache, and given up on demand.
+};
+
+struct Counters {
+  int waiting = 0;  // Requests without a route.
+  int running = 0;
+  std::uint64_t batches = 0;
+  std::uint64_t preemptions = 0;    // Sequences given up for want of KV,
+  std::uint64_t reroutes = 0;       // and because a stage failed or drained.
+  std::uint64_t prompt_tokens = 0;  // Dispatched, recomputation included.
+  std::uint64_t cached_tokens = 0;
+  std::uint64_t drafted_tokens = 0;
+  std::uint64_t accepted_drafts = 0;
+  std::uint64_t run_ahead_steps = 0;
+};
+
+// Routes requests, counts their KV, forms batches and recovers from failures. It touches no clock, socket or
+// thread, so equal events give equal actions in the simulator and in the server. One driver loop owns it:
+//
+//   for each event at hand:  perform(scheduler.step(event));
+//   perform(scheduler.dispatch());
+//
+// Actions must be performed in order, and all of them. The driver may call step() while performing those of
+// step(), to cancel a request for instance; actions that were already returned then still name that request.
+class Scheduler {
+ public:
+  explicit Scheduler(Options options = {});  // Requests wait until a SetTopology gives them a route.
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler();
+
+  // Gives Emit, Finish and Release. Throws Error, changing nothing, for a topology with an impossible edge.
+  [[nodiscard]] std::vector<Action> step(Event event);
+  // Gives Dispatch and Release. Cheap when there is nothing to do.
+  [[nodiscard]] std::vector<Action> dispatch();
+
+  // The most tokens (prompt and max_tokens) that one request can have on some route; 0 without a route. A
+  // longer request waits for a topology that can hold it, and holds up no other.
+  [[nodiscard]] int longest_context() const;
+
+  // The prompt and the tokens emitted so far; valid until the next step(). Empty once the request has ended.
+  [[nodiscard]] std::span<const Token> tokens(RequestId request) const;
+  [[nodiscard]] std::shared_ptr<const Route> route(RequestId request) const;  // Null unless it is running.
+  [[nodiscard]] StageUse use(StageId stage) const;
+  [[nodiscard]] Counters counters() const;
+
+  // Recounts every block and batch, and aborts if they do not add up. For tests.
+  void audit() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace millrace::schedule

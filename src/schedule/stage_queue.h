@@ -1,0 +1,72 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "schedule/messages.h"
+
+namespace millrace::schedule {
+
+// Decides what a stage runs next. Passes run in the order they came. A batch runs whole and alone, since the
+// scheduler sized it to keep the pipeline full; but where routes part and meet again, or passes run ahead,
+// the pieces that are waiting run together, up to about one batch. After a run, a stage sends one message to
+// each next stage.
+//
+// `Item` is whatever the driver keeps for a pass.
+template <typename Item>
+class StageQueue {
+ public:
+  explicit StageQueue(BatchLimits limits) : limits_(limits) {}
+
+  // Push all the passes of a message, the first with `starts_piece`, before the next pop().
+  void push(const Pass& pass, bool starts_piece, Item item) {
+    const double share = static_cast<double>(pass.count) / std::max(pass.count, pass.batch_tokens);
+    if (starts_piece || pieces_.empty()) pieces_.emplace_back();
+    pieces_.back().entries.push_back({pass.count, pass.count - pass.drafts == 1, std::move(item)});
+    pieces_.back().share += share;
+  }
+
+  [[nodiscard]] bool empty() const { return pieces_.empty(); }
+
+  // The next run: at least one item, unless the queue is empty.
+  std::vector<Item> pop() {
+    std::vector<Item> run;
+    int tokens = 0;
+    int decodes = 0;
+    double share = 0;
+    while (!pieces_.empty() && (run.empty() || share + pieces_.front().share <= kMaxShare)) {
+      Piece& piece = pieces_.front();
+      for (; piece.taken < piece.entries.size(); ++piece.taken) {
+        Entry& entry = piece.entries[piece.taken];
+        tokens += entry.tokens;
+        decodes += entry.decode ? 1 : 0;
+        if (!run.empty() && (tokens > limits_.tokens || decodes > limits_.decodes)) return run;
+        run.push_back(std::move(entry.item));
+      }
+      share += piece.share;
+      pieces_.pop_front();
+    }
+    return run;
+  }
+
+ private:
+  static constexpr double kMaxShare = 1.5;
+
+  struct Entry {
+    int tokens;
+    bool decode;
+    Item item;
+  };
+  struct Piece {
+    std::vector<Entry> entries;
+    std::size_t taken = 0;
+    double share = 0;  // Of a whole batch.
+  };
+
+  BatchLimits limits_;
+  std::deque<Piece> pieces_;
+};
+
+}  // namespace millrace::schedule

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "base/types.h"
+
+namespace millrace::schedule {
+
+// Names one worker holding one range of layers with one KV pool. An id is never used for anything else.
+using StageId = std::uint32_t;
+inline constexpr StageId kCoordinator = std::numeric_limits<StageId>::max();
+
+// What a stage computes in one run. Counts are real numbers, since the scheduler also asks about averages.
+struct Load {
+  double decodes = 0;         // Sequences that are past their prompt.
+  double prompt_tokens = 0;   // In prompt slices, and drafts.
+  double samples = 0;         // Rows that go through the output head, if the stage holds it.
+  double decode_context = 0;  // Cached tokens attended to, summed over the decodes,
+  double prompt_context = 0;  // and over the prompt tokens.
+
+  [[nodiscard]] double tokens() const { return decodes + prompt_tokens; }
+};
+
+// The most that a stage takes in one run.
+struct BatchLimits {
+  int tokens = 2048;
+  int decodes = 2048;
+};
+
+struct Stage {
+  StageId id = 0;
+  LayerRange layers;
+  int kv_blocks = 0;
+  // Seconds for one run through all its layers, with the embedding and the head if it holds them.
+  std::function<double(const Load&)> seconds;
+  BatchLimits limits;
+};
+
+// From the coordinator to a stage that holds layer 0, from a stage that holds the last layer to the
+// coordinator, or between stages where `to` holds the layer at which `from` ends.
+struct Edge {
+  StageId from = kCoordinator;
+  StageId to = kCoordinator;
+  double flow = 0;       // Its weight in routing. One without flow is a spare, taken when no other will do.
+  double latency_s = 0;  // One way.
+  double token_s = 0;    // How long one token occupies the link.
+};
+
+// A stage that is listed but lies on no path of edges is draining: it gets no new sequence, and those it has
+// move off if there is another route, or else finish there. A stage that is not listed is gone.
+struct Topology {
+  int layers = 0;
+  std::vector<Stage> stages;
+  std::vector<Edge> edges;
+  // From last stages to other first stages, where run-ahead may be used. A stage can always return to itself.
+  std::vector<Edge> returns;
+};
+
+struct Hop {
+  StageId stage = 0;
+  int layer = 0;  // Where the sequence enters it.
+
+  bool operator==(const Hop&) const = default;
+};
+using Route = std::vector<Hop>;
+
+}  // namespace millrace::schedule
