@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "base/files.h"
+#include "base/types.h"
+#include "plan/problem.h"
+
+namespace millrace::plan {
+
+struct Placement {
+  LayerRange layers;  // Empty: the machine is not used.
+  int pipeline = 0;   // A request stays among machines that have the same number.
+  bool operator==(const Placement&) const = default;
+};
+
+// One placement for each machine, in the cluster's order.
+using Layout = std::vector<Placement>;
+
+// Our plan JSON, or Helix's layout if the name ends in .ini. Machines are matched by name, and one that the
+// file leaves out is unused. Throws InputError for an unknown machine or a layer that nobody holds.
+Layout read_layout(const fs::path& path, const Problem& problem);
+
+}  // namespace millrace::plan

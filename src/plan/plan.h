@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/json.h"
+#include "base/types.h"
+#include "plan/layout.h"
+#include "plan/problem.h"
+
+// Flows count prompt and decode tokens together; predictions count decode tokens alone.
+namespace millrace::plan {
+
+struct Node {
+  LayerRange layers;  // Empty: left out, and `left_out` says why.
+  int pipeline = 0;
+  std::int64_t kv_blocks = 0;  // Each is kKvBlockTokens tokens in every layer held.
+  std::uint64_t weight_bytes = 0;
+  double capacity_tokens_per_s = 0;
+  double flow_tokens_per_s = 0;
+  double route_share = 0;  // The share of all requests that should pass through it.
+  bool in_min_cut = false;
+  std::string left_out;
+};
+
+// A link that the layout can use. `to` runs the layers from `from`'s end to its own end, which is all that
+// it holds unless Plan::partial_overlap is set.
+struct Edge {
+  int from = cluster::kCoordinator;
+  int to = cluster::kCoordinator;
+  double capacity_tokens_per_s = 0;
+  double flow_tokens_per_s = 0;  // In a maximum flow, spread over equal choices.
+  double route_share = 0;        // The routing weight: the share of all requests that should take it.
+  bool in_min_cut = false;
+};
+
+struct Prediction {
+  double decode_tokens_per_s = 0;  // Under saturating load.
+  double concurrent_requests = 0;  // Running at once under that load.
+  double token_gap_s = 0;          // Under that load.
+  double single_stream_tokens_per_s = 0;
+  std::optional<double> price_per_million_tokens;  // Decode tokens, on the machines used.
+  bool simulated = false;                          // decode_tokens_per_s comes from the simulator.
+};
+
+struct Plan {
+  std::vector<Node> nodes;  // In the cluster's order.
+  std::vector<Edge> edges;
+  bool partial_overlap = false;
+  double flow_tokens_per_s = 0;
+  double flow_bound_tokens_per_s = 0;   // No layout of this cluster has more flow.
+  bool optimal = false;                 // No layout has more flow than this one.
+  std::optional<Prediction> predicted;  // Where every machine used has a profile.
+  std::string bottleneck;               // A sentence.
+  std::uint64_t moved_bytes = 0;        // Weights to load that Options::current does not have in place.
+
+  [[nodiscard]] Layout layout() const;
+};
+
+// There is no plan. At most one of the two numbers is above zero; neither is if links are what is missing.
+struct NoFit {
+  std::uint64_t short_bytes = 0;
+  int short_layers = 0;  // Max layers, not memory, is the limit.
+  std::string message;
+};
+
+using Outcome = std::variant<Plan, NoFit>;
+
+enum class Objective { kThroughput, kLatency, kFlow };
+enum class Method { kAuto, kMilp, kPetals, kSwarm, kHomogeneous, kSeparate, kSeparatePlus };
+
+struct Options {
+  Objective objective = Objective::kThroughput;
+  Method method = Method::kAuto;
+  double time_limit_s = 10;  // A search that converges stops sooner, and then depends on the seed alone.
+  std::uint64_t seed = 0;
+  Layout current;  // If any: where to start from. It may have holes. Layers stay put unless moving pays.
+  bool one_pipeline = false;  // Every machine is one stage of a single pipeline.
+  // For Method::kMilp.
+  bool partial_overlap = false;
+  bool warm_start = true;
+  int prune_to_links = 12;  // Each machine keeps this many of its fastest links; 0 keeps all.
+};
+
+// Both may be called from any thread, and use only that thread.
+Outcome make_plan(const Problem& problem, const Options& options);
+// NoFit if the layout has a hole, has no linked route, or gives a machine more than it can hold.
+Outcome score_layout(const Problem& problem, const Layout& layout);
+
+inline constexpr int kPlanVersion = 1;
+Json plan_to_json(const Problem& problem, const Plan& plan);
+
+}  // namespace millrace::plan
