@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace millrace::wire {
+
+struct Address {
+  std::string host;
+  int port = 0;
+
+  // HOST:PORT, with an IPv6 address in brackets. Throws InputError that starts with `place`.
+  static Address parse(std::string_view text, std::string_view place);
+
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  [[nodiscard]] bool is_loopback() const {
+    return host.starts_with("127.") || host == "::1" || host == "localhost";
+  }
+};
+
+}  // namespace millrace::wire

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <optional>
+
+#include "base/error.h"
+#include "wire/channel.h"
+
+namespace millrace::wire {
+
+class LinkError : public Error {
+ public:
+  explicit LinkError(const Failure& failure) : Error("{}", failure.message) {}
+};
+
+inline constexpr double kClientPatienceS = 30;
+
+// A blocking connection, for threads that ask and wait. Every call throws LinkError if the link fails, or
+// soon after `*cancelled` becomes true.
+class Client {
+ public:
+  Client(const Key& key, const Address& address, const std::atomic<bool>* cancelled = nullptr);
+
+  void send(Frame frame) { channel_.send(std::move(frame)); }
+  Channel& channel() { return channel_; }
+
+  // A Refused message, or any other that is not a `Body`, is an Error.
+  template <typename Body>
+  Body receive() {
+    Message message = receive_message(BodyUnionTraits<Body>::enum_value);
+    return std::move(*static_cast<Body*>(message.value));
+  }
+
+ private:
+  Message receive_message(Body expected);
+  void wait();
+
+  const std::atomic<bool>* cancelled_;
+  bool open_ = false;
+  std::optional<Failure> failure_;
+  std::deque<Message> inbox_;
+  Loop loop_;
+  Channel channel_;
+};
+
+struct LinkSpeed {
+  double latency_s = 0;  // One way.
+  double bytes_per_s = 0;
+};
+
+// Times pings, then bursts that grow until one takes long enough to time.
+LinkSpeed measure_link(Client& client);
+
+}  // namespace millrace::wire

@@ -1,0 +1,54 @@
+#include "wire/frame.h"
+
+#include <cstring>
+#include <utility>
+
+#include "base/error.h"
+
+namespace millrace::wire {
+
+Frame encode_message(Message message) {
+  const BatchT* batch = message.AsBatch();
+  flatbuffers::FlatBufferBuilder builder(4096 + (batch != nullptr ? batch->activations.size() : 0));
+  builder.Finish(CreateEnvelope(builder, message.type, message.Pack(builder)));
+  const std::uint64_t length = (builder.GetSize() + 7) / 8 * 8;
+  Frame frame(kFrameHeaderBytes + length);
+  flatbuffers::WriteScalar(frame.data(), length);
+  std::memcpy(frame.data() + kFrameHeaderBytes, builder.GetBufferPointer(), builder.GetSize());
+  return frame;
+}
+
+std::span<std::uint8_t> FrameReader::space() {
+  constexpr std::size_t kRecordBytes = 16 << 10;  // The most that TLS delivers at once.
+  if (begin_ > 0) {
+    std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+  }
+  // Grows with the bytes that arrive, not with the length that a header claims.
+  if (buffer_.size() < end_ + kRecordBytes) buffer_.resize(end_ + kRecordBytes);
+  return std::span(buffer_).subspan(end_);
+}
+
+bool FrameReader::next(Message& message) {
+  while (end_ - begin_ >= kFrameHeaderBytes) {
+    const auto length = flatbuffers::ReadScalar<std::uint64_t>(buffer_.data() + begin_);
+    if (length > kMaxFrameBytes || length % 8 != 0) throw Error("a frame has the invalid length {}", length);
+    if (end_ - begin_ < kFrameHeaderBytes + length) return false;
+    const std::uint8_t* bytes = buffer_.data() + begin_ + kFrameHeaderBytes;
+    begin_ += kFrameHeaderBytes + length;
+    if (length == 0) continue;
+
+    flatbuffers::Verifier::Options limits;
+    limits.max_tables = length / 4;  // More would mean that one table is referred to many times.
+    flatbuffers::Verifier verifier(bytes, length, limits);
+    if (!VerifyEnvelopeBuffer(verifier)) throw Error("a frame is malformed");
+    EnvelopeT envelope;
+    GetEnvelope(bytes)->UnPackTo(&envelope);
+    if (envelope.body.value == nullptr) throw Error("a frame holds an unknown message");
+    message = std::move(envelope.body);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace millrace::wire

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "wire/messages_generated.h"
+
+namespace millrace::wire {
+
+inline constexpr std::uint32_t kProtocol = 1;
+inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
+inline constexpr std::size_t kChunkBytes = 1 << 20;
+
+using Message = BodyUnion;
+
+// A frame is its length in 8 little-endian bytes, then a FlatBuffer padded to a multiple of 8.
+// A frame of length 0 is a heartbeat.
+inline constexpr std::size_t kFrameHeaderBytes = 8;
+using Frame = std::vector<std::uint8_t>;
+
+Frame encode_message(Message message);
+
+template <typename Body>
+Frame encode(Body body) {
+  Message message;
+  message.Set(std::move(body));
+  return encode_message(std::move(message));
+}
+
+// Cuts a stream of bytes into verified messages.
+class FrameReader {
+ public:
+  // Where to put the next bytes; follow it with received().
+  std::span<std::uint8_t> space();
+  void received(std::size_t bytes) { end_ += bytes; }
+
+  // False until a whole message has arrived. Throws Error if the stream is not valid frames.
+  bool next(Message& message);
+
+ private:
+  std::vector<std::uint8_t> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+};
+
+}  // namespace millrace::wire

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <openssl/types.h>
+
+#include "wire/secret.h"
+
+namespace millrace::wire {
+
+// Makes a connection speak only TLS 1.3 with `key`, which must outlive it. The key is mixed with an
+// ephemeral exchange, so a token that leaks later does not open old captures.
+void require_key(SSL* connection, const Key& key, bool is_server);
+
+// Whether the finished handshake was authenticated by the key.
+bool used_key(const SSL* connection);
+
+// Whether an OpenSSL error from a handshake means that the two ends hold different keys.
+bool is_key_mismatch(unsigned long error);
+
+}  // namespace millrace::wire

@@ -1,0 +1,1 @@
+millrace_test(wire_test wire)
