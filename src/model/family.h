@@ -33,7 +33,7 @@ struct Traits {
 // Hugging Face module names to GGUF's, both without ".weight" or ".bias".
 using ModuleNames = std::vector<std::pair<std::string_view, std::string_view>>;
 
-// Each file in families/ defines one.
+// Each file families/NAME.cpp defines `Family NAME_family()`; the build finds it.
 struct Family {
   std::string_view name;                        // GGUF's general.architecture.
   std::vector<std::string_view> architectures;  // config.json's "architectures"...
@@ -42,7 +42,7 @@ struct Family {
 
   // Fills in the dimensions. Throws InputError for settings that the engine would compute wrongly.
   void (*read_config)(const Config& config, Shape& shape) = nullptr;
-  // The modules that a checkpoint has besides those that the traits imply.
+  // What every layer must have besides the tensors that the traits imply.
   std::vector<std::string_view> required_tensors;
 
   std::string_view body_prefix;   // Optional before a module's name: "model."
@@ -52,9 +52,10 @@ struct Family {
   bool transposed_layers = false;  // The checkpoint stores a layer's matrices as [input, output].
 };
 
-const std::vector<const Family*>& families();
+const std::vector<Family>& families();
 
-// Null if there is none of that GGUF architecture.
-const Family* find_family(std::string_view name);
+// Both throw InputError, naming the file and the families that there are.
+const Family& family_named(std::string_view name, std::string_view file);
+const Family& family_of(const Config& config);
 
 }  // namespace millrace::model

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "model/metadata.h"
 #include "model/shape.h"
 #include "model/tensors.h"
 
@@ -23,7 +24,10 @@ class ModelFile {
   static ModelFile from_parts(const std::vector<fs::path>& parts);
 
   [[nodiscard]] const Shape& shape() const;
+  [[nodiscard]] const Metadata& metadata() const;
   [[nodiscard]] const std::vector<fs::path>& files() const;
+  // Differs once any of the files has been replaced or written to.
+  [[nodiscard]] std::string identity() const;
   // Whether every part that `range` needs is here.
   [[nodiscard]] bool holds(LayerRange range) const;
 
@@ -47,7 +51,11 @@ class ModelFile {
   std::shared_ptr<const Contents> contents_;
 };
 
+// Where the hashes of models' parts are remembered.
+fs::path hashes_directory();
+
 // Where a worker keeps a part. Throws InputError unless `sha256` is 64 lower-case hexadecimal digits.
 fs::path part_path(std::string_view sha256);
+fs::path parts_directory();
 
 }  // namespace millrace::model

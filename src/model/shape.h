@@ -53,7 +53,7 @@ struct Shape {
   Rope rope;
 
   bool tied_head = false;   // The head multiplies by the token embedding.
-  std::string weight_type;  // The ggml type that takes the most bytes: "q8_0", "q4_K".
+  std::string weight_type;  // The ggml type that most of the layers are in: "q8_0", "q4_K".
   std::vector<std::uint64_t> layer_bytes;
   std::uint64_t embedding_bytes = 0;  // Learned positions included.
   std::uint64_t head_bytes = 0;       // Its own tensors: only the final norm, when tied.
@@ -71,6 +71,9 @@ struct Shape {
   // Keys and values, in F16.
   [[nodiscard]] std::uint64_t kv_bytes_per_token_layer() const;
 };
+
+// Throws InputError, naming `source`, if the dimensions contradict each other or are out of all proportion.
+void check_dimensions(const Shape& shape, std::string_view source);
 
 // From a Hugging Face config.json. Throws InputError for an unknown family or an unsupported setting.
 Shape shape_from_config(const fs::path& config_json, Quantization quantization = Quantization::kF16);

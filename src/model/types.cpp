@@ -2,8 +2,6 @@
 
 #include <ggml.h>
 
-#include <array>
-
 namespace millrace::model {
 
 static_assert(kF32 == GGML_TYPE_F32 && kF16 == GGML_TYPE_F16 && kQ4_0 == GGML_TYPE_Q4_0 &&
@@ -20,11 +18,6 @@ std::optional<TypeInfo> weight_type_info(std::uint32_t type) {
 std::uint64_t bytes_of(int type, std::int64_t values) {
   const TypeInfo info = weight_type_info(type).value();
   return values / info.block_values * info.block_bytes;
-}
-
-int matrix_type(Quantization quantization, std::int64_t row_length) {
-  const int type = std::array{kF32, kF16, kQ8_0, kQ4_0}[static_cast<int>(quantization)];
-  return row_length % weight_type_info(type)->block_values == 0 ? type : kF16;
 }
 
 }  // namespace millrace::model

@@ -4,8 +4,6 @@
 #include <optional>
 #include <string_view>
 
-#include "model/shape.h"
-
 namespace millrace::model {
 
 // Values of ggml_type, which the GGUF format fixes.
@@ -26,8 +24,5 @@ std::optional<TypeInfo> weight_type_info(std::uint32_t type);
 
 // The size of `values` values, which must fill whole blocks.
 std::uint64_t bytes_of(int type, std::int64_t values);
-
-// The type of a matrix imported as `quantization`. Rows that do not fill whole blocks stay F16.
-int matrix_type(Quantization quantization, std::int64_t row_length);
 
 }  // namespace millrace::model

@@ -1,0 +1,15 @@
+#include "model/llama_style.h"
+
+namespace millrace::model {
+
+// Llama 1 to 3, Mistral, SmolLM and their kin.
+Family llama_family() {
+  Family family = llama_style("llama");
+  family.architectures = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"};
+  family.model_types = {"llama", "mistral"};
+  // Checkpoints rotate halves; by GGUF's convention, importing reorders the rows of Q and K.
+  family.traits.positions = Positions::kRopeAdjacent;
+  return family;
+}
+
+}  // namespace millrace::model
