@@ -10,7 +10,7 @@
 namespace millrace::schedule {
 
 struct Options {
-  double kv_fill = 1;  // The share of each stage's KV up to which requests are admitted.
+  double kv_fill = 1;  // The share of each stage's KV that is used.
   bool prefix_cache = true;
   int max_drafts = 15;     // In one pass; 0 for none.
   int max_run_ahead = 16;  // Steps granted at once; 0 for none.
@@ -23,6 +23,8 @@ struct StageUse {
   int running = 0;        // Those that serve a request.
   int used_blocks = 0;    // Held for requests.
   int cached_blocks = 0;  // Held by the prefix cache, and given up on demand.
+
+  bool operator==(const StageUse&) const = default;
 };
 
 struct Counters {
@@ -53,7 +55,8 @@ class Scheduler {
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
 
-  // Gives Emit, Finish and Release. Throws Error, changing nothing, for a topology with an impossible edge.
+  // Gives Emit, Finish and Release. Throws Error, changing nothing, for a topology with an impossible edge,
+  // and for a request that is empty or already known.
   [[nodiscard]] std::vector<Action> step(Event event);
   // Gives Dispatch and Release. Cheap when there is nothing to do.
   [[nodiscard]] std::vector<Action> dispatch();

@@ -9,6 +9,22 @@
 
 namespace millrace::schedule {
 
+// How much of a stage's run some passes take.
+struct Bulk {
+  int tokens = 0;
+  int decodes = 0;
+  double share = 0;  // Of a whole batch.
+
+  Bulk() = default;
+  explicit Bulk(const Pass& pass) { add(pass); }
+
+  void add(const Pass& pass) {
+    tokens += pass.count;
+    decodes += pass.count - pass.drafts == 1 ? 1 : 0;
+    share += static_cast<double>(pass.count) / std::max(pass.count, pass.batch_tokens);
+  }
+};
+
 // Decides what a stage runs next. Passes run in the order they came. A batch runs whole and alone, since the
 // scheduler sized it to keep the pipeline full; but where routes part and meet again, or passes run ahead,
 // the pieces that are waiting run together, up to about one batch. After a run, a stage sends one message to
@@ -22,10 +38,14 @@ class StageQueue {
 
   // Push all the passes of a message, the first with `starts_piece`, before the next pop().
   void push(const Pass& pass, bool starts_piece, Item item) {
-    const double share = static_cast<double>(pass.count) / std::max(pass.count, pass.batch_tokens);
+    push(Bulk(pass), starts_piece, std::move(item));
+  }
+
+  // The same for an item that stands for several passes, which then run together whatever the limits.
+  void push(const Bulk& bulk, bool starts_piece, Item item) {
     if (starts_piece || pieces_.empty()) pieces_.emplace_back();
-    pieces_.back().entries.push_back({pass.count, pass.count - pass.drafts == 1, std::move(item)});
-    pieces_.back().share += share;
+    pieces_.back().entries.push_back({bulk.tokens, bulk.decodes, std::move(item)});
+    pieces_.back().share += bulk.share;
   }
 
   [[nodiscard]] bool empty() const { return pieces_.empty(); }
@@ -41,7 +61,7 @@ class StageQueue {
       for (; piece.taken < piece.entries.size(); ++piece.taken) {
         Entry& entry = piece.entries[piece.taken];
         tokens += entry.tokens;
-        decodes += entry.decode ? 1 : 0;
+        decodes += entry.decodes;
         if (!run.empty() && (tokens > limits_.tokens || decodes > limits_.decodes)) return run;
         run.push_back(std::move(entry.item));
       }
@@ -56,7 +76,7 @@ class StageQueue {
 
   struct Entry {
     int tokens;
-    bool decode;
+    int decodes;
     Item item;
   };
   struct Piece {

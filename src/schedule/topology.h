@@ -22,6 +22,15 @@ struct Load {
   double prompt_context = 0;  // and over the prompt tokens.
 
   [[nodiscard]] double tokens() const { return decodes + prompt_tokens; }
+
+  Load& operator+=(const Load& other) {
+    decodes += other.decodes;
+    prompt_tokens += other.prompt_tokens;
+    samples += other.samples;
+    decode_context += other.decode_context;
+    prompt_context += other.prompt_context;
+    return *this;
+  }
 };
 
 // The most that a stage takes in one run.

@@ -1,0 +1,232 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "schedule/state.h"
+
+namespace millrace::schedule {
+namespace {
+
+using Phase = Sequence::Phase;
+
+constexpr double kMostStretch = 8;          // However many requests wait for each that decodes.
+constexpr double kLeastBudgetShare = 0.15;  // Smaller slices would only add passes.
+constexpr double kSmoothingS = 0.25;        // What a prompt may be delayed to keep batches equal,
+constexpr double kMostSmoothingLoops = 4;   // unless that is more than this many loops.
+constexpr double kMostDraftCost = 0.6;
+constexpr double kLeastDraftCost = 0.02;
+constexpr double kLeastShortcut = 0.005;  // As a share of the loop.
+
+int allowance(const Pace& pace, const Resource& resource) {
+  return pace.allowance.empty() ? pace.slice_tokens : pace.allowance[resource.index];
+}
+
+}  // namespace
+
+void Scheduler::State::dispatch() {
+  for (bool busy = true; busy;) {
+    for (Lane& lane : lanes) relieve(lane);
+    busy = admit();
+    for (std::size_t i = 0; i < lanes.size(); ++i) {
+      Lane& lane = lanes[i];
+      if (lane.ready.empty() && lane.prefilling.empty()) continue;
+      choose_pace(lane, network.pipelines()[i].share);
+      // A batch whose routes differ comes back in parts; its place is free when most of it is back.
+      if (2 * lane.weight >= static_cast<std::int64_t>(2 * lane.pace->window - 1) * kBatchWeight) continue;
+      allot(lane);
+      if (!lane.prefilling.empty()) admit();
+      busy |= send_batch(lane);
+    }
+  }
+}
+
+void Scheduler::State::choose_pace(Lane& lane, double share) {
+  Demand demand{lane.decoding, static_cast<int>(lane.context / std::max(1, lane.decoding))};
+  if (lane.prefilling.empty()) {
+    // Narrowing the window under slices in flight would make decodes wait until those are back.
+    const auto pace = lane.pacer.pace(demand, 0);
+    if (lane.slices == 0 || pace->window >= lane.pace->window) lane.pace = pace;
+    return;
+  }
+
+  demand.position = lane.prefilling.front()->sent;
+  double pending = share * static_cast<double>(waiting_tokens);
+  for (const Sequence* sequence : lane.prefilling) pending += sequence->request->length - sequence->sent;
+  lane.peak_pending = std::max(lane.peak_pending, pending);
+  if (lane.decoding == 0) {
+    lane.pace = lane.pacer.prefill_pace(demand.position, lane.peak_pending);
+    return;
+  }
+
+  // Prompts get the time that `max_stretch` allows, or their fair part once they outnumber the streams.
+  const double usual = lane.pacer.prompt_budget(demand, options.max_stretch);
+  const double prompts =
+      static_cast<double>(lane.prefilling.size()) + share * static_cast<double>(waiting.size());
+  const double fair_stretch = std::min(kMostStretch, std::floor(1 + prompts / lane.decoding));
+  double tokens = fair_stretch > options.max_stretch ? lane.pacer.prompt_budget(demand, fair_stretch) : usual;
+
+  // Unequal batches leave stages idle. So feed prompts no faster than endings free KV for them, and spread a
+  // small amount of work over whole loops, instead of sending it in one heavy batch.
+  double even = waiting.empty() ? tokens : usual * lane.kv_room;
+  const auto bare = lane.pacer.pace(demand, 0);
+  if (bare->window > 1) {
+    const bool saturated = lane.decoding >= 2 * bare->window;
+    const double loops = saturated ? std::clamp(kSmoothingS / bare->loop_s, 1.0, kMostSmoothingLoops) : 1;
+    even = std::min(even, lane.peak_pending / loops);
+  }
+  tokens = std::min(tokens, std::max(even, kLeastBudgetShare * usual));
+  lane.pace = lane.pacer.pace(demand, tokens);
+}
+
+// Shares out the next batch's slice among the prompts, the oldest first.
+void Scheduler::State::allot(Lane& lane) {
+  const Pace& pace = *lane.pace;
+  for (const Sequence* sequence : lane.prefilling) {
+    for (Resource* resource : sequence->branches) resource->allotted = 0;
+  }
+  lane.spare_tokens = pace.slice_tokens;
+  for (Sequence* sequence : lane.prefilling) {
+    int tokens =
+        std::min({sequence->request->length - sequence->sent, lane.spare_tokens, sequence->most_tokens});
+    for (const Resource* resource : sequence->branches) {
+      tokens = std::min(tokens, allowance(pace, *resource) - resource->allotted);
+    }
+    for (Resource* resource : sequence->branches) resource->allotted += tokens;
+    sequence->slice = tokens;
+    lane.spare_tokens -= tokens;
+  }
+}
+
+// Whether one more prompt over this link would get a part of the next batch. Requests stay unrouted until
+// then, so each goes where there is time for it when its turn comes.
+bool Scheduler::State::has_time(const Link& link) const {
+  if (!link.to) return true;
+  const Lane& lane = lanes[link.to->pipeline];
+  if (lane.prefilling.empty()) return true;
+  const auto is_free = [&](const Resource& resource) {
+    return resource.allotted == 0 || resource.allotted < allowance(*lane.pace, resource);
+  };
+  return lane.spare_tokens > 0 && is_free(link) && is_free(*link.to);
+}
+
+// True if anything changed.
+bool Scheduler::State::send_batch(Lane& lane) {
+  const BatchLimits& limits = lane.pacer.limits();
+  const double even_share = static_cast<double>(lane.decoding) / lane.pace->window;
+  const int wanted = static_cast<int>(std::max(std::ceil(even_share), even_share * lane.pace->decode_slack));
+  const int quota = std::min({wanted, limits.decodes, limits.tokens});
+  int spare_tokens = limits.tokens;
+  bool changed = false;
+  batch.reserve(quota + lane.prefilling.size());
+  while (!lane.ready.empty() && std::ssize(batch) < quota && spare_tokens > 0) {
+    Sequence& sequence = *lane.ready.front();
+    lane.ready.pop_front();
+    changed = true;
+    if (add_decode(lane, sequence, spare_tokens)) spare_tokens -= batch.back().count;
+  }
+
+  for (Sequence* sequence : lane.prefilling) {
+    for (Resource* resource : sequence->branches) resource->allotted = 0;
+    const int tokens = std::min(sequence->slice, spare_tokens);
+    if (tokens <= 0) continue;
+    const bool last = sequence->sent + tokens == sequence->request->length;
+    add_pass(*sequence, {.position = sequence->sent, .count = tokens, .samples = last, .slice = true});
+    if (last) sequence->phase = Phase::kPrefilled;
+    sequence->sent += tokens;
+    spare_tokens -= tokens;
+    counters.prompt_tokens += tokens;
+    ++lane.slices;
+  }
+  std::erase_if(lane.prefilling,
+                [](const Sequence* sequence) { return sequence->phase != Phase::kPrefilling; });
+  allot(lane);
+
+  if (batch.empty()) return changed;
+  send(lane);
+  return true;
+}
+
+bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_tokens) {
+  Request& request = *sequence.request;
+  if (!grow(sequence, request.length)) {
+    lane.stalled[request.arrival] = &sequence;
+    return false;
+  }
+  Flight flight{.position = request.length - 1, .count = 1, .samples = true};
+  const Pace& pace = *lane.pace;
+  const int steps_left = request.max_length - request.length - 1;
+  // Guesses take time and blocks, which requests that are waiting have more use for.
+  if (!request.lockstep && lane.prefilling.empty() && lane.stalled.empty() && waiting.empty()) {
+    if (options.max_drafts > 0 && !request.tokens.empty() && pace.draft_cost < kMostDraftCost) {
+      request.drafter.follow(request.tokens, request.prompt_length, odds);
+      const int most = std::min({options.max_drafts, steps_left, spare_tokens - 1, sequence.most_tokens - 1});
+      flight.drafts =
+          request.drafter.propose(request.tokens, most, std::max(pace.draft_cost, kLeastDraftCost), odds);
+      if (!grow(sequence, request.length + static_cast<int>(flight.drafts.size()))) flight.drafts.clear();
+      if (!flight.drafts.empty()) request.undrafted = 0;
+      counters.drafted_tokens += flight.drafts.size();
+    }
+    // Streams that run ahead cannot be batched, and a repeat that starts meanwhile is not drafted.
+    if (flight.drafts.empty() && lane.decoding <= pace.window &&
+        sequence.shortcut_s > kLeastShortcut * pace.loop_s) {
+      const int steps = std::min({options.max_run_ahead, steps_left, 2 + request.undrafted / 3});
+      if (grow(sequence, request.length + steps)) flight.run_ahead = steps;
+    }
+  }
+  add_pass(sequence, std::move(flight));
+  return true;
+}
+
+void Scheduler::State::add_pass(Sequence& sequence, Flight flight) {
+  const Request& request = *sequence.request;
+  Pass& pass = batch.emplace_back();
+  pass.sequence = sequence.id;
+  pass.request = request.id;
+  pass.position = flight.position;
+  pass.drafts = static_cast<int>(flight.drafts.size());
+  pass.count = flight.count + pass.drafts;
+  if (!request.tokens.empty()) {
+    const auto first = request.tokens.begin() + flight.position;
+    pass.tokens.assign(first, first + flight.count);
+    pass.tokens.insert(pass.tokens.end(), flight.drafts.begin(), flight.drafts.end());
+  }
+  pass.samples = flight.samples;
+  pass.run_ahead = flight.run_ahead;
+  pass.opens = !std::exchange(sequence.opened, true);
+  if (pass.opens && sequence.parent) pass.parent = sequence.parent->id;
+  pass.route = sequence.route;
+  sequence.flights.push_back(std::move(flight));
+  batch_sequences.push_back(&sequence);
+}
+
+void Scheduler::State::send(Lane& lane) {
+  const BatchId id = ++counters.batches;
+  int tokens = 0;
+  for (const Pass& pass : batch) tokens += pass.count;
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    batch[i].batch = id;
+    batch[i].batch_tokens = tokens;
+    // A pass that runs ahead holds no place in the window, or a new prompt would wait for all its steps.
+    Flight& flight = batch_sequences[i]->flights.back();
+    if (flight.run_ahead == 0)
+      flight.weight = static_cast<int>(std::int64_t{kBatchWeight} * batch[i].count / tokens);
+    lane.weight += flight.weight;
+  }
+  batch_sequences.clear();
+
+  const auto entry = [](const Pass& pass) { return pass.route->front().stage; };
+  while (!batch.empty()) {
+    Dispatch message{entry(batch.front())};
+    const auto is_for_it = [&](const Pass& pass) { return entry(pass) == message.stage; };
+    if (std::ranges::all_of(batch, is_for_it)) {
+      message.passes = std::exchange(batch, {});
+    } else {
+      const auto others = std::stable_partition(batch.begin(), batch.end(), is_for_it);
+      message.passes.assign(std::make_move_iterator(batch.begin()), std::make_move_iterator(others));
+      batch.erase(batch.begin(), others);
+    }
+    actions.emplace_back(std::move(message));
+  }
+}
+
+}  // namespace millrace::schedule

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "schedule/scheduler.h"
+
+namespace millrace::schedule {
+
+inline int blocks_for(int tokens) { return (tokens + kKvBlockTokens - 1) / kKvBlockTokens; }
+
+// A stage or a link, as something that batches keep busy.
+struct Resource {
+  int pipeline = 0;  // 0 if no flow passes it.
+  int index = 0;     // In its pipeline: nodes first, then links.
+  double share = 0;  // Of its pipeline's flow.
+  int allotted = 0;  // Prompt tokens that the next batch will send through it.
+};
+
+struct Link;
+
+struct Node : Resource {
+  Stage stage;
+  int capacity_blocks = 0;
+  double speed = 1;
+  bool active = false;  // It lies on a path of edges; otherwise it is draining.
+  std::vector<Link*> out;
+  StageUse use;
+  int leaving = 0;  // Sequences without a request whose blocks will be free, or cached, shortly.
+
+  [[nodiscard]] int available_blocks() const { return capacity_blocks - use.used_blocks; }
+  [[nodiscard]] int free_blocks() const { return available_blocks() - use.cached_blocks; }
+};
+
+struct Link : Resource {
+  Edge edge;
+  Node* from = nullptr;  // Null for the coordinator.
+  Node* to = nullptr;
+  double weight = 0;  // Its flow, less what slow stages behind it shed.
+  double credit = 0;  // Of the weighted round-robin.
+};
+
+// Stages that flow connects. Pipelines share nothing, so each is paced by itself.
+struct Pipeline {
+  std::vector<const Node*> nodes;
+  std::vector<const Link*> links;
+  double share = 0;  // Of all flow.
+};
+
+// A topology, indexed for routing. A Node stays where it is for as long as its stage is listed.
+class Network {
+ public:
+  // Throws Error if an edge names an unlisted stage or skips a layer.
+  static void validate(const Topology& topology);
+
+  // Ends the life of every Link and Pipeline.
+  void replace(Topology topology, double kv_fill);
+  // True if the change was large enough to be taken. Pipelines stay, with new shares.
+  bool set_speed(StageId stage, double speed);
+
+  [[nodiscard]] const Node* find(StageId stage) const;
+  [[nodiscard]] Link* link(const Node* from, const Node* to);  // Null if there is none.
+  [[nodiscard]] const std::map<StageId, Node>& nodes() const { return nodes_; }
+  // The first is empty: it stands for the stages that are spare or draining.
+  [[nodiscard]] const std::vector<Pipeline>& pipelines() const { return pipelines_; }
+  [[nodiscard]] int longest_blocks() const { return longest_blocks_; }
+
+  // What returning from `last` straight to `first` saves, against going through the coordinator.
+  [[nodiscard]] double shortcut_s(const Node* first, const Node* last);
+
+  // The next path by smooth weighted round-robin, among those whose links all pass `open` and whose stages
+  // could hold `blocks` if empty. Empty if there is none.
+  std::vector<Node*> choose(int blocks, const std::function<bool(const Link&)>& open);
+
+  // True if it serves clearly more than its share of the running sequences.
+  [[nodiscard]] bool crowded(const Node& node) const;
+
+ private:
+  struct Search;
+
+  void connect(const std::vector<Edge>& edges);
+  void group();
+  void weigh();
+  [[nodiscard]] int widest_blocks(bool with_spares) const;
+  bool extend(std::vector<Link*>& choices, Search& search);
+
+  std::map<StageId, Node> nodes_;
+  std::vector<Node*> order_;  // The active nodes; every link leads to a later one.
+  std::vector<Link> links_;
+  std::vector<Link*> entries_;
+  std::vector<Pipeline> pipelines_{1};
+  std::map<std::pair<StageId, StageId>, double> returns_s_;
+  int longest_blocks_ = 0;
+  int longest_flowing_blocks_ = 0;
+};
+
+}  // namespace millrace::schedule

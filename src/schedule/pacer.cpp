@@ -1,0 +1,198 @@
+#include "schedule/pacer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace millrace::schedule {
+namespace {
+
+constexpr std::size_t kMaxRemembered = 2048;
+constexpr int kMaxWindow = 1024;
+constexpr int kMaxSliceTokens = 512;  // Larger ones gain nothing, and keep arrivals and cancels waiting.
+
+// Keeps the highest `bits` bits, rounding to the nearest.
+int rounded(double value, int bits) {
+  const auto whole = static_cast<unsigned>(std::clamp(std::ceil(value), 0.0, 1e9));
+  const int shift = static_cast<int>(std::bit_width(whole)) - bits;
+  return static_cast<int>(shift <= 0 ? whole : (whole + (1U << (shift - 1))) >> shift << shift);
+}
+
+Demand rounded(Demand demand) {
+  return {rounded(demand.decodes, 4), rounded(std::max(demand.context, 64), 2),
+          rounded(std::max(demand.position, 128), 1)};
+}
+
+template <typename Map, typename Make>
+typename Map::mapped_type remembered(Map& map, const typename Map::key_type& key, Make make) {
+  if (const auto found = map.find(key); found != map.end()) return found->second;
+  if (map.size() >= kMaxRemembered) map.clear();
+  return map[key] = make();
+}
+
+}  // namespace
+
+Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline) {
+  if (pipeline.nodes.empty()) return;
+  double tokens = 1e6;
+  double decodes = 1e6;
+  for (const Node* node : pipeline.nodes) {
+    tokens = std::min(tokens, node->stage.limits.tokens / node->share);
+    decodes = std::min(decodes, node->stage.limits.decodes / node->share);
+  }
+  limits_ = {static_cast<int>(std::lround(tokens)), static_cast<int>(std::lround(decodes))};
+}
+
+Pacer::Batch Pacer::part(Demand demand, double prompt_tokens, int window) {
+  return {demand, std::max(1.0, static_cast<double>(demand.decodes) / window), prompt_tokens / window};
+}
+
+// A stage that only some routes pass sees its share of the batch, and at least one token if it sees any.
+double Pacer::run_s(const Node& node, const Batch& batch) {
+  Load load;
+  load.decodes = batch.decodes > 0 ? std::max(1.0, batch.decodes * node.share) : 0;
+  const double drafts = batch.drafts * load.decodes;
+  const double slice = batch.prompt_tokens * node.share;
+  load.prompt_tokens = slice + drafts;
+  load.samples = load.decodes + drafts;
+  load.decode_context = load.decodes * batch.demand.context;
+  load.prompt_context = slice * batch.demand.position + drafts * batch.demand.context;
+  return std::max(1e-9, node.stage.seconds(load)) / node.speed;
+}
+
+Pacer::Times Pacer::times(const Batch& batch) const {
+  Times times;
+  const double tokens = batch.decodes * (1 + batch.drafts) + batch.prompt_tokens;
+  for (const Node* node : pipeline_->nodes) {
+    const double seconds = run_s(*node, batch);
+    times.trip_s += node->share * seconds;
+    times.busiest_s = std::max(times.busiest_s, seconds * std::min(1.0, tokens * node->share));
+  }
+  for (const Link* link : pipeline_->links) {
+    const double seconds = link->edge.token_s * tokens * link->share;
+    times.trip_s += link->share * (link->edge.latency_s + seconds);
+    times.busiest_s = std::max(times.busiest_s, seconds);
+  }
+  return times;
+}
+
+// A soft maximum of the two bounds, because batches are never quite equal and so queue a little near the
+// point where they meet.
+double Pacer::loop_s(const Batch& batch, int window) const {
+  constexpr double kSharpness = 12;
+  const Times t = times(batch);
+  if (window == 1) return t.trip_s;
+  const auto [low, high] = std::minmax({t.trip_s, window * t.busiest_s});
+  return high * std::pow(1 + std::pow(low / high, kSharpness), 1 / kSharpness);
+}
+
+Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
+  const double least =
+      std::max({static_cast<double>(demand.decodes) / limits_.decodes,
+                (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / kMaxSliceTokens, 1.0});
+  const int first = static_cast<int>(std::ceil(std::min<double>(least, kMaxWindow)));
+  const int last = std::clamp(demand.decodes + static_cast<int>(prompt_tokens), first, kMaxWindow);
+  const auto cut = [&](int window) {
+    return Cut{window, loop_s(part(demand, prompt_tokens, window), window)};
+  };
+  Cut best = cut(first);
+  const auto consider = [&](int window) {
+    const Cut other = cut(std::clamp(window, first, last));
+    if (other.loop_s < best.loop_s) best = other;
+    return other;
+  };
+  for (int window = 2 * first; window < 2 * last; window *= 2) {
+    if (consider(window).loop_s > 1.1 * best.loop_s) break;
+  }
+  for (int step = best.window / 2; step >= std::max(1, best.window / 32); step /= 2) {
+    const int centre = best.window;
+    consider(centre - step);
+    consider(centre + step);
+  }
+  return best;
+}
+
+std::vector<int> Pacer::allowance(const Batch& batch) const {
+  const double budget_s = times(batch).busiest_s;
+  Batch bare = batch;
+  bare.prompt_tokens = 0;
+  std::vector<int> tokens;
+  const auto add = [&](double share, double bare_s, double full_s) {
+    const double factor = std::max(1.0, (budget_s - bare_s) / std::max(1e-12, full_s - bare_s));
+    tokens.push_back(static_cast<int>(std::ceil(batch.prompt_tokens * std::min(1.0, share * factor))));
+  };
+  for (const Node* node : pipeline_->nodes) add(node->share, run_s(*node, bare), run_s(*node, batch));
+  for (const Link* link : pipeline_->links) {
+    const double token_s = link->edge.token_s * link->share;
+    add(link->share, token_s * batch.decodes, token_s * (batch.decodes + batch.prompt_tokens));
+  }
+  return tokens;
+}
+
+std::shared_ptr<const Pace> Pacer::pace(Demand demand, double prompt_tokens) {
+  if (prompt_tokens == 0) demand.position = 0;
+  demand = rounded(demand);
+  const int prompt = rounded(prompt_tokens, 5);
+  return remembered(paces_, {demand, prompt}, [&] {
+    auto pace = std::make_shared<Pace>();
+    if (pipeline_->nodes.empty()) return pace;
+    const Cut cut = best_cut(demand, prompt);
+    const Batch batch = part(demand, prompt, cut.window);
+    pace->window = cut.window;
+    pace->loop_s = cut.loop_s;
+    pace->slice_tokens = static_cast<int>(std::ceil(batch.prompt_tokens));
+    if (prompt > 0) pace->allowance = allowance(batch);
+
+    constexpr double kFreeShare = 0.03;
+    Batch more = batch;
+    more.decodes *= 2;
+    const double growth = times(more).busiest_s / times(batch).busiest_s - 1;
+    pace->decode_slack = 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
+
+    more = batch;
+    more.drafts = 4;
+    pace->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
+    return pace;
+  });
+}
+
+double Pacer::prompt_budget(Demand demand, double stretch) {
+  demand = rounded(demand);
+  const int tenths = rounded(stretch * 10, 4);
+  return remembered(budgets_, {demand, tenths}, [&]() -> double {
+    if (pipeline_->nodes.empty()) return Pace().slice_tokens;
+    // Where even the smallest slices cost more than that, they may as well be larger.
+    const Cut bare = best_cut(demand, 0);
+    const double limit_s = std::max(bare.loop_s * tenths / 10, 1.1 * best_cut(demand, bare.window).loop_s);
+    double low = 1;
+    double high = 1 << 17;
+    while (high > 1.05 * low) {
+      const double middle = std::sqrt(low * high);
+      (best_cut(demand, middle).loop_s <= limit_s ? low : high) = middle;
+    }
+    return low;
+  });
+}
+
+std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_tokens) {
+  const Demand demand = rounded(Demand{0, 0, position});
+  const int total = rounded(std::min(prompt_tokens, 1e5), 3);
+  return remembered(paces_, {demand, -total}, [&] {
+    auto pace = std::make_shared<Pace>();
+    if (pipeline_->nodes.empty()) return pace;
+    double best_s = std::numeric_limits<double>::infinity();
+    for (int slice = kKvBlockTokens; slice <= kMaxSliceTokens; slice *= 2) {
+      const Times t = times({demand, 0, static_cast<double>(std::min(slice, total))});
+      const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
+      if (seconds > 0.98 * best_s) continue;
+      best_s = seconds;
+      pace->slice_tokens = slice;
+      pace->loop_s = t.trip_s;
+      pace->window = static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));
+    }
+    pace->allowance = allowance({demand, 0, static_cast<double>(pace->slice_tokens)});
+    return pace;
+  });
+}
+
+}  // namespace millrace::schedule

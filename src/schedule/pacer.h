@@ -1,0 +1,79 @@
+#pragma once
+
+#include <compare>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "schedule/network.h"
+
+namespace millrace::schedule {
+
+// What a pipeline is being asked to do.
+struct Demand {
+  int decodes = 0;   // Sequences past their prompt,
+  int context = 0;   // and their mean length.
+  int position = 0;  // How far the prompt that is being fed has come.
+
+  auto operator<=>(const Demand&) const = default;
+};
+
+// How to cut a pipeline's work into batches.
+struct Pace {
+  int window = 4;              // Batches in flight.
+  int slice_tokens = 64;       // Prompt tokens in each.
+  double decode_slack = 1;     // A batch may hold this many times its even share of decodes at no real cost.
+  double loop_s = 1;           // The time from one token of a stream to its next.
+  double draft_cost = 1;       // The share by which one more draft on every stream lengthens the loop.
+  std::vector<int> allowance;  // By Resource::index: the prompt tokens of one batch that it has time for.
+};
+
+// Sizes batches from a model of the pipeline. Work that goes round in n equal batches takes as long as one
+// batch's trip, which shrinks as n grows, or as the busiest resource needs for all n, which grows because
+// each run has a fixed cost. The best n is where the two meet: about the number of stages, and more on slow
+// links.
+//
+// Answers are remembered by rounded demand, so the steady cost does not depend on the number of stages.
+class Pacer {
+ public:
+  explicit Pacer(const Pipeline& pipeline);
+
+  [[nodiscard]] const BatchLimits& limits() const { return limits_; }
+
+  // For the decodes together with `prompt_tokens` in each loop.
+  std::shared_ptr<const Pace> pace(Demand demand, double prompt_tokens);
+  // The prompt tokens in each loop that make it `stretch` times as long as it is with the decodes alone.
+  double prompt_budget(Demand demand, double stretch);
+  // For `prompt_tokens` in all, while nothing decodes.
+  std::shared_ptr<const Pace> prefill_pace(int position, double prompt_tokens);
+
+ private:
+  struct Batch {
+    Demand demand;
+    double decodes = 0;
+    double prompt_tokens = 0;
+    double drafts = 0;
+  };
+  struct Times {
+    double trip_s = 0;
+    double busiest_s = 0;
+  };
+  struct Cut {
+    int window = 1;
+    double loop_s = 0;
+  };
+
+  static Batch part(Demand demand, double prompt_tokens, int window);
+  static double run_s(const Node& node, const Batch& batch);
+  [[nodiscard]] Times times(const Batch& batch) const;
+  [[nodiscard]] double loop_s(const Batch& batch, int window) const;
+  [[nodiscard]] Cut best_cut(Demand demand, double prompt_tokens) const;
+  [[nodiscard]] std::vector<int> allowance(const Batch& batch) const;
+
+  const Pipeline* pipeline_;
+  BatchLimits limits_;
+  std::map<std::pair<Demand, int>, std::shared_ptr<const Pace>> paces_;
+  std::map<std::pair<Demand, int>, double> budgets_;
+};
+
+}  // namespace millrace::schedule

@@ -1,0 +1,58 @@
+#include "schedule/prefix_cache.h"
+
+#include <algorithm>
+
+#include "base/random.h"
+
+namespace millrace::schedule {
+namespace {
+
+constexpr int kMaxMatches = 4;
+
+std::uint64_t chain(std::uint64_t hash, std::span<const Token> block) {
+  for (const Token token : block) hash = mix(hash + static_cast<std::uint32_t>(token) + 1);
+  return hash;
+}
+
+}  // namespace
+
+void PrefixCache::add(SequenceId sequence, std::span<const Token> tokens) {
+  if (tokens.size() < kKvBlockTokens) return;
+  Entry& entry = entries_[sequence];
+  while (entry.tokens.size() + kKvBlockTokens <= tokens.size()) {
+    const auto block = tokens.subspan(entry.tokens.size(), kKvBlockTokens);
+    entry.hashes.push_back(chain(entry.hashes.empty() ? 0 : entry.hashes.back(), block));
+    entry.tokens.insert(entry.tokens.end(), block.begin(), block.end());
+    index_.emplace(entry.hashes.back(), sequence);
+  }
+}
+
+void PrefixCache::remove(SequenceId sequence) {
+  const auto found = entries_.find(sequence);
+  if (found == entries_.end()) return;
+  for (const std::uint64_t hash : found->second.hashes) index_.erase({hash, sequence});
+  entries_.erase(found);
+}
+
+std::vector<PrefixCache::Match> PrefixCache::find(std::span<const Token> tokens) const {
+  std::uint64_t hash = 0;
+  std::size_t length = 0;
+  for (; length + kKvBlockTokens <= tokens.size(); length += kKvBlockTokens) {
+    const std::uint64_t longer = chain(hash, tokens.subspan(length, kKvBlockTokens));
+    const auto found = index_.lower_bound({longer, 0});
+    if (found == index_.end() || found->first != longer) break;
+    hash = longer;
+  }
+  std::vector<Match> matches;
+  auto it = std::make_reverse_iterator(index_.upper_bound({hash, std::numeric_limits<SequenceId>::max()}));
+  for (int i = 0; length > 0 && i < kMaxMatches && it != index_.rend() && it->first == hash; ++i, ++it) {
+    // Clients choose the tokens, so an equal hash is not trusted.
+    const std::vector<Token>& known = entries_.at(it->second).tokens;
+    if (known.size() >= length && std::ranges::equal(tokens.first(length), std::span(known).first(length))) {
+      matches.push_back({it->second, static_cast<int>(length)});
+    }
+  }
+  return matches;
+}
+
+}  // namespace millrace::schedule

@@ -1,0 +1,286 @@
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "base/error.h"
+#include "schedule/state.h"
+
+namespace millrace::schedule {
+namespace {
+
+using Phase = Sequence::Phase;
+
+constexpr std::size_t kMaxCachedSequences = 1024;
+constexpr std::size_t kMaxPrefilling = 64;  // In one lane, where the prefix cache is the reason to go there.
+constexpr double kThrottledShare = 0.03;    // Prompts slow down as this last share of a stage's KV fills.
+constexpr int kDecodesPerStall = 16;  // While fewer than one in this many stall, they wait for an ending.
+
+// What admission may take: running sequences keep a little to grow into.
+int admissible_blocks(const Node& node) { return node.available_blocks() - (node.use.running + 1) / 2; }
+
+bool passes(const Sequence& sequence, const Node* node) {
+  return std::ranges::find(sequence.nodes, node) != sequence.nodes.end();
+}
+
+}  // namespace
+
+void Scheduler::State::enqueue(Request& request) {
+  if (blocks_for(request.max_length) > network.longest_blocks()) return;
+  waiting[request.arrival] = &request;
+  waiting_tokens += request.length;
+}
+
+void Scheduler::State::dequeue(const Request& request) {
+  if (waiting.erase(request.arrival) > 0) waiting_tokens -= request.length;
+}
+
+// Strictly in order of arrival, so that a long prompt is not starved by short ones.
+bool Scheduler::State::admit() {
+  bool any = false;
+  while (!waiting.empty() && admit(*waiting.begin()->second)) any = true;
+  return any;
+}
+
+bool Scheduler::State::admit(Request& request) {
+  const int blocks = blocks_for(request.length);
+  const int most_blocks = blocks_for(request.max_length);
+  const auto has_room = [&](const Node* node, int needed) {
+    return admissible_blocks(*node) >= needed && lanes[node->pipeline].stalled.empty();
+  };
+  // A fork is counted in full, since an engine may copy the blocks, and its parent cannot be evicted
+  // meanwhile.
+  const auto can_fork = [&](const Sequence& parent) {
+    const int needed = blocks + (parent.phase == Phase::kCached ? parent.blocks : 0);
+    return std::ranges::all_of(parent.nodes, [&](const Node* node) {
+      return node->active && node->capacity_blocks >= most_blocks && has_room(node, needed);
+    });
+  };
+
+  std::vector<PrefixCache::Match> matches;
+  if (!request.tokens.empty()) matches = prefixes.find(std::span(request.tokens).first(request.length - 1));
+  std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences.at(match.sequence)); });
+  for (const auto& match : matches) {
+    Sequence& parent = sequences.at(match.sequence);
+    const bool worth_it = 4 * match.tokens >= request.length;
+    if (worth_it && lanes[parent.lane].prefilling.size() < kMaxPrefilling &&
+        std::ranges::none_of(parent.nodes, [&](const Node* node) { return network.crowded(*node); })) {
+      open(request, parent.nodes, &parent, match.tokens);
+      return true;
+    }
+  }
+
+  std::vector<Node*> nodes = network.choose(most_blocks, [&](const Link& link) {
+    return has_time(link) && (!link.to || has_room(link.to, blocks));
+  });
+  if (nodes.empty()) return false;
+  for (const auto& match : matches) {
+    Sequence& parent = sequences.at(match.sequence);
+    if (parent.nodes != nodes) continue;
+    open(request, std::move(nodes), &parent, match.tokens);
+    return true;
+  }
+  open(request, std::move(nodes), nullptr, 0);
+  return true;
+}
+
+void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens) {
+  dequeue(request);
+  Sequence& sequence = sequences[++last_sequence];
+  sequence.id = last_sequence;
+  sequence.request = &request;
+  sequence.nodes = std::move(nodes);
+  Route route;
+  int layer = 0;
+  for (const Node* node : sequence.nodes) {
+    route.push_back({node->stage.id, std::exchange(layer, node->stage.layers.end)});
+  }
+  if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
+  request.route = sequence.route = std::make_shared<const Route>(std::move(route));
+  request.sequence = &sequence;
+  if (parent) {
+    if (parent->phase == Phase::kCached) set_phase(*parent, Phase::kLeaving);
+    ++parent->forks;
+    sequence.parent = parent;
+    sequence.sent = shared_tokens;
+    counters.cached_tokens += shared_tokens;
+  }
+  place(sequence);
+  count(sequence, 1);
+  const bool fits = grow(sequence, request.length);
+  MILLRACE_CHECK(fits);
+
+  Lane& lane = lanes[sequence.lane];
+  lane.prefilling.push_back(&sequence);
+  lane.peak_pending = 0;
+  lane.kv_room = 1 / kThrottledShare;
+  for (const Node* node : sequence.nodes) {
+    const double free_share = static_cast<double>(admissible_blocks(*node)) / node->capacity_blocks;
+    lane.kv_room = std::min(lane.kv_room, free_share / kThrottledShare);
+  }
+  allot(lane);
+}
+
+// Ties the sequence to the network as it is now.
+void Scheduler::State::place(Sequence& sequence) {
+  sequence.lane = sequence.nodes.front()->pipeline;
+  sequence.shortcut_s = network.shortcut_s(sequence.nodes.front(), sequence.nodes.back());
+  sequence.most_tokens = std::numeric_limits<int>::max();
+  sequence.branches.clear();
+  const auto note = [&](Resource* resource) {
+    if (resource && sequence.lane != 0 && resource->pipeline == sequence.lane && resource->share < 1 - 1e-9) {
+      sequence.branches.push_back(resource);
+    }
+  };
+  const Node* previous = nullptr;
+  for (Node* node : sequence.nodes) {
+    sequence.most_tokens = std::min(sequence.most_tokens, node->stage.limits.tokens);
+    note(network.link(std::exchange(previous, node), node));
+    note(node);
+  }
+}
+
+// Takes the blocks for `tokens` in all on every stage, evicting cached sequences as needed, or else none.
+bool Scheduler::State::grow(Sequence& sequence, int tokens) {
+  const int more = blocks_for(tokens) - sequence.blocks;
+  if (more <= 0) return true;
+  if (std::ranges::any_of(sequence.nodes,
+                          [&](const Node* node) { return node->available_blocks() < more; })) {
+    return false;
+  }
+  for (Node* node : sequence.nodes) {
+    for (auto oldest = cached.begin(); node->free_blocks() < more;) {
+      Sequence& victim = *(oldest++)->second;
+      if (passes(victim, node)) release(victim, false);
+    }
+    node->use.used_blocks += more;
+  }
+  sequence.blocks += more;
+  return true;
+}
+
+// Resumes stalled sequences, the oldest first. Waiting for another to end wastes nothing, so only when many
+// stall does the youngest sequence on the full stage give up its blocks, to be recomputed later.
+void Scheduler::State::relieve(Lane& lane) {
+  while (!lane.stalled.empty()) {
+    Sequence& oldest = *lane.stalled.begin()->second;
+    if (grow(oldest, oldest.request->length)) {
+      lane.stalled.erase(lane.stalled.begin());
+      lane.ready.push_front(&oldest);
+      continue;
+    }
+    const Node* full = *std::ranges::min_element(oldest.nodes, {}, &Node::available_blocks);
+    if (full->leaving > 0 || std::ssize(lane.stalled) * kDecodesPerStall < lane.decoding) return;
+    Sequence* youngest = &oldest;
+    for (auto& [id, sequence] : sequences) {
+      if (sequence.request && sequence.request->arrival > youngest->request->arrival &&
+          passes(sequence, full)) {
+        youngest = &sequence;
+      }
+    }
+    ++counters.preemptions;
+    restart(*youngest);
+  }
+}
+
+void Scheduler::State::restart(Sequence& sequence) {
+  Request& request = *sequence.request;
+  detach(sequence);
+  settle(sequence);
+  enqueue(request);
+}
+
+// Parts the sequence from its request. What its passes in flight bring back is ignored.
+void Scheduler::State::detach(Sequence& sequence) {
+  Request& request = *sequence.request;
+  Lane& lane = lanes[sequence.lane];
+  if (sequence.phase == Phase::kPrefilling) {
+    for (Resource* resource : sequence.branches) resource->allotted = 0;
+    std::erase(lane.prefilling, &sequence);
+    allot(lane);
+  } else if (sequence.flights.empty() && lane.stalled.erase(request.arrival) == 0) {
+    std::erase(lane.ready, &sequence);
+  }
+  if (options.prefix_cache && !request.tokens.empty()) {
+    prefixes.add(sequence.id, std::span(request.tokens).first(sequence.computed));
+  }
+  set_phase(sequence, Phase::kLeaving);
+  if (!sequence.opened) unpin_parent(sequence);
+  request.sequence = nullptr;
+  sequence.request = nullptr;
+}
+
+void Scheduler::State::set_phase(Sequence& sequence, Phase phase) {
+  count(sequence, -1);
+  sequence.phase = phase;
+  count(sequence, 1);
+}
+
+// Adds the sequence to every sum that depends on its phase, or with a `sign` of -1 takes it out.
+void Scheduler::State::count(const Sequence& sequence, int sign) {
+  const bool in_cache = sequence.phase == Phase::kCached;
+  const bool leaving = sequence.phase == Phase::kLeaving;
+  const int running = in_cache || leaving ? 0 : sign;
+  for (Node* node : sequence.nodes) {
+    node->use.sequences += sign;
+    node->use.running += running;
+    node->leaving += leaving ? sign : 0;
+    (in_cache ? node->use.cached_blocks : node->use.used_blocks) += sign * sequence.blocks;
+  }
+  counters.running += running;
+  if (sequence.phase == Phase::kDecoding) {
+    lanes[sequence.lane].decoding += sign;
+    lanes[sequence.lane].context += sign * sequence.request->length;
+  }
+  if (in_cache && sign < 0) cached.erase(sequence.cached_at);
+}
+
+void Scheduler::State::unpin_parent(Sequence& sequence) {
+  if (Sequence* parent = std::exchange(sequence.parent, nullptr)) {
+    --parent->forks;
+    settle(*parent);
+  }
+}
+
+// Caches or releases a sequence without a request, once nothing depends on it.
+void Scheduler::State::settle(Sequence& sequence) {
+  if (sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0) return;
+  if (!prefixes.contains(sequence.id) || !std::ranges::all_of(sequence.nodes, &Node::active)) {
+    release(sequence, false);
+    return;
+  }
+  set_phase(sequence, Phase::kCached);
+  sequence.cached_at = ++stamps;
+  cached[sequence.cached_at] = &sequence;
+  if (cached.size() > kMaxCachedSequences) release(*cached.begin()->second, false);
+}
+
+void Scheduler::State::release(Sequence& sequence, bool abandoned) {
+  if (sequence.opened) actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
+  count(sequence, -1);
+  prefixes.remove(sequence.id);
+  sequences.erase(SequenceId{sequence.id});
+}
+
+void Scheduler::State::abandon(const std::function<bool(const Node&)>& lost) {
+  std::vector<Sequence*> doomed;
+  for (auto& [id, sequence] : sequences) {
+    if (std::ranges::none_of(sequence.nodes, [&](const Node* node) { return lost(*node); })) continue;
+    sequence.parent = nullptr;  // It has the same route, so it is doomed too.
+    doomed.push_back(&sequence);
+  }
+  for (Sequence* sequence : std::views::reverse(doomed)) {
+    if (Request* request = sequence->request) {
+      ++counters.reroutes;
+      detach(*sequence);
+      enqueue(*request);
+    }
+    Lane& lane = lanes[sequence->lane];
+    for (const Flight& flight : sequence->flights) {
+      lane.weight -= flight.weight;
+      lane.slices -= flight.slice ? 1 : 0;
+    }
+    release(*sequence, !sequence->flights.empty() || sequence->forks > 0);
+  }
+}
+
+}  // namespace millrace::schedule

@@ -1,0 +1,158 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "schedule/drafter.h"
+#include "schedule/network.h"
+#include "schedule/pacer.h"
+#include "schedule/prefix_cache.h"
+#include "schedule/scheduler.h"
+
+// The inside of a Scheduler. scheduler.cpp takes its events, sequences.cpp opens and closes sequences and
+// counts their KV, and batches.cpp fills batches.
+namespace millrace::schedule {
+
+struct Sequence;
+
+struct Request {
+  RequestId id = 0;
+  std::uint64_t arrival = 0;  // The older request goes first, and is preempted last.
+  std::vector<Token> tokens;  // Empty if only counted.
+  int prompt_length = 0;
+  int length = 0;  // With the tokens emitted.
+  int max_length = 0;
+  std::vector<Token> stop_tokens;
+  bool lockstep = false;
+  int cached_tokens = 0;
+  int undrafted = 0;  // Tokens since the last pass with drafts.
+  Drafter drafter;
+  Sequence* sequence = nullptr;  // Null while it waits.
+  std::shared_ptr<const Route> route;
+};
+
+// A pass that has not come back.
+struct Flight {
+  int position = 0;
+  int count = 0;  // Without drafts.
+  std::vector<Token> drafts;
+  bool samples = false;
+  int run_ahead = 0;
+  bool slice = false;
+  int weight = 0;  // Its part of a batch, in kBatchWeight.
+};
+
+inline constexpr int kBatchWeight = 1 << 16;
+
+struct Sequence {
+  enum class Phase {
+    kPrefilling,  // Part of its prompt has not been sent.
+    kPrefilled,   // The last slice is in flight.
+    kDecoding,
+    kLeaving,  // It has no request, but passes in flight or forks that have not started.
+    kCached,
+  };
+
+  SequenceId id = 0;
+  Request* request = nullptr;
+  Phase phase = Phase::kPrefilling;
+  std::shared_ptr<const Route> route;
+  std::vector<Node*> nodes;
+  std::vector<Resource*> branches;  // Those of its route that only part of its pipeline's flow passes.
+  int lane = 0;
+  int most_tokens = 0;    // In one pass.
+  double shortcut_s = 0;  // What running ahead saves on each token.
+  int blocks = 0;         // On each of its stages.
+  int sent = 0;           // Of the prompt.
+  int computed = 0;       // Tokens whose KV is known to be on every stage.
+  int slice = 0;          // Its part of the next batch.
+  bool opened = false;
+  std::deque<Flight> flights;
+  Sequence* parent = nullptr;  // Until its first pass is back.
+  int forks = 0;               // Sequences whose `parent` it is.
+  std::uint64_t cached_at = 0;
+};
+
+// The work of one pipeline.
+struct Lane {
+  explicit Lane(const Pipeline& pipeline) : pacer(pipeline) {}
+
+  Pacer pacer;
+  std::shared_ptr<const Pace> pace = std::make_shared<Pace>();
+  std::deque<Sequence*> prefilling;
+  std::deque<Sequence*> ready;                 // For their next decode.
+  std::map<std::uint64_t, Sequence*> stalled;  // For want of a block; by arrival.
+  int decoding = 0;
+  std::int64_t context = 0;  // Summed over the decoding sequences.
+  std::int64_t weight = 0;   // Of the passes in flight.
+  int slices = 0;            // In flight.
+  int spare_tokens = 0;      // Of the next batch's slice, that no prompt claims.
+  double peak_pending = 0;   // The most prompt tokens that have been pending since the last admission.
+  double kv_room = 1;        // At the last admission; below 1 as KV runs out.
+};
+
+class Scheduler::State {
+ public:
+  explicit State(Options chosen) : options(chosen) { lanes.emplace_back(network.pipelines()[0]); }
+
+  // scheduler.cpp
+  void on(Submit& event);
+  void on(const Cancel& event);
+  void on(const PassDone& event);
+  void on(SetTopology& event);
+  void on(const StageReset& event);
+  void on(const StageSpeed& event);
+  void take_tokens(Sequence& sequence, const Flight& flight, const PassDone& done);
+  void finish(Request& request, Ending ending);
+  void rebuild_lanes();
+  void audit() const;
+
+  // sequences.cpp
+  void enqueue(Request& request);
+  void dequeue(const Request& request);
+  bool admit();
+  bool admit(Request& request);
+  void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
+  void place(Sequence& sequence);
+  bool grow(Sequence& sequence, int tokens);
+  void relieve(Lane& lane);
+  void restart(Sequence& sequence);
+  void detach(Sequence& sequence);
+  void set_phase(Sequence& sequence, Sequence::Phase phase);
+  void count(const Sequence& sequence, int sign);
+  void unpin_parent(Sequence& sequence);
+  void settle(Sequence& sequence);
+  void release(Sequence& sequence, bool abandoned);
+  void abandon(const std::function<bool(const Node&)>& lost);
+
+  // batches.cpp
+  void dispatch();
+  void choose_pace(Lane& lane, double share);
+  void allot(Lane& lane);
+  [[nodiscard]] bool has_time(const Link& link) const;
+  bool send_batch(Lane& lane);
+  bool add_decode(Lane& lane, Sequence& sequence, int spare_tokens);
+  void add_pass(Sequence& sequence, Flight flight);
+  void send(Lane& lane);
+
+  Options options;
+  Network network;
+  std::vector<Lane> lanes;  // One for each of the network's pipelines.
+  std::map<RequestId, Request> requests;
+  std::map<SequenceId, Sequence> sequences;
+  std::map<std::uint64_t, Request*> waiting;  // By arrival; without those that no route could hold.
+  std::int64_t waiting_tokens = 0;
+  std::map<std::uint64_t, Sequence*> cached;  // The least recently used first.
+  PrefixCache prefixes;
+  RepeatOdds odds;
+  Counters counters;
+  std::uint64_t stamps = 0;
+  SequenceId last_sequence = 0;
+  std::vector<Action> actions;
+  std::vector<Pass> batch;  // Being filled, and whose sequences those are.
+  std::vector<Sequence*> batch_sequences;
+};
+
+}  // namespace millrace::schedule

@@ -1,0 +1,327 @@
+// Drives the scheduler through seeded schedules of faults: fault_schedules COUNT [FIRST_SEED].
+//
+// There is no clock. Each link is a queue, and at each step one of them delivers, or a worker runs, or a
+// client or a fault acts, so every order that a network could give is possible. Some links are very slow.
+#include <algorithm>
+#include <deque>
+#include <iostream>
+#include <string>
+
+#include "base/random.h"
+#include "model_worker.h"
+#include "schedule/scheduler.h"
+
+namespace millrace::schedule {
+namespace {
+
+constexpr int kLayers = 6;
+constexpr int kLongestRequest = 112;
+constexpr int kLeastBlocks = kLongestRequest / kKvBlockTokens;
+constexpr int kMaxSteps = 3'000'000;
+
+using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release>;
+using Tally = std::map<std::string, std::uint64_t>;
+
+class Schedule {
+ public:
+  Schedule(std::uint64_t seed, Tally& tally) : random_(seed), tally_(tally) {}
+
+  void run() {
+    const int requests = between(5, 40);
+    const int client_odds = between(2, 60);
+    const int fault_odds = between(40, 600);
+    int faults = between(1, 8);
+    add_chain();
+    if (one_in(2)) add_chain();
+    publish();
+    for (int step = 0; std::ssize(clients_) < requests || open_ > 0 || !links_.empty() || any_work();
+         ++step) {
+      require(step < kMaxSteps, "every request ends");
+      const bool quiet = links_.empty() && !any_work();
+      if (std::ssize(clients_) < requests && (quiet || one_in(client_odds))) {
+        submit();
+      } else if (!clients_.empty() && one_in(25 * client_odds)) {
+        apply(Cancel{random_.below(clients_.size())});
+      } else if (faults > 0 && one_in(fault_odds)) {
+        --faults;
+        break_something();
+      } else if (needs_repair_ && (quiet || one_in(30))) {
+        repair();
+      } else if (!quiet) {
+        one_in(3) ? run_a_worker() : deliver();
+      } else {
+        perform(scheduler_.dispatch());
+        require(open_ == 0 || !links_.empty(), "the scheduler never idles while a request can run");
+      }
+      if (!one_in(3)) perform(scheduler_.dispatch());
+      if (one_in(8)) scheduler_.audit();
+    }
+    check_for_leaks();
+  }
+
+ private:
+  struct Client {
+    std::vector<Token> expected;  // The prompt, then the undisturbed reply.
+    std::size_t received = 0;
+    bool lockstep = false;
+    bool ended = false;
+  };
+  struct Way {
+    StageId from = 0;
+    StageId to = 0;
+    bool control = false;
+    auto operator<=>(const Way&) const = default;
+  };
+
+  int between(int low, int high) { return low + static_cast<int>(random_.below(high - low + 1)); }
+  bool one_in(int odds) { return random_.below(odds) == 0; }
+  template <typename Map>
+  auto pick(Map& map) {
+    return std::next(map.begin(), between(0, static_cast<int>(map.size()) - 1));
+  }
+  [[nodiscard]] bool any_work() const {
+    return std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.has_work(); });
+  }
+
+  // Stages that cover the model, at times overlapping.
+  void add_chain() {
+    for (int end = 0; end < kLayers;) {
+      Stage stage{.id = next_stage_++};
+      stage.layers = {end > 0 && one_in(4) ? end - 1 : end, std::min(kLayers, end + between(1, kLayers))};
+      stage.kv_blocks = one_in(6) ? 200 : between(kLeastBlocks, 4 * kLeastBlocks);
+      stage.seconds = [fixed_s = 1e-3 * between(1, 20), token_s = 1e-4 * between(1, 9)](const Load& load) {
+        return fixed_s + token_s * load.tokens();
+      };
+      stage.limits = {between(4, 64), between(2, 32)};
+      end = stage.layers.end;
+      listed_[stage.id] = stage;
+      workers_.emplace(stage.id, ModelWorker(stage, kLayers, one_in(2)));
+    }
+  }
+
+  void publish() {
+    Topology topology{kLayers};
+    const double latency_s = one_in(2) ? 0.02 : 1e-4;
+    const auto connect = [&](StageId from, StageId to) {
+      if (draining_.contains(from) || draining_.contains(to)) return;
+      topology.edges.push_back({from, to, one_in(8) ? 0.0 : between(1, 9), latency_s, 1e-5});
+    };
+    for (const auto& [id, stage] : listed_) {
+      topology.stages.push_back(stage);
+      if (stage.layers.begin == 0) connect(kCoordinator, id);
+      if (stage.layers.end == kLayers) connect(id, kCoordinator);
+      for (const auto& [other_id, other] : listed_) {
+        if (other.layers.contains(stage.layers.end)) connect(id, other_id);
+        if (stage.layers.end == kLayers && other.layers.begin == 0) {
+          topology.returns.push_back({id, other_id, 0, latency_s});
+        }
+      }
+    }
+    apply(SetTopology{std::move(topology)});
+  }
+
+  void submit() {
+    std::vector<Token> prompt;
+    if (!clients_.empty() && !one_in(3)) {  // The next turn of a chat, or the same beginning.
+      prompt = clients_[random_.below(clients_.size())].expected;
+      prompt.resize(std::min<std::size_t>(prompt.size(), between(kKvBlockTokens, 80)));
+    }
+    for (int more = between(prompt.empty() ? 1 : 0, 24); more > 0; --more) prompt.push_back(between(1, 500));
+    const int max_tokens = between(1, kLongestRequest - static_cast<int>(prompt.size()));
+    Client& client = clients_.emplace_back(Client{prompt, prompt.size(), one_in(5)});
+    do {
+      client.expected.push_back(next_token(client.expected));
+    } while (client.expected.back() != kStopToken && client.expected.size() < prompt.size() + max_tokens);
+    ++open_;
+    ++tally_["requests"];
+    apply(Submit{clients_.size() - 1, std::move(prompt), 0, max_tokens, {kStopToken}, client.lockstep});
+  }
+
+  void break_something() {
+    if (workers_.empty()) return;
+    const StageId victim = pick(workers_)->first;
+    needs_repair_ = true;
+    switch (between(0, 5)) {
+      case 0:  // Nobody knows until repair().
+        ++tally_["workers killed"];
+        workers_.erase(victim);
+        return;
+      case 1:  // It is written off, but goes on running and reporting.
+        ++tally_["workers written off"];
+        listed_.erase(victim);
+        break;
+      case 2:
+        if (const auto link = links_.empty() ? links_.end() : pick(links_);
+            link != links_.end() && !link->first.control) {
+          ++tally_["links broken"];
+          broken_.insert(link->first);
+          links_.erase(link);
+        }
+        return;
+      case 3:
+        ++tally_["drains"];
+        draining_.insert(victim);
+        break;
+      case 4:
+        ++tally_["joins"];
+        add_chain();
+        break;
+      default:
+        apply(StageSpeed{victim, between(1, 30) / 10.0});
+    }
+    publish();
+  }
+
+  // What the coordinator does once it has noticed.
+  void repair() {
+    needs_repair_ = false;
+    for (const Way& way : std::exchange(broken_, {}))
+      apply(StageReset{way.to == kCoordinator ? way.from : way.to});
+    std::erase_if(listed_, [&](const auto& entry) {
+      const bool drained = draining_.contains(entry.first) && scheduler_.use(entry.first).sequences == 0;
+      return drained || !workers_.contains(entry.first);
+    });
+    publish();
+    if (scheduler_.longest_context() > 0) return;
+    add_chain();
+    publish();
+  }
+
+  void post(const Way& way, Message message) {
+    if (!broken_.contains(way)) links_[way].push_back(std::move(message));
+  }
+
+  void deliver() {
+    if (links_.empty()) return;
+    const auto link = pick(links_);
+    const Way way = link->first;
+    const bool slow = mix(salt_ + way.from * 131U + way.to * 2U + (way.control ? 1 : 0)) % 4 == 0;
+    if (slow && !one_in(12)) return;
+    Message message = std::move(link->second.front());
+    link->second.pop_front();
+    if (link->second.empty()) links_.erase(link);
+
+    const auto worker = workers_.find(way.to);
+    if (auto* results = std::get_if<std::vector<PassDone>>(&message)) {
+      for (PassDone& done : *results) apply(std::move(done));
+    } else if (worker == workers_.end()) {
+      return;
+    } else if (const auto* release = std::get_if<Release>(&message)) {
+      worker->second.release(*release);
+    } else {
+      worker->second.receive(std::move(std::get<std::vector<Traveller>>(message)));
+    }
+  }
+
+  void run_a_worker() {
+    if (workers_.empty()) return;
+    auto& [id, worker] = *pick(workers_);
+    if (!worker.has_work()) return;
+    ModelWorker::Output output = worker.run({abandoned_, links_.contains({kCoordinator, id, true})});
+    tally_["runs held for a release"] += worker.is_holding() ? 1 : 0;
+    for (auto& [to, message] : output.onward) post({id, to}, std::move(message));
+    if (!output.results.empty()) post({id, kCoordinator}, std::move(output.results));
+  }
+
+  void apply(Event event) { perform(scheduler_.step(std::move(event))); }
+
+  void perform(const std::vector<Action>& actions) {
+    for (const Action& action : actions) std::visit([&](const auto& one) { perform(one); }, action);
+  }
+
+  void perform(const Dispatch& dispatch) {
+    std::vector<Traveller> message;
+    for (const Pass& pass : dispatch.passes) {
+      const Client& client = clients_.at(pass.request);
+      require(!client.ended, "an ended request sends nothing");
+      require(!client.lockstep || pass.drafts + pass.run_ahead == 0, "a lockstep request takes single steps");
+      require(!pass.samples || std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
+              "a pass samples the token that is due");
+      require(pass.route->front().stage == dispatch.stage, "a pass starts at its route's first stage");
+      tally_["forks"] += pass.parent != 0 ? 1 : 0;
+      message.push_back({pass});
+    }
+    post({kCoordinator, dispatch.stage}, std::move(message));
+  }
+
+  void perform(const Emit& emit) {
+    Client& client = clients_.at(emit.request);
+    require(!client.ended && client.received < client.expected.size() &&
+                client.expected[client.received++] == emit.token,
+            "a reply equals the undisturbed one");
+  }
+
+  void perform(const Finish& finish) {
+    Client& client = clients_.at(finish.request);
+    require(!std::exchange(client.ended, true), "a request ends once");
+    --open_;
+    if (finish.ending == Ending::kCancelled) {
+      ++tally_["cancels"];
+      return;
+    }
+    require(client.received == client.expected.size(), "a reply is whole");
+    require((finish.ending == Ending::kStopToken) == (client.expected.back() == kStopToken),
+            "the ending is true");
+  }
+
+  void perform(const Release& release) {
+    if (release.abandoned) abandoned_.insert(release.sequence);
+    for (const Hop& hop : *release.route) post({kCoordinator, hop.stage, true}, release);
+  }
+
+  // With every stage draining the cache is given up, and then nothing may be left.
+  void check_for_leaks() {
+    repair();
+    for (const auto& [id, stage] : listed_) draining_.insert(id);
+    publish();
+    while (!links_.empty()) deliver();
+    scheduler_.audit();
+    for (const auto& [id, worker] : workers_) {
+      require(worker.sequences() == 0 && scheduler_.use(id) == StageUse(), "no KV leaks");
+    }
+    const Counters counters = scheduler_.counters();
+    tally_["preemptions"] += counters.preemptions;
+    tally_["reroutes"] += counters.reroutes;
+    tally_["drafts accepted"] += counters.accepted_drafts;
+    tally_["drafts rejected"] += counters.drafted_tokens - counters.accepted_drafts;
+    tally_["steps run ahead"] += counters.run_ahead_steps;
+  }
+
+  Random random_;
+  std::uint64_t salt_ = random_.next();
+  Tally& tally_;
+  Scheduler scheduler_;
+  std::map<StageId, ModelWorker> workers_;  // Alive,
+  std::map<StageId, Stage> listed_;         // and believed to be.
+  std::set<StageId> draining_;
+  std::map<Way, std::deque<Message>> links_;
+  std::set<Way> broken_;
+  std::set<SequenceId> abandoned_;
+  std::vector<Client> clients_;
+  StageId next_stage_ = 0;
+  int open_ = 0;
+  bool needs_repair_ = false;
+};
+
+}  // namespace
+}  // namespace millrace::schedule
+
+int main(int argc, char** argv) {
+  using namespace millrace::schedule;
+  const std::uint64_t count = argc > 1 ? std::stoull(argv[1]) : 10'000;
+  const std::uint64_t first = argc > 2 ? std::stoull(argv[2]) : 0;
+  Tally tally;
+  for (std::uint64_t seed = first; seed < first + count; ++seed) {
+    try {
+      Schedule(seed, tally).run();
+    } catch (const std::exception& error) {
+      std::cerr << "Seed " << seed << " breaks the rule that " << error.what() << ".\n";
+      return 1;
+    }
+  }
+  std::cout << count
+            << " schedules: every request ended once, with the undisturbed reply, and no KV leaked.\n";
+  for (const auto& [what, times] : tally) std::cout << "  " << what << ": " << times << '\n';
+  const bool all_happened = std::ranges::all_of(tally, [](const auto& entry) { return entry.second > 0; });
+  return all_happened || count < 100 ? 0 : 1;
+}

@@ -1,0 +1,258 @@
+#include "schedule/scheduler.h"
+
+#include <gmock/gmock.h>
+
+#include <deque>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "schedule/stage_queue.h"
+
+namespace millrace::schedule {
+namespace {
+
+using ::testing::ElementsAre;
+
+Stage stage(StageId id, LayerRange layers, int kv_blocks = 1000) {
+  return {id, layers, kv_blocks, [](const Load& load) { return 0.01 + 2e-4 * load.tokens(); }};
+}
+
+Topology chain(int stages, double latency_s = 0, int kv_blocks = 1000) {
+  Topology topology{stages};
+  StageId previous = kCoordinator;
+  for (int i = 0; i < stages; ++i) {
+    topology.stages.push_back(stage(i, {i, i + 1}, kv_blocks));
+    topology.edges.push_back({std::exchange(previous, i), static_cast<StageId>(i), 1, latency_s});
+  }
+  topology.edges.push_back({previous, kCoordinator, 1, latency_s});
+  return topology;
+}
+
+// Two stages that each hold the whole model.
+Topology replicas(double first_flow, double second_flow) {
+  return {1,
+          {stage(0, {0, 1}), stage(1, {0, 1})},
+          {{kCoordinator, 0, first_flow},
+           {0, kCoordinator, first_flow},
+           {kCoordinator, 1, second_flow},
+           {1, kCoordinator, second_flow}}};
+}
+
+std::vector<Token> counting(int length, Token from = 1) {
+  std::vector<Token> tokens(length);
+  std::iota(tokens.begin(), tokens.end(), from);
+  return tokens;
+}
+
+// Answers batches in the order sent, as a model that counts upwards and wraps after `period`.
+class Driver {
+ public:
+  explicit Driver(Topology topology) { apply(SetTopology{std::move(topology)}); }
+
+  void apply(Event event) { take(scheduler.step(std::move(event))); }
+  void dispatch() { take(scheduler.dispatch()); }
+
+  void answer_one() {
+    const Dispatch batch = std::move(in_flight.front());
+    in_flight.pop_front();
+    for (Pass pass : batch.passes) {
+      PassDone done{pass.sequence, pass.position};
+      for (int row = pass.count - pass.drafts - 1; pass.samples; ++row) {
+        done.tokens.push_back(pass.tokens[row] % period + 1);
+        if (row + 1 == pass.count || done.tokens.back() != pass.tokens[row + 1]) break;
+      }
+      done.continues = pass.run_ahead-- > 0;
+      ++pass.position;
+      pass.tokens = done.tokens;
+      if (done.continues) in_flight.push_back({batch.stage, {pass}});
+      apply(std::move(done));
+    }
+    ++trips;
+    dispatch();
+  }
+
+  void run() {
+    for (dispatch(); !in_flight.empty();) answer_one();
+    scheduler.audit();
+  }
+
+  // The first stage of a request served alone.
+  StageId serve(RequestId id, std::vector<Token> prompt, int max_tokens = 2) {
+    apply(Submit{id, std::move(prompt), 0, max_tokens});
+    run();
+    return finished.at(id).route->front().stage;
+  }
+
+  Scheduler scheduler;
+  Token period = 1'000'000;
+  int trips = 0;
+  std::deque<Dispatch> in_flight;
+  std::map<RequestId, std::vector<Token>> replies;
+  std::map<RequestId, Finish> finished;
+
+ private:
+  void take(std::vector<Action> actions) {
+    for (Action& action : actions) {
+      std::visit(Overloaded{[&](Dispatch& batch) { in_flight.push_back(std::move(batch)); },
+                            [&](Emit& emit) { replies[emit.request].push_back(emit.token); },
+                            [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {}},
+                 action);
+    }
+  }
+};
+
+// Brings `streams` long requests to the point where all of them decode.
+void start_streams(Driver& driver, int streams) {
+  for (int i = 0; i < streams; ++i) driver.apply(Submit{static_cast<RequestId>(i), counting(8), 0, 10'000});
+  driver.dispatch();
+  for (int i = 0; i < 100 || std::ssize(driver.replies) < streams; ++i) driver.answer_one();
+}
+
+TEST(Routing, FollowsTheFlowAndThenTheMeasuredSpeed) {
+  Driver driver(replicas(3, 1));
+  RequestId id = 0;
+  const auto of_forty_on_second = [&] {
+    int count = 0;
+    for (int i = 0; i < 40; ++i) count += static_cast<int>(driver.serve(++id, counting(4)));
+    return count;
+  };
+  EXPECT_EQ(of_forty_on_second(), 10);
+  driver.apply(StageSpeed{0, 1.0 / 9});
+  EXPECT_NEAR(of_forty_on_second(), 30, 1);
+}
+
+TEST(Routing, TakesASpareOnlyForWhatTheFlowCannotHold) {
+  Topology topology = replicas(1, 0);
+  topology.stages[0].kv_blocks = 2;
+  Driver driver(topology);
+  EXPECT_EQ(driver.scheduler.longest_context(), 1000 * kKvBlockTokens);
+  EXPECT_EQ(driver.serve(1, counting(4)), 0U);
+  EXPECT_EQ(driver.serve(2, counting(100)), 1U);
+}
+
+TEST(Routing, ARequestThatFitsNowhereWaitsAndHoldsUpNoOther) {
+  Driver driver(chain(2, 0, 2));
+  driver.apply(Submit{1, counting(100), 0, 2});
+  driver.serve(2, counting(4));
+  EXPECT_EQ(driver.scheduler.counters().waiting, 1);
+  driver.apply(SetTopology{chain(2)});
+  driver.run();
+  EXPECT_THAT(driver.replies[1], ElementsAre(101, 102));
+}
+
+TEST(Routing, RefusesAnEdgeThatSkipsALayer) {
+  Driver driver(chain(3));
+  Topology broken = chain(3);
+  broken.edges.push_back({0, 2, 1});
+  EXPECT_THROW(driver.apply(SetTopology{broken}), Error);
+  EXPECT_EQ(driver.serve(1, counting(4)), 0U);
+}
+
+TEST(Draining, SequencesFinishWhereTheyAreIfThereIsNoOtherRoute) {
+  Driver driver(chain(2));
+  driver.apply(Submit{1, counting(40), 0, 20});
+  driver.dispatch();
+  Topology draining = chain(2);
+  draining.edges.clear();
+  driver.apply(SetTopology{draining});
+  EXPECT_EQ(driver.scheduler.use(0).sequences, 1);
+  driver.run();
+  EXPECT_EQ(driver.replies[1], counting(20, 41));
+  EXPECT_EQ(driver.scheduler.counters().reroutes, 0U);
+  EXPECT_EQ(driver.scheduler.use(0).sequences, 0);
+}
+
+TEST(Batches, AreAboutOneAStageAndMoreOnSlowLinks) {
+  Driver near(chain(4));
+  start_streams(near, 48);
+  EXPECT_THAT(near.in_flight.size(), ::testing::AnyOf(3, 4));
+  for (const Dispatch& batch : near.in_flight)
+    EXPECT_NEAR(batch.passes.size(), 48.0 / near.in_flight.size(), 3);
+
+  Driver far(chain(4, 0.01));
+  start_streams(far, 48);
+  EXPECT_GE(far.in_flight.size(), 6U);
+}
+
+TEST(Batches, CarryALongPromptInSlicesBesideTheDecodes) {
+  Driver driver(chain(2));
+  start_streams(driver, 8);
+  driver.apply(Submit{100, counting(2000), 0, 1});
+  while (!driver.finished.contains(100)) {
+    driver.answer_one();
+    // A batch of four decodes takes 10.8 ms, and each token 0.2 ms more.
+    EXPECT_LE(driver.in_flight.back().passes.front().batch_tokens, 70);
+    EXPECT_GE(driver.in_flight.back().passes.size(), 2U);
+  }
+}
+
+TEST(PrefixCache, SendsEachChatBackToItsHistory) {
+  Driver driver(replicas(1, 1));
+  const StageId first = driver.serve(1, counting(900), 30);
+  const StageId second = driver.serve(2, counting(900, 5000), 30);
+  ASSERT_NE(first, second);
+  const auto computed = driver.scheduler.counters().prompt_tokens;
+  EXPECT_EQ(driver.serve(3, counting(950, 5000)), second);
+  EXPECT_EQ(driver.serve(4, counting(950)), first);
+  EXPECT_EQ(driver.finished[4].cached_tokens, 928);
+  EXPECT_EQ(driver.scheduler.counters().prompt_tokens - computed, 2U * (950 - 928));
+}
+
+TEST(PrefixCache, ASharedBeginningDoesNotPutEveryoneOnOneRoute) {
+  Driver driver(replicas(1, 1));
+  driver.serve(100, counting(200));
+  for (RequestId id = 0; id < 40; ++id) {
+    driver.apply(Submit{id, counting(200), 0, 5000});
+    driver.dispatch();
+    driver.answer_one();
+  }
+  EXPECT_GE(std::min(driver.scheduler.use(0).running, driver.scheduler.use(1).running), 10);
+}
+
+TEST(Drafts, SaveTripsWhenTheReplyRepeatsAndAreNotSentOtherwise) {
+  Driver repeating(chain(2, 0.01));
+  repeating.period = 100;
+  repeating.serve(1, counting(100), 100);
+  EXPECT_EQ(repeating.replies[1], counting(100));
+  EXPECT_LT(repeating.trips, 25);
+
+  Driver novel(chain(2, 0.01));
+  novel.serve(1, counting(100), 100);
+  EXPECT_EQ(novel.scheduler.counters().drafted_tokens, 0U);
+}
+
+TEST(RunAhead, IsUsedOnlyWhereItShortensTheLoop) {
+  const auto steps = [](double return_s) {
+    Topology topology = chain(2, 0.01);
+    topology.returns.push_back({1, 0, 0, return_s});
+    Driver driver(topology);
+    driver.serve(1, counting(4), 100);
+    return driver.scheduler.counters().run_ahead_steps;
+  };
+  EXPECT_GT(steps(0.01), 80U);
+  EXPECT_EQ(steps(0.03), 0U);
+}
+
+TEST(StageQueue, JoinsPiecesButKeepsWholeBatchesApartAndWithinLimits) {
+  StageQueue<int> queue({.tokens = 40});
+  int item = 0;
+  const auto push = [&](int count, int batch_tokens, bool starts_piece = true) {
+    queue.push(Pass{.batch_tokens = batch_tokens, .count = count}, starts_piece, ++item);
+  };
+  push(10, 10);
+  push(10, 10);
+  EXPECT_THAT(queue.pop(), ElementsAre(1));
+  EXPECT_THAT(queue.pop(), ElementsAre(2));
+  push(10, 30);
+  push(20, 30);
+  EXPECT_THAT(queue.pop(), ElementsAre(3, 4));
+  push(30, 60);
+  push(30, 60, false);
+  EXPECT_THAT(queue.pop(), ElementsAre(5));
+  EXPECT_THAT(queue.pop(), ElementsAre(6));
+  EXPECT_TRUE(queue.empty());
+}
+
+}  // namespace
+}  // namespace millrace::schedule
