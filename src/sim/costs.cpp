@@ -1,0 +1,67 @@
+#include "sim/costs.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace millrace::sim {
+namespace {
+
+const std::shared_ptr<const cluster::Profile>& profile_of(const cluster::Machine& machine) {
+  if (!machine.profile) {
+    throw InputError("the costs of machine '{}' are not known; give --profiles a folder named '{}'",
+                     machine.name, machine.type);
+  }
+  return machine.profile;
+}
+
+}  // namespace
+
+StageCosts::StageCosts(const plan::Problem& problem, int machine, LayerRange layers, int billed_slice_tokens)
+    : profile_(profile_of(problem.cluster.machine(machine))),
+      decode_(profile_->decode.monotone()),
+      layers_(layers),
+      last_(layers.end == problem.model.layers),
+      copy_s_(profile_->copy_s_per_byte * static_cast<double>(problem.model.activation_bytes)),
+      billed_slice_tokens_(billed_slice_tokens) {}
+
+double StageCosts::seconds(const schedule::Load& load) const {
+  const Slice slice{load.prompt_tokens, load.prompt_tokens, true};
+  return layers_.size() * layer_s(load, std::span(&slice, load.prompt_tokens > 0 ? 1 : 0)) + once_s(load);
+}
+
+double StageCosts::once_s(const schedule::Load& load) const {
+  double seconds = profile_->batch_overhead_s + copy_s_ * load.tokens();
+  if (layers_.begin == 0) seconds += profile_->embedding.at(load.tokens());
+  if (last_) seconds += profile_->head.at(load.samples);
+  return seconds;
+}
+
+double StageCosts::layer_s(const schedule::Load& load, std::span<const Slice> slices) const {
+  if (!profile_->limits.empty()) return helix_layer_s(load, slices);
+  double prompt = 0;
+  for (const Slice& slice : slices)
+    prompt += std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
+  // Both curves include reading the weights, which a mixed batch does once.
+  double seconds = load.decodes > 0 ? decode_.at(load.decodes) : 0;
+  if (prompt > 0)
+    seconds += std::max(0.0, profile_->prompt.at(load.decodes + prompt) - profile_->prompt.at(load.decodes));
+  return seconds + profile_->context_s_per_token * load.decode_context;
+}
+
+// Helix's profiles measure whole prompts of 250 tokens or more, and ignore context. These rules keep a slice
+// from gaining by either.
+double StageCosts::helix_layer_s(const schedule::Load& load, std::span<const Slice> slices) const {
+  const cluster::Curve& prompt = profile_->prompt;
+  double seconds = 0;
+  double attending = load.decodes;
+  for (const Slice& slice : slices) {
+    const double billed = std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
+    seconds +=
+        std::max(prompt.at(billed), slice.tokens * prompt.at(slice.prompt_tokens) / slice.prompt_tokens);
+    attending += slice.continues ? 1 : 0;
+  }
+  return load.decodes > 0 ? seconds + decode_.at(std::max(2.0, attending)) : std::max(seconds, decode_.at(2));
+}
+
+}  // namespace millrace::sim

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <vector>
+
+#include "base/random.h"
+#include "sim/agenda.h"
+#include "sim/simulate.h"
+
+namespace millrace::sim {
+
+struct HelixLink {
+  int from = cluster::kCoordinator;
+  int to = cluster::kCoordinator;
+  int layers = 0;  // That `to` runs for what comes this way.
+  double flow = 0;
+  Wire wire;
+  double counter = 0;        // Helix's round-robin.
+  double priority = 0.05;    // Swarm's,
+  double estimate_s = 0.05;  // and its idea of the delay.
+};
+
+struct HelixNode {
+  LayerRange layers;
+  cluster::StageLimits limits;
+  int prompt_max_tokens = 0;
+  double kv_capacity = 0;  // In entries: one token in one layer.
+  double kv_reserved = 0;
+  double kv_used = 0;
+  int waiting = 0;  // Passes that have arrived and not yet run a layer.
+};
+
+// The routing of Helix (Mei et al., ASPLOS 2025) and of the three baselines in its evaluation.
+class HelixRouter {
+ public:
+  HelixRouter(const plan::Problem& problem, const plan::Plan& plan, const Options& options, bool online);
+
+  [[nodiscard]] HelixNode& node(int machine) { return nodes_[machine]; }
+
+  // Helix: a whole route, with its KV reserved. Empty if the request is dropped.
+  std::vector<HelixLink*> reserve_route(int prompt_tokens);
+  void release_route(const std::vector<HelixLink*>& route, int prompt_tokens);
+  // The reserved share of the KV of whichever layer has most reserved.
+  [[nodiscard]] double worst_layer_share() const;
+  // The tokens that the layer with the least KV can hold.
+  [[nodiscard]] double least_layer_tokens() const;
+
+  // The baselines: the next link for a prompt that leaves `machine`.
+  HelixLink* choose_link(int machine, double now_s);
+
+ private:
+  void set_rates(const plan::Problem& problem);
+  [[nodiscard]] double expected_tokens(int prompt_tokens) const;
+  [[nodiscard]] std::vector<double> by_layer(double HelixNode::* entries) const;
+
+  Policy policy_;
+  bool online_;
+  int layers_;
+  Random random_;
+  std::vector<HelixNode> nodes_;
+  std::vector<std::vector<HelixLink>> links_;  // From the coordinator, then from each machine.
+};
+
+}  // namespace millrace::sim

@@ -1,0 +1,352 @@
+// Plays the coordinator and the workers around the server's own Scheduler and StageQueue.
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "schedule/stage_queue.h"
+#include "sim/agenda.h"
+#include "sim/clients.h"
+#include "sim/costs.h"
+#include "sim/drivers.h"
+#include "sim/recorder.h"
+#include "sim/topology.h"
+
+namespace millrace::sim {
+namespace {
+
+using schedule::Pass;
+
+// The scheduler learns that a reply has ended only when a stop token comes back.
+constexpr Token kWord = 0;
+constexpr Token kStop = 1;
+
+// Passes that travel together. Their sums are kept, so that a stage's work does not grow with the batch.
+struct Message {
+  std::vector<Pass> passes;
+  schedule::Bulk bulk;
+  schedule::Load load;
+  std::vector<Slice> slices;
+  int layer = 0;  // The next that they need.
+};
+
+struct Worker {
+  LayerRange layers;
+  StageCosts costs;
+  schedule::BatchLimits limits;
+  schedule::StageQueue<Message*> queue{limits};
+  std::vector<Message*> running;
+  std::vector<int> next;  // The stages that it may send to.
+};
+
+struct Client {
+  Lengths lengths;
+  double since_s = 0;  // Its arrival, and then its latest token.
+  int received = 0;
+  int prompt_tokens = 0;  // Of the present attempt, which may be recomputing part of the reply.
+  bool started = false;
+};
+
+struct Event {
+  enum Kind { kArrival, kDelivery, kRunEnds } kind;
+  int machine = 0;
+  Message* message = nullptr;
+};
+
+class Driver {
+ public:
+  Driver(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
+      : problem_(problem),
+        options_(options),
+        clients_(problem.workload, options),
+        scheduler_(options.scheduler),
+        workers_(plan.nodes.size()),
+        wires_(plan.nodes.size() + 1),
+        recorder_(plan, options,
+                  {[this] { return scheduler_.counters().running; },
+                   [this, &plan](int machine) {
+                     return scheduler_.use(machine).used_blocks /
+                            static_cast<double>(plan.nodes[machine].kv_blocks);
+                   }}) {
+    schedule::Topology topology = make_topology(problem, plan);
+    for (schedule::Stage& stage : topology.stages) {
+      const auto machine = static_cast<int>(stage.id);
+      const StageCosts costs(problem, machine, stage.layers, options.billed_slice_tokens);
+      stage.seconds = std::bind_front(&StageCosts::seconds, costs);
+      workers_[machine].emplace(Worker{stage.layers, costs, stage.limits});
+    }
+    std::erase_if(topology.edges, [](const schedule::Edge& edge) { return edge.flow <= 0; });
+    for (const schedule::Edge& edge : topology.edges) {
+      if (edge.from != schedule::kCoordinator) workers_[edge.from]->next.push_back(static_cast<int>(edge.to));
+    }
+    perform(scheduler_.step(schedule::SetTopology{std::move(topology)}));
+
+    for (const Lengths& lengths : clients_.lengths()) {
+      if (fits(lengths)) context_ = std::max(context_, lengths.prompt_tokens + lengths.output_tokens);
+    }
+    if (context_ == 0) {
+      throw InputError("no request fits: the layout's KV memory holds {} tokens",
+                       scheduler_.longest_context());
+    }
+  }
+
+  Result run() {
+    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {Event::kArrival});
+    coordinate();
+    while (agenda_.has_event_by(recorder_.end_s())) {
+      const Event event = agenda_.next();
+      recorder_.advance(agenda_.now());
+      if (event.kind == Event::kArrival) {
+        submit();
+        if (!clients_.exhausted()) agenda_.add(clients_.next_arrival_s(), event);
+        coordinate();
+      } else if (event.kind == Event::kRunEnds) {
+        forward(event.machine);
+        start(event.machine);
+      } else if (event.machine == cluster::kCoordinator) {
+        report(event.message);
+        coordinate();
+      } else {
+        receive(event.machine, event.message);
+      }
+    }
+    Result result = recorder_.finish(clients_.exhausted() && open_.empty());
+    result.counters = scheduler_.counters();
+    return result;
+  }
+
+ private:
+  [[nodiscard]] bool fits(const Lengths& lengths) const {
+    return lengths.prompt_tokens + lengths.output_tokens <= scheduler_.longest_context();
+  }
+
+  void submit() {
+    const std::optional<Lengths> lengths = clients_.next_request(open_.size());
+    if (!lengths) return;
+    if (!fits(*lengths)) {
+      recorder_.failed();
+      return;
+    }
+    open_[++last_request_] = {*lengths, agenda_.now()};
+    perform(scheduler_.step(schedule::Submit{.request = last_request_,
+                                             .prompt_tokens = lengths->prompt_tokens,
+                                             .max_tokens = context_ - lengths->prompt_tokens,
+                                             .stop_tokens = {kStop}}));
+  }
+
+  void coordinate() {
+    // To the scheduler, a queue this long is an endless one.
+    const int wanted = clients_.is_saturating()
+                           ? std::min(256 + 9 * scheduler_.counters().running, kMaxOpenRequests / 2)
+                           : options_.concurrency;
+    while (std::ssize(open_) < wanted && !clients_.exhausted()) submit();
+    perform(scheduler_.dispatch());
+    if (options_.audit) scheduler_.audit();
+  }
+
+  void perform(std::vector<schedule::Action> actions) {
+    for (schedule::Action& action : actions) std::visit([&](auto& one) { perform(one); }, action);
+  }
+
+  void perform(schedule::Dispatch& dispatch) {
+    Message* message = new_message(0);
+    message->passes.reserve(dispatch.passes.size());
+    for (Pass& pass : dispatch.passes) {
+      if (pass.opens) {
+        Client& client = open_.at(pass.request);
+        client.prompt_tokens = client.lengths.prompt_tokens + client.received;
+        if (!std::exchange(client.started, true) && clients_.is_saturating()) client.since_s = agenda_.now();
+      }
+      add(*message, std::move(pass));
+    }
+    send(cluster::kCoordinator, static_cast<int>(dispatch.stage), message);
+  }
+
+  void perform(const schedule::Emit& emit) {
+    Client& client = open_.at(emit.request);
+    const double waited_s = agenda_.now() - std::exchange(client.since_s, agenda_.now());
+    if (client.received++ == 0) {
+      recorder_.first_token(waited_s, client.lengths.prompt_tokens, true);
+    } else {
+      recorder_.next_token(waited_s);
+    }
+  }
+
+  void perform(const schedule::Finish& finish) {
+    const auto ended = open_.extract(finish.request);
+    MILLRACE_CHECK(ended && ended.mapped().received == ended.mapped().lengths.output_tokens);
+    recorder_.completed();
+  }
+
+  void perform(const schedule::Release& /*takes no time*/) {}
+
+  // A pass may outlive its request, if it was preempted and then finished elsewhere.
+  [[nodiscard]] bool is_last_step(const Pass& pass) const {
+    const auto client = open_.find(pass.request);
+    if (client == open_.end()) return true;
+    const Lengths& lengths = client->second.lengths;
+    return pass.position + pass.count + 1 >= lengths.prompt_tokens + lengths.output_tokens;
+  }
+
+  void report(Message* message) {
+    for (const Pass& pass : message->passes) {
+      schedule::PassDone done{pass.sequence, pass.position};
+      const bool last = is_last_step(pass);
+      if (pass.samples) done.tokens.push_back(last ? kStop : kWord);
+      done.continues = pass.run_ahead > 0;
+      perform(scheduler_.step(std::move(done)));
+    }
+    spare_.push_back(message);
+  }
+
+  Message* new_message(int layer) {
+    if (spare_.empty()) spare_.push_back(&messages_.emplace_back());
+    Message* message = spare_.back();
+    spare_.pop_back();
+    message->passes.clear();
+    message->slices.clear();
+    message->bulk = {};
+    message->load = {};
+    message->layer = layer;
+    return message;
+  }
+
+  void add(Message& message, Pass pass) {
+    message.bulk.add(pass);
+    message.load.samples += pass.samples ? 1 : 0;
+    if (pass.count == 1 && pass.samples && pass.position > 0) {
+      ++message.load.decodes;
+      message.load.decode_context += pass.position;
+    } else {
+      const auto client = open_.find(pass.request);
+      const int whole =
+          std::max(pass.position + pass.count, client == open_.end() ? 0 : client->second.prompt_tokens);
+      message.load.prompt_tokens += pass.count;
+      message.load.prompt_context += static_cast<double>(pass.count) * pass.position;
+      message.slices.push_back(
+          {static_cast<double>(pass.count), static_cast<double>(whole), pass.position > 0});
+    }
+    message.passes.push_back(std::move(pass));
+  }
+
+  void send(int from, int to, Message* message) {
+    double arrival_s = agenda_.now();
+    if (from != to) {
+      const auto [entry, is_new] = wires_[from + 1].try_emplace(to);
+      if (is_new) {
+        const schedule::Edge edge = make_edge(problem_, from, to);
+        const bool returns = from != cluster::kCoordinator && message->layer == 0;
+        entry->second = {edge.latency_s, returns ? 0 : edge.token_s};
+      }
+      arrival_s = entry->second.send(agenda_.now(), message->bulk.tokens);
+    }
+    agenda_.add(arrival_s, {Event::kDelivery, to, message});
+  }
+
+  void receive(int machine, Message* message) {
+    Worker& worker = *workers_[machine];
+    if (message->bulk.tokens <= worker.limits.tokens && message->bulk.decodes <= worker.limits.decodes) {
+      worker.queue.push(message->bulk, true, message);
+    } else {
+      for (std::size_t i = 0; i < message->passes.size(); ++i) {
+        Message* single = new_message(message->layer);
+        add(*single, std::move(message->passes[i]));
+        worker.queue.push(single->bulk, i == 0, single);
+      }
+      spare_.push_back(message);
+    }
+    start(machine);
+  }
+
+  void start(int machine) {
+    Worker& worker = *workers_[machine];
+    if (!worker.running.empty() || worker.queue.empty()) return;
+    worker.running = worker.queue.pop();
+
+    // Passes join the run at the layer where they enter.
+    by_layer_ = worker.running;
+    if (by_layer_.size() > 1) std::ranges::stable_sort(by_layer_, {}, &Message::layer);
+    schedule::Load load;
+    slices_.clear();
+    double seconds = 0;
+    for (std::size_t i = 0; i < by_layer_.size(); ++i) {
+      const Message& message = *by_layer_[i];
+      load += message.load;
+      slices_.insert(slices_.end(), message.slices.begin(), message.slices.end());
+      const int layers =
+          (i + 1 < by_layer_.size() ? by_layer_[i + 1]->layer : worker.layers.end) - message.layer;
+      if (layers > 0) seconds += layers * worker.costs.layer_s(load, slices_);
+    }
+    seconds += worker.costs.once_s(load);
+    recorder_.run(machine, seconds, static_cast<int>(load.decodes), static_cast<int>(load.prompt_tokens));
+    agenda_.add(agenda_.now() + seconds, {Event::kRunEnds, machine});
+  }
+
+  void forward(int machine) {
+    Worker& worker = *workers_[machine];
+    const bool is_last = worker.layers.end == problem_.model.layers;
+    const auto runs_ahead = [](const Pass& pass) { return pass.run_ahead > 0; };
+    Message* first = worker.running.front();
+    if (worker.running.size() == 1 && worker.next.size() == 1 &&
+        !(is_last && std::ranges::any_of(first->passes, runs_ahead))) {
+      first->layer = worker.layers.end;
+      send(machine, worker.next.front(), first);
+    } else {
+      regroup(machine, is_last);
+    }
+    worker.running.clear();
+  }
+
+  // Sends one message to each stage that comes next for some pass.
+  void regroup(int machine, bool is_last) {
+    const Worker& worker = *workers_[machine];
+    std::map<int, Message*> onward;
+    const auto post = [&](schedule::StageId to, int layer, Pass pass) {
+      Message*& message = onward[static_cast<int>(to)];
+      if (!message) message = new_message(layer);
+      add(*message, std::move(pass));
+    };
+    for (Message* message : worker.running) {
+      for (Pass& pass : message->passes) {
+        if (is_last && pass.run_ahead > 0 && is_last_step(pass)) pass.run_ahead = 0;
+        if (is_last && pass.run_ahead > 0) {
+          Pass step = pass;
+          ++step.position;
+          --step.run_ahead;
+          post(pass.route->front().stage, 0, std::move(step));
+        }
+        const auto hop =
+            std::ranges::find(*pass.route, static_cast<schedule::StageId>(machine), &schedule::Hop::stage);
+        const schedule::StageId to = is_last ? schedule::kCoordinator : (hop + 1)->stage;
+        post(to, worker.layers.end, std::move(pass));
+      }
+      spare_.push_back(message);
+    }
+    for (const auto& [to, message] : onward) send(machine, to, message);
+  }
+
+  const plan::Problem& problem_;
+  const Options& options_;
+  Clients clients_;
+  schedule::Scheduler scheduler_;
+  std::vector<std::optional<Worker>> workers_;
+  std::vector<std::map<int, Wire>> wires_;  // From the coordinator, then from each machine.
+  Recorder recorder_;
+  Agenda<Event> agenda_;
+  std::unordered_map<schedule::RequestId, Client> open_;
+  schedule::RequestId last_request_ = 0;
+  int context_ = 0;  // Every request may run to this length, for all that the scheduler knows.
+  std::deque<Message> messages_;
+  std::vector<Message*> spare_;
+  std::vector<Message*> by_layer_;
+  std::vector<Slice> slices_;
+};
+
+}  // namespace
+
+Result simulate_millrace(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
+  return Driver(problem, plan, options).run();
+}
+
+}  // namespace millrace::sim

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "plan/plan.h"
+#include "schedule/scheduler.h"
+#include "sim/traces.h"
+
+namespace millrace::sim {
+
+// kMillrace drives the server's own scheduler. The others route as their papers do, under Helix's rules of
+// execution.
+enum class Policy { kMillrace, kHelix, kSwarm, kRandom, kShortestQueue };
+
+Policy parse_policy(std::string_view name);  // Throws InputError.
+std::string_view policy_name(Policy policy);
+
+struct Options {
+  Policy policy = Policy::kMillrace;
+  // Each request is one of these, drawn at random. If there are none: within half of the workload's means.
+  std::vector<Lengths> lengths;
+
+  // The load is open if either of the first two is given, closed if the third is, and otherwise saturating.
+  double requests_per_s = 0;     // Poisson arrivals, or the mean to which `arrivals` is scaled.
+  std::vector<double> arrivals;  // Requests in an interval; one is drawn for each interval.
+  int concurrency = 0;
+  std::int64_t max_requests = 0;  // If above 0, the run ends once this many have.
+
+  double warmup_s = 600;
+  double duration_s = 1800;
+  std::uint64_t seed = 0;
+
+  // For Policy::kMillrace.
+  schedule::Options scheduler;
+  int billed_slice_tokens = 0;  // No slice of a prompt costs less than one of this size.
+  bool audit = false;           // Recount all KV after every event; slow.
+
+  bool keep_runs = false;                           // Fills Result::runs.
+  std::function<void(double share_done)> progress;  // May be empty.
+};
+
+inline constexpr int kMaxOpenRequests = 1'000'000;
+inline constexpr std::size_t kMaxKeptRuns = 200'000;
+
+struct Latency {
+  std::uint64_t count = 0;
+  double mean = 0;
+  std::vector<double> percentiles = std::vector<double>(100);  // [50] is the median; within 0.4%.
+};
+
+struct StageResult {
+  int machine = 0;
+  LayerRange layers;
+  double busy_share = 0;
+  double mean_kv_share = 0;
+  double peak_kv_share = 0;  // Above 1 where a policy that ignores KV would have run out.
+  double mean_run_tokens = 0;
+};
+
+// A hundredth of the whole run, warm-up included.
+struct Moment {
+  double time_s = 0;
+  double decode_tokens_per_s = 0;
+  double token_gap_s = 0;  // Mean.
+  int running = 0;
+};
+
+struct Run {
+  int machine = 0;
+  double start_s = 0;
+  double seconds = 0;
+  int decodes = 0;
+  int prompt_tokens = 0;
+};
+
+// All but `timeline` and `counters` is for the time after the warm-up.
+struct Result {
+  Policy policy = Policy::kMillrace;
+  double warmup_s = 0;
+  double measured_s = 0;
+  double decode_tokens_per_s = 0;
+  double prompt_tokens_per_s = 0;
+  Latency ttft_s;  // Under saturating load, from the request's first pass.
+  Latency token_gap_s;
+  std::uint64_t requests_completed = 0;
+  std::uint64_t requests_failed = 0;  // Too long for every route, or dropped by Helix's policy.
+  double mean_running = 0;
+  schedule::Counters counters;
+  std::vector<StageResult> stages;  // By first layer.
+  std::vector<Moment> timeline;
+  std::vector<Run> runs;  // The first kMaxKeptRuns.
+};
+
+// Equal arguments give equal results. May be called from any thread. Throws InputError for options that make
+// no sense together, for a machine without a profile, and past kMaxOpenRequests.
+Result simulate(const plan::Problem& problem, const plan::Plan& plan, const Options& options);
+
+inline constexpr int kResultVersion = 1;
+Json result_to_json(const plan::Problem& problem, const Result& result);
+std::string result_to_text(const plan::Problem& problem, const Result& result);
+// Result::runs in the Trace Event format, which Perfetto opens.
+std::string result_to_trace(const plan::Problem& problem, const Result& result);
+
+}  // namespace millrace::sim

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+
+#include "plan/plan.h"
+#include "schedule/topology.h"
+
+namespace millrace::sim {
+
+// A plan as the scheduler sees it; it keeps no reference to either argument. Machine i becomes stage
+// `ids[i]`, or stage i if there are no `ids`. A link without a share of the routes becomes a spare edge.
+// Throws InputError if a machine that is used has no profile.
+schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan& plan,
+                                 std::span<const schedule::StageId> ids = {});
+
+// The link between two machines, or a machine and the coordinator, as an edge with their indices for stages.
+schedule::Edge make_edge(const plan::Problem& problem, int from, int to);
+
+}  // namespace millrace::sim

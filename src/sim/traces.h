@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "base/files.h"
+#include "plan/problem.h"
+
+// Recorded load. The readers throw InputError naming the file, the line and the cause.
+namespace millrace::sim {
+
+struct Lengths {
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+
+  bool operator==(const Lengths&) const = default;
+};
+
+inline constexpr int kMaxRequestTokens = 10'000'000;
+inline constexpr double kArrivalIntervalS = 3;
+
+// A request a row, in columns such as input_tokens and output_tokens, or Azure's ContextTokens and
+// GeneratedTokens.
+std::vector<Lengths> read_lengths(const fs::path& path);
+
+// The requests in each interval: a `requests` column, or a request a row under Azure's TIMESTAMP.
+std::vector<double> read_arrivals(const fs::path& path);
+
+// The means that the planner works with. `lengths` must not be empty.
+plan::Workload workload_of(const std::vector<Lengths>& lengths);
+
+}  // namespace millrace::sim
