@@ -1,1 +1,156 @@
 #include "import/import.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "import/cache.h"
+#include "import/checkpoint.h"
+#include "import/disk.h"
+#include "import/hub.h"
+#include "import/remote_shape.h"
+#include "import/requantize.h"
+#include "import/safetensors.h"
+#include "import/variant.h"
+#include "model/gguf.h"
+
+namespace millrace::import {
+namespace {
+
+using model::Quantization;
+using Wanted = std::optional<Quantization>;
+
+// A model on this machine: a GGUF file, or a folder that transformers saved.
+struct LocalModel {
+  fs::path path;
+  bool gguf = false;
+};
+
+std::string word_for(Wanted wanted) { return wanted ? std::string(name_of(*wanted)) : ""; }
+
+bool needs_requantizing(const model::Shape& shape, Wanted wanted) {
+  return wanted && shape.weight_type != name_of(*wanted);
+}
+
+std::optional<LocalModel> find_local(const std::string& typed, Wanted wanted) {
+  std::error_code absent;
+  if (!fs::exists(typed, absent)) return std::nullopt;
+  fs::path path = fs::absolute(typed);
+  if (path.extension() == ".safetensors" || path.filename() == "config.json" ||
+      path.filename() == kShardIndex) {
+    if (!fs::is_directory(path)) return LocalModel{fs::canonical(path.parent_path())};
+  }
+  if (!fs::is_directory(path)) return LocalModel{path, true};
+  path = fs::canonical(path);
+  const std::vector<std::string> files = files_under(path);
+  const bool has_weights =
+      std::ranges::any_of(files, [](const std::string& file) { return file.ends_with(".safetensors"); });
+  if (has_weights || (fs::exists(path / "config.json") && gguf_models(files).empty()))
+    return LocalModel{path};
+  return LocalModel{path / choose_gguf(files, "", word_for(wanted), path.string()), true};
+}
+
+HubName hub_name(const std::string& typed, bool shapes_will_do) {
+  const std::optional<HubName> name = parse_hub_name(typed);
+  if (name && !lower(name->repository).ends_with(".gguf")) return *name;
+  if (model::builtin_shape(typed)) {
+    throw InputError(
+        "{} is a built-in shape, which has no weights; give a Hugging Face name (owner/repo), a folder or a "
+        "GGUF file",
+        typed);
+  }
+  throw InputError(
+      "model '{}': there is no such file or folder, and it is not a Hugging Face name (owner/repo){}",
+      printable(typed),
+      shapes_will_do ? " or a built-in shape: " + join(model::builtin_shape_names(), ", ") : "");
+}
+
+// The GGUF file to use, or nothing for the safetensors.
+std::optional<std::string> choose_file(const HubRepository& repository, const HubName& name, Wanted wanted) {
+  const bool checkpoint =
+      repository.has("config.json") && (repository.has("model.safetensors") || repository.has(kShardIndex) ||
+                                        gguf_models(repository.files()).empty());
+  if (checkpoint && name.variant.empty()) return std::nullopt;
+  return choose_gguf(repository.files(), name.variant, word_for(wanted), name.repository);
+}
+
+void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
+  std::vector<std::string> files = checkpoint_side_files();
+  files.emplace_back(kShardIndex);
+  std::erase_if(files, [&](const std::string& file) {
+    const bool superseded = file == "tokenizer.model" || file == "vocab.json" || file == "merges.txt";
+    return !repository.has(file) || (superseded && repository.has("tokenizer.json"));
+  });
+  repository.fetch(files);
+  // An unknown family is refused before its weights are downloaded.
+  model::shape_from_config(repository.snapshot() / "config.json");
+  if (repository.has(kShardIndex) && !repository.has("model.safetensors")) {
+    return repository.fetch(shard_names(repository.snapshot() / kShardIndex));
+  }
+  if (repository.has("pytorch_model.bin") && !repository.has("model.safetensors")) {
+    throw InputError("{} has only PyTorch weights; Millrace reads safetensors and GGUF", name.repository);
+  }
+  repository.fetch({"model.safetensors"});
+}
+
+fs::path prepare_gguf(const fs::path& path, Wanted wanted) {
+  const model::ModelFile file(path);
+  if (!needs_requantizing(file.shape(), wanted)) return path;
+  return cached_import(
+      std::format("{}-{}", path.stem().string(), name_of(*wanted)), file.files(),
+      [&](const fs::path& target) { write_gguf(requantize(file, *wanted), *wanted, target); });
+}
+
+fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wanted wanted) {
+  const Quantization quantization = wanted.value_or(Quantization::kF16);
+  std::vector<fs::path> sources = weight_files(folder);
+  for (const std::string& file : checkpoint_side_files()) {
+    if (fs::exists(folder / file)) sources.push_back(folder / file);
+  }
+  return cached_import(std::format("{}-{}", name, name_of(quantization)), sources,
+                       [&](const fs::path& target) {
+                         write_gguf(convert_checkpoint(folder, name, quantization), quantization, target);
+                       });
+}
+
+model::Shape requantized(model::Shape shape, Wanted wanted) {
+  if (needs_requantizing(shape, wanted)) measure_weights(shape, plan_tensors(shape, *wanted));
+  return shape;
+}
+
+}  // namespace
+
+fs::path prepare_model(const std::string& model, Wanted quantization) {
+  if (const std::optional<LocalModel> local = find_local(model, quantization)) {
+    if (local->gguf) return prepare_gguf(local->path, quantization);
+    return prepare_checkpoint(local->path, local->path.filename(), quantization);
+  }
+  const HubName name = hub_name(model, false);
+  const HubRepository repository(name);
+  if (const std::optional<std::string> gguf = choose_file(repository, name, quantization)) {
+    repository.fetch(model::split_names(*gguf));
+    return prepare_gguf(repository.snapshot() / *gguf, quantization);
+  }
+  fetch_checkpoint(repository, name);
+  return prepare_checkpoint(repository.snapshot(), name.repository, quantization);
+}
+
+model::Shape find_shape(const std::string& model, Wanted quantization) {
+  const Quantization imported_as = quantization.value_or(Quantization::kF16);
+  if (const std::optional<LocalModel> local = find_local(model, quantization)) {
+    if (local->gguf) return requantized(model::ModelFile(local->path).shape(), quantization);
+    return model::shape_from_config(local->path / "config.json", imported_as);
+  }
+  if (std::optional<model::Shape> shape = model::builtin_shape(model, imported_as)) return *shape;
+  const HubName name = hub_name(model, true);
+  const HubRepository repository(name);
+  if (const std::optional<std::string> gguf = choose_file(repository, name, quantization)) {
+    return requantized(remote_gguf_shape(repository, *gguf), quantization);
+  }
+  repository.fetch({"config.json"});
+  model::Shape shape = model::shape_from_config(repository.snapshot() / "config.json", imported_as);
+  shape.name = name.repository;
+  return shape;
+}
+
+}  // namespace millrace::import

@@ -1,0 +1,239 @@
+#include "import/checkpoint.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <optional>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "import/safetensors.h"
+#include "import/tokenizer.h"
+#include "model/shape_metadata.h"
+
+namespace millrace::import {
+namespace {
+
+using model::Dims;
+using model::Shape;
+
+bool consume(std::string_view& text, std::string_view prefix) {
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  return true;
+}
+
+std::optional<unsigned> consume_number(std::string_view& text) {
+  unsigned number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc()) return std::nullopt;
+  text.remove_prefix(end - text.data());
+  return number;
+}
+
+struct Target {
+  std::string name;                // In the GGUF.
+  std::optional<unsigned> expert;  // If the stored tensor is one expert's slice of it.
+};
+
+std::optional<Target> target_of(const model::Family& family, std::string_view stored) {
+  consume(stored, family.body_prefix);
+  std::string prefix;
+  if (consume(stored, family.layer_prefix)) {
+    const std::optional<unsigned> layer = consume_number(stored);
+    if (!layer || !consume(stored, ".")) return std::nullopt;
+    prefix = std::format("blk.{}.", *layer);
+  }
+  for (const auto& [pattern, module] : prefix.empty() ? family.end_modules : family.layer_modules) {
+    std::string_view rest = stored;
+    std::optional<unsigned> expert;
+    const std::size_t slot = pattern.find('#');
+    if (!consume(rest, pattern.substr(0, slot))) continue;
+    if (slot != std::string_view::npos) {
+      expert = consume_number(rest);
+      if (!expert || !consume(rest, pattern.substr(slot + 1))) continue;
+    }
+    if (rest.empty()) rest = ".weight";  // Stacked experts are bare parameters.
+    if (rest == ".weight" || rest == ".bias")
+      return Target{std::format("{}{}{}", prefix, module, rest), expert};
+  }
+  return std::nullopt;
+}
+
+// Constants that older versions of transformers saved along with the weights.
+bool is_buffer(std::string_view name) {
+  return name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") ||
+         name.ends_with(".attn.masked_bias");
+}
+
+// A GGUF tensor is one matrix, or one for each expert. Each comes from a run of a stored tensor's values.
+struct Slice {
+  const StoredTensor* stored = nullptr;
+  std::int64_t first_value = 0;
+};
+
+ValueSource joined(const std::vector<Slice>& slices, std::int64_t slice_values) {
+  std::vector<std::pair<StoredTensor, std::int64_t>> owned;
+  owned.reserve(slices.size());
+  for (const Slice& slice : slices) owned.emplace_back(*slice.stored, slice.first_value);
+  return [owned = std::move(owned), slice_values](std::int64_t first, std::span<float> out) {
+    while (!out.empty()) {
+      const auto& [stored, start] = owned[first / slice_values];
+      const std::int64_t count = std::min<std::int64_t>(std::ssize(out), slice_values - first % slice_values);
+      stored.read(start + first % slice_values, out.first(count));
+      first += count;
+      out = out.subspan(count);
+    }
+  };
+}
+
+ValueSource transposed(ValueSource source, const Dims& dims) {
+  return [source = std::move(source), dims](std::int64_t first, std::span<float> out) {
+    std::vector<float> column(out.size() / dims[0]);
+    for (std::int64_t i = 0; i < dims[0]; ++i) {
+      source(i * dims[1] + first / dims[0], column);
+      for (std::size_t row = 0; row < column.size(); ++row) out[row * dims[0] + i] = column[row];
+    }
+  };
+}
+
+// Within each head, outputs i and i + head_size / 2 become neighbours. Each output has `run` values.
+ValueSource interleaved(ValueSource source, std::int64_t run, int head_size) {
+  return [source = std::move(source), run, head_size](std::int64_t first, std::span<float> out) {
+    for (std::int64_t done = 0; done < std::ssize(out); done += run) {
+      const std::int64_t output = (first + done) / run;
+      const std::int64_t in_head = output % head_size;
+      source((output - in_head + in_head / 2 + in_head % 2 * (head_size / 2)) * run, out.subspan(done, run));
+    }
+  };
+}
+
+// Gathers the stored tensors under their GGUF names.
+class Gatherer {
+ public:
+  explicit Gatherer(const Shape& shape) : shape_(shape) {}
+
+  void add(const StoredTensor& stored) {
+    const std::optional<Target> target = target_of(*shape_.family, stored.name);
+    if (!target) refuse(stored, std::format("has no place in a {} model", shape_.family->name));
+    if (!stored.holds_floats())
+      refuse(stored, std::format("is {}; only F32, F16 and BF16 can be imported", stored.type));
+    constexpr std::string_view kFused = "gate_up_exps.weight";
+    if (target->name.ends_with(kFused)) {
+      const std::string prefix = target->name.substr(0, target->name.size() - kFused.size());
+      place(stored, {prefix + "gate_exps.weight"}, 0, 2);
+      place(stored, {prefix + "up_exps.weight"}, 1, 2);
+    } else {
+      place(stored, *target, 0, 1);
+    }
+  }
+
+  std::map<std::string, std::vector<Slice>> finish() {
+    if (shape_.tied_head) {
+      // Either name may be the one that was saved.
+      if (auto head = slices_.extract("output.weight"))
+        slices_.try_emplace("token_embd.weight", head.mapped());
+    }
+    return std::move(slices_);
+  }
+
+  [[nodiscard]] bool is_transposed(const std::string& name, const Dims& dims) const {
+    return shape_.family->transposed_layers && name.starts_with("blk.") && dims[1] > 1;
+  }
+
+ private:
+  [[noreturn]] static void refuse(const StoredTensor& stored, std::string_view complaint) {
+    throw InputError("{}: {}", stored.file->name(),
+                     printable(std::format("tensor {} {}", stored.name, complaint)));
+  }
+
+  // Each of the stored matrices is `shares` of the target's on top of each other; this takes one of them.
+  void place(const StoredTensor& stored, const Target& target, int share, int shares) {
+    const std::optional<Dims> dims = model::expected_dims(shape_, target.name);
+    if (!dims || target.expert.value_or(0) >= (*dims)[2])
+      refuse(stored, "has no place in the model that config.json describes");
+    Dims wanted{(*dims)[0], (*dims)[1] * shares, target.expert ? 1 : (*dims)[2], 1};
+    if (is_transposed(target.name, *dims)) std::swap(wanted[0], wanted[1]);
+    Dims actual{1, 1, 1, 1};
+    if (stored.dims.size() > actual.size()) refuse(stored, "has too many dimensions");
+    std::ranges::reverse_copy(stored.dims, actual.begin());
+    if (actual != wanted) {
+      refuse(stored, std::format("is {}, but config.json makes it {}", model::describe(actual),
+                                 model::describe(wanted)));
+    }
+    std::vector<Slice>& slices = slices_[target.name];
+    slices.resize((*dims)[2]);
+    for (std::int64_t i = 0; i < wanted[2]; ++i) {
+      Slice& slice = slices[target.expert.value_or(0) + i];
+      if (slice.stored != nullptr) refuse(stored, std::format("is also in {}", slice.stored->file->name()));
+      slice = {&stored, (i * shares + share) * (*dims)[0] * (*dims)[1]};
+    }
+  }
+
+  const Shape& shape_;
+  std::map<std::string, std::vector<Slice>> slices_;
+};
+
+void add_tensors(Conversion& conversion, const fs::path& folder, model::Quantization quantization) {
+  const Shape& shape = conversion.shape;
+  std::vector<StoredTensor> stored;
+  for (const fs::path& file : weight_files(folder))
+    std::ranges::move(read_safetensors(file), std::back_inserter(stored));
+  Gatherer gatherer(shape);
+  for (const StoredTensor& tensor : stored) {
+    if (!is_buffer(tensor.name)) gatherer.add(tensor);
+  }
+  for (const auto& [name, slices] : gatherer.finish()) {
+    if (std::ranges::count(slices, nullptr, &Slice::stored) > 0) {
+      throw InputError("{}: some experts of tensor {} are missing", folder.string(), name);
+    }
+    const Dims dims = model::expected_dims(shape, name).value();
+    ValueSource source = joined(slices, dims[0] * dims[1]);
+    if (gatherer.is_transposed(name, dims)) source = transposed(std::move(source), dims);
+    const bool rotated =
+        name.find(".attn_q.") != std::string::npos || name.find(".attn_k.") != std::string::npos;
+    if (rotated && shape.family->traits.positions == model::Positions::kRopeAdjacent) {
+      source = interleaved(std::move(source), name.ends_with(".bias") ? 1 : dims[0], shape.head_size);
+    }
+    conversion.tensors.push_back(model::plan_tensor(shape, name, dims, quantization));
+    conversion.sources.push_back(std::move(source));
+  }
+}
+
+}  // namespace
+
+const std::vector<std::string>& checkpoint_side_files() {
+  static const std::vector<std::string> kNames{"config.json",
+                                               "generation_config.json",
+                                               "tokenizer_config.json",
+                                               "special_tokens_map.json",
+                                               "added_tokens.json",
+                                               "chat_template.jinja",
+                                               "chat_template.json",
+                                               "tokenizer.json",
+                                               "tokenizer.model",
+                                               "vocab.json",
+                                               "merges.txt"};
+  return kNames;
+}
+
+Conversion convert_checkpoint(const fs::path& folder, const std::string& name,
+                              model::Quantization quantization) {
+  Conversion conversion{model::shape_from_config(folder / "config.json", quantization),
+                        model::Metadata(folder.string())};
+  Shape& shape = conversion.shape;
+  shape.name = name;
+  model::write_shape(shape, conversion.metadata);
+  add_tensors(conversion, folder, quantization);
+
+  std::map<model::Part, std::vector<const model::Tensor*>> parts;
+  for (const model::Tensor& tensor : conversion.tensors)
+    parts[model::part_of(tensor.name).value()].push_back(&tensor);
+  for (const model::Part& part : model::parts_for(shape, {0, shape.layers})) {
+    model::check_part(shape, part, parts[part], folder.string());
+  }
+  write_tokenizer(folder, shape, conversion.metadata);
+  return conversion;
+}
+
+}  // namespace millrace::import

@@ -1,0 +1,101 @@
+#include "import/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <array>
+#include <exception>
+#include <memory>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "base/text.h"
+
+namespace millrace::import {
+namespace {
+
+struct Transfer {
+  const HttpRequest& request;
+  CURL* curl;
+  HttpResponse response;
+  std::exception_ptr thrown;  // Exceptions cannot pass through libcurl.
+  bool stopped = false;
+};
+
+std::size_t on_header(char* data, std::size_t, std::size_t size, void* context) {
+  const std::string_view line(data, size);
+  if (const std::size_t colon = line.find(':'); colon != std::string_view::npos) {
+    static_cast<Transfer*>(context)->response.headers[lower(line.substr(0, colon))] =
+        trim(line.substr(colon + 1));
+  }
+  return size;
+}
+
+std::size_t on_body(char* data, std::size_t, std::size_t size, void* context) {
+  auto& transfer = *static_cast<Transfer*>(context);
+  long status = 0;
+  curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &status);
+  try {
+    transfer.stopped = status / 100 != 2 || !transfer.request.receive(status, {data, size});
+  } catch (...) {
+    transfer.thrown = std::current_exception();
+  }
+  return transfer.stopped || transfer.thrown ? CURL_WRITEFUNC_ERROR : size;
+}
+
+}  // namespace
+
+HttpResponse perform(const HttpRequest& request) {
+  const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
+  CURL* curl = handle.get();
+  if (curl == nullptr) throw Error("libcurl cannot start");
+  Transfer transfer{request, curl};
+  std::array<char, CURL_ERROR_SIZE> cause{};
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR,
+                   request.url.starts_with("https:") ? "https" : "http,https");
+  curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+  curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 15L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  const double patience_s = parse_number(environment("HF_HUB_DOWNLOAD_TIMEOUT").value_or("")).value_or(60);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(std::clamp(patience_s, 1.0, 3600.0)));
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 1L << 19);
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, std::format("millrace/{}", version()).c_str());
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, cause.data());
+  curl_easy_setopt(curl, CURLOPT_NOBODY, request.receive ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  if (!request.range.empty()) curl_easy_setopt(curl, CURLOPT_RANGE, request.range.c_str());
+  if (request.token) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token->c_str());
+  }
+  for (const char* variable :
+       {"REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {  // The last one wins.
+    if (const auto bundle = environment(variable)) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
+  }
+
+  const CURLcode code = curl_easy_perform(curl);
+  if (transfer.thrown) std::rethrow_exception(transfer.thrown);
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  if (code != CURLE_OK && !transfer.stopped) {
+    transfer.response.failure = printable(cause[0] != '\0' ? cause.data() : curl_easy_strerror(code));
+  }
+  return std::move(transfer.response);
+}
+
+std::string url_encode(std::string_view text, bool keep_slashes) {
+  std::string encoded;
+  for (const unsigned char c : text) {
+    const bool plain = std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || (c == '/' && keep_slashes);
+    encoded += plain ? std::string(1, static_cast<char>(c)) : std::format("%{:02X}", c);
+  }
+  return encoded;
+}
+
+}  // namespace millrace::import

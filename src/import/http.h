@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace millrace::import {
+
+struct HttpRequest {
+  std::string url;
+  std::optional<std::string> token;  // Not passed on when a redirect leads to another host.
+  std::string range;                 // "100-" or "0-99"; empty for everything.
+  // Takes the body of a successful response piece by piece, and returns false to stop. It may throw.
+  // Without it, the request is a HEAD.
+  std::function<bool(long status, std::string_view bytes)> receive;
+};
+
+struct HttpResponse {
+  long status = 0;
+  std::map<std::string, std::string> headers;  // Lower-case names; of every response that redirects led to.
+  std::string failure;                         // Empty unless the connection failed or broke off.
+};
+
+// Follows redirects. Honours the usual proxy variables, and CURL_CA_BUNDLE, SSL_CERT_FILE or
+// REQUESTS_CA_BUNDLE.
+HttpResponse perform(const HttpRequest& request);
+
+// `text` as part of a URL's path; slashes stay only if `keep_slashes`.
+std::string url_encode(std::string_view text, bool keep_slashes);
+
+}  // namespace millrace::import

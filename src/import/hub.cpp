@@ -1,0 +1,202 @@
+#include "import/hub.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "import/cache.h"
+#include "import/disk.h"
+#include "import/http.h"
+#include "model/config.h"
+#include "model/digest.h"
+
+namespace millrace::import {
+namespace {
+
+constexpr std::size_t kMaxListingBytes = 32'000'000;
+
+// Names from the user and from the hub become paths under the cache, which they must not leave.
+bool stays_inside(std::string_view path) {
+  return printable(path) == path &&
+         std::ranges::none_of(
+             split(path, '/'),
+             [](std::string_view step) { return step.empty() || step == "." || step == ".."; }) &&
+         !path.empty();
+}
+
+bool is_plain(std::string_view text) { return stays_inside(text) && url_encode(text, true) == text; }
+
+fs::path expand_home(const std::string& path) {
+  return path.starts_with("~/") ? home_directory() / path.substr(2) : fs::absolute(path);
+}
+
+fs::path hub_home() {
+  if (const auto home = environment("HF_HOME")) return expand_home(*home);
+  return expand_home(environment("XDG_CACHE_HOME").value_or("~/.cache")) / "huggingface";
+}
+
+std::optional<std::string> hub_token() {
+  std::optional<std::string> token = environment("HF_TOKEN");
+  const fs::path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");  // By `hf auth login`.
+  std::error_code unreadable;
+  if (!token && fs::is_regular_file(saved, unreadable)) token = read_text(saved);
+  if (!token || trim(*token).empty()) return std::nullopt;
+  if (printable(trim(*token)) != trim(*token))
+    throw InputError("the Hugging Face token holds control characters");
+  return std::string(trim(*token));
+}
+
+bool told_to_stay_offline() {
+  const std::string value = lower(trim(environment("HF_HUB_OFFLINE").value_or("")));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
+}  // namespace
+
+std::optional<HubName> parse_hub_name(std::string_view text) {
+  HubName name;
+  if (const std::size_t colon = text.find(':'); colon != std::string_view::npos) {
+    name.variant = text.substr(colon + 1);
+    text = text.substr(0, colon);
+    if (!stays_inside(name.variant)) return std::nullopt;
+  }
+  if (const std::size_t at = text.find('@'); at != std::string_view::npos) {
+    name.revision = text.substr(at + 1);
+    text = text.substr(0, at);
+  }
+  name.repository = text;
+  if (std::ranges::count(text, '/') != 1 || !is_plain(text) || !is_plain(name.revision)) return std::nullopt;
+  return name;
+}
+
+fs::path hub_cache_directory() {
+  for (const char* variable : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
+    if (const auto folder = environment(variable)) return expand_home(*folder);
+  }
+  return hub_home() / "hub";
+}
+
+HubRepository::HubRepository(HubName name)
+    : name_(std::move(name)),
+      endpoint_(trim(environment("HF_ENDPOINT").value_or("https://huggingface.co"))),
+      token_(hub_token()) {
+  while (endpoint_.ends_with('/')) endpoint_.pop_back();
+  const std::vector<std::string_view> words = split(name_.repository, '/');
+  folder_ = hub_cache_directory() / std::format("models--{}--{}", words[0], words[1]);
+
+  const bool offline = told_to_stay_offline();
+  try {
+    offline_because_ = offline ? "HF_HUB_OFFLINE is set" : list_from_hub();
+  } catch (const InputError& refusal) {
+    if (!list_from_cache()) throw;
+    offline_because_ = refusal.what();
+  }
+  if (offline_because_.empty()) return;
+  if (!list_from_cache()) {
+    throw Error("{} is not in {}, and {}", name_.repository, hub_cache_directory().string(),
+                offline_because_);
+  }
+  if (!offline) log::warning("using the cached copy of {}: {}", name_.repository, offline_because_);
+}
+
+void HubRepository::check_access(long status, const std::string& what) const {
+  if (status != 401 && status != 403 && status != 404) return;
+  throw InputError(
+      "{} was not found at {}, or access to it was refused (HTTP {}); check the name, and for a private or "
+      "gated model {}",
+      what, endpoint_, status, token_ ? "that your token may read it" : "set HF_TOKEN");
+}
+
+std::string HubRepository::list_from_hub() {
+  const std::string url = std::format("{}/api/models/{}/revision/{}", endpoint_, name_.repository,
+                                      url_encode(name_.revision, false));
+  std::string body;
+  const auto receive = [&](long, std::string_view bytes) {
+    return (body += bytes).size() < kMaxListingBytes;
+  };
+  const HttpResponse response = perform({.url = url, .token = token_, .receive = receive});
+  if (!response.failure.empty()) return std::format("{} cannot be reached: {}", endpoint_, response.failure);
+  check_access(response.status,
+               name_.revision == "main" ? name_.repository : name_.repository + '@' + name_.revision);
+  if (response.status != 200)
+    return std::format("{} answers with HTTP status {}", endpoint_, response.status);
+
+  const model::Config listing(body, url);
+  commit_ = listing.text("sha");
+  if (!model::is_hex(commit_, 40)) listing.refuse("sha", "is not a commit");
+  for (const model::Config& sibling : listing.sections("siblings")) {
+    if (std::string file = sibling.text("rfilename"); stays_inside(file)) files_.push_back(std::move(file));
+  }
+  return {};
+}
+
+bool HubRepository::list_from_cache() {
+  const fs::path reference = folder_ / "refs" / name_.revision;
+  commit_ = fs::is_regular_file(reference) ? std::string(trim(read_text(reference))) : name_.revision;
+  if (!model::is_hex(commit_, 40) || !fs::is_directory(snapshot())) return false;
+  files_ = files_under(snapshot());
+  return true;
+}
+
+bool HubRepository::has(std::string_view file) const {
+  return std::ranges::find(files_, file) != files_.end();
+}
+
+RemoteFile HubRepository::locate(const std::string& file) const {
+  RemoteFile remote{.label = std::format("{}/{}", name_.repository, printable(file)), .token = token_};
+  if (!has(file) && offline_because_.empty())
+    throw InputError("{} is missing from the repository", remote.label);
+  if (!offline_because_.empty())
+    throw Error("{} is not in the cache, and {}", remote.label, offline_because_);
+  remote.url =
+      std::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, commit_, url_encode(file, true));
+  HttpResponse response = perform({.url = remote.url, .token = token_});
+
+  // The hub describes a large file itself, then redirects to where it is stored.
+  const bool linked =
+      response.headers.contains("x-linked-etag") && response.headers.contains("x-linked-size");
+  if (!linked) check_access(response.status, remote.label);
+  const double bytes =
+      parse_number(response.headers[linked ? "x-linked-size" : "content-length"]).value_or(-1);
+  if ((!linked && response.status != 200) || bytes < 0 || bytes > 1e15) {
+    throw Error("cannot download {}: {}", remote.label,
+                response.failure.empty() ? std::format("HTTP status {}, and no size", response.status)
+                                         : response.failure);
+  }
+  remote.bytes = static_cast<std::uint64_t>(bytes);
+  remote.hash = response.headers[response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
+  if (remote.hash.starts_with("W/")) remote.hash.erase(0, 2);
+  std::erase(remote.hash, '"');
+  return remote;
+}
+
+void HubRepository::fetch_one(const std::string& file) const {
+  const fs::path link = snapshot() / file;
+  if (has(file) && fs::exists(link)) return;
+  const RemoteFile remote = locate(file);
+  const bool hashed = model::is_hex(remote.hash, 64) || model::is_hex(remote.hash, 40);
+  const std::string blob_name = hashed ? remote.hash : model::sha256_of(remote.url);
+  const fs::path blob = folder_ / "blobs" / blob_name;
+
+  const FileLock lock(hub_cache_directory() / ".locks" / folder_.filename() / (blob_name + ".lock"));
+  if (fs::exists(link)) return;
+  const bool ours = !fs::exists(blob);
+  if (ours) download(remote, blob);
+  fs::create_directories(link.parent_path());
+  fs::remove(link);  // If it dangles.
+  std::error_code no_links_here;
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, no_links_here);
+  if (no_links_here) ours ? fs::rename(blob, link) : static_cast<void>(fs::copy_file(blob, link));
+  if (ours) note_download(name_.repository, link);
+}
+
+void HubRepository::fetch(const std::vector<std::string>& files) const {
+  for (const std::string& file : files) fetch_one(file);
+  const fs::path reference = folder_ / "refs" / name_.revision;
+  if (name_.revision != commit_ && (!fs::exists(reference) || trim(read_text(reference)) != commit_))
+    write_file(reference, commit_);
+}
+
+}  // namespace millrace::import

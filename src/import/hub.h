@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "import/download.h"
+
+namespace millrace::import {
+
+// owner/repo[@revision][:variant]
+struct HubName {
+  std::string repository;
+  std::string revision = "main";
+  std::string variant;
+};
+
+std::optional<HubName> parse_hub_name(std::string_view text);
+
+// The cache that Hugging Face's own libraries use.
+fs::path hub_cache_directory();
+
+// One revision of a repository. Files are shared with Hugging Face's libraries through their cache. With
+// HF_HUB_OFFLINE, or if the hub cannot be reached, the repository is what that cache holds of it.
+class HubRepository {
+ public:
+  // Throws InputError if there is no such repository, or no access to it.
+  explicit HubRepository(HubName name);
+
+  [[nodiscard]] const std::vector<std::string>& files() const { return files_; }
+  [[nodiscard]] bool has(std::string_view file) const;
+  // Where fetched files appear.
+  [[nodiscard]] fs::path snapshot() const { return folder_ / "snapshots" / commit_; }
+
+  void fetch(const std::vector<std::string>& files) const;
+  // Asks the hub about a file without downloading it.
+  [[nodiscard]] RemoteFile locate(const std::string& file) const;
+
+ private:
+  std::string list_from_hub();  // Returns why the hub could not answer, or nothing.
+  bool list_from_cache();
+  void fetch_one(const std::string& file) const;
+  void check_access(long status, const std::string& what) const;
+
+  HubName name_;
+  std::string endpoint_;
+  std::optional<std::string> token_;
+  fs::path folder_;
+  std::string commit_;
+  std::vector<std::string> files_;
+  std::string offline_because_;
+};
+
+}  // namespace millrace::import

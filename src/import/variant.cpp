@@ -1,0 +1,67 @@
+#include "import/variant.h"
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text.h"
+#include "model/gguf.h"
+
+namespace millrace::import {
+namespace {
+
+// F16 is not a word of BF16, nor Q4_K of Q4_K_M.
+bool has_word(const std::string& file, const std::string& word) {
+  const std::string text = '/' + lower(file) + '/';
+  for (std::size_t at = text.find(word, 1); at != std::string::npos; at = text.find(word, at + 1)) {
+    const char after = text[at + word.size()];
+    if (std::isalnum(static_cast<unsigned char>(text[at - 1])) == 0 &&
+        (after == '.' || after == '-' || after == '/'))
+      return true;
+  }
+  return false;
+}
+
+// Of several, the one with the shortest name: the plain Q4_K_M, not UD-Q4_K_M.
+std::string with_word(const std::vector<std::string>& models, const std::string& word) {
+  std::string best;
+  if (word.empty()) return best;
+  for (const std::string& file : models) {
+    if (has_word(file, lower(word)) && (best.empty() || file.size() < best.size())) best = file;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
+  std::vector<std::string> models;
+  for (const std::string& file : files) {
+    const std::string name = lower(fs::path(file).filename().string());
+    const bool companion =
+        name.starts_with('.') || name.find("mmproj") != std::string::npos || name.ends_with("imatrix.gguf");
+    if (name.ends_with(".gguf") && !companion && model::split_names(file).front() == file)
+      models.push_back(file);
+  }
+  return models;
+}
+
+std::string choose_gguf(const std::vector<std::string>& files, const std::string& variant,
+                        const std::string& preferred, const std::string& source) {
+  const std::vector<std::string> models = gguf_models(files);
+  if (models.empty() && variant.empty()) {
+    throw InputError("{} holds no model: it has neither config.json with safetensors nor a GGUF file",
+                     source);
+  }
+  if (models.empty())
+    throw InputError("{} has no GGUF file to pick with :{}; to quantize its weights, use --quantize", source,
+                     variant);
+  if (variant.empty() && models.size() == 1) return models.front();
+  for (const std::string& word :
+       variant.empty() ? std::vector<std::string>{preferred, "Q4_K_M", "Q8_0"} : std::vector{variant}) {
+    if (std::string file = with_word(models, word); !file.empty()) return file;
+  }
+  throw InputError("{} has {}; name one of: {}", source,
+                   variant.empty() ? "several GGUF files" : std::format("no {} file", variant),
+                   printable(join(models, ", ")));
+}
+
+}  // namespace millrace::import
