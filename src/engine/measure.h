@@ -30,8 +30,9 @@ struct MeasureOptions {
 };
 
 // Times stand-in weights of the model's shape and types, so only its metadata is read. They are given more
-// memory than the processor's caches hold, as a real stage has, but at most about 128 MB or one layer.
+// memory than the processor's caches hold, as a real stage has, but at most about 110 MB or one layer.
 Costs measure(const model::ModelFile& model, const MeasureOptions& options);
+Costs measure(const model::Shape& shape, const MeasureOptions& options);
 
 // One layer's time for a batch, and the head's, read off the curves. `context` counts cached tokens attended
 // to, summed over the tokens.

@@ -1,0 +1,30 @@
+#include "engine/cpu/choice.h"
+
+#include "base/error.h"
+#include "base/system.h"
+#include "base/text.h"
+
+namespace millrace::engine::cpu {
+
+const Kernels* chosen_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> usable;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    usable.emplace_back("avx512", &kAvx512Kernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.emplace_back("avx2", &kAvx2Kernels);
+#endif
+  usable.emplace_back("portable", &kPortableKernels);
+  usable.emplace_back("ggml", nullptr);
+
+  const auto wanted = environment("MILLRACE_KERNELS");
+  std::vector<std::string> names;
+  for (const auto& [name, kernels] : usable) {
+    if (!wanted || lower(trim(*wanted)) == name) return kernels;
+    names.push_back(name);
+  }
+  throw InputError("$MILLRACE_KERNELS is '{}'; this processor runs: {}", printable(*wanted), join(names, ", "));
+}
+
+}  // namespace millrace::engine::cpu

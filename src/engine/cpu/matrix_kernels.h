@@ -1,0 +1,217 @@
+#pragma once
+
+#include "engine/cpu/kernels.h"
+#include "engine/cpu/simd.h"
+
+// Products with packed matrices, for AVX2 and AVX-512. A vector's lanes are rows of the matrix, so no sum crosses
+// lanes, and a tile of tokens shares each load of weights. While one panel is multiplied the next is prefetched,
+// at an even pace, so that memory and arithmetic overlap.
+namespace millrace::engine::cpu {
+
+constexpr int kTileVectors = 2;
+constexpr int kTileRows = kTileVectors * kLanes;
+constexpr int kQuantizedTile = kLanes == 16 ? 4 : 3;  // Tokens.
+constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
+constexpr int kInputCacheBytes = 384 * 1024;  // The tokens multiplied in one sweep stay in the L2 cache.
+
+// Adds to each lane the products of its four weights, which have 128 added, with four inputs.
+#if defined(__AVX512VNNI__)
+static inline Ints first_sum(const QuantizedGroup& input) { return input.correction + Ints{}; }
+static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
+}
+static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
+#else
+// The 16-bit sums would saturate with the offset, so it is removed and the weights' signs move to the inputs.
+static inline Ints first_sum(const QuantizedGroup& /*input*/) { return Ints{}; }
+static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
+  const auto centred = __m256i(weights ^ 0x80808080);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred));
+  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+#endif
+
+static void quantize(const float* in, QuantizedGroup* out, int groups) {
+  for (int g = 0; g < groups; ++g, in += kGroup) {
+    Floats largest = magnitude(load(in));
+    for (int i = kLanes; i < kGroup; i += kLanes) largest = greater(largest, magnitude(load(in + i)));
+    out[g].scale = greatest_of(largest) * (1.0F / 127);
+  }
+  in -= groups * kGroup;
+  for (int g = 0; g < groups; ++g, in += kGroup) {
+    const float inverse = 1 / (out[g].scale + 1e-35F);
+    Ints sum{};
+    for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints values = round_to_ints(load(in + i) * inverse);
+      put_bytes(out[g].values + i, values);
+      sum += values;
+    }
+    if constexpr (kLanes == 16) out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
+  }
+}
+
+// kTileRows rows of one panel, against a few tokens.
+struct Tile {
+  const std::byte* panel;
+  int row;  // In the matrix.
+  int token;
+  const std::byte* ahead;  // Prefetching goes on from here,
+  int lines;               // this many lines for each group of columns.
+};
+
+static inline void prefetch(const std::byte*& ahead, int lines) {
+  for (int i = 0; i < lines; ++i, ahead += kLineBytes) __builtin_prefetch(ahead, 0, 2);
+}
+
+static inline void finish(const Product& product, int token, int row, Floats sum) {
+  const int left = product.matrix.rows - row;
+  const std::size_t place = static_cast<std::size_t>(token) * product.matrix.rows + row;
+  if (product.bias != nullptr) sum += load_some(product.bias + row, left);
+  if (product.residual != nullptr) sum += load_some(product.residual + place, left);
+  put_some(product.out + place, sum, left);
+}
+
+template <int kTokens>
+__attribute__((noinline)) static void finish(const Product& product, const Tile& tile,
+                                             const Floats (&sums)[kTokens][kTileVectors]) {
+  for (int t = 0; t < kTokens; ++t) {
+    for (int v = 0; v < kTileVectors; ++v) finish(product, tile.token + t, tile.row + v * kLanes, sums[t][v]);
+  }
+}
+
+// Weights 4 * step to 4 * step + 3 of each row. A Q4_0 nibble goes in the top half of its byte, where it has the
+// same offset as a Q8_0 weight and 16 times its value.
+template <Format kFormat>
+static inline Words load_weights(const std::byte* bytes, int step) {
+  if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
+  const auto both = load<Words>(bytes + step % 4 * kPanelRows * 4);
+  return (step < 4 ? both << 4 : both) & 0xf0f0f0f0;
+}
+
+template <Format kFormat, int kTokens>
+static void multiply_quantized(const Product& product, Tile& tile) {
+  constexpr int kGroupBytes = kPanelRows * (2 + (kFormat == Format::kQ8 ? kGroup : kGroup / 2));
+  const int groups = product.matrix.columns / kGroup;
+  const auto* input = static_cast<const QuantizedGroup*>(product.input) + tile.token * groups;
+  const std::byte* scales = tile.panel + tile.row % kPanelRows * 2;
+  const std::byte* bytes = tile.panel + kPanelRows * 2 + tile.row % kPanelRows * 4;
+  const std::byte* ahead = tile.ahead;
+  Floats sums[kTokens][kTileVectors] = {};
+  for (int g = 0; g < groups; ++g, ++input, scales += kGroupBytes, bytes += kGroupBytes) {
+    prefetch(ahead, tile.lines);
+    Ints dots[kTokens][kTileVectors];
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum(input[t * groups]);
+#pragma GCC unroll 8
+    for (int step = 0; step < kGroup / 4; ++step) {
+      const Words low = load_weights<kFormat>(bytes, step);
+      const Words high = load_weights<kFormat>(bytes + kLanes * 4, step);
+#pragma GCC unroll 8
+      for (int t = 0; t < kTokens; ++t) {
+        const Ints four = load<std::int32_t>(input[t * groups].values + step * 4) + Ints{};
+        dots[t][0] = add_products(dots[t][0], low, four);
+        dots[t][1] = add_products(dots[t][1], high, four);
+      }
+    }
+#pragma GCC unroll 2
+    for (int v = 0; v < kTileVectors; ++v) {
+      Floats scale = load_halves(scales + v * kLanes * 2);
+      if constexpr (kFormat == Format::kQ4) scale *= 1.0F / 16;
+#pragma GCC unroll 8
+      for (int t = 0; t < kTokens; ++t) {
+        sums[t][v] = fused(to_floats(dots[t][v]), scale * input[t * groups].scale, sums[t][v]);
+      }
+    }
+  }
+  tile.ahead = ahead;
+  finish(product, tile, sums);
+}
+
+template <Format kFormat>
+static inline Floats load_floats(const std::byte* from) {
+  if constexpr (kFormat == Format::kF32) return load(from);
+  if constexpr (kFormat == Format::kF16) return load_halves(from);
+  return Floats(load_shorts(from) << 16);
+}
+
+template <Format kFormat, int kTokens>
+static void multiply_floats(const Product& product, Tile& tile) {
+  constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
+  const int columns = product.matrix.columns;
+  const float* input = static_cast<const float*>(product.input) + static_cast<std::size_t>(tile.token) * columns;
+  const std::byte* weights = tile.panel + tile.row % kPanelRows * kBytes;
+  const std::byte* ahead = tile.ahead;
+  Floats sums[kTokens][kTileVectors] = {};
+  for (int g = 0; g < columns; g += kGroup) {
+    prefetch(ahead, tile.lines);
+#pragma GCC unroll 1
+    for (int i = 0; i < kGroup; ++i, ++input, weights += kPanelRows * kBytes) {
+      const Floats low = load_floats<kFormat>(weights);
+      const Floats high = load_floats<kFormat>(weights + kLanes * kBytes);
+#pragma GCC unroll 12
+      for (int t = 0; t < kTokens; ++t) {
+        const Floats value = splat(input[t * columns]);
+        sums[t][0] = fused(low, value, sums[t][0]);
+        sums[t][1] = fused(high, value, sums[t][1]);
+      }
+    }
+  }
+  tile.ahead = ahead;
+  finish(product, tile, sums);
+}
+
+template <Format kFormat, int kTokens>
+static void multiply_tile(const Product& product, Tile& tile, int tokens) {
+  if (tokens < kTokens) {
+    if constexpr (kTokens > 1) multiply_tile<kFormat, kTokens - 1>(product, tile, tokens);
+  } else if constexpr (is_quantized(kFormat)) {
+    multiply_quantized<kFormat, kTokens>(product, tile);
+  } else {
+    multiply_floats<kFormat, kTokens>(product, tile);
+  }
+}
+
+template <Format kFormat>
+static void multiply_as(const Product& product, int first_panel, int end_panel) {
+  constexpr int kTokens = is_quantized(kFormat) ? kQuantizedTile : kFloatTile;
+  const PackedMatrix& matrix = product.matrix;
+  const int groups = matrix.columns / kGroup;
+  const int token_bytes = groups * (is_quantized(kFormat) ? sizeof(QuantizedGroup) : kGroup * sizeof(float));
+  const int sweeps = 1 + product.tokens / (32 + kInputCacheBytes / token_bytes);
+  for (int sweep = 0; sweep < sweeps; ++sweep) {
+    const int first = product.tokens * sweep / sweeps;
+    const int tokens = product.tokens * (sweep + 1) / sweeps - first;
+    const int tiles = (tokens + kTokens - 1) / kTokens;
+    const int visits = tiles * (kPanelRows / kTileRows);
+    const int lines = (matrix.panel_bytes / groups / kLineBytes + visits - 1) / visits;
+    for (int p = first_panel; p < end_panel; ++p) {
+      const std::byte* panel = matrix.data + p * matrix.panel_bytes;
+      Tile tile{.panel = panel, .ahead = panel + matrix.panel_bytes, .lines = lines};
+      for (tile.row = p * kPanelRows; tile.row < (p + 1) * kPanelRows; tile.row += kTileRows) {
+        tile.token = first;
+        for (int i = 0; i < tiles; ++i) {
+          const int count = tokens / tiles + (i < tokens % tiles ? 1 : 0);
+          multiply_tile<kFormat, kTokens>(product, tile, count);
+          tile.token += count;
+        }
+      }
+    }
+  }
+}
+
+static void multiply(const Product& product, int first_panel, int end_panel) {
+  switch (product.matrix.format) {
+    case Format::kF32: return multiply_as<Format::kF32>(product, first_panel, end_panel);
+    case Format::kF16: return multiply_as<Format::kF16>(product, first_panel, end_panel);
+    case Format::kBf16: return multiply_as<Format::kBf16>(product, first_panel, end_panel);
+    case Format::kQ8: return multiply_as<Format::kQ8>(product, first_panel, end_panel);
+    case Format::kQ4: return multiply_as<Format::kQ4>(product, first_panel, end_panel);
+  }
+}
+
+}  // namespace millrace::engine::cpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ggml.h>
+
+#include <optional>
+
+#include "engine/cpu/kernels.h"
+
+namespace millrace::engine::cpu {
+
+// The layout, without data, of a matrix that the kernels can multiply; empty for any other.
+std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns);
+
+inline int panels_of(const PackedMatrix& matrix) { return (matrix.rows + kPanelRows - 1) / kPanelRows; }
+
+// Moves one row between ggml's layout and its place in the matrix whose memory starts at `packed`.
+void pack_row(const PackedMatrix& matrix, std::byte* packed, int row, const std::byte* from);
+void unpack_row(const PackedMatrix& matrix, int row, std::byte* to);
+
+}  // namespace millrace::engine::cpu

@@ -1,0 +1,8 @@
+#include "engine/cpu/attention_kernels.h"
+#include "engine/cpu/row_kernels.h"
+
+namespace millrace::engine::cpu {
+
+const Kernels kPortableKernels{"128-bit", normalise, swiglu, gelu, transform_head, store, attend, nullptr, nullptr};
+
+}  // namespace millrace::engine::cpu

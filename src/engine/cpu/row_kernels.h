@@ -1,0 +1,71 @@
+#pragma once
+
+#include "engine/cpu/kernels.h"
+#include "engine/cpu/simd.h"
+
+// Norms, activations and rotation, one row at a time.
+namespace millrace::engine::cpu {
+
+static void normalise(const Normalisation& norm, const float* in, float* out, int count) {
+  float mean = 0;
+  if (norm.centred) {
+    Floats sum{};
+    for (int i = 0; i < count; i += kLanes) sum += load_some(in + i, count - i);
+    mean = sum_of(sum) / count;
+  }
+  Floats squares{};
+  int whole = 0;
+  for (; whole + kLanes <= count; whole += kLanes) {
+    const Floats centred = load(in + whole) - mean;
+    squares = fused(centred, centred, squares);
+  }
+  float total = sum_of(squares);
+  for (int i = whole; i < count; ++i) total += (in[i] - mean) * (in[i] - mean);
+  const float scale = 1 / __builtin_sqrtf(total / count + norm.epsilon);
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    Floats value = (load_some(in + i, left) - mean) * scale * load_some(norm.weight + i, left);
+    if (norm.bias != nullptr) value += load_some(norm.bias + i, left);
+    put_some(out + i, value, left);
+  }
+}
+
+static void swiglu(const float* gate, const float* up, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_some(gate + i, count - i);
+    put_some(out + i, x * load_some(up + i, count - i) / (1.0F + exponential(-x)), count - i);
+  }
+}
+
+// The tanh form, as x times the logistic function of twice tanh's argument.
+static void gelu(const float* in, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_some(in + i, count - i);
+    const Floats argument = x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F));
+    put_some(out + i, x / (1.0F + exponential(argument)), count - i);
+  }
+}
+
+static void transform_head(const HeadTransform& transform, const float* in, float* __restrict out, int count) {
+  float normalised[kMaxHeadSize];
+  if (transform.norm.weight != nullptr) {
+    normalise(transform.norm, in, normalised, count);
+    in = normalised;
+  }
+  const int pairs = transform.rotated / 2;
+  const float* cosine = transform.rotation;
+  const float* sine = cosine + pairs;
+  const float scale = transform.scale;
+  if (transform.split_halves) {
+    for (int i = 0; i < pairs; ++i) out[i] = (in[i] * cosine[i] - in[i + pairs] * sine[i]) * scale;
+    for (int i = 0; i < pairs; ++i) out[i + pairs] = (in[i] * sine[i] + in[i + pairs] * cosine[i]) * scale;
+  } else {
+    for (int i = 0; i < pairs; ++i) {
+      out[2 * i] = (in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i]) * scale;
+      out[2 * i + 1] = (in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i]) * scale;
+    }
+  }
+  for (int i = 2 * pairs; i < count; ++i) out[i] = in[i] * scale;
+}
+
+}  // namespace millrace::engine::cpu

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+// Vectors as wide as the instruction set that the including file is compiled for. The kernels have internal
+// linkage and call no inline library function, so the linker cannot pick one set's code for another's caller.
+namespace millrace::engine::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = std::uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int kLineBytes = 64;
+
+static constexpr int lesser(int a, int b) { return a < b ? a : b; }
+
+template <typename Vector = Floats>
+static inline Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+static inline void put(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// The first `count` lanes, and zeros.
+static inline Floats load_some(const float* from, int count) {
+  if (count >= kLanes) return load(from);
+  Floats vector{};
+  for (int i = 0; i < count; ++i) vector[i] = from[i];
+  return vector;
+}
+
+static inline void put_some(float* to, Floats vector, int count) {
+  if (count >= kLanes) return put(to, vector);
+  for (int i = 0; i < count; ++i) to[i] = vector[i];
+}
+
+static inline Floats splat(float value) { return value - Floats{}; }
+static inline Floats greater(Floats a, Floats b) { return a > b ? a : b; }
+static inline Floats magnitude(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
+static inline Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
+
+// To the nearest integer, for magnitudes under 2^22.
+static inline Ints round_to_ints(Floats a) { return Ints(a + 0x1.8p23F) - Ints(splat(0x1.8p23F)); }
+
+#if defined(__AVX512F__)
+static inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+static inline Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+static inline Shorts to_halves(Floats a) { return Shorts(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+static inline Floats load_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
+static inline Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+static inline float sum_of(Floats a) { return _mm512_reduce_add_ps(a); }
+static inline float greatest_of(Floats a) { return _mm512_reduce_max_ps(a); }
+#else
+#if defined(__AVX2__)
+static inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+static inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+static inline Shorts to_halves(Floats a) { return Shorts(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+static inline Floats load_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)))); }
+static inline Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+#else
+static inline Floats load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Floats); }
+#if defined(__aarch64__)
+using Halves = _Float16 __attribute__((vector_size(kLanes * 2)));
+static inline Floats fused(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+static inline Floats load_halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Floats); }
+static inline Shorts to_halves(Floats a) { return Shorts(__builtin_convertvector(a, Halves)); }
+#else
+static inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+// Finite values only. Multiplying by 2^112 moves the exponent's bias, and is right for subnormals too.
+static inline Floats load_halves(const void* from) {
+  const Words bits = __builtin_convertvector(load<Shorts>(from), Words);
+  return Floats(((bits & 0x8000) << 16) | ((bits & 0x7fff) << 13)) * 0x1p112F;
+}
+static inline Shorts to_halves(Floats a) {
+  const Floats size = magnitude(a) < 65504.0F ? magnitude(a) : splat(65504.0F);
+  const auto bits = Words(size * 0x1p-112F);
+  const Words rounded = (bits + 0xfff + ((bits >> 13) & 1)) >> 13;
+  return __builtin_convertvector(rounded | ((Words(a) >> 16) & 0x8000), Shorts);
+}
+#endif
+#endif
+static inline float sum_of(Floats a) {
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    for (int i = 0; i < step; ++i) a[i] += a[i + step];
+  }
+  return a[0];
+}
+static inline float greatest_of(Floats a) {
+  float greatest = a[0];
+  for (int i = 1; i < kLanes; ++i) greatest = a[i] > greatest ? a[i] : greatest;
+  return greatest;
+}
+#endif
+
+// e^x to a relative 2e-7. It is 0 below -80, which keeps subnormals out, and stops growing at 80.
+static inline Floats exponential(Floats x) {
+  const Floats clamped = x > 80.0F ? splat(80.0F) : greater(x, splat(-80.0F));
+  const Ints n = round_to_ints(clamped * 1.44269504F);
+  const Floats r = fused(to_floats(n), splat(2.12194440e-4F), fused(to_floats(n), splat(-0.693359375F), clamped));
+  Floats series = splat(1.0F / 720);
+  constexpr float kTerms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
+  for (const float term : kTerms) series = fused(series, r, splat(term));
+  return x < -80.0F ? Floats{} : series * Floats((n + 127) << 23);
+}
+
+}  // namespace millrace::engine::cpu
