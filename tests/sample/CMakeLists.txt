@@ -1,0 +1,1 @@
+millrace_test(sample_test sample)
