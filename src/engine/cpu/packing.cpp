@@ -1,6 +1,7 @@
 #include "engine/cpu/packing.h"
 
 #include <cstring>
+#include <utility>
 
 namespace millrace::engine::cpu {
 namespace {
