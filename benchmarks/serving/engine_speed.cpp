@@ -19,7 +19,9 @@ double median_seconds(engine::Engine& engine, const std::vector<engine::Entry>& 
   std::vector<double> seconds;
   for (int step = 0; step < kSteps; ++step) {
     const double start = monotonic_seconds();
-    engine.run(batch, [](std::size_t, int, std::span<float> logits) { sample::choose(logits, {.temperature = 0}, {}); });
+    engine.run(batch, [](std::size_t, int, std::span<float> logits) {
+      sample::choose(logits, {.temperature = 0}, {});
+    });
     seconds.push_back(monotonic_seconds() - start);
   }
   std::ranges::sort(seconds);
@@ -31,12 +33,15 @@ void report(const model::ModelFile& model, const std::string& device, int thread
   const double start = monotonic_seconds();
   const engine::Costs costs = engine::measure(model, {device, threads});
   const double measured = monotonic_seconds();
-  const auto engine = engine::load(model, {{0, layers}, device, threads, (kMostStreams + 1) * (context / 16 + 16)});
-  std::cout << std::format("{}; measured in {:.2f} s, loaded in {:.2f} s\n", engine->kernels(), measured - start,
-                           monotonic_seconds() - measured);
-  const auto print = [&](const std::string& what, const std::vector<engine::Entry>& batch, const engine::BatchLoad& load) {
+  const auto engine =
+      engine::load(model, {{0, layers}, device, threads, (kMostStreams + 1) * (context / 16 + 16)});
+  std::cout << std::format("{}; measured in {:.2f} s, loaded in {:.2f} s\n", engine->kernels(),
+                           measured - start, monotonic_seconds() - measured);
+  const auto print = [&](const std::string& what, const std::vector<engine::Entry>& batch,
+                         const engine::BatchLoad& load) {
     const double seconds = median_seconds(*engine, batch);
-    const double predicted = layers * engine::layer_seconds(costs, load) + engine::head_seconds(costs, batch.size());
+    const double predicted =
+        layers * engine::layer_seconds(costs, load) + engine::head_seconds(costs, batch.size());
     std::cout << std::format("{:<20}{:8.2f} ms{:8.0f} tokens/s   predicted{:8.2f} ms\n", what, 1e3 * seconds,
                              (load.decode_tokens + load.prompt_tokens) / seconds, 1e3 * predicted);
   };
@@ -69,8 +74,8 @@ void report(const model::ModelFile& model, const std::string& device, int thread
 int main(int argc, char** argv) {
   try {
     if (argc < 2) throw std::invalid_argument("usage: engine_speed GGUF [DEVICE [THREADS [CONTEXT]]]");
-    millrace::report(millrace::model::ModelFile(argv[1]), argc > 2 ? argv[2] : "cpu", argc > 3 ? std::stoi(argv[3]) : 1,
-                     argc > 4 ? std::stoi(argv[4]) : 96);
+    millrace::report(millrace::model::ModelFile(argv[1]), argc > 2 ? argv[2] : "cpu",
+                     argc > 3 ? std::stoi(argv[3]) : 1, argc > 4 ? std::stoi(argv[4]) : 96);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

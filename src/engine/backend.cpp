@@ -19,8 +19,10 @@ Backend::Backend(std::string_view device, int threads) : name_(device), device_(
   backend_function<ggml_backend_set_n_threads_t>(device_, "ggml_backend_set_n_threads")(handle(), threads);
   ggml_threadpool_params params = ggml_threadpool_params_default(threads);
   params.poll = 0;  // Idle threads sleep at once: the network thread and side tasks can use their cores.
-  const auto start = backend_function<ggml_threadpool* (*)(ggml_threadpool_params*)>(device_, "ggml_threadpool_new");
-  threads_.reset(start(&params), backend_function<void (*)(ggml_threadpool*)>(device_, "ggml_threadpool_free"));
+  const auto start =
+      backend_function<ggml_threadpool* (*)(ggml_threadpool_params*)>(device_, "ggml_threadpool_new");
+  threads_.reset(start(&params),
+                 backend_function<void (*)(ggml_threadpool*)>(device_, "ggml_threadpool_free"));
   backend_function<void (*)(ggml_backend_t, ggml_threadpool*)>(device_, "ggml_backend_cpu_set_threadpool")(
       handle(), threads_.get());
 }

@@ -16,7 +16,8 @@ ggml_backend_dev_t device_named(std::string_view name);
 // One of ggml's optional functions, or null. Looking them up lets backends be loaded at run time.
 template <typename Function>
 Function backend_function(ggml_backend_dev_t device, const char* name) {
-  return reinterpret_cast<Function>(ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), name));
+  return reinterpret_cast<Function>(
+      ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), name));
 }
 
 // A device that is ready to compute.

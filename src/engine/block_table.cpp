@@ -51,7 +51,8 @@ void BlockTable::release(SequenceId id) {
 }
 
 void BlockTable::fork(SequenceId child, const Sequence& parent, int tokens) {
-  Sequence sequence{tokens, parent.layer, {parent.blocks.begin(), parent.blocks.begin() + blocks_for(tokens)}};
+  Sequence sequence{
+      tokens, parent.layer, {parent.blocks.begin(), parent.blocks.begin() + blocks_for(tokens)}};
   for (const int block : sequence.blocks) ++users_[block];
   sequences_.emplace(child, std::move(sequence));
 }

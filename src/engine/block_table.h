@@ -12,8 +12,8 @@ namespace millrace::engine {
 
 inline int blocks_for(int tokens) { return (tokens + kKvBlockTokens - 1) / kKvBlockTokens; }
 
-// Which KV blocks each sequence has. Used blocks are reused before fresh ones, and fresh ones go out in order, so
-// the memory ever touched is the most that was in use at once.
+// Which KV blocks each sequence has. Used blocks are reused before fresh ones, and fresh ones go out in
+// order, so the memory ever touched is the most that was in use at once.
 class BlockTable {
  public:
   struct Sequence {
@@ -32,8 +32,8 @@ class BlockTable {
   [[nodiscard]] const Sequence* find(SequenceId id) const;
   [[nodiscard]] int blocks_needed(const Entry& entry) const;
 
-  // Makes the entry's tokens the end of its sequence; the blocks must be free. If that means writing in a shared
-  // block, the caller makes the returned copy first.
+  // Makes the entry's tokens the end of its sequence; the blocks must be free. If that means writing in a
+  // shared block, the caller makes the returned copy first.
   std::optional<Copy> write(const Entry& entry);
   void release(SequenceId id);
   void fork(SequenceId child, const Sequence& parent, int tokens);

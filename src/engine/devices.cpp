@@ -63,15 +63,18 @@ const Known& known_device(std::string_view name) {
     if (known.name == wanted || known.name == wanted + ":0") return known;
     names.push_back(known.name);
   }
-  throw InputError("there is no device '{}'; this build, on this machine, has: {}", printable(name), join(names, ", "));
+  throw InputError("there is no device '{}'; this build, on this machine, has: {}", printable(name),
+                   join(names, ", "));
 }
 
 std::string cpu_kernel_names(ggml_backend_dev_t device) {
   std::string names;
   const auto features = backend_function<ggml_backend_get_features_t>(device, "ggml_backend_get_features");
-  for (const auto* feature = features(ggml_backend_dev_backend_reg(device)); feature->name != nullptr; ++feature) {
-    constexpr std::string_view kShown[] = {"AVX",  "AVX2",    "AVX_VNNI",    "AVX512", "AVX512_VNNI", "AMX_INT8",
-                                           "NEON", "DOTPROD", "MATMUL_INT8", "SVE",    "VSX",         "RISCV_V"};
+  for (const auto* feature = features(ggml_backend_dev_backend_reg(device)); feature->name != nullptr;
+       ++feature) {
+    constexpr std::string_view kShown[] = {"AVX",         "AVX2",     "AVX_VNNI", "AVX512",
+                                           "AVX512_VNNI", "AMX_INT8", "NEON",     "DOTPROD",
+                                           "MATMUL_INT8", "SVE",      "VSX",      "RISCV_V"};
     if (std::ranges::count(kShown, feature->name) > 0) names += std::format(" {}", feature->name);
   }
   if (names.empty()) names = " without vector kernels";
@@ -83,8 +86,12 @@ Device describe(const Known& known) {
   std::size_t free_bytes = 0;
   std::size_t total_bytes = 0;
   ggml_backend_dev_memory(known.handle, &free_bytes, &total_bytes);
-  Device device{known.name, std::string(trim(ggml_backend_dev_description(known.handle))),
-                std::format("ggml {}", ggml_version()), known.name != "cpu", free_bytes, total_bytes};
+  Device device{known.name,
+                std::string(trim(ggml_backend_dev_description(known.handle))),
+                std::format("ggml {}", ggml_version()),
+                known.name != "cpu",
+                free_bytes,
+                total_bytes};
   if (device.gpu) {
     device.kernels += std::format(" {}", ggml_backend_reg_name(ggml_backend_dev_backend_reg(known.handle)));
     device.free_bytes -= std::min<std::uint64_t>(device.free_bytes / 6, 1'500'000'000);  // Working memory.

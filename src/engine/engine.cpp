@@ -19,10 +19,14 @@ KvType parse_kv_type(std::string_view name) {
 
 std::string_view kv_type_name(KvType type) {
   switch (type) {
-    case KvType::kF32: return "f32";
-    case KvType::kF16: return "f16";
-    case KvType::kQ8: return "q8_0";
-    default: return "auto";
+    case KvType::kF32:
+      return "f32";
+    case KvType::kF16:
+      return "f16";
+    case KvType::kQ8:
+      return "q8_0";
+    default:
+      return "auto";
   }
 }
 
@@ -31,7 +35,9 @@ KvType resolve_kv_type(KvType type, const model::Shape& shape) {
   return shape.weight_type == "f32" ? KvType::kF32 : KvType::kF16;
 }
 
-KvType resolve_kv_type(KvType type, const model::ModelFile& model) { return resolve_kv_type(type, model.shape()); }
+KvType resolve_kv_type(KvType type, const model::ModelFile& model) {
+  return resolve_kv_type(type, model.shape());
+}
 
 // A GPU's layout has no padding, so it never takes more.
 std::uint64_t kv_block_bytes(const model::Shape& shape, KvType type) {
@@ -41,9 +47,10 @@ std::uint64_t kv_block_bytes(const model::Shape& shape, KvType type) {
 int max_batch_tokens(const model::Shape& shape) { return std::clamp((1 << 21) / shape.width, 256, 2048); }
 
 std::unique_ptr<Engine> load(const model::ModelFile& model, const Options& options) {
-  const WeightSource source{
-      model.shape(), [&](const std::string& name) { return model.find(name); },
-      [&](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) { model.read(tensor, offset, out); }};
+  const WeightSource source{model.shape(), [&](const std::string& name) { return model.find(name); },
+                            [&](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) {
+                              model.read(tensor, offset, out);
+                            }};
   return std::make_unique<Stage>(source, options);
 }
 

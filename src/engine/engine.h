@@ -36,7 +36,7 @@ int max_batch_tokens(const model::Shape& shape);
 // Consecutive tokens of one sequence.
 struct Entry {
   SequenceId sequence = 0;  // One that the engine does not know has length 0.
-  int position = 0;         // Of the first token; at most length(sequence). What lay from there on is dropped.
+  int position = 0;  // Of the first token; at most length(sequence). What lay from there on is dropped.
   int tokens = 0;
   int layer = 0;                       // Where it enters: any held layer, and the same for a sequence's life.
   std::span<const Token> token_ids;    // `tokens` of them if `layer` is 0.
@@ -69,8 +69,8 @@ class Engine {
   [[nodiscard]] virtual int length(SequenceId sequence) const = 0;
   virtual void release(SequenceId sequence) = 0;  // An unknown one is ignored.
 
-  // Makes `child`, which must be new, the first `tokens` tokens of `parent`, sharing their blocks by reference
-  // count; it takes no free block. Throws InputError if `parent` is shorter.
+  // Makes `child`, which must be new, the first `tokens` tokens of `parent`, sharing their blocks by
+  // reference count; it takes no free block. Throws InputError if `parent` is shorter.
   virtual void fork(SequenceId child, SequenceId parent, int tokens) = 0;
 
   [[nodiscard]] virtual LayerRange layers() const = 0;

@@ -27,7 +27,8 @@ AttentionCall lay_out(const std::vector<Stream>& streams) {
     const std::size_t first_block = call.blocks.size();
     for (const Slice* slice : stream) {
       const std::size_t first_token = (call.blocks.size() - first_block) * kKvBlockTokens;
-      call.blocks.insert(call.blocks.end(), slice->blocks.begin(), slice->blocks.begin() + blocks_seen(*slice));
+      call.blocks.insert(call.blocks.end(), slice->blocks.begin(),
+                         slice->blocks.begin() + blocks_seen(*slice));
       for (int i = 0; i < slice->tokens; ++i) {
         call.rows.push_back(slice->row + i);
         call.mask.resize(call.mask.size() + stream_tokens, hidden);

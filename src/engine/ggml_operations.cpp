@@ -8,7 +8,8 @@
 namespace millrace::engine {
 namespace {
 
-// The same bytes as contiguous rows of another type. ggml's get_rows converts what it copies, except integers.
+// The same bytes as contiguous rows of another type. ggml's get_rows converts what it copies, except
+// integers.
 ggml_tensor* retype(ggml_context* context, ggml_tensor* tensor, ggml_type type, std::int64_t columns) {
   ggml_tensor* view = ggml_view_1d(context, tensor, ggml_nelements(tensor), 0);
   view->type = type;
@@ -34,25 +35,29 @@ void upload_to(ggml_tensor* input, const std::vector<Value>& values) {
   if (input->buffer != nullptr) ggml_backend_tensor_set(input, values.data(), 0, ggml_nbytes(input));
 }
 
-// Only ggml's own operators, so that it runs on any backend. Each layer has one tensor of keys and one of values,
-// with a row for each token.
+// Only ggml's own operators, so that it runs on any backend. Each layer has one tensor of keys and one of
+// values, with a row for each token.
 class GgmlOperations final : public Operations {
  public:
   GgmlOperations(const model::Shape& shape, const Weights& weights, KvSize kv, const Backend& backend)
       : shape_(shape),
         weights_(weights),
         backend_(backend),
-        type_(kv.type == KvType::kF32 ? GGML_TYPE_F32 : kv.type == KvType::kF16 ? GGML_TYPE_F16 : GGML_TYPE_Q8_0),
+        type_(kv.type == KvType::kF32   ? GGML_TYPE_F32
+              : kv.type == KvType::kF16 ? GGML_TYPE_F16
+                                        : GGML_TYPE_Q8_0),
         context_(make_context(2 * kv.layers + 1)) {
     if (shape.head_size % ggml_blck_size(type_) != 0) {
-      throw InputError("q8_0 KV on {} needs a head size that 32 divides, not {}", backend.name(), shape.head_size);
+      throw InputError("q8_0 KV on {} needs a head size that 32 divides, not {}", backend.name(),
+                       shape.head_size);
     }
     for (int i = 0; i < 2 * kv.layers; ++i) {
       pools_.push_back(ggml_new_tensor_2d(context_.get(), type_, shape.kv_heads * shape.head_size,
                                           std::int64_t{kv.blocks} * kKvBlockTokens));
     }
     const std::vector<float>& factors = shape.rope.frequency_factors;
-    if (!factors.empty()) frequency_factors_ = ggml_new_tensor_1d(context_.get(), GGML_TYPE_F32, factors.size());
+    if (!factors.empty())
+      frequency_factors_ = ggml_new_tensor_1d(context_.get(), GGML_TYPE_F32, factors.size());
     buffer_ = backend.allocate(context_.get(), "KV cache");
     ggml_backend_buffer_clear(buffer_.get(), 0);  // Masked values are still multiplied, by zero.
     if (!factors.empty()) upload_to(frequency_factors_, factors);
@@ -91,9 +96,10 @@ class GgmlOperations final : public Operations {
       span.order_input = make_input(context, GGML_TYPE_I32, span.rows);
       span.inputs.clear();
       for (const AttentionCall& call : span.calls) {
-        span.inputs.push_back(
-            {make_input(context, GGML_TYPE_I32, call.rows.size()), make_input(context, GGML_TYPE_I32, call.blocks.size()),
-             make_input(context, GGML_TYPE_F16, call.stream_blocks * kKvBlockTokens, call.queries, call.streams)});
+        span.inputs.push_back({make_input(context, GGML_TYPE_I32, call.rows.size()),
+                               make_input(context, GGML_TYPE_I32, call.blocks.size()),
+                               make_input(context, GGML_TYPE_F16, call.stream_blocks * kKvBlockTokens,
+                                          call.queries, call.streams)});
       }
     }
   }
@@ -113,7 +119,8 @@ class GgmlOperations final : public Operations {
 
   ggml_tensor* normalise(ggml_context* context, ggml_tensor* x, const NormWeights& norm) override {
     const bool centred = shape_.family->traits.norm == model::Norm::kLayer;
-    x = ggml_mul(context, (centred ? ggml_norm : ggml_rms_norm)(context, x, shape_.norm_epsilon), norm.weight);
+    x = ggml_mul(context, (centred ? ggml_norm : ggml_rms_norm)(context, x, shape_.norm_epsilon),
+                 norm.weight);
     return norm.bias == nullptr ? x : ggml_add(context, x, norm.bias);
   }
 
@@ -128,11 +135,12 @@ class GgmlOperations final : public Operations {
     key = transform(context, key, weights_.layers[layer].key_norm, span);
     ggml_tensor* keys = ggml_set_rows(context, pools_[2 * layer], key, span.slots);
     ggml_tensor* values = ggml_set_rows(context, pools_[2 * layer + 1], value, span.slots);
-    if (span.calls.size() == 1) return attend_once(context, span.calls[0], span.inputs[0], query, keys, values);
+    if (span.calls.size() == 1)
+      return attend_once(context, span.calls[0], span.inputs[0], query, keys, values);
 
     const auto part = [&](int i) {
-      return attend_once(context, span.calls[i], span.inputs[i], ggml_get_rows(context, query, span.inputs[i].rows),
-                         keys, values);
+      return attend_once(context, span.calls[i], span.inputs[i],
+                         ggml_get_rows(context, query, span.inputs[i].rows), keys, values);
     };
     return ggml_get_rows(context, ggml_concat(context, part(0), part(1), 1), span.order_input);
   }
@@ -168,12 +176,14 @@ class GgmlOperations final : public Operations {
     if (!ggml_is_contiguous(x)) x = ggml_cont(context, x);
     x = ggml_reshape_3d(context, x, shape_.head_size, columns / shape_.head_size, span.rows);
     if (norm.weight != nullptr) x = normalise(context, x, norm);
-    if (const model::Positions positions = shape_.family->traits.positions; positions != model::Positions::kLearned) {
+    if (const model::Positions positions = shape_.family->traits.positions;
+        positions != model::Positions::kLearned) {
       const model::Rope& rope = shape_.rope;
-      const int mode = positions == model::Positions::kRopeHalves ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL;
-      x = ggml_rope_ext(context, x, span.positions, frequency_factors_, rope.dimensions, mode, rope.original_context,
-                        rope.base, rope.frequency_scale, rope.extrapolation, rope.attention_factor, rope.beta_fast,
-                        rope.beta_slow);
+      const int mode =
+          positions == model::Positions::kRopeHalves ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL;
+      x = ggml_rope_ext(context, x, span.positions, frequency_factors_, rope.dimensions, mode,
+                        rope.original_context, rope.base, rope.frequency_scale, rope.extrapolation,
+                        rope.attention_factor, rope.beta_fast, rope.beta_slow);
     }
     return ggml_reshape_2d(context, x, columns, span.rows);
   }
@@ -182,11 +192,12 @@ class GgmlOperations final : public Operations {
                            ggml_tensor* query, ggml_tensor* keys, ggml_tensor* values) {
     // To [head size, tokens, heads, streams].
     const auto by_head = [&](ggml_tensor* rows, int heads, int tokens) {
-      return ggml_permute(context, ggml_reshape_4d(context, rows, shape_.head_size, heads, tokens, call.streams), 0, 2,
-                          1, 3);
+      return ggml_permute(
+          context, ggml_reshape_4d(context, rows, shape_.head_size, heads, tokens, call.streams), 0, 2, 1, 3);
     };
     const auto gather = [&](ggml_tensor* pool) {
-      ggml_tensor* blocks = retype(context, pool, GGML_TYPE_I32, pool->nb[1] * kKvBlockTokens / sizeof(std::int32_t));
+      ggml_tensor* blocks =
+          retype(context, pool, GGML_TYPE_I32, pool->nb[1] * kKvBlockTokens / sizeof(std::int32_t));
       ggml_tensor* rows = retype(context, ggml_get_rows(context, blocks, inputs.blocks), type_, pool->ne[0]);
       return by_head(rows, shape_.kv_heads, call.stream_blocks * kKvBlockTokens);
     };
@@ -198,8 +209,10 @@ class GgmlOperations final : public Operations {
     ggml_tensor* result = ggml_flash_attn_ext(context, query, keys, values, inputs.mask, scale, 0, 0);
     accumulate_in_f32(result);
     // Flash attention rounds F32 keys to F16 on GPUs, and lacks some head sizes.
-    if (type_ == GGML_TYPE_F32 || (type_ == GGML_TYPE_F16 && !ggml_backend_dev_supports_op(backend_.device(), result))) {
-      ggml_tensor* weights = ggml_soft_max_ext(context, ggml_mul_mat(context, keys, query), inputs.mask, scale, 0);
+    if (type_ == GGML_TYPE_F32 ||
+        (type_ == GGML_TYPE_F16 && !ggml_backend_dev_supports_op(backend_.device(), result))) {
+      ggml_tensor* weights =
+          ggml_soft_max_ext(context, ggml_mul_mat(context, keys, query), inputs.mask, scale, 0);
       result = ggml_mul_mat(context, ggml_cont(context, ggml_transpose(context, values)), weights);
       result = ggml_cont(context, ggml_permute(context, result, 0, 2, 1, 3));
     }

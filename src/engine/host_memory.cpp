@@ -36,7 +36,8 @@ fs::path own_control_group() {
 }  // namespace
 
 HostMemory::HostMemory(std::size_t bytes) : bytes_(std::max<std::size_t>(bytes, 1)) {
-  void* start = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* start =
+      mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw Error("cannot reserve {} of memory", format_bytes(bytes_));
   data_ = static_cast<std::byte*>(start);
   prefer_huge_pages(data_, bytes_);
@@ -52,7 +53,8 @@ void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_
 }
 
 void limit_to_available(std::uint64_t& free_bytes, std::uint64_t& total_bytes) {
-  if (const auto kib = read_number("/proc/meminfo", "MemAvailable:")) free_bytes = std::min(free_bytes, *kib * 1024);
+  if (const auto kib = read_number("/proc/meminfo", "MemAvailable:"))
+    free_bytes = std::min(free_bytes, *kib * 1024);
   const auto apply = [&](const fs::path& folder, const char* limit_file, const char* used_key) {
     const auto limit = read_number(folder / limit_file);
     if (!limit) return;

@@ -14,8 +14,8 @@
 namespace millrace::engine {
 namespace {
 
-// What the stand-ins may take: together about three times a large L3 cache. A GPU gets more, to hide the fixed
-// cost of a batch as a real stage does.
+// What the stand-ins may take: together about three times a large L3 cache. A GPU gets more, to hide the
+// fixed cost of a batch as a real stage does.
 constexpr std::int64_t kLayerBytes = 60'000'000;
 constexpr std::int64_t kHeadBytes = 16'000'000;
 constexpr std::int64_t kKvBytes = 26'000'000;
@@ -46,7 +46,8 @@ class Trial {
     const double head_bytes = shape.tied_head ? shape.embedding_bytes : shape.head_bytes;
     vocabulary_ = std::min(1.0, factor * kHeadBytes / head_bytes) * shape.vocabulary;
     vocabulary_ = std::min(shape.vocabulary, (vocabulary_ / 64 + 1) * 64);
-    blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (kv_block_bytes(shape, options.kv_type) * layers_), 32, 512);
+    blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (kv_block_bytes(shape, options.kv_type) * layers_),
+                                       32, 512);
     stage_.emplace(stand_in_weights(shape, layers_, vocabulary_),
                    Options{{0, layers_}, options.device, options.threads, blocks_, options.kv_type});
 
@@ -66,10 +67,12 @@ class Trial {
     for (int i = 0; i < probe.sequences; ++i) {
       const SequenceId sequence = i;
       for (int done = 0; done < probe.context; done = stage_->length(sequence)) {
-        const auto ids = std::span(tokens_).first(std::min<std::size_t>(tokens_.size(), probe.context - done));
+        const auto ids =
+            std::span(tokens_).first(std::min<std::size_t>(tokens_.size(), probe.context - done));
         stage_->grow_without_computing({sequence, done, static_cast<int>(ids.size()), 0, ids});
       }
-      batch.push_back({sequence, probe.context, probe.tokens, 0, std::span(tokens_).subspan(i, probe.tokens)});
+      batch.push_back(
+          {sequence, probe.context, probe.tokens, 0, std::span(tokens_).subspan(i, probe.tokens)});
     }
     // Whatever was just written leaves the caches, and the graph is built, as between a real stage's batches.
     if (probe.context > 0 || probe.layer_seconds.empty()) stage_->run(batch, {});
@@ -79,8 +82,9 @@ class Trial {
     const double middle = monotonic_seconds();
     probe.layer_seconds.push_back((middle - start) / layers_);
     if (probe.tokens == 1 && probe.sequences <= kMostHeadRows) {
-      stage_->run_head(std::span(hidden_).first(probe.sequences * shape_.width),
-                       [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
+      stage_->run_head(
+          std::span(hidden_).first(probe.sequences * shape_.width),
+          [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
       probe.head_seconds.push_back((monotonic_seconds() - middle) * shape_.vocabulary / vocabulary_);
     }
     for (const Entry& entry : batch) stage_->release(entry.sequence);
@@ -110,7 +114,8 @@ double read_curve(const std::vector<Timing>& curve, int tokens) {
   if (above == curve.end()) return curve.back().seconds * tokens / curve.back().tokens;
   if (above == curve.begin()) return above->seconds;
   const Timing& below = *(above - 1);
-  return std::lerp(below.seconds, above->seconds, static_cast<double>(tokens - below.tokens) / (above->tokens - below.tokens));
+  return std::lerp(below.seconds, above->seconds,
+                   static_cast<double>(tokens - below.tokens) / (above->tokens - below.tokens));
 }
 
 void add_point(std::vector<Timing>& curve, int tokens, double seconds) {
@@ -128,7 +133,9 @@ void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
 
 }  // namespace
 
-Costs measure(const model::ModelFile& model, const MeasureOptions& options) { return measure(model.shape(), options); }
+Costs measure(const model::ModelFile& model, const MeasureOptions& options) {
+  return measure(model.shape(), options);
+}
 
 Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   const double deadline = monotonic_seconds() + options.seconds;
@@ -148,11 +155,14 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
 
   // The cost of context is the difference from the same batch without any.
   const auto with_context = [&](const Probe& plain) {
-    const int context = std::min(trial.blocks() / plain.sequences * kKvBlockTokens, shape.context) - plain.tokens;
+    const int context =
+        std::min(trial.blocks() / plain.sequences * kKvBlockTokens, shape.context) - plain.tokens;
     return Probe{plain.sequences, plain.tokens, context};
   };
-  const Probe& short_decode = *(std::ranges::upper_bound(decodes, kContextSequences, {}, &Probe::sequences) - 1);
-  const Probe& short_prompt = prompts.empty() ? decodes[0] : prompts[std::min<std::size_t>(1, prompts.size() - 1)];
+  const Probe& short_decode =
+      *(std::ranges::upper_bound(decodes, kContextSequences, {}, &Probe::sequences) - 1);
+  const Probe& short_prompt =
+      prompts.empty() ? decodes[0] : prompts[std::min<std::size_t>(1, prompts.size() - 1)];
   std::vector<Probe> long_probes{with_context(short_decode), with_context(short_prompt)};
   run_while_quick(trial, long_probes, 0);
 
@@ -173,7 +183,8 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   costs.prompt.push_back(costs.decode[0]);
   for (const Probe& probe : prompts) add_point(costs.prompt, probe.tokens, layer(probe));
   const auto per_cached_token = [&](const Probe& longer, const Probe& plain) {
-    return std::max(0.0, layer(longer) - layer(plain)) / std::max(1, longer.sequences * longer.tokens * longer.context);
+    return std::max(0.0, layer(longer) - layer(plain)) /
+           std::max(1, longer.sequences * longer.tokens * longer.context);
   };
   costs.decode_context_s = per_cached_token(long_probes[0], short_decode);
   costs.prompt_context_s = per_cached_token(long_probes[1], short_prompt);

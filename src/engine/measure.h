@@ -14,9 +14,9 @@ struct Timing {
 
 // What a batch costs on one device. Each curve has rising token counts, starting at 1.
 struct Costs {
-  std::vector<Timing> decode;  // One layer; one token of each of this many sequences, with no context.
-  std::vector<Timing> prompt;  // One layer; the first tokens of one sequence, their attention included.
-  std::vector<Timing> head;    // The output head and sampling, for this many logit rows.
+  std::vector<Timing> decode;   // One layer; one token of each of this many sequences, with no context.
+  std::vector<Timing> prompt;   // One layer; the first tokens of one sequence, their attention included.
+  std::vector<Timing> head;     // The output head and sampling, for this many logit rows.
   double decode_context_s = 0;  // Added in each layer for each cached token that a decoding token attends to.
   double prompt_context_s = 0;  // The same for each token of a prompt slice.
   double embedding_s = 0;       // For each token that enters at layer 0.

@@ -31,16 +31,18 @@ std::vector<ggml_tensor*> multiply(ggml_context* context, const std::vector<Matr
   return outputs;
 }
 
-ggml_tensor* mix_experts(ggml_context* context, const model::Shape& shape, const LayerWeights& layer, ggml_tensor* x,
-                         ggml_tensor* residual) {
+ggml_tensor* mix_experts(ggml_context* context, const model::Shape& shape, const LayerWeights& layer,
+                         ggml_tensor* x, ggml_tensor* residual) {
   const std::int64_t tokens = x->ne[1];
   const int active = shape.active_experts;
   ggml_tensor* odds = ggml_soft_max(context, multiply(context, layer.router, x)[0]);
   ggml_tensor* chosen = ggml_argsort_top_k(context, odds, active);
-  ggml_tensor* shares = ggml_get_rows(context, ggml_reshape_3d(context, odds, 1, shape.experts, tokens), chosen);
+  ggml_tensor* shares =
+      ggml_get_rows(context, ggml_reshape_3d(context, odds, 1, shape.experts, tokens), chosen);
   if (shape.normalize_experts) {
     shares = ggml_reshape_2d(context, shares, active, tokens);
-    shares = ggml_reshape_3d(context, ggml_div(context, shares, ggml_sum_rows(context, shares)), 1, active, tokens);
+    shares = ggml_reshape_3d(context, ggml_div(context, shares, ggml_sum_rows(context, shares)), 1, active,
+                             tokens);
   }
   x = ggml_reshape_3d(context, x, shape.width, 1, tokens);
   ggml_tensor* hidden = ggml_swiglu_split(context, ggml_mul_mat_id(context, layer.expert_gate, x, chosen),
@@ -57,13 +59,16 @@ ggml_tensor* mix_experts(ggml_context* context, const model::Shape& shape, const
 
 ggml_tensor* Network::layer(int index, ggml_tensor* x) const {
   const LayerWeights& layer = weights.layers[index];
-  const auto qkv = multiply(context, layer.query_key_value, operations.normalise(context, x, layer.attention_norm));
-  x = multiply(context, layer.attention_output, operations.attend(context, index, qkv[0], qkv[1], qkv[2]), x)[0];
+  const auto qkv =
+      multiply(context, layer.query_key_value, operations.normalise(context, x, layer.attention_norm));
+  x = multiply(context, layer.attention_output, operations.attend(context, index, qkv[0], qkv[1], qkv[2]),
+               x)[0];
 
   ggml_tensor* normalised = operations.normalise(context, x, layer.feed_forward_norm);
   if (!layer.router.empty()) return mix_experts(context, shape, layer, normalised, x);
   const auto gate_up = multiply(context, layer.gate_up, normalised);
-  ggml_tensor* hidden = operations.activate(context, gate_up.size() == 2 ? gate_up[0] : nullptr, gate_up.back());
+  ggml_tensor* hidden =
+      operations.activate(context, gate_up.size() == 2 ? gate_up[0] : nullptr, gate_up.back());
   return multiply(context, layer.down, hidden, x)[0];
 }
 

@@ -34,8 +34,8 @@ class Operations {
  public:
   virtual ~Operations() = default;
 
-  // For each pass: prepare(), then the calls that describe a graph unless the last one's signature is the same,
-  // then upload(). The pass outlives its computation.
+  // For each pass: prepare(), then the calls that describe a graph unless the last one's signature is the
+  // same, then upload(). The pass outlives its computation.
   virtual void prepare(const Pass& pass, Graph::Signature& signature) = 0;
   virtual void begin_graph(ggml_context* context) = 0;
   virtual void upload() = 0;

@@ -9,7 +9,8 @@ namespace millrace::engine {
 namespace {
 
 bool all_finite(std::span<const float> values) {
-  // Adding 1 to an exponent of all ones carries into the sign bit. Integer work needs no branch and vectorises.
+  // Adding 1 to an exponent of all ones carries into the sign bit. Integer work needs no branch and
+  // vectorises.
   using Words = std::uint32_t __attribute__((vector_size(16)));
   Words carries{};
   const auto add = [&](std::size_t first, std::size_t count) {
@@ -31,24 +32,24 @@ PagedEngine::PagedEngine(const Limits& limits) : limits_(limits), table_(limits.
 
 void PagedEngine::check_extent(const Entry& entry) const {
   if (entry.tokens < 1 || entry.tokens > limits_.batch_tokens) {
-    throw InputError("sequence {}: an entry takes 1 to {} tokens, not {}", entry.sequence, limits_.batch_tokens,
-                     entry.tokens);
+    throw InputError("sequence {}: an entry takes 1 to {} tokens, not {}", entry.sequence,
+                     limits_.batch_tokens, entry.tokens);
   }
   if (entry.position < 0 || entry.position > limits_.context - entry.tokens) {
-    throw InputError("sequence {}: {} tokens at position {} lie outside the model's context of {}", entry.sequence,
-                     entry.tokens, entry.position, limits_.context);
+    throw InputError("sequence {}: {} tokens at position {} lie outside the model's context of {}",
+                     entry.sequence, entry.tokens, entry.position, limits_.context);
   }
 }
 
 void PagedEngine::check_contents(const Entry& entry) const {
   check_extent(entry);
   if (!limits_.layers.contains(entry.layer)) {
-    throw InputError("sequence {} enters at layer {}, but this engine holds [{}, {}]", entry.sequence, entry.layer,
-                     limits_.layers.begin, limits_.layers.end);
+    throw InputError("sequence {} enters at layer {}, but this engine holds [{}, {}]", entry.sequence,
+                     entry.layer, limits_.layers.begin, limits_.layers.end);
   }
   if (entry.logit_rows < 0 || entry.logit_rows > entry.tokens) {
-    throw InputError("sequence {} asks for {} rows of logits from {} tokens", entry.sequence, entry.logit_rows,
-                     entry.tokens);
+    throw InputError("sequence {} asks for {} rows of logits from {} tokens", entry.sequence,
+                     entry.logit_rows, entry.tokens);
   }
   if (entry.layer == 0) {
     if (std::ssize(entry.token_ids) != entry.tokens) {
@@ -57,7 +58,8 @@ void PagedEngine::check_contents(const Entry& entry) const {
     }
     for (const Token token : entry.token_ids) {
       if (token < 0 || token >= limits_.vocabulary) {
-        throw InputError("sequence {} has a token outside the vocabulary of {}", entry.sequence, limits_.vocabulary);
+        throw InputError("sequence {} has a token outside the vocabulary of {}", entry.sequence,
+                         limits_.vocabulary);
       }
     }
   } else if (std::ssize(entry.activations) != std::int64_t{entry.tokens} * limits_.width) {
@@ -76,7 +78,8 @@ void PagedEngine::check(const Entry& entry) const {
                      length(entry.sequence), entry.position);
   }
   if (const int layer = table_.find(entry.sequence)->layer; layer != entry.layer) {
-    throw InputError("sequence {} began at layer {} and cannot go on at layer {}", entry.sequence, layer, entry.layer);
+    throw InputError("sequence {} began at layer {} and cannot go on at layer {}", entry.sequence, layer,
+                     entry.layer);
   }
 }
 
@@ -111,16 +114,19 @@ std::vector<BlockTable::Copy> PagedEngine::admit(std::span<const Entry> batch) {
       check_contents(entry);
       Entry& earlier = joined[place->second];
       if (entry.position != earlier.position + earlier.tokens || entry.layer != earlier.layer) {
-        throw InputError("sequence {} is in the batch twice, and the second entry does not follow on", entry.sequence);
+        throw InputError("sequence {} is in the batch twice, and the second entry does not follow on",
+                         entry.sequence);
       }
       earlier.tokens += entry.tokens;
     }
     tokens += entry.tokens;
-    if (tokens > limits_.batch_tokens) throw InputError("a batch takes at most {} tokens", limits_.batch_tokens);
+    if (tokens > limits_.batch_tokens)
+      throw InputError("a batch takes at most {} tokens", limits_.batch_tokens);
   }
   int needed = 0;
   for (const Entry& entry : joined) needed += table_.blocks_needed(entry);
-  if (needed > free_blocks()) throw InputError("the batch needs {} KV blocks and {} are free", needed, free_blocks());
+  if (needed > free_blocks())
+    throw InputError("the batch needs {} KV blocks and {} are free", needed, free_blocks());
 
   std::vector<BlockTable::Copy> copies;
   for (const Entry& entry : joined) {

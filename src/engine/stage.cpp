@@ -20,7 +20,8 @@ constexpr std::int64_t kGatheredBytes = 512 * kMegabyte;
 PagedEngine::Limits limits_of(const model::Shape& shape, const Options& options) {
   const LayerRange layers = options.layers;
   if (layers.empty() || layers.begin < 0 || layers.end > shape.layers) {
-    throw InputError("[{}, {}] is not a range of the model's {} layers", layers.begin, layers.end, shape.layers);
+    throw InputError("[{}, {}] is not a range of the model's {} layers", layers.begin, layers.end,
+                     shape.layers);
   }
   return {layers, shape.width, shape.vocabulary, shape.context, max_batch_tokens(shape), options.kv_blocks};
 }
@@ -32,7 +33,8 @@ std::uint64_t block_bytes(const model::Shape& shape, const Options& options) {
 int tokens_per_pass(const model::Shape& shape, bool cpu) {
   const std::int64_t dense = 3 * shape.feed_forward;
   const std::int64_t routed = shape.active_experts * (3 * shape.expert_feed_forward + 2 * shape.width);
-  const std::int64_t values = 4 * shape.width + std::max<std::int64_t>({dense, routed, 4 * shape.heads * shape.head_size});
+  const std::int64_t values =
+      4 * shape.width + std::max<std::int64_t>({dense, routed, 4 * shape.heads * shape.head_size});
   return std::clamp<std::int64_t>((cpu ? 32 : 256) * kMegabyte / (values * 4), 16, cpu ? 256 : 512);
 }
 
@@ -52,8 +54,9 @@ Stage::Stage(const WeightSource& source, const Options& options)
       layer_graph_(backend_, tensors_per_layer(shape_) * layers().size()),
       head_graph_(backend_, tensors_per_layer(shape_)) {
   const KvSize kv{resolve_kv_type(options.kv_type, shape_), layers().size(), options.kv_blocks};
-  operations_ = backend_.kernels() != nullptr ? cpu::make_operations(shape_, weights_, kv, *backend_.kernels())
-                                              : make_ggml_operations(shape_, weights_, kv, backend_);
+  operations_ = backend_.kernels() != nullptr
+                    ? cpu::make_operations(shape_, weights_, kv, *backend_.kernels())
+                    : make_ggml_operations(shape_, weights_, kv, backend_);
   rows_.reserve(static_cast<std::size_t>(max_batch_tokens(shape_)) * shape_.width);
 }
 
@@ -74,7 +77,8 @@ std::vector<std::span<const float>> Stage::run(std::span<const Entry> batch, con
     rows_.resize(start + entry.tokens * width);
     outputs[i] = std::span(rows_).subspan(start);
     for (int t = 0; t < entry.tokens && entry.layer == 0; ++t) {
-      weights_.embed(entry.token_ids[t], entry.position + t, std::span(rows_).subspan(start + t * width, width));
+      weights_.embed(entry.token_ids[t], entry.position + t,
+                     std::span(rows_).subspan(start + t * width, width));
     }
   }
   run_layers(batch, order);
@@ -105,7 +109,8 @@ void Stage::run_layers(std::span<const Entry> batch, std::span<const std::size_t
     for (int done = 0; done < entry.tokens;) {
       if (rows == even_share || blocks + seen > pass_blocks_) flush();
       const int count = std::min(entry.tokens - done, even_share - rows);
-      pass.push_back({rows, count, entry.position + done, entry.layer - layers().begin, blocks_of(entry.sequence)});
+      pass.push_back(
+          {rows, count, entry.position + done, entry.layer - layers().begin, blocks_of(entry.sequence)});
       rows += count;
       done += count;
       blocks += seen;
@@ -174,7 +179,8 @@ void Stage::report_logits(std::span<const Entry> batch, std::span<const std::spa
   }
 }
 
-void Stage::run_head(std::span<const float> hidden, const std::function<void(int, std::span<float>)>& on_logits) {
+void Stage::run_head(std::span<const float> hidden,
+                     const std::function<void(int, std::span<float>)>& on_logits) {
   const int rows = hidden.size() / shape_.width;
   if (!head_graph_.is_built_for({rows})) {
     const Network network{head_graph_.restart(), shape_, weights_, *operations_};

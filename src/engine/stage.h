@@ -10,12 +10,14 @@ class Stage final : public PagedEngine {
  public:
   Stage(const WeightSource& source, const Options& options);
 
-  std::vector<std::span<const float>> run(std::span<const Entry> batch, const LogitsHandler& on_logits) override;
+  std::vector<std::span<const float>> run(std::span<const Entry> batch,
+                                          const LogitsHandler& on_logits) override;
   [[nodiscard]] std::string kernels() const override { return kernels_; }
 
   // These let the ends and a long context be timed by themselves.
   [[nodiscard]] const Weights& weights() const { return weights_; }
-  void run_head(std::span<const float> hidden, const std::function<void(int row, std::span<float>)>& on_logits);
+  void run_head(std::span<const float> hidden,
+                const std::function<void(int row, std::span<float>)>& on_logits);
   void grow_without_computing(const Entry& entry);
 
  private:

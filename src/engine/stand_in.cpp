@@ -21,7 +21,9 @@ ggml_type type_named(std::string_view name) {
   return GGML_TYPE_F16;
 }
 
-double bytes_per_value(ggml_type type) { return static_cast<double>(ggml_type_size(type)) / ggml_blck_size(type); }
+double bytes_per_value(ggml_type type) {
+  return static_cast<double>(ggml_type_size(type)) / ggml_blck_size(type);
+}
 
 // Quantized files often keep the head more exact than the layers.
 ggml_type head_type(const model::Shape& shape, ggml_type layers) {
@@ -29,8 +31,9 @@ ggml_type head_type(const model::Shape& shape, ggml_type layers) {
   const double positions = learned ? 4.0 * shape.context * shape.width : 0;
   const double bytes = shape.tied_head ? shape.embedding_bytes - positions : shape.head_bytes;
   const double wanted = bytes / shape.vocabulary / shape.width;
-  return std::ranges::min({layers, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_Q8_0, GGML_TYPE_F16}, {},
-                          [&](ggml_type type) { return std::abs(bytes_per_value(type) - wanted); });
+  return std::ranges::min(
+      {layers, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_Q8_0, GGML_TYPE_F16}, {},
+      [&](ggml_type type) { return std::abs(bytes_per_value(type) - wanted); });
 }
 
 // Any of these bytes, as the top byte of a float, makes it between about 2^-11 and 2^-7.
@@ -46,7 +49,8 @@ struct StandIns {
   std::vector<char> wide_noise = noise(0x81, 0x3a);  // For 8-bit exponents.
   std::vector<char> half_noise = noise(0x8f, 0x10);
 
-  void add(const std::string& name, ggml_type type, std::int64_t columns, std::int64_t rows = 1, int experts = 1) {
+  void add(const std::string& name, ggml_type type, std::int64_t columns, std::int64_t rows = 1,
+           int experts = 1) {
     if (columns % ggml_blck_size(type) != 0) type = columns % 32 == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
     tensors[name] = {.name = name,
                      .type = type,

@@ -18,7 +18,8 @@ class TimedEngine final : public PagedEngine {
         options_(std::move(options)),
         logits_(options_.vocabulary) {}
 
-  std::vector<std::span<const float>> run(std::span<const Entry> batch, const LogitsHandler& on_logits) override {
+  std::vector<std::span<const float>> run(std::span<const Entry> batch,
+                                          const LogitsHandler& on_logits) override {
     const auto start = std::chrono::steady_clock::now();
     admit(batch);
     std::this_thread::sleep_until(start + std::chrono::duration<double>(options_.batch_seconds(batch)));
@@ -33,7 +34,9 @@ class TimedEngine final : public PagedEngine {
     return outputs;
   }
 
-  [[nodiscard]] std::string kernels() const override { return "timed (waits as a profile says, computes nothing)"; }
+  [[nodiscard]] std::string kernels() const override {
+    return "timed (waits as a profile says, computes nothing)";
+  }
 
  private:
   static constexpr int kAny = std::numeric_limits<int>::max() / 2;

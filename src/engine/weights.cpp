@@ -34,14 +34,15 @@ void look_up(const Table& table, int row, std::span<float> out) {
 // Describes every tensor first, then takes the memory at once, then fills it a piece at a time.
 class WeightLoader {
  public:
-  WeightLoader(Weights& weights, const WeightSource& source, const Backend& backend, std::uint64_t spare_bytes)
+  WeightLoader(Weights& weights, const WeightSource& source, const Backend& backend,
+               std::uint64_t spare_bytes)
       : weights_(weights), source_(source), backend_(backend), spare_bytes_(spare_bytes) {}
 
   void load(LayerRange range) {
     buffer_types_.push_back(ggml_backend_dev_buffer_type(backend_.device()));
     if (backend_.is_cpu()) {
-      const auto extras =
-          backend_function<ggml_backend_dev_get_extra_bufts_t>(backend_.device(), "ggml_backend_dev_get_extra_bufts");
+      const auto extras = backend_function<ggml_backend_dev_get_extra_bufts_t>(
+          backend_.device(), "ggml_backend_dev_get_extra_bufts");
       for (auto* type = extras(backend_.device()); *type != nullptr; ++type) buffer_types_.push_back(*type);
     }
     while (weights_.contexts_.size() < buffer_types_.size()) {
@@ -49,7 +50,8 @@ class WeightLoader {
     }
 
     weights_.layers.resize(range.size());
-    for (int i = 0; i < range.size(); ++i) describe_layer(weights_.layers[i], std::format("blk.{}.", range.begin + i));
+    for (int i = 0; i < range.size(); ++i)
+      describe_layer(weights_.layers[i], std::format("blk.{}.", range.begin + i));
     describe_ends(range);
 
     for (std::size_t i = 0; i < buffer_types_.size(); ++i) {
@@ -117,7 +119,9 @@ class WeightLoader {
     }
   }
 
-  [[nodiscard]] bool has(const std::string& module) const { return source_.find(module + ".weight") != nullptr; }
+  [[nodiscard]] bool has(const std::string& module) const {
+    return source_.find(module + ".weight") != nullptr;
+  }
 
   [[nodiscard]] const model::Tensor& required(const std::string& module) const {
     const model::Tensor* tensor = source_.find(module + ".weight");
@@ -125,7 +129,9 @@ class WeightLoader {
     return *tensor;
   }
 
-  std::size_t reserve_host(std::size_t bytes) { return std::exchange(host_bytes_, host_bytes_ + (bytes + 63) / 64 * 64); }
+  std::size_t reserve_host(std::size_t bytes) {
+    return std::exchange(host_bytes_, host_bytes_ + (bytes + 63) / 64 * 64);
+  }
 
   template <typename Use>
   void read_in_pieces(const model::Tensor& tensor, std::uint64_t piece_bytes, const Use& use) const {
@@ -147,8 +153,11 @@ class WeightLoader {
 
   // A ggml tensor in buffer_types_[place]. Any but the first repacks, and must be given the tensor whole.
   ggml_tensor* plain(const model::Tensor& tensor, std::size_t place = 0) {
-    ggml_tensor* made = ggml_new_tensor(weights_.contexts_[place].get(), type_of(tensor), 4, tensor.dims.data());
-    const std::uint64_t piece_bytes = place != 0 ? tensor.bytes : backend_.is_cpu() ? kReadBytes : 64 * kReadBytes;
+    ggml_tensor* made =
+        ggml_new_tensor(weights_.contexts_[place].get(), type_of(tensor), 4, tensor.dims.data());
+    const std::uint64_t piece_bytes = place != 0          ? tensor.bytes
+                                      : backend_.is_cpu() ? kReadBytes
+                                                          : 64 * kReadBytes;
     fills_.emplace_back([this, made, &tensor, piece_bytes] {
       read_in_pieces(tensor, piece_bytes, [&](std::uint64_t offset, std::span<const std::byte> bytes) {
         ggml_backend_tensor_set(made, bytes.data(), offset, bytes.size());
@@ -172,9 +181,10 @@ class WeightLoader {
     const auto input = [&](int second, int third) {
       return ggml_new_tensor_3d(context, GGML_TYPE_F32, tensor.dims[0], second, third);
     };
-    ggml_tensor* product = tensor.dims[2] == 1 ? ggml_mul_mat(context, matrix, input(64, 1))
-                                               : ggml_mul_mat_id(context, matrix, input(1, 64),
-                                                                 ggml_new_tensor_2d(context, GGML_TYPE_I32, 1, 64));
+    ggml_tensor* product = tensor.dims[2] == 1
+                               ? ggml_mul_mat(context, matrix, input(64, 1))
+                               : ggml_mul_mat_id(context, matrix, input(1, 64),
+                                                 ggml_new_tensor_2d(context, GGML_TYPE_I32, 1, 64));
     return ggml_backend_dev_supports_op(backend_.device(), product);
   }
 
@@ -215,7 +225,8 @@ class WeightLoader {
       } else {
         matrix.plain = multiplier(first);
       }
-      if (std::ranges::count(biases, nullptr) < std::ssize(biases)) matrix.bias = stacked_bias(stacked, biases, rows);
+      if (std::ranges::count(biases, nullptr) < std::ssize(biases))
+        matrix.bias = stacked_bias(stacked, biases, rows);
     }
   }
 
@@ -227,9 +238,11 @@ class WeightLoader {
       const std::size_t row_bytes = matrix.panel_bytes / cpu::kPanelRows;
       int row = 0;
       for (const model::Tensor* tensor : stacked) {
-        read_in_pieces(*tensor, (kReadBytes / row_bytes + 1) * row_bytes, [&](auto, std::span<const std::byte> bytes) {
-          for (std::size_t i = 0; i < bytes.size(); i += row_bytes) cpu::pack_row(matrix, packed, row++, &bytes[i]);
-        });
+        read_in_pieces(*tensor, (kReadBytes / row_bytes + 1) * row_bytes,
+                       [&](auto, std::span<const std::byte> bytes) {
+                         for (std::size_t i = 0; i < bytes.size(); i += row_bytes)
+                           cpu::pack_row(matrix, packed, row++, &bytes[i]);
+                       });
       }
     });
   }
@@ -258,7 +271,8 @@ class WeightLoader {
   std::vector<std::function<void()>> fills_;
 };
 
-Weights::Weights(const WeightSource& source, LayerRange range, const Backend& backend, std::uint64_t spare_bytes) {
+Weights::Weights(const WeightSource& source, LayerRange range, const Backend& backend,
+                 std::uint64_t spare_bytes) {
   WeightLoader(*this, source, backend, spare_bytes).load(range);
 }
 

@@ -22,7 +22,8 @@ namespace {
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 constexpr std::size_t kLanes = 16;
-constexpr std::size_t kChunk = 512;  // Each pass keeps one figure a chunk, so that later ones skip most chunks.
+constexpr std::size_t kChunk =
+    512;  // Each pass keeps one figure a chunk, so that later ones skip most chunks.
 
 // NaNs are passed over.
 VECTORISED float largest(const float* values, std::size_t count) {
@@ -132,7 +133,8 @@ bool in_vocabulary(Token token, std::span<const float> logits) {
 }
 
 void penalise(std::span<float> logits, const Params& params, const Context& context) {
-  thread_local std::vector<int> uses;  // 1 for being seen, plus 1 for each time generated; all 0 between calls.
+  thread_local std::vector<int>
+      uses;  // 1 for being seen, plus 1 for each time generated; all 0 between calls.
   uses.resize(std::max(uses.size(), logits.size()));
   for (std::size_t i = 0; i < context.history.size(); ++i) {
     const Token token = context.history[i];
@@ -170,7 +172,8 @@ class Weights {
     const float floor = std::min(params.min_p, 1.0F);
     for (std::size_t start = 0; start < logits.size(); start += kChunk) {
       const auto part = chunk(logits, start);
-      sums_.push_back(exponentiate(part.data(), part.data(), part.size(), top, 1 / params.temperature, floor));
+      sums_.push_back(
+          exponentiate(part.data(), part.data(), part.size(), top, 1 / params.temperature, floor));
       total_ += sums_.back();
     }
   }
@@ -181,8 +184,8 @@ class Weights {
     return static_cast<Token>(start + pass(chunk(values_, start), left));
   }
 
-  // A token is in the nucleus if those that rank before it weigh less than `top_p` of the whole. Drawing until
-  // one is in needs no sort. Each miss rules out everything after it, so the draws are few.
+  // A token is in the nucleus if those that rank before it weigh less than `top_p` of the whole. Drawing
+  // until one is in needs no sort. Each miss rules out everything after it, so the draws are few.
   Token draw_from_nucleus(Random& random, double top_p) {
     const double limit = top_p * total_;
     while (true) {

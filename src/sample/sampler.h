@@ -18,10 +18,10 @@ struct Context {
 
 bool needs_history(const Params& params);
 
-// Applies, in this order, the penalties, logit_bias, the mask, temperature, min-p, top-k and top-p, and draws.
-// Logprobs are those of the model's own distribution, before any of these. Overwrites `logits`.
-// Tokens outside the vocabulary in `history` and logit_bias are skipped. Throws InputError if no token is
-// left to choose, or a parameter is not a finite number.
+// Applies, in this order, the penalties, logit_bias, the mask, temperature, min-p, top-k and top-p, and
+// draws. Logprobs are those of the model's own distribution, before any of these. Overwrites `logits`. Tokens
+// outside the vocabulary in `history` and logit_bias are skipped. Throws InputError if no token is left to
+// choose, or a parameter is not a finite number.
 Choice choose(std::span<float> logits, const Params& params, const Context& context);
 
 }  // namespace millrace::sample

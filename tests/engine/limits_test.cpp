@@ -106,7 +106,8 @@ TEST(GatherPlan, TakesTwoCallsHoweverManyTheStreamsAndKeepsALongOneApart) {
 }
 
 TEST(TimedEngine, WaitsCountsBlocksAndSaysWhatItIs) {
-  const auto engine = make_timed({{0, 2}, 2, 8, 16, 4, [](std::span<const Entry> batch) { return 0.01 * batch.size(); }});
+  const auto engine =
+      make_timed({{0, 2}, 2, 8, 16, 4, [](std::span<const Entry> batch) { return 0.01 * batch.size(); }});
   const auto tokens = random_tokens(20, 1);
   const double start = monotonic_seconds();
   const auto logits = logits_of(*engine, {entry_of(1, tokens, 0, 20), entry_of(2, tokens, 0, 1)});

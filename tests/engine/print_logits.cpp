@@ -15,7 +15,8 @@ int main(int argc, char** argv) {
   const int count = std::stoi(argv[2]);
   std::vector<std::unique_ptr<engine::Engine>> stages;
   for (int i = 0, layers = model.shape().layers; i < count; ++i) {
-    stages.push_back(engine::load(model, {.layers = {layers * i / count, layers * (i + 1) / count}, .kv_blocks = 64}));
+    stages.push_back(
+        engine::load(model, {.layers = {layers * i / count, layers * (i + 1) / count}, .kv_blocks = 64}));
   }
   std::vector<Token> tokens;
   for (int i = 4; i < argc; ++i) tokens.push_back(std::stoi(argv[i]));

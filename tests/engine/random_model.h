@@ -55,10 +55,12 @@ class RandomModel {
   RandomModel& operator=(const RandomModel&) = delete;
 
   [[nodiscard]] WeightSource source() const {
-    return {shape, [this](const std::string& name) { return tensors_.contains(name) ? &tensors_.at(name) : nullptr; },
-            [this](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) {
-              std::memcpy(out.data(), &bytes_[tensor.offset + offset], out.size());
-            }};
+    return {
+        shape,
+        [this](const std::string& name) { return tensors_.contains(name) ? &tensors_.at(name) : nullptr; },
+        [this](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) {
+          std::memcpy(out.data(), &bytes_[tensor.offset + offset], out.size());
+        }};
   }
 
   model::Shape shape;
@@ -106,7 +108,8 @@ class RandomModel {
     const std::int64_t rows = dims[1] * dims[2];
     std::vector<float> values(dims[0] * rows);
     for (float& value : values) value = mean + (random_.uniform() - 0.5) * std::sqrt(12) * deviation;
-    const model::Tensor& tensor = tensors_[name] = {name, type, dims, 0, bytes_.size(), ggml_row_size(type, dims[0]) * rows};
+    const model::Tensor& tensor =
+        tensors_[name] = {name, type, dims, 0, bytes_.size(), ggml_row_size(type, dims[0]) * rows};
     bytes_.resize(bytes_.size() + (tensor.bytes + 31) / 32 * 32);
     ggml_quantize_chunk(type, values.data(), &bytes_[tensor.offset], 0, rows, dims[0], nullptr);
   }

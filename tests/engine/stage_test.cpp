@@ -71,11 +71,14 @@ const Place kReference{"cpu", "ggml"};
 TEST_P(StageTest, AgreesWithGgmlsOwnOperatorsForEachKindAndWeightType) {
   const auto tokens = random_tokens(21, 1);
   for (const Kind kind : kKinds) {
-    for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+    for (const ggml_type type :
+         {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
       const RandomModel model(kind, type);
       const bool exact = type == GGML_TYPE_F32 && GetParam().device == "cpu";
       EXPECT_LT(error_of(whole_run(model, GetParam(), tokens), whole_run(model, kReference, tokens)),
-                exact ? 1e-3 : kind == Kind::kMixture ? 0.1 : 0.03)
+                exact                    ? 1e-3
+                : kind == Kind::kMixture ? 0.1
+                                         : 0.03)
           << static_cast<int>(kind) << " " << ggml_type_name(type);
     }
   }
@@ -84,8 +87,10 @@ TEST_P(StageTest, AgreesWithGgmlsOwnOperatorsForEachKindAndWeightType) {
 TEST_P(StageTest, KQuantsComeCloseToTheWeightsTheyWereMadeFrom) {
   const auto tokens = random_tokens(9, 2);
   const auto exact = whole_run(RandomModel(Kind::kLlama, GGML_TYPE_F32, 256), kReference, tokens);
-  EXPECT_LT(error_of(whole_run(RandomModel(Kind::kLlama, GGML_TYPE_Q6_K, 256), GetParam(), tokens), exact), 0.08);
-  EXPECT_LT(error_of(whole_run(RandomModel(Kind::kLlama, GGML_TYPE_Q4_K, 256), GetParam(), tokens), exact), 0.25);
+  EXPECT_LT(error_of(whole_run(RandomModel(Kind::kLlama, GGML_TYPE_Q6_K, 256), GetParam(), tokens), exact),
+            0.08);
+  EXPECT_LT(error_of(whole_run(RandomModel(Kind::kLlama, GGML_TYPE_Q4_K, 256), GetParam(), tokens), exact),
+            0.25);
 }
 
 TEST_P(StageTest, SmallerKvTypesStayCloseOverALongContext) {
@@ -112,7 +117,8 @@ TEST_P(StageTest, SlicingBatchingAndThreadsChangeNothing) {
     const auto of_a = whole_run(model, GetParam(), a);
     const auto of_b = whole_run(model, GetParam(), b);
     const auto stage = make(model, GetParam(), {0, 3}, KvType::kAuto, 2);
-    const auto first = logits_of(*stage, {entry_of(1, a, 0, 17), entry_of(2, b, 0, 18), entry_of(1, a, 17, 40)});
+    const auto first =
+        logits_of(*stage, {entry_of(1, a, 0, 17), entry_of(2, b, 0, 18), entry_of(1, a, 17, 40)});
     EXPECT_LE(error_of(first[1], rows(of_b, 0, 18)), slack(kind));
     EXPECT_LE(error_of(first[2], rows(of_a, 17, 40)), slack(kind));
     const auto mixed = logits_of(*stage, {entry_of(1, a, 40, 69), entry_of(2, b, 18, 19)});
@@ -149,8 +155,9 @@ TEST_P(StageTest, SplitStagesAndLateEntryEqualOneStage) {
     for (const auto& [begin, end] : {std::pair{0, 18}, {18, 19}, {19, 20}}) {
       const std::vector first_a{entry_of(1, a, begin, end)};
       const std::vector first_b{entry_of(2, b, begin, end)};
-      const auto logits = logits_of(*last, {{1, begin, end - begin, 2, {}, two_layers->run(first_a, {})[0], 1},
-                                            {2, begin, end - begin, 1, {}, one_layer->run(first_b, {})[0], 1}});
+      const auto logits =
+          logits_of(*last, {{1, begin, end - begin, 2, {}, two_layers->run(first_a, {})[0], 1},
+                            {2, begin, end - begin, 1, {}, one_layer->run(first_b, {})[0], 1}});
       EXPECT_LE(error_of(logits[0], rows(of_a, end - 1, end)), slack(kind));
       EXPECT_LE(error_of(logits[1], rows(of_b, end - 1, end)), slack(kind));
     }
@@ -169,10 +176,13 @@ TEST_P(StageTest, ForksAndOverwritesLeaveOtherSequencesAlone) {
   logits_of(*stage, {entry_of(1, parent, 0, 40)});
   stage->fork(2, 1, 37);
   EXPECT_EQ(stage->free_blocks(), 125);
-  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 21, 30)})[0], rows(of_child, 21, 30)), slack(Kind::kQwen));
-  EXPECT_LE(error_of(logits_of(*stage, {entry_of(1, parent, 40, 45)})[0], rows(of_parent, 40, 45)), slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 21, 30)})[0], rows(of_child, 21, 30)),
+            slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {entry_of(1, parent, 40, 45)})[0], rows(of_parent, 40, 45)),
+            slack(Kind::kQwen));
   stage->release(1);
-  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 25, 45)})[0], rows(of_child, 25, 45)), slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 25, 45)})[0], rows(of_child, 25, 45)),
+            slack(Kind::kQwen));
   stage->release(2);
   EXPECT_EQ(stage->free_blocks(), 128);
 }

@@ -22,7 +22,9 @@ std::vector<double> expected_shares(const std::vector<float>& logits, const Para
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, [&](Token token) { return logits[token]; });
   if (params.top_k > 0) order.resize(params.top_k);
-  const auto weight = [&, top = logits[order[0]]](Token t) { return std::exp((logits[t] - top) / params.temperature); };
+  const auto weight = [&, top = logits[order[0]]](Token t) {
+    return std::exp((logits[t] - top) / params.temperature);
+  };
   std::erase_if(order, [&](Token token) { return weight(token) < params.min_p; });
   double total = 0;
   for (const Token token : order) total += weight(token);
@@ -39,13 +41,14 @@ TEST(Sampler, DrawsAsSortingWould) {
   Random random(1);
   std::vector<float> logits(1301);
   for (float& logit : logits) logit = std::round(40 * std::pow(random.uniform(), 60)) / 4;  // Many ties.
-  for (const Params& params : std::vector<Params>{{},
-                                                  {.temperature = 0.5},
-                                                  {.top_p = 0.6},
-                                                  {.top_p = 0.01},
-                                                  {.top_k = 7},
-                                                  {.min_p = 0.1},
-                                                  {.temperature = 2, .top_p = 0.8, .top_k = 20, .min_p = 0.2}}) {
+  for (const Params& params :
+       std::vector<Params>{{},
+                           {.temperature = 0.5},
+                           {.top_p = 0.6},
+                           {.top_p = 0.01},
+                           {.top_k = 7},
+                           {.min_p = 0.1},
+                           {.temperature = 2, .top_p = 0.8, .top_k = 20, .min_p = 0.2}}) {
     constexpr int kDraws = 10000;
     const auto shares = expected_shares(logits, params);
     std::vector<int> counts(logits.size());
@@ -65,7 +68,9 @@ TEST(Sampler, DependsOnSeedAndPositionAlone) {
   EXPECT_EQ(pick(flat, {.seed = 1}, {.position = 5}), token);
 }
 
-TEST(Sampler, GreedyTakesTheFirstLargestAndSkipsNan) { EXPECT_EQ(pick({NAN, 1, 3, 3}, {.temperature = 0}), 2); }
+TEST(Sampler, GreedyTakesTheFirstLargestAndSkipsNan) {
+  EXPECT_EQ(pick({NAN, 1, 3, 3}, {.temperature = 0}), 2);
+}
 
 TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {
   const std::vector<float> logits{4, 3.5, 3, 2.2};

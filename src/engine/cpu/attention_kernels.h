@@ -50,12 +50,14 @@ static void encode(const PageLayout& layout, const float* in, std::byte* out, st
 }
 
 template <Format kFormat>
-static void store_as(const PageLayout& layout, std::byte* page, int slot, const float* key, const float* value) {
+static void store_as(const PageLayout& layout, std::byte* page, int slot, const float* key,
+                     const float* value) {
   constexpr int kBytes = value_bytes(kFormat);
   std::byte encoded[kMaxHeadSize * kBytes];
   encode<kFormat>(layout, key, encoded, page, slot);
   const int size = layout.head_size;
-  for (int i = 0; i < size; ++i) std::memcpy(page + (i * kBlockTokens + slot) * kBytes, encoded + i * kBytes, kBytes);
+  for (int i = 0; i < size; ++i)
+    std::memcpy(page + (i * kBlockTokens + slot) * kBytes, encoded + i * kBytes, kBytes);
   std::byte* values = page + layout.half_bytes;
   encode<kFormat>(layout, value, values + slot * layout.padded_size * kBytes, values, slot);
 }
@@ -71,7 +73,8 @@ namespace {
 template <Format kFormat, int kQueries>
 class Attender {
  public:
-  explicit Attender(const Attention& work) : work_(work), layout_(work.layout), length_(work.length[kQueries - 1]) {}
+  explicit Attender(const Attention& work)
+      : work_(work), layout_(work.layout), length_(work.length[kQueries - 1]) {}
 
   void run() {
     for (int q = 0; q < kQueries; ++q) {
@@ -185,7 +188,8 @@ class Attender {
           if (v * kLanes * kBytes % kLineBytes == 0) __builtin_prefetch(coming + offset);
           value[v] = load_values<kFormat>(values + offset);
           if constexpr (kFormat == Format::kQ8) {
-            const auto scale = load<std::uint16_t>(values + scale_offset(layout_, (first + v * kLanes) / kGroup, slot));
+            const auto scale =
+                load<std::uint16_t>(values + scale_offset(layout_, (first + v * kLanes) / kGroup, slot));
             const Shorts scales = scale + Shorts{};
             value[v] *= load_halves(&scales);
           }

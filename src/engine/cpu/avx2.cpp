@@ -6,7 +6,8 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvx2Kernels{"AVX2", normalise, swiglu, gelu, transform_head, store, attend, quantize, multiply};
+const Kernels kAvx2Kernels{"AVX2", normalise, swiglu,   gelu,    transform_head,
+                           store,  attend,    quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

@@ -13,7 +13,8 @@ const Kernels* chosen_kernels() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     usable.emplace_back("avx512", &kAvx512Kernels);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable.emplace_back("avx2", &kAvx2Kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    usable.emplace_back("avx2", &kAvx2Kernels);
 #endif
   usable.emplace_back("portable", &kPortableKernels);
   usable.emplace_back("ggml", nullptr);
@@ -24,7 +25,8 @@ const Kernels* chosen_kernels() {
     if (!wanted || lower(trim(*wanted)) == name) return kernels;
     names.push_back(name);
   }
-  throw InputError("$MILLRACE_KERNELS is '{}'; this processor runs: {}", printable(*wanted), join(names, ", "));
+  throw InputError("$MILLRACE_KERNELS is '{}'; this processor runs: {}", printable(*wanted),
+                   join(names, ", "));
 }
 
 }  // namespace millrace::engine::cpu

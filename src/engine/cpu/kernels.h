@@ -17,8 +17,9 @@ enum class Format { kF32, kF16, kBf16, kQ8, kQ4 };
 
 static constexpr bool is_quantized(Format format) { return format == Format::kQ8 || format == Format::kQ4; }
 
-// Rows are padded to whole panels. Quantized, a panel holds for each group of columns its rows' F16 scales, then
-// the rows' bytes, four of each row at a time, Q8_0's with 128 added. Otherwise it holds one column after another.
+// Rows are padded to whole panels. Quantized, a panel holds for each group of columns its rows' F16 scales,
+// then the rows' bytes, four of each row at a time, Q8_0's with 128 added. Otherwise it holds one column
+// after another.
 struct PackedMatrix {
   const std::byte* data;
   Format format;
@@ -50,8 +51,8 @@ struct Normalisation {
   bool centred;  // Layer norm, not RMS norm.
 };
 
-// A page is one block's keys and then values for one head of one layer. Keys lie dimension by dimension, so that
-// one vector holds many tokens, and values token by token. In kQ8 each half ends with its F16 scales.
+// A page is one block's keys and then values for one head of one layer. Keys lie dimension by dimension, so
+// that one vector holds many tokens, and values token by token. In kQ8 each half ends with its F16 scales.
 struct PageLayout {
   Format format;
   int head_size;

@@ -3,9 +3,9 @@
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
-// Products with packed matrices, for AVX2 and AVX-512. A vector's lanes are rows of the matrix, so no sum crosses
-// lanes, and a tile of tokens shares each load of weights. While one panel is multiplied the next is prefetched,
-// at an even pace, so that memory and arithmetic overlap.
+// Products with packed matrices, for AVX2 and AVX-512. A vector's lanes are rows of the matrix, so no sum
+// crosses lanes, and a tile of tokens shares each load of weights. While one panel is multiplied the next is
+// prefetched, at an even pace, so that memory and arithmetic overlap.
 namespace millrace::engine::cpu {
 
 constexpr int kTileVectors = 2;
@@ -20,13 +20,16 @@ static inline Ints first_sum(const QuantizedGroup& input) { return input.correct
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
 }
-static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
+}
 #else
 // The 16-bit sums would saturate with the offset, so it is removed and the weights' signs move to the inputs.
 static inline Ints first_sum(const QuantizedGroup& /*input*/) { return Ints{}; }
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
   const auto centred = __m256i(weights ^ 0x80808080);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred));
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred));
   return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 static inline void put_bytes(std::int8_t* to, Ints values) {
@@ -84,8 +87,8 @@ __attribute__((noinline)) static void finish(const Product& product, const Tile&
   }
 }
 
-// Weights 4 * step to 4 * step + 3 of each row. A Q4_0 nibble goes in the top half of its byte, where it has the
-// same offset as a Q8_0 weight and 16 times its value.
+// Weights 4 * step to 4 * step + 3 of each row. A Q4_0 nibble goes in the top half of its byte, where it has
+// the same offset as a Q8_0 weight and 16 times its value.
 template <Format kFormat>
 static inline Words load_weights(const std::byte* bytes, int step) {
   if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
@@ -143,7 +146,8 @@ template <Format kFormat, int kTokens>
 static void multiply_floats(const Product& product, Tile& tile) {
   constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
   const int columns = product.matrix.columns;
-  const float* input = static_cast<const float*>(product.input) + static_cast<std::size_t>(tile.token) * columns;
+  const float* input =
+      static_cast<const float*>(product.input) + static_cast<std::size_t>(tile.token) * columns;
   const std::byte* weights = tile.panel + tile.row % kPanelRows * kBytes;
   const std::byte* ahead = tile.ahead;
   Floats sums[kTokens][kTileVectors] = {};
@@ -206,11 +210,16 @@ static void multiply_as(const Product& product, int first_panel, int end_panel) 
 
 static void multiply(const Product& product, int first_panel, int end_panel) {
   switch (product.matrix.format) {
-    case Format::kF32: return multiply_as<Format::kF32>(product, first_panel, end_panel);
-    case Format::kF16: return multiply_as<Format::kF16>(product, first_panel, end_panel);
-    case Format::kBf16: return multiply_as<Format::kBf16>(product, first_panel, end_panel);
-    case Format::kQ8: return multiply_as<Format::kQ8>(product, first_panel, end_panel);
-    case Format::kQ4: return multiply_as<Format::kQ4>(product, first_panel, end_panel);
+    case Format::kF32:
+      return multiply_as<Format::kF32>(product, first_panel, end_panel);
+    case Format::kF16:
+      return multiply_as<Format::kF16>(product, first_panel, end_panel);
+    case Format::kBf16:
+      return multiply_as<Format::kBf16>(product, first_panel, end_panel);
+    case Format::kQ8:
+      return multiply_as<Format::kQ8>(product, first_panel, end_panel);
+    case Format::kQ4:
+      return multiply_as<Format::kQ4>(product, first_panel, end_panel);
   }
 }
 

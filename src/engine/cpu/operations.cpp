@@ -36,14 +36,15 @@ ggml_tensor* custom(ggml_context* context, State& state, ggml_type type, std::in
 }
 
 float* floats(const ggml_tensor* tensor, std::size_t row = 0) {
-  return tensor == nullptr ? nullptr : reinterpret_cast<float*>(static_cast<char*>(tensor->data) + row * tensor->nb[1]);
+  return tensor == nullptr ? nullptr
+                           : reinterpret_cast<float*>(static_cast<char*>(tensor->data) + row * tensor->nb[1]);
 }
 
 void run_quantize(const Matrix& matrix, ggml_tensor* node, Share share) {
   const std::int64_t groups = ggml_nelements(node->src[0]) / kGroup;
   const int first = share.begin(groups);
-  matrix.kernels->quantize(floats(node->src[0]) + first * kGroup, static_cast<QuantizedGroup*>(node->data) + first,
-                           share.end(groups) - first);
+  matrix.kernels->quantize(floats(node->src[0]) + first * kGroup,
+                           static_cast<QuantizedGroup*>(node->data) + first, share.end(groups) - first);
 }
 
 void run_multiply(const Matrix& matrix, ggml_tensor* node, Share share) {
@@ -65,7 +66,8 @@ class CpuOperations final : public Operations {
         block_bytes_(2 * layout_.half_bytes * shape.kv_heads * kv.layers),
         pages_(block_bytes_ * kv.blocks) {
     if (shape.head_size > kMaxHeadSize) {
-      throw InputError("the model's heads have size {}; the engine takes up to {}", shape.head_size, kMaxHeadSize);
+      throw InputError("the model's heads have size {}; the engine takes up to {}", shape.head_size,
+                       kMaxHeadSize);
     }
     for (int index = 0; index < kv.layers; ++index) layers_.push_back({*this, index});
   }
@@ -85,7 +87,8 @@ class CpuOperations final : public Operations {
   void upload() override {}
 
   ggml_tensor* normalise(ggml_context* context, ggml_tensor* x, const NormWeights& norm) override {
-    return custom<&CpuOperations::run_normalise>(context, *this, GGML_TYPE_F32, x->ne[0], {x, norm.weight, norm.bias});
+    return custom<&CpuOperations::run_normalise>(context, *this, GGML_TYPE_F32, x->ne[0],
+                                                 {x, norm.weight, norm.bias});
   }
 
   ggml_tensor* activate(ggml_context* context, ggml_tensor* gate, ggml_tensor* up) override {
@@ -148,10 +151,14 @@ class CpuOperations final : public Operations {
     const int group = shape_.heads / shape_.kv_heads;
     const int rows = node->ne[1];
     const auto transform = [&](const NormWeights& norm, float scale) {
-      return HeadTransform{{floats(norm.weight), nullptr, shape_.norm_epsilon, false}, nullptr, rotation_.dimensions(),
-                           shape_.family->traits.positions == model::Positions::kRopeHalves, scale};
+      return HeadTransform{{floats(norm.weight), nullptr, shape_.norm_epsilon, false},
+                           nullptr,
+                           rotation_.dimensions(),
+                           shape_.family->traits.positions == model::Positions::kRopeHalves,
+                           scale};
     };
-    HeadTransform of_query = transform(weights_.layers[layer].query_norm, 1 / std::sqrt(static_cast<float>(size)));
+    HeadTransform of_query =
+        transform(weights_.layers[layer].query_norm, 1 / std::sqrt(static_cast<float>(size)));
     HeadTransform of_key = transform(weights_.layers[layer].key_norm, 1);
     const int end = share.end(rows * shape_.kv_heads);
     for (int task = share.begin(rows * shape_.kv_heads); task < end; ++task) {
@@ -227,7 +234,8 @@ std::unique_ptr<Operations> make_operations(const model::Shape& shape, const Wei
   return std::make_unique<CpuOperations>(shape, weights, kv, kernels);
 }
 
-ggml_tensor* multiply_packed(ggml_context* context, const Matrix& matrix, ggml_tensor* x, ggml_tensor* residual) {
+ggml_tensor* multiply_packed(ggml_context* context, const Matrix& matrix, ggml_tensor* x,
+                             ggml_tensor* residual) {
   if (is_quantized(matrix.packed.format)) {
     x = custom<run_quantize>(context, matrix, GGML_TYPE_I8, x->ne[0] / kGroup * sizeof(QuantizedGroup), {x});
   }

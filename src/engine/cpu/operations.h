@@ -12,6 +12,7 @@ std::unique_ptr<Operations> make_operations(const model::Shape& shape, const Wei
                                             const Kernels& kernels);
 
 // matrix * x + bias + residual, which may be null. Both tensors are contiguous.
-ggml_tensor* multiply_packed(ggml_context* context, const Matrix& matrix, ggml_tensor* x, ggml_tensor* residual);
+ggml_tensor* multiply_packed(ggml_context* context, const Matrix& matrix, ggml_tensor* x,
+                             ggml_tensor* residual);
 
 }  // namespace millrace::engine::cpu

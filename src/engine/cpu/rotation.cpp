@@ -13,14 +13,16 @@ Rotation::Rotation(const model::Shape& shape) : magnitude_(shape.rope.attention_
   // YaRN leaves the pairs before blend[0] unscaled, scales those after blend[1], and blends those between.
   float blend[2] = {0, 0};
   if (rope.extrapolation != 0) {
-    ggml_rope_yarn_corr_dims(rope.dimensions, rope.original_context, rope.base, rope.beta_fast, rope.beta_slow, blend);
+    ggml_rope_yarn_corr_dims(rope.dimensions, rope.original_context, rope.base, rope.beta_fast,
+                             rope.beta_slow, blend);
     magnitude_ *= 1 - 0.1F * std::log(rope.frequency_scale);
   }
   for (int pair = 0; pair < rope.dimensions / 2; ++pair) {
     double frequency = std::pow(double{rope.base}, -2.0 * pair / rope.dimensions);
     if (!rope.frequency_factors.empty()) frequency /= rope.frequency_factors[pair];
     const float along = std::clamp((pair - blend[0]) / std::max(0.001F, blend[1] - blend[0]), 0.0F, 1.0F);
-    frequencies_.push_back(frequency * std::lerp(rope.frequency_scale, 1.0F, (1 - along) * rope.extrapolation));
+    frequencies_.push_back(frequency *
+                           std::lerp(rope.frequency_scale, 1.0F, (1 - along) * rope.extrapolation));
   }
 }
 

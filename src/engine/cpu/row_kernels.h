@@ -46,7 +46,8 @@ static void gelu(const float* in, float* out, int count) {
   }
 }
 
-static void transform_head(const HeadTransform& transform, const float* in, float* __restrict out, int count) {
+static void transform_head(const HeadTransform& transform, const float* in, float* __restrict out,
+                           int count) {
   float normalised[kMaxHeadSize];
   if (transform.norm.weight != nullptr) {
     normalise(transform.norm, in, normalised, count);

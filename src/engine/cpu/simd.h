@@ -67,8 +67,12 @@ static inline Ints round_to_ints(Floats a) { return Ints(a + 0x1.8p23F) - Ints(s
 static inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 static inline Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 static inline Shorts to_halves(Floats a) { return Shorts(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
-static inline Floats load_bytes(const void* from) { return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)))); }
-static inline Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+static inline Floats load_bytes(const void* from) {
+  return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))));
+}
+static inline Words load_shorts(const void* from) {
+  return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+}
 static inline float sum_of(Floats a) { return _mm512_reduce_add_ps(a); }
 static inline float greatest_of(Floats a) { return _mm512_reduce_max_ps(a); }
 #else
@@ -76,17 +80,25 @@ static inline float greatest_of(Floats a) { return _mm512_reduce_max_ps(a); }
 static inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 static inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 static inline Shorts to_halves(Floats a) { return Shorts(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
-static inline Floats load_bytes(const void* from) { return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)))); }
-static inline Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+static inline Floats load_bytes(const void* from) {
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
+}
+static inline Words load_shorts(const void* from) {
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
 #else
-static inline Floats load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Floats); }
+static inline Floats load_bytes(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Floats);
+}
 #if defined(__aarch64__)
 using Halves = _Float16 __attribute__((vector_size(kLanes * 2)));
 static inline Floats fused(Floats a, Floats b, Floats c) {
   for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
-static inline Floats load_halves(const void* from) { return __builtin_convertvector(load<Halves>(from), Floats); }
+static inline Floats load_halves(const void* from) {
+  return __builtin_convertvector(load<Halves>(from), Floats);
+}
 static inline Shorts to_halves(Floats a) { return Shorts(__builtin_convertvector(a, Halves)); }
 #else
 static inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -120,7 +132,8 @@ static inline float greatest_of(Floats a) {
 static inline Floats exponential(Floats x) {
   const Floats clamped = x > 80.0F ? splat(80.0F) : greater(x, splat(-80.0F));
   const Ints n = round_to_ints(clamped * 1.44269504F);
-  const Floats r = fused(to_floats(n), splat(2.12194440e-4F), fused(to_floats(n), splat(-0.693359375F), clamped));
+  const Floats r =
+      fused(to_floats(n), splat(2.12194440e-4F), fused(to_floats(n), splat(-0.693359375F), clamped));
   Floats series = splat(1.0F / 720);
   constexpr float kTerms[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F};
   for (const float term : kTerms) series = fused(series, r, splat(term));
