@@ -14,11 +14,13 @@ struct StageOptions {
   std::string job;             // Names the pipeline in reports; by default, the program's name.
   // The most that side tasks may hold here. With 0, it is the device's free memory less some headroom.
   std::uint64_t memory_bytes = 0;
-  // The share of its time that this stage may lose to side tasks. With 0, the manager's budget applies.
+  // The share of its time that the job may lose to side tasks. With 0, the manager's budget applies.
   double slowdown_budget = 0;
   // How long after a bubble's end a step may still be running. Open-ended bubbles can end at any moment, so
   // on a GPU they take only steps that are shorter than this.
   double latency_budget_s = 0;
+  // How many stages the whole job has, replicas included. Their delays add up, so they share one budget.
+  int stage_count = 1;
 };
 
 struct SideTaskStatus {
@@ -49,7 +51,8 @@ class Stage {
   ~Stage();
 
   // Each begin ends the bubble before it, if that one is still open.
-  // A wait that recurs. Its length is learned from earlier bubbles with the same label.
+  // A wait that recurs. Its length is learned from earlier bubbles with the same label. Reports
+  // group labels by what precedes a '#', as in "await-gradient#3".
   void begin_bubble(std::string_view label) noexcept;
   // A wait whose length the caller knows, as when the next batch is due in `seconds`.
   void begin_timed_bubble(double seconds, std::string_view label = "timed") noexcept;
@@ -57,6 +60,10 @@ class Stage {
   void begin_open_bubble(std::string_view label = "idle") noexcept;
   // Does nothing if no bubble is open.
   void end_bubble() noexcept;
+
+  // Optional: marks the end of a training step, so that the report can compare steps with and without side
+  // work.
+  void end_step() noexcept;
 
   // On CUDA the host runs ahead of the device, so marks take effect in the order of this CUstream. Until it
   // is set they take effect at once, which suits a caller that synchronises before it waits.

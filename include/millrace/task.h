@@ -1,0 +1,38 @@
+#pragma once
+
+#include <filesystem>
+
+namespace millrace::harvest {
+
+// A side task that works in short steps. Every hook is called on the thread that called run(), and an
+// exception from one ends the task.
+//
+//   submitted --create--> created --init--> paused --start--> running --pause--> paused ... --stop--> stopped
+class IterativeTask {
+ public:
+  virtual ~IterativeTask() = default;
+
+  // Loads what the task needs into host memory. It runs outside bubbles, so it must leave the device alone.
+  virtual void create() {}
+  // Moves the task's state to the device, inside a bubble.
+  virtual void init() {}
+  // Before the first step of a run of steps, and after the last.
+  virtual void start() {}
+  virtual void pause() {}
+  // One unit of work; false when the task is finished. run() waits for the CUDA work that a step queues.
+  virtual bool step() = 0;
+  // Releases everything, whether the task finished, was cancelled or was evicted.
+  virtual void stop() {}
+
+  // On eviction, between steps: writes the task's progress into the empty `folder` and returns true. Without
+  // it, an evicted task starts over.
+  virtual bool save(const std::filesystem::path& /*folder*/) { return false; }
+  // After init, if an earlier run saved.
+  virtual void restore(const std::filesystem::path& /*folder*/) {}
+};
+
+// Runs `task` in bubbles if the manager started this process, and otherwise straight through. Returns true
+// once it has finished. False means that it was evicted or cancelled, and the program should exit.
+[[nodiscard]] bool run(IterativeTask& task);
+
+}  // namespace millrace::harvest

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "harvest/client/descriptor.h"
+
+// The manager's socket. A connection carries one request, of one byte, and one byte back. Both ends refuse a
+// peer that belongs to another user.
+namespace millrace::harvest {
+
+enum class Message : char {
+  kAttach = 'a',  // Carries a stage's board. The stage is attached for as long as the connection lasts.
+  kSync = 's',    // Asks the manager to act on what is new in the store, and to bring the store up to date.
+  kDone = 'd',
+  kRefused = 'r',
+};
+
+struct Received {
+  Message message;
+  Descriptor file;
+};
+
+// Where this host's manager keeps its socket, queue and logs. It is named after the host, since a cluster's
+// machines often share one home folder.
+std::filesystem::path harvest_directory();
+
+// None of these blocks. Each gives an empty result if there is no peer.
+Descriptor connect_to_manager(const std::filesystem::path& directory);
+Descriptor accept_peer(const Descriptor& listener);
+bool send_message(const Descriptor& socket, Message message, int file = -1);
+std::optional<Received> receive_message(const Descriptor& socket);
+
+// Replaces any socket that a dead manager left. Throws Error.
+Descriptor listen_as_manager(const std::filesystem::path& directory);
+
+// Zero if the peer is in a process namespace that this one cannot see.
+int peer_pid(const Descriptor& socket);
+
+}  // namespace millrace::harvest

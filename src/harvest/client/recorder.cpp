@@ -1,0 +1,110 @@
+#include "harvest/client/recorder.h"
+
+#include "base/system.h"
+
+namespace millrace::harvest {
+
+Recorder::Recorder() { labels_.reserve(kLabels); }
+
+int Recorder::label(std::string_view name) {
+  const std::scoped_lock lock(mutex_);
+  const int count = static_cast<int>(labels_.size());
+  // Labels recur in the order in which they first came, so the search nearly always ends at once.
+  for (int offset = 1; offset <= count; ++offset) {
+    const int at = (last_label_ + offset) % count;
+    if (labels_[at].name == name) return last_label_ = at;
+  }
+  if (count == kLabels) return kLabels - 1;
+  labels_.push_back({.name = std::string(count == kLabels - 1 ? "other" : name)});
+  board_->labels[count].name.assign(labels_.back().name);
+  board_->label_count = count + 1;
+  return last_label_ = count;
+}
+
+void Recorder::apply(const Mark& mark) {
+  const std::scoped_lock lock(mutex_);
+  const double now_s = monotonic_seconds();
+  if (bubble_.open) end(now_s);
+  if (mark.kind == Mark::Kind::kStepEnd) {
+    end_step(now_s);
+  } else if (mark.kind != Mark::Kind::kEnd) {
+    begin(mark, now_s);
+  }
+}
+
+void Recorder::begin(const Mark& mark, double now_s) {
+  if (bubble_.number > 0 && board_->info.kind != DeviceKind::kCpu)
+    charge_stretch(bubble_, now_s - bubble_end_s_);
+  const double asked = board_->caution;
+  const double caution = asked >= 0 && asked <= 1 ? asked : 1;
+  const double length_s = mark.kind == Mark::Kind::kTimed ? mark.length_s * (1 - 0.25 * caution)
+                                                          : labels_[mark.label].forecast.expected_s(caution);
+  bubble_ = {.number = bubble_.number + 1,
+             .start_s = now_s,
+             .deadline_s = now_s + length_s,
+             .closed_total_s = bubble_.closed_total_s,
+             .label = static_cast<std::uint32_t>(mark.label),
+             .open = true,
+             .open_ended = mark.kind == Mark::Kind::kOpenEnded};
+  board_->labels[mark.label].open_ended.store(bubble_.open_ended, std::memory_order_relaxed);
+  board_->labels[mark.label].recurring.store(true, std::memory_order_relaxed);
+  board_->bubble.store(bubble_);
+  board_->wake(kBubbleBegan);
+}
+
+void Recorder::end(double now_s) {
+  const double length_s = now_s - bubble_.start_s;
+  bubble_.open = false;
+  bubble_.closed_total_s += length_s;
+  bubble_end_s_ = now_s;
+  board_->bubble.store(bubble_);
+  board_->wake(kBubbleEnded);
+
+  Learned& learned = labels_[bubble_.label];
+  if (bubble_.label != kLabels - 1) learned.forecast.observe(length_s);
+  learned.expected_s = bubble_.open_ended ? 0 : learned.forecast.expected_s();
+  learned.last_number = bubble_.number;
+  Label& shown = board_->labels[bubble_.label];
+  shown.expected_s = learned.forecast.expected_s();
+  shown.total_s += length_s;
+  ++shown.count;
+  board_->past_bubbles.store({bubble_.start_s, now_s, bubble_.label});
+  publish_longest();
+}
+
+void Recorder::end_step(double now_s) {
+  const double harvested_s = board_->harvested_s;
+  if (step_start_s_ > 0) {
+    (harvested_s > step_start_harvested_s_ ? step_times_.harvested : step_times_.alone)
+        .add(now_s - step_start_s_);
+    board_->step_times.store(step_times_);
+  }
+  step_start_s_ = now_s;
+  step_start_harvested_s_ = harvested_s;
+}
+
+void Recorder::charge_stretch(const Bubble& last, double busy_s) {
+  const bool disturbed = board_->unmetered_bubble == last.number;
+  const double delay_s = labels_[last.label].stretch.observe(busy_s, disturbed);
+  if (delay_s > 0) {
+    board_->overrun_s += delay_s;
+    ++board_->overruns;
+  }
+  // It decays with every bubble, or one wild reading could keep gated tasks out for good.
+  drain_s_ = std::min(drain_s_ * 0.998 + delay_s, board_->longest_s.load());
+  board_->drain_s = drain_s_;
+}
+
+void Recorder::publish_longest() {
+  const std::uint64_t stale_after = 2 * labels_.size() + 8;
+  double longest_s = 0;
+  for (std::size_t at = 0; at < labels_.size(); ++at) {
+    const std::uint64_t age = bubble_.number - labels_[at].last_number;
+    if (age < stale_after) longest_s = std::max(longest_s, labels_[at].expected_s);
+    // An open-ended bubble may stay away for as long as requests keep coming.
+    if (age == stale_after && !board_->labels[at].open_ended) board_->labels[at].recurring = false;
+  }
+  board_->longest_s = longest_s;
+}
+
+}  // namespace millrace::harvest

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "harvest/client/board.h"
+
+namespace millrace::harvest {
+
+struct Mark {
+  enum class Kind { kLearned, kTimed, kOpenEnded, kEnd, kStepEnd };
+
+  Kind kind = Kind::kEnd;
+  int label = 0;
+  double length_s = 0;  // For kTimed.
+};
+
+// The stage's side of its board: turns marks into published bubbles, and learns from them. Thread-safe, as
+// the CUDA driver delivers marks on a thread of its own.
+class Recorder {
+ public:
+  Recorder();
+
+  // Once the board is full, new names share its last label, which is never forecast.
+  int label(std::string_view name);
+  void apply(const Mark& mark);
+
+  [[nodiscard]] const SharedBoard& board() const { return board_; }
+
+ private:
+  struct Learned {
+    std::string name;
+    BubbleForecast forecast;
+    StretchMeter stretch;
+    double expected_s = 0;
+    std::uint64_t last_number = 0;
+  };
+
+  void begin(const Mark& mark, double now_s);
+  void end(double now_s);
+  void end_step(double now_s);
+  void charge_stretch(const Bubble& last, double busy_s);
+  void publish_longest();
+
+  SharedBoard board_;
+  std::mutex mutex_;
+  std::vector<Learned> labels_;
+  int last_label_ = 0;
+  Bubble bubble_;
+  double bubble_end_s_ = 0;
+  double drain_s_ = 0;
+  StepTimes step_times_;
+  double step_start_s_ = 0;
+  double step_start_harvested_s_ = 0;
+};
+
+}  // namespace millrace::harvest

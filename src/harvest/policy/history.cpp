@@ -1,0 +1,80 @@
+#include "harvest/policy/history.h"
+
+#include <algorithm>
+
+namespace millrace::harvest {
+namespace {
+
+// Three bubbles in four outlast the forecast. The last step rarely ends right at it, so far fewer are
+// overrun.
+constexpr double kBubbleQuantile = 0.25;
+// A length this many times off the median, twice running, means that the job has changed.
+constexpr double kChangeRatio = 1.33;
+
+}  // namespace
+
+void History::add(double seconds) {
+  if (size_ == kCapacity) std::shift_left(samples_.begin(), samples_.begin() + size_--, 1);
+  samples_[size_++] = seconds;
+  sort();
+}
+
+void History::keep_latest(int count) {
+  if (count >= size_) return;
+  std::shift_left(samples_.begin(), samples_.begin() + size_, size_ - count);
+  size_ = count;
+  sort();
+}
+
+void History::sort() {
+  sorted_ = samples_;
+  std::sort(sorted_.begin(), sorted_.begin() + size_);
+}
+
+double History::quantile(double share) const {
+  if (size_ == 0) return 0;
+  const double place = std::clamp(share, 0.0, 1.0) * (size_ - 1);
+  const int below = static_cast<int>(place);
+  const int above = std::min(below + 1, size_ - 1);
+  return sorted_[below] + (place - below) * (sorted_[above] - sorted_[below]);
+}
+
+void BubbleForecast::observe(double seconds) {
+  const double median = lengths_.quantile(0.5);
+  lengths_.add(seconds);
+  if (lengths_.size() < 3) return;
+  const double before = lengths_.latest(1);
+  const bool shrank = std::max(seconds, before) * kChangeRatio < median;
+  const bool grew = std::min(seconds, before) > median * kChangeRatio;
+  if (shrank || grew) lengths_.keep_latest(2);
+}
+
+double BubbleForecast::expected_s(double caution) const {
+  if (lengths_.size() == 0) return 0;
+  // A few samples say little about the spread, so they are discounted.
+  const double doubt = 0.06 / (lengths_.size() * lengths_.size()) + 0.1 * caution;
+  return lengths_.quantile(kBubbleQuantile * (1 - caution)) * (1 - doubt);
+}
+
+double StretchMeter::observe(double busy_s, bool disturbed) {
+  if (!disturbed) {
+    undisturbed_.add(busy_s);
+    return 0;
+  }
+  if (undisturbed_.size() == 0) return 0;
+  const double usual_s = undisturbed_.quantile(0.5);
+  const double noise_s = undisturbed_.quantile(1) - usual_s + 0.1 * usual_s / undisturbed_.size();
+  return busy_s > usual_s + noise_s ? busy_s - usual_s : 0;
+}
+
+void Moments::add(double value) {
+  const double off = value - mean;
+  mean += off / static_cast<double>(++count);
+  squares += off * (value - mean);
+}
+
+double Moments::variance_of_mean() const {
+  return count < 2 ? 0 : squares / static_cast<double>((count - 1) * count);
+}
+
+}  // namespace millrace::harvest

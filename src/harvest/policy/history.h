@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace millrace::harvest {
+
+// The latest few measurements of one duration.
+class History {
+ public:
+  static constexpr int kCapacity = 16;
+
+  void add(double seconds);
+  void keep_latest(int count);
+
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] double latest(int age = 0) const { return samples_[size_ - 1 - age]; }
+  // Interpolated; `share` 0 is the least sample and 1 the greatest. Zero while empty.
+  [[nodiscard]] double quantile(double share) const;
+
+ private:
+  void sort();
+
+  std::array<double, kCapacity> samples_{};  // Oldest first.
+  std::array<double, kCapacity> sorted_{};
+  int size_ = 0;
+};
+
+// How long the next bubble with one label can be trusted to last.
+class BubbleForecast {
+ public:
+  void observe(double seconds);
+  // Zero before the first observation. `caution`, from 0 to 1, is the governor's.
+  [[nodiscard]] double expected_s(double caution = 0) const;
+
+ private:
+  History lengths_;
+};
+
+// Work that a frozen process had already queued on a GPU cannot be timed directly. It shows as a longer
+// stretch of the stage's own work after the bubble, which this measures for one label.
+class StretchMeter {
+ public:
+  // Returns the delay to blame on side work, which is zero unless `disturbed`.
+  double observe(double busy_s, bool disturbed);
+
+ private:
+  History undisturbed_;
+};
+
+// A running mean and its uncertainty (Welford's method).
+struct Moments {
+  std::uint64_t count = 0;
+  double mean = 0;
+  double squares = 0;
+
+  void add(double value);
+  [[nodiscard]] double variance_of_mean() const;
+};
+
+}  // namespace millrace::harvest

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harvest/policy/admission.h"
+
+// Where a task should live, and which must leave when memory runs short.
+namespace millrace::harvest {
+
+using TaskId = std::int64_t;
+
+struct Resident {
+  TaskId id = 0;
+  int priority = 0;
+  double memory_bytes = 0;
+};
+
+struct BubbleShape {
+  double length_s = 0;
+  double per_s = 0;  // How often it recurs.
+  bool open_ended = false;
+};
+
+// A stage, as placement sees it.
+struct Site {
+  int index = 0;
+  std::string closed;  // Why it takes no task now; empty if it does.
+  int capacity = 1;
+  double free_bytes = 0;  // With its residents' memory taken off.
+  Terms terms;
+  std::vector<BubbleShape> bubbles;  // Empty until some have been seen.
+  std::vector<Resident> residents;
+};
+
+struct Request {
+  int priority = 0;
+  double memory_bytes = 0;    // Zero if unknown.
+  double step_s = 0;          // Zero if unknown, or if the task can be stopped at any moment.
+  bool step_is_hint = false;  // It comes from another run of the command, so it only guides the choice.
+  std::optional<int> stage;
+};
+
+struct Placement {
+  std::optional<std::size_t> site;
+  std::vector<TaskId> evict;  // Tasks of lower priority that must leave the site first.
+  std::string reason;         // Why the task cannot start at once.
+};
+
+// The share of the site's time that whole steps of this length could fill.
+double usable_share(const Site& site, double step_s);
+bool step_fits(const Site& site, double step_s);
+
+// Among the sites that can take the task: the one with the fewest rivals, then the most usable bubble time.
+// A task of unknown size goes where the most memory is free.
+Placement place(const Request& request, const std::vector<Site>& sites);
+
+// The residents to evict to give back `bytes`: lowest priority first, and the largest among equals.
+std::vector<TaskId> shed(std::vector<Resident> residents, double bytes);
+
+// What a device can lend: its memory less the recent peak of everything but side tasks, less headroom.
+class MemoryForecast {
+ public:
+  static constexpr double kHeadroom = 0.05;  // Of the device's memory.
+  static constexpr double kPeriodS = 300;    // A peak is remembered for one to two of these.
+
+  void observe(double now_s, double total_bytes, double others_bytes);
+  [[nodiscard]] double lendable_bytes() const;
+
+ private:
+  double total_bytes_ = 0;
+  double peak_bytes_ = 0;
+  double earlier_peak_bytes_ = 0;
+  double period_end_s_ = 0;
+};
+
+}  // namespace millrace::harvest
