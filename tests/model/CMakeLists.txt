@@ -1,0 +1,1 @@
+millrace_test(model_test model)
