@@ -23,6 +23,9 @@ struct Device {
   int count = 1;                          // How many of them share each layer.
 };
 
+// The share of a device's memory that weights and KV may take; the rest is working space.
+inline constexpr double kUsableMemoryShare = 0.9;
+
 const std::vector<Device>& catalogue();
 
 // Looks in `added`, then in the catalogue, ignoring case, spaces and dashes. "T4x4" is four T4 in one

@@ -26,8 +26,8 @@ struct Node {
   std::string left_out;
 };
 
-// A link that the layout can use. `to` runs the layers from `from`'s end to its own end, which is all that
-// it holds unless Plan::partial_overlap is set.
+// A link that the layout can use. `to` runs the layers from `from`'s end to its own end, which may be fewer
+// than it holds.
 struct Edge {
   int from = cluster::kCoordinator;
   int to = cluster::kCoordinator;
@@ -49,12 +49,13 @@ struct Prediction {
 struct Plan {
   std::vector<Node> nodes;  // In the cluster's order.
   std::vector<Edge> edges;
-  bool partial_overlap = false;
+  bool partial_overlap = false;  // Some edge with a route share enters a machine past its first layer.
   double flow_tokens_per_s = 0;
   double flow_bound_tokens_per_s = 0;   // No layout of this cluster has more flow.
   bool optimal = false;                 // No layout has more flow than this one.
   std::optional<Prediction> predicted;  // Where every machine used has a profile.
-  std::string bottleneck;               // A sentence.
+  std::string min_cut;  // A sentence on what limits the flow.
+  std::string bottleneck;               // A sentence on what limits the objective.
   std::uint64_t moved_bytes = 0;        // Weights to load that Options::current does not have in place.
 
   [[nodiscard]] Layout layout() const;
@@ -69,6 +70,8 @@ struct NoFit {
 
 using Outcome = std::variant<Plan, NoFit>;
 
+inline constexpr int kMaxLayers = 1000;
+
 enum class Objective { kThroughput, kLatency, kFlow };
 enum class Method { kAuto, kMilp, kPetals, kSwarm, kHomogeneous, kSeparate, kSeparatePlus };
 
@@ -79,16 +82,19 @@ struct Options {
   std::uint64_t seed = 0;
   Layout current;  // If any: where to start from. It may have holes. Layers stay put unless moving pays.
   bool one_pipeline = false;  // Every machine is one stage of a single pipeline.
+  bool partial_overlap = true;  // For Objective::kFlow: a route may enter a machine past its first layer.
   // For Method::kMilp.
-  bool partial_overlap = false;
   bool warm_start = true;
   int prune_to_links = 12;  // Each machine keeps this many of its fastest links; 0 keeps all.
 };
 
-// Both may be called from any thread, and use only that thread.
+// These may be called from any thread, and use only that thread.
 Outcome make_plan(const Problem& problem, const Options& options);
 // NoFit if the layout has a hole, has no linked route, or gives a machine more than it can hold.
-Outcome score_layout(const Problem& problem, const Layout& layout);
+Outcome score_layout(const Problem& problem, const Layout& layout, Objective objective = Objective::kThroughput);
+
+// The different plans that a search ends with, best first. make_plan() returns the first.
+std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, const Options& options);
 
 inline constexpr int kPlanVersion = 1;
 Json plan_to_json(const Problem& problem, const Plan& plan);

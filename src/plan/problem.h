@@ -43,6 +43,9 @@ struct Problem {
 // With 16-bit KV and activations; a caller that uses other sizes changes those two fields.
 cluster::Footprint footprint_of(const model::Shape& shape);
 
+// Keeps a stage's KV tokens within an int.
+inline constexpr std::int64_t kMaxKvBlocks = 1 << 26;
+
 // The KV blocks left on a machine that holds `layers`; 0 if the weights alone do not fit.
 std::int64_t kv_blocks(const Problem& problem, int machine, LayerRange layers);
 

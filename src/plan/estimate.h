@@ -1,0 +1,88 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "plan/costs.h"
+#include "plan/plan.h"
+
+// What a pipeline really serves, which is not its max flow. Batches of b decode passes, each with its slice of a
+// prompt, follow each other at the pace of the slowest machine or link, p(b). A token takes the round trip r(b),
+// and only the n requests that fit in KV can be on their way. So it serves min(b / p(b), n / r(b)) tokens a
+// second: the first term grows with b and the second shrinks, and the estimate is where they meet.
+namespace millrace::plan {
+
+// A machine, and the share of a pipeline's requests that pass through it.
+struct Part {
+  int machine = 0;
+  const StageCost* cost = nullptr;
+  double share = 0;
+};
+
+// A pipeline's links, summed up.
+struct Wires {
+  double latency_s = 0;
+  double total_s = 0;    // On all links, for each decode pass in a batch.
+  double busiest_s = 0;  // The same, on the link busiest_from -> busiest_to.
+  int busiest_from = 0;
+  int busiest_to = 0;
+  double missing = 0;  // The share of requests, summed over hops, that need a link which is not there.
+
+  // Returns what the link adds to total_s.
+  double add(const Costs& costs, int from, int to, double share);
+};
+
+struct Service {
+  double decode_tokens_per_s = 0;
+  double batch = 0;
+  double pace_s = 0;
+  double round_trip_s = 0;
+  double kv_requests = 0;
+  int slowest = 0;  // A machine, or kCoordinator if the busiest link sets the pace.
+  int fullest = 0;  // The machine whose KV holds the fewest of the pipeline's requests.
+  bool kv_bound = false;
+};
+
+// Every part's kv_requests must be above zero.
+Service serve(std::span<const Part> parts, const Wires& wires);
+
+// Machines that hold the same layers and share the requests.
+struct Stage {
+  std::vector<int> machines;
+  int layers = 0;
+};
+
+// Shares requests out among each stage's replicas and estimates the result. It keeps its working space between calls.
+class StagedEstimator {
+ public:
+  explicit StagedEstimator(const Costs& costs) : costs_(costs) {}
+
+  // Serves nothing if a machine cannot hold its stage.
+  Service estimate(std::span<const Stage> stages);
+  // Of the last estimate, stage by stage.
+  [[nodiscard]] const std::vector<Part>& parts() const { return best_parts_; }
+  [[nodiscard]] const Wires& wires() const { return best_wires_; }
+
+ private:
+  Wires connect(std::span<const Stage> stages);
+  bool shift_shares(std::span<const Stage> stages, const Service& service);
+
+  const Costs& costs_;
+  std::vector<Part> parts_;
+  std::vector<double> link_s_;  // Each part's busiest link.
+  std::vector<Part> best_parts_;
+  Wires best_wires_;
+};
+
+// One pipeline of any shape, with the shares of its requests.
+struct Routes {
+  Service service;
+  std::vector<Part> parts;
+  std::vector<Edge> edges;  // With route_share set.
+  Wires wires;
+};
+
+// The pipelines of a layout that can serve. A machine whose costs are unknown is in none of them.
+std::vector<Routes> estimate_routes(const Costs& costs, const Layout& layout);
+
+}  // namespace millrace::plan

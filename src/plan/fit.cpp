@@ -1,0 +1,155 @@
+#include "plan/fit.h"
+
+#include <algorithm>
+#include <format>
+#include <limits>
+
+#include "base/text.h"
+#include "base/units.h"
+
+namespace millrace::plan {
+namespace {
+
+constexpr std::size_t kMachinesToEnlarge = 16;
+
+// The layers that a machine can hold in each place in a pipeline.
+struct Room {
+  int machine = 0;
+  int middle = 0;
+  int first = 0;
+  int last = 0;
+  bool whole = false;
+};
+
+std::uint64_t bytes_per_layer(const Problem& problem) {
+  const std::uint64_t blocks = (std::max(problem.context_tokens, 1) + kKvBlockTokens - 1) / kKvBlockTokens;
+  return std::max<std::uint64_t>(problem.model.layer_bytes + blocks * kKvBlockTokens * problem.model.kv_bytes, 1);
+}
+
+Room room_of(const Problem& problem, int machine, std::uint64_t extra_bytes) {
+  const cluster::Footprint& model = problem.model;
+  const std::uint64_t memory = problem.cluster.machine(machine).memory_bytes + extra_bytes;
+  const int limit = layer_limit(problem, machine);
+  const auto beside = [&](std::uint64_t end_bytes) {
+    if (!limited_by_memory(problem, machine)) return limit;
+    if (memory < end_bytes) return 0;
+    return static_cast<int>(std::min<std::uint64_t>((memory - end_bytes) / bytes_per_layer(problem), limit));
+  };
+  return {machine, beside(0), beside(model.embedding_bytes), beside(model.head_bytes),
+          beside(model.embedding_bytes + model.head_bytes - model.tied_bytes) == model.layers};
+}
+
+// Those that can hold a layer, and the one being enlarged, the roomiest first.
+std::vector<Room> rooms_of(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes = 0) {
+  std::vector<Room> rooms;
+  rooms.reserve(problem.cluster.size());
+  for (int i = 0; i < problem.cluster.size(); ++i) rooms.push_back(room_of(problem, i, i == enlarged ? extra_bytes : 0));
+  std::erase_if(rooms, [](const Room& room) { return room.middle == 0; });
+  std::ranges::stable_sort(rooms, std::greater{}, &Room::middle);
+  return rooms;
+}
+
+// Puts at the two ends the machines that lose the fewest layers there, and returns the layers that all then hold.
+int arrange(std::vector<Room>& rooms, int layers) {
+  if (const auto whole = std::ranges::find_if(rooms, &Room::whole); whole != rooms.end()) {
+    rooms = {Room(*whole)};
+    return layers;
+  }
+  int total = 0;
+  int least_loss = std::numeric_limits<int>::max();
+  std::size_t first = 0;
+  std::size_t last = 0;
+  for (std::size_t a = 0; a < rooms.size(); ++a) {
+    total += rooms[a].middle;
+    for (std::size_t b = 0; b < rooms.size() && least_loss > 0; ++b) {
+      const int loss = rooms[a].middle - rooms[a].first + rooms[b].middle - rooms[b].last;
+      if (a == b || rooms[a].first == 0 || rooms[b].last == 0 || loss >= least_loss) continue;
+      least_loss = loss;
+      first = a;
+      last = b;
+    }
+  }
+  if (first == last || layers == 1) return 0;
+  std::swap(rooms[first], rooms.front());
+  std::swap(rooms[last == 0 ? first : last], rooms.back());
+  return total - least_loss;
+}
+
+bool fits(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes = 0) {
+  std::vector<Room> rooms = rooms_of(problem, enlarged, extra_bytes);
+  return arrange(rooms, problem.model.layers) >= problem.model.layers;
+}
+
+}  // namespace
+
+std::uint64_t bytes_needed(const Problem& problem, LayerRange layers) {
+  return problem.model.weight_bytes(layers) + layers.size() * (bytes_per_layer(problem) - problem.model.layer_bytes);
+}
+
+bool limited_by_memory(const Problem& problem, int machine) {
+  const auto& profile = problem.cluster.machine(machine).profile;
+  return problem.capacities.empty() && (!profile || profile->limits.empty());
+}
+
+int layer_limit(const Problem& problem, int machine) {
+  const cluster::Machine& holder = problem.cluster.machine(machine);
+  int limit = std::clamp(holder.max_layers.value_or(problem.model.layers), 0, problem.model.layers);
+  if (!problem.capacities.empty()) {
+    const auto rows = problem.capacities.find(lower(holder.type));
+    if (rows == problem.capacities.end()) return 0;
+    while (limit > 0 && !rows->second.contains(limit)) --limit;
+  } else if (!limited_by_memory(problem, machine)) {
+    while (limit > 0 && kv_blocks(problem, machine, {0, limit}) * kKvBlockTokens < problem.context_tokens) --limit;
+  }
+  return limit;
+}
+
+std::vector<int> roomiest_chain(const Problem& problem) {
+  std::vector<Room> rooms = rooms_of(problem);
+  arrange(rooms, problem.model.layers);
+  while (std::ssize(rooms) > std::max(problem.model.layers, 2)) rooms.erase(rooms.end() - 2);
+  std::vector<int> chain(rooms.size());
+  std::ranges::transform(rooms, chain.begin(), &Room::machine);
+  return chain;
+}
+
+std::optional<NoFit> find_shortage(const Problem& problem) {
+  if (fits(problem)) return std::nullopt;
+  const int layers = problem.model.layers;
+  const std::uint64_t whole_bytes = bytes_needed(problem, {0, layers});
+  if (problem.cluster.size() == 0) return NoFit{.short_bytes = whole_bytes, .message = "there are no machines"};
+  int allowed = 0;
+  int held = 0;
+  std::vector<int> growable;
+  for (int i = 0; i < problem.cluster.size(); ++i) {
+    allowed += layer_limit(problem, i);
+    held += room_of(problem, i, 0).middle;
+    if (limited_by_memory(problem, i)) growable.push_back(i);
+  }
+  if (allowed < layers) {
+    return NoFit{.short_layers = layers - allowed,
+                 .message = std::format("the model does not fit: short by {} of its {} layers, given each machine's "
+                                        "max layers", layers - allowed, layers)};
+  }
+  // The least that one machine could be given; where max layers rule that out, what the missing layers take.
+  std::ranges::stable_sort(growable, std::greater{}, [&](int i) { return problem.cluster.machine(i).memory_bytes; });
+  growable.resize(std::min(growable.size(), kMachinesToEnlarge));
+  std::optional<std::uint64_t> least;
+  for (const int machine : growable) {
+    std::uint64_t low = 0;
+    std::uint64_t high = least.value_or(whole_bytes);
+    if (!fits(problem, machine, high)) continue;
+    while (high - low > 1) {
+      const std::uint64_t middle = low + (high - low) / 2;
+      (fits(problem, machine, middle) ? high : low) = middle;
+    }
+    least = high;
+  }
+  const std::uint64_t short_bytes = least.value_or(std::max(layers - held, 1) * bytes_per_layer(problem));
+  return NoFit{.short_bytes = short_bytes,
+               .message = std::format("the model does not fit: short by {} (it takes {} with KV for a context of {} "
+                                      "tokens); add a machine, quantize it or shorten the context",
+                                      format_bytes(short_bytes), format_bytes(whole_bytes), problem.context_tokens)};
+}
+
+}  // namespace millrace::plan

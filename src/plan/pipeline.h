@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/estimate.h"
+#include "plan/plan.h"
+
+namespace millrace::plan {
+
+struct Pipeline {
+  std::vector<Stage> stages;
+  double score = 0;     // Tokens a second: of all requests, or of one stream.
+  double requests = 0;  // That fit in its KV.
+};
+
+// Splits the layers among a pipeline's stages and scores the result.
+class PipelineJudge {
+ public:
+  PipelineJudge(const Costs& costs, const Options& options) : costs_(costs), options_(options), estimator_(costs) {}
+
+  // Adds or takes away layers until the stages hold the model, evening out their times while leaving each KV for
+  // `requests` where that can be done. False if they cannot hold it.
+  bool balance(Pipeline& pipeline, double requests);
+  // Sets its score, which is zero if a machine cannot hold its stage. Missing links and weights to load lower it.
+  void score(Pipeline& pipeline);
+
+ private:
+  [[nodiscard]] double strain(const Pipeline& pipeline, std::size_t stage, int layers, double requests) const;
+
+  const Costs& costs_;
+  const Options& options_;
+  StagedEstimator estimator_;
+  std::vector<double> strains_;
+};
+
+}  // namespace millrace::plan
