@@ -25,7 +25,7 @@ struct Machine {
   std::optional<double> price_per_hour;
   std::optional<double> nic_bytes_per_s;   // Each way, over all its links.
   std::shared_ptr<const Profile> profile;  // Null while its costs are not known.
-  std::string place;  // Where a file defines it, for messages.
+  std::string place;                       // Where a file defines it, for messages.
 };
 
 // One direction between two machines.

@@ -13,8 +13,9 @@ constexpr int kMaxDevicesInMachine = 16;
 constexpr double kPcie = 8e9;  // What an all-reduce reaches, not the bus's rating.
 constexpr double kNvlink = 200e9;
 
-// Shares of the maker's arithmetic rate. The first two are fitted to Helix's Llama 2 70B profiles: cards held to
-// about 70 W (T4, L4) slow their clocks under load, while the A100 and V100 do not. The third is a guess between.
+// Shares of the maker's arithmetic rate. The first two are fitted to Helix's Llama 2 70B profiles: cards held
+// to about 70 W (T4, L4) slow their clocks under load, while the A100 and V100 do not. The third is a guess
+// between.
 constexpr double kPowerLimited = 0.41;
 constexpr double kFullPower = 0.77;
 constexpr double kUnmeasured = 0.6;
@@ -109,9 +110,8 @@ Profile roofline(const Device& device, const Footprint& model) {
     decode.push_back({1.0 * tokens, layer_s(tokens)});
     head.push_back({1.0 * tokens, product_s(model.head_bytes, 2 * model.head_parameters * tokens)});
   }
-  // No point lies below 256 tokens: a short slice of a prompt shares its batch's one reading of the weights.
   std::vector<Curve::Point> prompt;
-  for (int tokens = 256; tokens <= 131072; tokens *= 2) {
+  for (int tokens = 1; tokens <= 131072; tokens *= 2) {
     prompt.push_back({1.0 * tokens, layer_s(tokens) + 2.0 * tokens * tokens * model.attention_width / flops});
   }
   return {.model = model.name,
@@ -119,6 +119,7 @@ Profile roofline(const Device& device, const Footprint& model) {
           .decode = Curve(std::move(decode)),
           .prompt = Curve(std::move(prompt)),
           .context_s_per_token = product_s(model.kv_bytes, 4.0 * model.attention_width),
+          .prompt_context_s = 4.0 * model.attention_width / flops,
           .head = Curve(std::move(head)),
           .copy_s_per_byte = 2 / kPcie};
 }

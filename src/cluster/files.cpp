@@ -31,7 +31,8 @@ void require_connected(const Cluster& cluster, bool outward) {
   }
 }
 
-[[noreturn]] void refuse_unknown_device(const Cluster& cluster, const Machine& machine, const fs::path& profiles) {
+[[noreturn]] void refuse_unknown_device(const Cluster& cluster, const Machine& machine,
+                                        const fs::path& profiles) {
   std::vector<std::string> known;
   for (const auto* devices : {&cluster.devices, &catalogue()}) {
     for (const Device& device : *devices) known.push_back(device.name);
@@ -42,14 +43,16 @@ void require_connected(const Cluster& cluster, bool outward) {
     }
   }
   const std::string type = machine.type.substr(0, 100);
-  throw InputError("{}: unknown device \"{}\"; did you mean \"{}\"? `millrace plan --list-devices` shows the catalogue",
-                   machine.place, printable(type), printable(nearest(type, known)));
+  throw InputError(
+      "{}: unknown device \"{}\"; did you mean \"{}\"? `millrace plan --list-devices` shows the catalogue",
+      machine.place, printable(type), printable(nearest(type, known)));
 }
 
 }  // namespace
 
 Cluster read_cluster(const fs::path& path) {
-  Cluster cluster = lower(path.extension().string()) == ".ini" ? read_helix_cluster(path) : read_toml_cluster(path);
+  Cluster cluster =
+      lower(path.extension().string()) == ".ini" ? read_helix_cluster(path) : read_toml_cluster(path);
   require_connected(cluster, true);
   require_connected(cluster, false);
   return cluster;
@@ -69,7 +72,8 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
       if (const auto folder = find_entry(profiles, machine.type)) {
         own->second = std::make_shared<Profile>(read_profile(*folder));
       } else if (device && !machine.profile) {
-        log::warning("{} has no folder for {}, so its costs come from the catalogue", profiles.string(), machine.type);
+        log::warning("{} has no folder for {}, so its costs come from the catalogue", profiles.string(),
+                     machine.type);
       }
     }
     if (own->second) machine.profile = own->second;
@@ -79,7 +83,8 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
       machine.profile = shared;
     }
     if (device && machine.memory_bytes == 0) {
-      machine.memory_bytes = static_cast<std::uint64_t>(kUsableMemoryShare * device->count * device->memory_bytes);
+      machine.memory_bytes =
+          static_cast<std::uint64_t>(kUsableMemoryShare * device->count * device->memory_bytes);
     }
     if (!required) continue;
     if (!machine.profile) refuse_unknown_device(cluster, machine, profiles);

@@ -18,7 +18,7 @@ struct Footprint {
   std::uint64_t kv_bytes = 0;          // One token in one layer.
   std::uint64_t activation_bytes = 0;  // One token between two stages.
   double layer_parameters = 0;         // Those that one token multiplies by.
-  double active_share = 1;  // Those, as a share of the layer's: below 1 in a mixture of experts.
+  double active_share = 1;             // Those, as a share of the layer's: below 1 in a mixture of experts.
   double head_parameters = 0;
   int attention_width = 0;  // Query heads times their size.
 

@@ -19,18 +19,22 @@ void apply_machine_profiles(std::vector<Machine>& machines, const fs::path& fold
   for (Machine& machine : machines) {
     const Ini::Section* section = ini.find(machine.type);
     if (section == nullptr) continue;
-    const auto rate = [&](const char* key) { return ini.amount(ini.value(*section, key), Ini::Unit::kBytesPerSecond); };
+    const auto rate = [&](const char* key) {
+      return ini.amount(ini.value(*section, key), Ini::Unit::kBytesPerSecond);
+    };
     const double nic = std::min(rate("inbound_nic_speed"), rate("outbound_nic_speed"));
     const double vram = ini.amount(ini.value(*section, "vram_size"), Ini::Unit::kBytes);
     if (nic > 0) machine.nic_bytes_per_s = nic;
-    if (vram > 0) machine.memory_bytes = static_cast<std::uint64_t>(std::min(vram, 1e18) * kUsableMemoryShare);
+    if (vram > 0)
+      machine.memory_bytes = static_cast<std::uint64_t>(std::min(vram, 1e18) * kUsableMemoryShare);
   }
 }
 
 Link read_link(const Ini& ini, const std::string& name, int listed_on_line) {
   const Ini::Section* section = ini.find(name);
   if (section == nullptr) {
-    throw InputError("{}: connected_nodes needs a section [{}], which is missing", ini.place(listed_on_line), name);
+    throw InputError("{}: connected_nodes needs a section [{}], which is missing", ini.place(listed_on_line),
+                     name);
   }
   ini.allow_only(*section, {"bandwidth", "latency"});
   const Link link{ini.amount(ini.value(*section, "bandwidth"), Ini::Unit::kBytesPerSecond),
@@ -88,7 +92,8 @@ Cluster read_helix_cluster(const fs::path& path) {
       } else if (lower(item.text) == "sink") {
         to_sink(i, item.line);
       } else if (const int j = index_of(item); j != i && !cluster.link(i, j).exists()) {
-        const Link link = read_link(ini, std::format("Link-{}-{}", std::min(i, j), std::max(i, j)), item.line);
+        const Link link =
+            read_link(ini, std::format("Link-{}-{}", std::min(i, j), std::max(i, j)), item.line);
         cluster.set_link(i, j, link);
         cluster.set_link(j, i, link);
       }

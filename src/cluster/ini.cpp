@@ -16,12 +16,15 @@ struct NamedUnit {
 };
 
 // Helix's rates are bytes a second, whatever their names say.
-constexpr NamedUnit kUnits[] = {
-    {"mbps", Ini::Unit::kBytesPerSecond, 1e6}, {"kbps", Ini::Unit::kBytesPerSecond, 1e3},
-    {"gbps", Ini::Unit::kBytesPerSecond, 1e9}, {"GB", Ini::Unit::kBytes, 1e9},
-    {"MB", Ini::Unit::kBytes, 1e6},            {"KB", Ini::Unit::kBytes, 1e3},
-    {"Byte", Ini::Unit::kBytes, 1},            {"MilliSec", Ini::Unit::kSeconds, 1e-3},
-    {"Sec", Ini::Unit::kSeconds, 1}};
+constexpr NamedUnit kUnits[] = {{"mbps", Ini::Unit::kBytesPerSecond, 1e6},
+                                {"kbps", Ini::Unit::kBytesPerSecond, 1e3},
+                                {"gbps", Ini::Unit::kBytesPerSecond, 1e9},
+                                {"GB", Ini::Unit::kBytes, 1e9},
+                                {"MB", Ini::Unit::kBytes, 1e6},
+                                {"KB", Ini::Unit::kBytes, 1e3},
+                                {"Byte", Ini::Unit::kBytes, 1},
+                                {"MilliSec", Ini::Unit::kSeconds, 1e-3},
+                                {"Sec", Ini::Unit::kSeconds, 1}};
 
 std::string unquoted(std::string_view text) {
   text = trim(text);
@@ -46,17 +49,21 @@ Ini::Ini(const fs::path& path) : name_(path.string()) {
     if (line.starts_with('[') && line.ends_with(']')) {
       const std::string title(trim(line.substr(1, line.size() - 2)));
       const auto [entry, added] = sections_.try_emplace(lower(title), Section{title, number, {}});
-      if (!added) throw InputError("{}: [{}] is already on line {}", place(number), shown(title), entry->second.line);
+      if (!added)
+        throw InputError("{}: [{}] is already on line {}", place(number), shown(title), entry->second.line);
       current = &entry->second;
       continue;
     }
     const std::size_t equals = line.find_first_of("=:");
     if (equals == std::string_view::npos || current == nullptr) {
-      throw InputError("{}: expected [Section], or key=value below one, not \"{}\"", place(number), shown(line));
+      throw InputError("{}: expected [Section], or key=value below one, not \"{}\"", place(number),
+                       shown(line));
     }
     const std::string key = lower(trim(line.substr(0, equals)));
-    const auto [entry, added] = current->values.try_emplace(key, Value{unquoted(line.substr(equals + 1)), number});
-    if (!added) throw InputError("{}: {} is already set on line {}", place(number), shown(key), entry->second.line);
+    const auto [entry, added] =
+        current->values.try_emplace(key, Value{unquoted(line.substr(equals + 1)), number});
+    if (!added)
+      throw InputError("{}: {} is already set on line {}", place(number), shown(key), entry->second.line);
   }
 }
 
@@ -72,7 +79,8 @@ const Ini::Section& Ini::section(std::string_view name) const {
 
 const Ini::Value& Ini::value(const Section& section, const std::string& key) const {
   const auto found = section.values.find(key);
-  if (found == section.values.end()) throw InputError("{}: [{}] needs {}", place(section.line), section.title, key);
+  if (found == section.values.end())
+    throw InputError("{}: [{}] needs {}", place(section.line), section.title, key);
   return found->second;
 }
 
@@ -83,7 +91,8 @@ void Ini::allow_only(const Section& section, const std::vector<std::string>& key
 int Ini::integer(const Value& value) const {
   const auto number = parse_number(value.text);
   if (!number || *number != std::floor(*number) || *number < 0 || *number > 2e9) {
-    throw InputError("{}: \"{}\" is not a whole number from 0 to 2000000000", place(value.line), shown(value.text));
+    throw InputError("{}: \"{}\" is not a whole number from 0 to 2000000000", place(value.line),
+                     shown(value.text));
   }
   return static_cast<int>(*number);
 }
@@ -95,13 +104,14 @@ double Ini::amount(const Value& value, Unit unit) const {
   std::vector<std::string> allowed;
   for (const NamedUnit& named : kUnits) {
     if (named.unit != unit) continue;
-    if (number && parts.size() == 2 && lower(trim(parts[1])) == lower(named.name) && std::abs(*number) < 1e15) {
+    if (number && parts.size() == 2 && lower(trim(parts[1])) == lower(named.name) &&
+        std::abs(*number) < 1e15) {
       return *number * named.factor;
     }
     allowed.emplace_back(named.name);
   }
-  throw InputError("{}: \"{}\" is not a number, or a number * one of {}", place(value.line), shown(value.text),
-                   join(allowed, ", "));
+  throw InputError("{}: \"{}\" is not a number, or a number * one of {}", place(value.line),
+                   shown(value.text), join(allowed, ", "));
 }
 
 std::vector<Ini::Value> Ini::list(const Value& value) const {

@@ -27,11 +27,13 @@ constexpr std::pair<const char*, Curve Profile::*> kCurves[] = {{"decode", &Prof
                                                                 {"head", &Profile::head}};
 constexpr std::pair<const char*, double Profile::*> kTimes[] = {
     {"context_s_per_token", &Profile::context_s_per_token},
+    {"prompt_context_s", &Profile::prompt_context_s},
     {"batch_overhead_s", &Profile::batch_overhead_s},
     {"copy_s_per_byte", &Profile::copy_s_per_byte}};
 
 double in_range(double value, double low, double high, std::string_view place) {
-  if (!(value >= low && value <= high)) throw InputError("{}: {} is not between {} and {}", place, value, low, high);
+  if (!(value >= low && value <= high))
+    throw InputError("{}: {} is not between {} and {}", place, value, low, high);
   return value;
 }
 
@@ -56,7 +58,8 @@ void require_time(const Curve& curve, std::string_view place) {
 
 StageLimits limits_from(double kv_blocks, double prompts, double decodes, std::string_view place) {
   return {static_cast<std::int64_t>(in_range(kv_blocks, 0, kMaxCount, place)),
-          static_cast<int>(in_range(prompts, 1, 1e5, place)), static_cast<int>(in_range(decodes, 1, 1e5, place))};
+          static_cast<int>(in_range(prompts, 1, 1e5, place)),
+          static_cast<int>(in_range(decodes, 1, 1e5, place))};
 }
 
 Curve read_helix_curve(const fs::path& path) {
@@ -103,7 +106,8 @@ Json profile_to_json(const Profile& profile) {
   for (const auto& [key, field] : kTexts) json[key] = profile.*field;
   for (const auto& [key, field] : kCurves) {
     json[key] = Json::array();
-    for (const Curve::Point& point : (profile.*field).points()) json[key].push_back({point.tokens, point.seconds});
+    for (const Curve::Point& point : (profile.*field).points())
+      json[key].push_back({point.tokens, point.seconds});
   }
   for (const auto& [key, field] : kTimes) json[key] = profile.*field;
   for (const StageLimits& row : profile.limits) {
@@ -134,7 +138,8 @@ Profile profile_from_json(const Json& json, std::string_view place) {
     if (value == nullptr) continue;
     std::vector<Curve::Point> points;
     for (const Json& row : rows_of(*value, 2, at(key))) {
-      points.push_back({std::round(number(row[0], kMaxCount, at(key))), number(row[1], kMaxSeconds, at(key))});
+      points.push_back(
+          {std::round(number(row[0], kMaxCount, at(key))), number(row[1], kMaxSeconds, at(key))});
     }
     profile.*field = Curve(std::move(points));
   }

@@ -48,13 +48,14 @@ struct StageLimits {
 struct Profile {
   std::string model;  // For people; nothing is matched against these two.
   std::string device;
-  Curve decode;                     // ONE layer, by the number of single-token passes in the batch.
-  Curve prompt;                     // ONE layer, by the tokens of a prompt that starts at position 0.
-  double context_s_per_token = 0;   // ONE layer, added for each cached token that a decode pass attends to.
-  Curve embedding;                  // Once a batch on the first stage, by tokens.
-  Curve head;                       // Once a batch on the last stage, by tokens sampled.
-  double batch_overhead_s = 0;      // Once a batch on every stage.
-  double copy_s_per_byte = 0;       // On every stage, for each byte of activations in the batch.
+  Curve decode;                    // ONE layer, by the number of single-token passes in the batch.
+  Curve prompt;                    // ONE layer, by the tokens of a prompt that starts at position 0.
+  double context_s_per_token = 0;  // ONE layer, added for each cached token that a decode pass attends to.
+  double prompt_context_s = 0;  // ONE layer, added for each prompt token times each token cached before it.
+  Curve embedding;              // Once a batch on the first stage, by tokens.
+  Curve head;                   // Once a batch on the last stage, by tokens sampled.
+  double batch_overhead_s = 0;  // Once a batch on every stage.
+  double copy_s_per_byte = 0;   // On every stage, for each byte of activations in the batch.
   std::vector<StageLimits> limits;  // limits[k - 1] is for k layers. If any, they replace memory sizes.
   bool operator==(const Profile&) const = default;
 };

@@ -1,6 +1,6 @@
 #define TOML_ENABLE_FORMATTERS 0
-#include <nlohmann/json.hpp>
 #include <toml++/toml.h>
+#include <nlohmann/json.hpp>
 
 #include <cmath>
 #include <map>
@@ -34,7 +34,9 @@ class Table {
   }
 
   [[nodiscard]] std::string place() const { return place(*node_); }
-  [[nodiscard]] std::string place(const std::string& key) const { return std::format("{}: {}", place(get(key)), key); }
+  [[nodiscard]] std::string place(const std::string& key) const {
+    return std::format("{}: {}", place(get(key)), key);
+  }
   [[nodiscard]] bool has(const std::string& key) const { return values_.contains(key); }
 
   [[nodiscard]] const toml::node& get(const std::string& key) const {
@@ -53,7 +55,8 @@ class Table {
   [[nodiscard]] double number(const std::string& key, double low, double high) const {
     const auto value = parse_number(text(key));
     if (!value || *value < low || *value > high) {
-      throw InputError("{}: \"{}\" is not a number from {} to {}", place(key), printable(text(key)), low, high);
+      throw InputError("{}: \"{}\" is not a number from {} to {}", place(key), printable(text(key)), low,
+                       high);
     }
     return *value;
   }
@@ -64,11 +67,16 @@ class Table {
     return static_cast<int>(value);
   }
 
-  [[nodiscard]] std::uint64_t bytes(const std::string& key) const { return positive(parse_bytes(text(key), place(key)), key); }
-  [[nodiscard]] double rate(const std::string& key) const { return positive(parse_bytes_per_s(text(key), place(key)), key); }
+  [[nodiscard]] std::uint64_t bytes(const std::string& key) const {
+    return positive(parse_bytes(text(key), place(key)), key);
+  }
+  [[nodiscard]] double rate(const std::string& key) const {
+    return positive(parse_bytes_per_s(text(key), place(key)), key);
+  }
 
   // The tables written as [[key]], or the one written as [key].
-  [[nodiscard]] std::vector<Table> tables(const std::string& key, const std::vector<std::string>& keys) const {
+  [[nodiscard]] std::vector<Table> tables(const std::string& key,
+                                          const std::vector<std::string>& keys) const {
     std::vector<Table> tables;
     if (!has(key)) return tables;
     if (!get(key).is_array()) return {Table(get(key), file_, keys)};
@@ -98,15 +106,17 @@ toml::table parse(const fs::path& path) {
   int dots = 0;
   for (const char c : content) {
     dots = c == '\n' || c == ',' ? 0 : dots + (c == '.' ? 1 : 0);
-    if (dots > kMaxDotsInKey) throw InputError("{}: keys nest more than {} deep", path.string(), kMaxDotsInKey);
+    if (dots > kMaxDotsInKey)
+      throw InputError("{}: keys nest more than {} deep", path.string(), kMaxDotsInKey);
   }
   try {
     return toml::parse(content);
   } catch (const toml::parse_error& error) {
     const auto lines = split(content, '\n');
     const std::size_t line = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
-    throw InputError("{}:{}: not valid TOML at `{}` (names and amounts go in quotes, as in \"8GB\"): {}", path.string(),
-                     line, printable(trim(lines[line - 1]).substr(0, 80)), printable(error.description()));
+    throw InputError("{}:{}: not valid TOML at `{}` (names and amounts go in quotes, as in \"8GB\"): {}",
+                     path.string(), line, printable(trim(lines[line - 1]).substr(0, 80)),
+                     printable(error.description()));
   }
 }
 
@@ -126,14 +136,17 @@ Json to_json(const toml::node& node) {
 std::vector<Device> read_devices(const Table& file) {
   std::vector<Device> devices;
   std::set<std::string> names;
-  for (const Table& table : file.tables("devices", {"name", "memory", "memory_bandwidth", "tflops", "memory_efficiency",
-                                                    "compute_efficiency", "interconnect"})) {
+  for (const Table& table :
+       file.tables("devices", {"name", "memory", "memory_bandwidth", "tflops", "memory_efficiency",
+                               "compute_efficiency", "interconnect"})) {
     Device device{.name = table.text("name"),
                   .memory_bytes = table.bytes("memory"),
                   .memory_bytes_per_s = table.rate("memory_bandwidth"),
                   .flops = table.number("tflops", 1e-4, 1e6) * 1e12};
-    if (table.has("memory_efficiency")) device.memory_efficiency = table.number("memory_efficiency", 0.001, 1);
-    if (table.has("compute_efficiency")) device.compute_efficiency = table.number("compute_efficiency", 0.001, 1);
+    if (table.has("memory_efficiency"))
+      device.memory_efficiency = table.number("memory_efficiency", 0.001, 1);
+    if (table.has("compute_efficiency"))
+      device.compute_efficiency = table.number("compute_efficiency", 0.001, 1);
     if (table.has("interconnect")) device.interconnect_bytes_per_s = table.rate("interconnect");
     if (!names.insert(plain_name(device.name)).second) {
       throw InputError("{}: duplicate device \"{}\"", table.place("name"), printable(device.name));
@@ -146,7 +159,8 @@ std::vector<Device> read_devices(const Table& file) {
 Machine read_machine(const Table& table) {
   Machine machine;
   if (table.has("profile")) {
-    machine.profile = std::make_shared<Profile>(profile_from_json(to_json(table.get("profile")), table.place("profile")));
+    machine.profile =
+        std::make_shared<Profile>(profile_from_json(to_json(table.get("profile")), table.place("profile")));
   }
   const bool needs_no_device = machine.profile && !table.has("device");
   machine.type = table.text(needs_no_device ? "name" : "device");
@@ -192,8 +206,8 @@ class Endpoints {
 
 std::vector<Machine> read_machines(const Table& file, Endpoints& endpoints) {
   std::vector<Machine> machines;
-  for (const Table& table : file.tables("machines", {"device", "name", "count", "region", "memory", "max_layers",
-                                                     "price_per_hour", "nic", "profile"})) {
+  for (const Table& table : file.tables("machines", {"device", "name", "count", "region", "memory",
+                                                     "max_layers", "price_per_hour", "nic", "profile"})) {
     const Machine group = read_machine(table);
     const int count = table.has("count") ? table.integer("count", 0, kMaxMachines) : 1;
     if (std::ssize(machines) + count > kMaxMachines) {
@@ -218,7 +232,8 @@ std::vector<Machine> read_machines(const Table& file, Endpoints& endpoints) {
 // The parts of a link that a table sets.
 struct LinkChange {
   explicit LinkChange(const Table& table) {
-    if (table.has("bandwidth")) bytes_per_s = lower(table.text("bandwidth")) == "none" ? 0 : table.rate("bandwidth");
+    if (table.has("bandwidth"))
+      bytes_per_s = lower(table.text("bandwidth")) == "none" ? 0 : table.rate("bandwidth");
     if (table.has("latency")) latency_s = parse_seconds(table.text("latency"), table.place("latency"));
   }
   [[nodiscard]] Link applied_to(const Link& link) const {
@@ -230,7 +245,8 @@ struct LinkChange {
 };
 
 Link read_default_link(const Table& file, const std::string& key, Link link) {
-  for (const Table& table : file.tables(key, {"bandwidth", "latency"})) link = LinkChange(table).applied_to(link);
+  for (const Table& table : file.tables(key, {"bandwidth", "latency"}))
+    link = LinkChange(table).applied_to(link);
   return link;
 }
 
@@ -239,7 +255,8 @@ void apply_regions(const Table& file, Cluster& cluster, Endpoints& endpoints) {
   for (const Machine& machine : cluster.machines()) regions.push_back(lower(machine.region));
   for (const Table& table : file.tables("coordinator", {"region"})) regions[0] = lower(table.text("region"));
   if (!regions[0].empty()) endpoints.add(regions[0], kCoordinator);
-  const Link far = read_default_link(file, "between_regions", read_default_link(file, "network", kDefaultLink));
+  const Link far =
+      read_default_link(file, "between_regions", read_default_link(file, "network", kDefaultLink));
   for (int from = kCoordinator; from < cluster.size(); ++from) {
     for (int to = kCoordinator; to < cluster.size(); ++to) {
       if (regions[from + 1] != regions[to + 1]) cluster.set_link(from, to, far);
@@ -268,7 +285,8 @@ void apply_overrides(const Table& file, Cluster& cluster, const Endpoints& endpo
     const toml::array* ends = table.get("between").as_array();
     if (ends == nullptr || ends->size() != 2 || !ends->is_homogeneous<std::string>() || table.has("from") ||
         table.has("to")) {
-      throw InputError("{}: expected two names, as in [\"a\", \"b\"], and no from or to", table.place("between"));
+      throw InputError("{}: expected two names, as in [\"a\", \"b\"], and no from or to",
+                       table.place("between"));
     }
     const auto end = [&](int index) { return std::string(trim((*ends)[index].as_string()->get())); };
     apply(end(0), end(1));

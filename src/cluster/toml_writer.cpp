@@ -37,19 +37,22 @@ Link commonest_link(const Cluster& cluster) {
 }
 
 std::string profile_table(const Profile& profile) {
-  std::string text = std::format("[machines.profile]\nversion = {}\nmodel = {}\ndevice = {}\n", kProfileVersion,
-                                 quote(profile.model), quote(profile.device));
+  std::string text = std::format("[machines.profile]\nversion = {}\nmodel = {}\ndevice = {}\n",
+                                 kProfileVersion, quote(profile.model), quote(profile.device));
   const auto add_curve = [&](const char* key, const Curve& curve) {
     text += std::format("{} = [", key);
-    for (const Curve::Point& point : curve.points()) text += std::format("[{}, {}], ", point.tokens, point.seconds);
+    for (const Curve::Point& point : curve.points())
+      text += std::format("[{}, {}], ", point.tokens, point.seconds);
     text += "]\n";
   };
   add_curve("decode", profile.decode);
   add_curve("prompt", profile.prompt);
   add_curve("embedding", profile.embedding);
   add_curve("head", profile.head);
-  text += std::format("context_s_per_token = {}\nbatch_overhead_s = {}\ncopy_s_per_byte = {}\n",
-                      profile.context_s_per_token, profile.batch_overhead_s, profile.copy_s_per_byte);
+  text += std::format(
+      "context_s_per_token = {}\nprompt_context_s = {}\nbatch_overhead_s = {}\ncopy_s_per_byte = {}\n",
+      profile.context_s_per_token, profile.prompt_context_s, profile.batch_overhead_s,
+      profile.copy_s_per_byte);
   if (profile.limits.empty()) return text;
   text += "limits = [";
   for (const StageLimits& row : profile.limits) {
@@ -85,8 +88,8 @@ std::string cluster_to_toml(const Cluster& cluster) {
   for (int from = kCoordinator; from < cluster.size(); ++from) {
     for (int to = kCoordinator; to < cluster.size(); ++to) {
       if (from == to || cluster.link(from, to) == usual) continue;
-      text += std::format("\n[[links]]\nfrom = {}\nto = {}\n{}", quote(cluster.name(from)), quote(cluster.name(to)),
-                          link_keys(cluster.link(from, to)));
+      text += std::format("\n[[links]]\nfrom = {}\nto = {}\n{}", quote(cluster.name(from)),
+                          quote(cluster.name(to)), link_keys(cluster.link(from, to)));
     }
   }
   return text;

@@ -23,7 +23,11 @@ class Deadline {
 class Cooling {
  public:
   Cooling(long steps, double hot, double cold, const Deadline& deadline)
-      : steps_(steps), hot_(hot), cold_(cold), deadline_(deadline), half_s_(std::max(deadline.left_s() / 2, 1e-9)) {}
+      : steps_(steps),
+        hot_(hot),
+        cold_(cold),
+        deadline_(deadline),
+        half_s_(std::max(deadline.left_s() / 2, 1e-9)) {}
 
   // False when the run is over.
   bool step() {

@@ -20,14 +20,16 @@ class Baselines {
     for (int i = 0; i < costs.machines(); ++i) {
       int& most = most_[i] = costs.max_layers(i);
       if (limited_by_memory(problem, i)) {
-        const double fitting = weight_share * problem.cluster.machine(i).memory_bytes / problem.model.layer_bytes;
+        const double fitting =
+            weight_share * problem.cluster.machine(i).memory_bytes / problem.model.layer_bytes;
         most = static_cast<int>(std::min<double>(most, std::max(fitting, 1.0)));
       }
       while (most > 0 && !(holds(i, {0, most}) && holds(i, {total_ - most, total_}))) --most;
       if (most > 0) shuffled_.push_back(i);
     }
     Random random(seed);
-    for (std::size_t i = shuffled_.size(); i > 1; --i) std::swap(shuffled_[i - 1], shuffled_[random.below(i)]);
+    for (std::size_t i = shuffled_.size(); i > 1; --i)
+      std::swap(shuffled_[i - 1], shuffled_[random.below(i)]);
   }
 
   // Each machine in turn takes as many layers as it can, where the model is least served so far.
@@ -43,7 +45,8 @@ class Baselines {
         weakest = window;
         range = {begin, begin + most_[machine]};
       }
-      for (int layer = range.begin; layer < range.end; ++layer) served[layer] += costs_.stage(machine, range).capacity;
+      for (int layer = range.begin; layer < range.end; ++layer)
+        served[layer] += costs_.stage(machine, range).capacity;
     }
     return layout_;
   }
@@ -58,7 +61,8 @@ class Baselines {
       stages = even;
       break;
     }
-    std::ranges::sort(shuffled_, std::greater{}, [&](int i) { return std::pair(costs_.best_capacity(i, total_ / stages), i); });
+    std::ranges::sort(shuffled_, std::greater{},
+                      [&](int i) { return std::pair(costs_.best_capacity(i, total_ / stages), i); });
     std::vector<double> served(stages);
     for (const int machine : shuffled_) {
       const int stage = static_cast<int>(std::ranges::min_element(served) - served.begin());
@@ -70,7 +74,8 @@ class Baselines {
 
   // Chains of full machines, the strongest kinds first.
   Layout homogeneous() {
-    std::ranges::stable_sort(shuffled_, std::greater{}, [&](int i) { return most_[i] * costs_.best_capacity(i, most_[i]); });
+    std::ranges::stable_sort(shuffled_, std::greater{},
+                             [&](int i) { return most_[i] * costs_.best_capacity(i, most_[i]); });
     Layout draft = layout_;
     int begin = 0;
     for (const int machine : shuffled_) {
@@ -97,7 +102,9 @@ class Baselines {
   }
 
  private:
-  [[nodiscard]] bool holds(int machine, LayerRange range) const { return costs_.stage(machine, range).capacity > 0; }
+  [[nodiscard]] bool holds(int machine, LayerRange range) const {
+    return costs_.stage(machine, range).capacity > 0;
+  }
 
   bool chain_evenly(const std::vector<int>& machines) {
     std::vector<int> counts(machines.size());
@@ -137,7 +144,9 @@ Layout baseline_layout(const Costs& costs, const Options& options) {
   Layout layout;
   for (const double weight_share : {0.5, 0.75, 1.0}) {
     Baselines baselines(costs, options.seed, weight_share);
-    layout = method == Method::kPetals ? baselines.petals() : method == Method::kSwarm ? baselines.swarm() : baselines.homogeneous();
+    layout = method == Method::kPetals  ? baselines.petals()
+             : method == Method::kSwarm ? baselines.swarm()
+                                        : baselines.homogeneous();
     if (FlowGraph(costs, layout, true).max_flow() > 0) break;
   }
   return layout;

@@ -11,8 +11,9 @@ namespace millrace::plan {
 
 // What one machine does with one range of layers, under the problem's workload.
 struct StageCost {
-  double capacity = 0;     // Its arc in the flow graph, in tokens a second. 0: it may not hold the range.
-  double kv_requests = 0;  // The requests that fit in its KV. 0: the range does not fit, or costs are unknown.
+  double capacity = 0;  // Its arc in the flow graph, in tokens a second. 0: it may not hold the range.
+  double kv_requests =
+      0;  // The requests that fit in its KV. 0: the range does not fit, or costs are unknown.
   double max_batch = 0;
   double single_token_s = 0;  // One stream's decode pass, plus that token's share of the prompt.
   double single_decode_s = 0;

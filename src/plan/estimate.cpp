@@ -60,7 +60,8 @@ Service serve(std::span<const Part> parts, const Wires& wires) {
     meeting = service.kv_requests * service.pace_s / service.round_trip_s;
   }
   service.kv_bound = meeting <= largest_batch;
-  service.decode_tokens_per_s = std::min(service.batch / service.pace_s, service.kv_requests / service.round_trip_s);
+  service.decode_tokens_per_s =
+      std::min(service.batch / service.pace_s, service.kv_requests / service.round_trip_s);
   return service;
 }
 
@@ -68,7 +69,8 @@ Service StagedEstimator::estimate(std::span<const Stage> stages) {
   parts_.clear();
   for (const Stage& stage : stages) {
     for (const int machine : stage.machines) {
-      const StageCost& cost = costs_.stage(machine, stage.layers, &stage == &stages.front(), &stage == &stages.back());
+      const StageCost& cost =
+          costs_.stage(machine, stage.layers, &stage == &stages.front(), &stage == &stages.back());
       if (cost.kv_requests == 0) return {};
       parts_.push_back({machine, &cost, 1.0 / stage.machines.size()});
     }
@@ -98,7 +100,8 @@ Wires StagedEstimator::connect(std::span<const Stage> stages) {
       if (begin == 0) wires.add(costs_, kCoordinator, part.machine, part.share);
       if (&stage == &stages.back()) wires.add(costs_, part.machine, kCoordinator, part.share);
       for (std::size_t from = previous; from < begin; ++from) {
-        const double seconds = wires.add(costs_, parts_[from].machine, part.machine, parts_[from].share * part.share);
+        const double seconds =
+            wires.add(costs_, parts_[from].machine, part.machine, parts_[from].share * part.share);
         link_s_[from] = std::max(link_s_[from], seconds);
         link_s_[to] = std::max(link_s_[to], seconds);
       }
@@ -122,7 +125,8 @@ bool StagedEstimator::shift_shares(std::span<const Stage> stages, const Service&
     double total = 0;
     for (std::size_t i = begin; i < end; ++i) {
       Part& part = parts_[i];
-      const double busy_s = std::max({part.cost->seconds(part.share * service.batch), link_s_[i] * service.batch, 1e-12});
+      const double busy_s =
+          std::max({part.cost->seconds(part.share * service.batch), link_s_[i] * service.batch, 1e-12});
       const double slack = std::min(service.pace_s / busy_s, part.cost->kv_requests / (part.share * running));
       least = std::min(least, slack);
       part.share *= slack;

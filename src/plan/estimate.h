@@ -6,10 +6,10 @@
 #include "plan/costs.h"
 #include "plan/plan.h"
 
-// What a pipeline really serves, which is not its max flow. Batches of b decode passes, each with its slice of a
-// prompt, follow each other at the pace of the slowest machine or link, p(b). A token takes the round trip r(b),
-// and only the n requests that fit in KV can be on their way. So it serves min(b / p(b), n / r(b)) tokens a
-// second: the first term grows with b and the second shrinks, and the estimate is where they meet.
+// What a pipeline really serves, which is not its max flow. Batches of b decode passes, each with its slice
+// of a prompt, follow each other at the pace of the slowest machine or link, p(b). A token takes the round
+// trip r(b), and only the n requests that fit in KV can be on their way. So it serves min(b / p(b), n / r(b))
+// tokens a second: the first term grows with b and the second shrinks, and the estimate is where they meet.
 namespace millrace::plan {
 
 // A machine, and the share of a pipeline's requests that pass through it.
@@ -52,7 +52,8 @@ struct Stage {
   int layers = 0;
 };
 
-// Shares requests out among each stage's replicas and estimates the result. It keeps its working space between calls.
+// Shares requests out among each stage's replicas and estimates the result. It keeps its working space
+// between calls.
 class StagedEstimator {
  public:
   explicit StagedEstimator(const Costs& costs) : costs_(costs) {}

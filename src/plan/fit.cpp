@@ -23,7 +23,8 @@ struct Room {
 
 std::uint64_t bytes_per_layer(const Problem& problem) {
   const std::uint64_t blocks = (std::max(problem.context_tokens, 1) + kKvBlockTokens - 1) / kKvBlockTokens;
-  return std::max<std::uint64_t>(problem.model.layer_bytes + blocks * kKvBlockTokens * problem.model.kv_bytes, 1);
+  return std::max<std::uint64_t>(problem.model.layer_bytes + blocks * kKvBlockTokens * problem.model.kv_bytes,
+                                 1);
 }
 
 Room room_of(const Problem& problem, int machine, std::uint64_t extra_bytes) {
@@ -43,13 +44,15 @@ Room room_of(const Problem& problem, int machine, std::uint64_t extra_bytes) {
 std::vector<Room> rooms_of(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes = 0) {
   std::vector<Room> rooms;
   rooms.reserve(problem.cluster.size());
-  for (int i = 0; i < problem.cluster.size(); ++i) rooms.push_back(room_of(problem, i, i == enlarged ? extra_bytes : 0));
+  for (int i = 0; i < problem.cluster.size(); ++i)
+    rooms.push_back(room_of(problem, i, i == enlarged ? extra_bytes : 0));
   std::erase_if(rooms, [](const Room& room) { return room.middle == 0; });
   std::ranges::stable_sort(rooms, std::greater{}, &Room::middle);
   return rooms;
 }
 
-// Puts at the two ends the machines that lose the fewest layers there, and returns the layers that all then hold.
+// Puts at the two ends the machines that lose the fewest layers there, and returns the layers that all then
+// hold.
 int arrange(std::vector<Room>& rooms, int layers) {
   if (const auto whole = std::ranges::find_if(rooms, &Room::whole); whole != rooms.end()) {
     rooms = {Room(*whole)};
@@ -83,7 +86,8 @@ bool fits(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes =
 }  // namespace
 
 std::uint64_t bytes_needed(const Problem& problem, LayerRange layers) {
-  return problem.model.weight_bytes(layers) + layers.size() * (bytes_per_layer(problem) - problem.model.layer_bytes);
+  return problem.model.weight_bytes(layers) +
+         layers.size() * (bytes_per_layer(problem) - problem.model.layer_bytes);
 }
 
 bool limited_by_memory(const Problem& problem, int machine) {
@@ -99,7 +103,8 @@ int layer_limit(const Problem& problem, int machine) {
     if (rows == problem.capacities.end()) return 0;
     while (limit > 0 && !rows->second.contains(limit)) --limit;
   } else if (!limited_by_memory(problem, machine)) {
-    while (limit > 0 && kv_blocks(problem, machine, {0, limit}) * kKvBlockTokens < problem.context_tokens) --limit;
+    while (limit > 0 && kv_blocks(problem, machine, {0, limit}) * kKvBlockTokens < problem.context_tokens)
+      --limit;
   }
   return limit;
 }
@@ -117,7 +122,8 @@ std::optional<NoFit> find_shortage(const Problem& problem) {
   if (fits(problem)) return std::nullopt;
   const int layers = problem.model.layers;
   const std::uint64_t whole_bytes = bytes_needed(problem, {0, layers});
-  if (problem.cluster.size() == 0) return NoFit{.short_bytes = whole_bytes, .message = "there are no machines"};
+  if (problem.cluster.size() == 0)
+    return NoFit{.short_bytes = whole_bytes, .message = "there are no machines"};
   int allowed = 0;
   int held = 0;
   std::vector<int> growable;
@@ -127,12 +133,15 @@ std::optional<NoFit> find_shortage(const Problem& problem) {
     if (limited_by_memory(problem, i)) growable.push_back(i);
   }
   if (allowed < layers) {
-    return NoFit{.short_layers = layers - allowed,
-                 .message = std::format("the model does not fit: short by {} of its {} layers, given each machine's "
-                                        "max layers", layers - allowed, layers)};
+    return NoFit{
+        .short_layers = layers - allowed,
+        .message = std::format("the model does not fit: short by {} of its {} layers, given each machine's "
+                               "max layers",
+                               layers - allowed, layers)};
   }
   // The least that one machine could be given; where max layers rule that out, what the missing layers take.
-  std::ranges::stable_sort(growable, std::greater{}, [&](int i) { return problem.cluster.machine(i).memory_bytes; });
+  std::ranges::stable_sort(growable, std::greater{},
+                           [&](int i) { return problem.cluster.machine(i).memory_bytes; });
   growable.resize(std::min(growable.size(), kMachinesToEnlarge));
   std::optional<std::uint64_t> least;
   for (const int machine : growable) {
@@ -146,10 +155,11 @@ std::optional<NoFit> find_shortage(const Problem& problem) {
     least = high;
   }
   const std::uint64_t short_bytes = least.value_or(std::max(layers - held, 1) * bytes_per_layer(problem));
-  return NoFit{.short_bytes = short_bytes,
-               .message = std::format("the model does not fit: short by {} (it takes {} with KV for a context of {} "
-                                      "tokens); add a machine, quantize it or shorten the context",
-                                      format_bytes(short_bytes), format_bytes(whole_bytes), problem.context_tokens)};
+  return NoFit{
+      .short_bytes = short_bytes,
+      .message = std::format("the model does not fit: short by {} (it takes {} with KV for a context of {} "
+                             "tokens); add a machine, quantize it or shorten the context",
+                             format_bytes(short_bytes), format_bytes(whole_bytes), problem.context_tokens)};
 }
 
 }  // namespace millrace::plan

@@ -24,7 +24,8 @@ MaxFlow::Amount units(double tokens_per_s) {
 MaxFlow network_of(const FlowGraph& graph) {
   const int machines = static_cast<int>(graph.nodes.size());
   MaxFlow network(2 * machines + 2);
-  for (int i = 0; i < machines; ++i) network.add_arc(2 * i + 2, 2 * i + 3, units(graph.nodes[i].capacity_tokens_per_s));
+  for (int i = 0; i < machines; ++i)
+    network.add_arc(2 * i + 2, 2 * i + 3, units(graph.nodes[i].capacity_tokens_per_s));
   for (const Edge& edge : graph.edges) {
     network.add_arc(edge.from == kCoordinator ? kSource : 2 * edge.from + 3,
                     edge.to == kCoordinator ? kSink : 2 * edge.to + 2, units(edge.capacity_tokens_per_s));
@@ -38,7 +39,8 @@ bool pour(const FlowGraph& graph, MaxFlow& network, MaxFlow::Amount portion) {
   const int machines = static_cast<int>(graph.nodes.size());
   const auto strain = [&](int arc) {
     if (network.room(arc) < portion) return kBlocked;
-    const double load = static_cast<double>(network.flow(arc) + portion) / (network.flow(arc) + network.room(arc));
+    const double load =
+        static_cast<double>(network.flow(arc) + portion) / (network.flow(arc) + network.room(arc));
     return load * load;
   };
   // Indexed by machine + 1, so that slot 0 is the sink.
@@ -82,7 +84,8 @@ FlowGraph::FlowGraph(const Costs& costs, const Layout& layout, bool overlap) : n
     const int boundary = layout[from].layers.end;
     if (boundary == costs.layers()) connect(from, kCoordinator);
     for (const int to : used) {
-      if (overlap ? layout[to].layers.contains(boundary) : layout[to].layers.begin == boundary) connect(from, to);
+      if (overlap ? layout[to].layers.contains(boundary) : layout[to].layers.begin == boundary)
+        connect(from, to);
     }
   }
 }
@@ -111,7 +114,8 @@ double area_bound(const Costs& costs) {
     double area = 0;
     for (int i = 0; i < costs.machines(); ++i) {
       double best = 0;
-      for (int k = 1; k <= costs.max_layers(i); ++k) best = std::max(best, k * std::min(costs.best_capacity(i, k), flow));
+      for (int k = 1; k <= costs.max_layers(i); ++k)
+        best = std::max(best, k * std::min(costs.best_capacity(i, k), flow));
       area += best;
     }
     return area >= costs.layers() * flow * (1 - 1e-12);

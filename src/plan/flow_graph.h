@@ -7,14 +7,16 @@
 
 namespace millrace::plan {
 
-// Helix's view of a layout: each machine is an arc with its throughput as capacity, each link that continues the
-// model is an arc with its bandwidth, and the coordinator is both source and sink.
+// Helix's view of a layout: each machine is an arc with its throughput as capacity, each link that continues
+// the model is an arc with its bandwidth, and the coordinator is both source and sink.
 struct FlowGraph {
-  // A link from i to j is usable if j starts where i ends or, with `overlap`, holds the layer at which i ends.
+  // A link from i to j is usable if j starts where i ends or, with `overlap`, holds the layer at which i
+  // ends.
   FlowGraph(const Costs& costs, const Layout& layout, bool overlap);
 
   [[nodiscard]] double max_flow() const;
-  // Also fills in the flows and the cut. Of the many maximum flows, it finds one that loads equal choices evenly.
+  // Also fills in the flows and the cut. Of the many maximum flows, it finds one that loads equal choices
+  // evenly.
   double solve();
 
   std::vector<Node> nodes;

@@ -20,8 +20,8 @@ struct Gene {
 };
 using Genome = std::vector<Gene>;
 
-// Turns a genome into a layout by trying to push a target flow through the model. Each machine in turn starts at
-// the earliest layer where flow is waiting that it has a link to, and carries what it can to its own end.
+// Turns a genome into a layout by trying to push a target flow through the model. Each machine in turn starts
+// at the earliest layer where flow is waiting that it has a link to, and carries what it can to its own end.
 class Decoder {
  public:
   Decoder(const Costs& costs, bool overlap) : costs_(costs), overlap_(overlap) {}
@@ -47,7 +47,9 @@ class Decoder {
   };
 
   LayerRange carry(const Gene& gene, double dust) {
-    const auto linked = [&](const Waiting& flow) { return costs_.link_capacity(flow.machine, gene.machine) > 0; };
+    const auto linked = [&](const Waiting& flow) {
+      return costs_.link_capacity(flow.machine, gene.machine) > 0;
+    };
     const auto first = std::ranges::find_if(waiting_, linked);
     if (first == waiting_.end() || gene.layers == 0) return {};
     const LayerRange range{first->layer, std::min(first->layer + gene.layers, costs_.layers())};
@@ -58,14 +60,19 @@ class Decoder {
 
     double carried = 0;
     auto flow = first;
-    for (; flow != waiting_.end() && carried < capacity && flow->layer < (overlap_ ? range.end : range.begin + 1); ++flow) {
-      const double taken = std::min({flow->amount, capacity - carried, costs_.link_capacity(flow->machine, gene.machine)});
+    for (; flow != waiting_.end() && carried < capacity &&
+           flow->layer < (overlap_ ? range.end : range.begin + 1);
+         ++flow) {
+      const double taken =
+          std::min({flow->amount, capacity - carried, costs_.link_capacity(flow->machine, gene.machine)});
       flow->amount -= taken;
       carried += taken;
     }
-    waiting_.erase(std::remove_if(first, flow, [&](const Waiting& left) { return left.amount <= dust; }), flow);
+    waiting_.erase(std::remove_if(first, flow, [&](const Waiting& left) { return left.amount <= dust; }),
+                   flow);
     if (!last) {
-      waiting_.insert(std::ranges::upper_bound(waiting_, range.end, {}, &Waiting::layer), {range.end, gene.machine, carried});
+      waiting_.insert(std::ranges::upper_bound(waiting_, range.end, {}, &Waiting::layer),
+                      {range.end, gene.machine, carried});
     }
     return range;
   }
@@ -131,7 +138,8 @@ class FlowSearch {
     for (int i = 0; i < costs_.machines(); ++i) {
       const auto area = [&](int count) { return count * std::min(costs_.best_capacity(i, count), target); };
       int best = 0;
-      for (int count = 1; count <= costs_.max_layers(i); ++count) best = area(count) > area(best) ? count : best;
+      for (int count = 1; count <= costs_.max_layers(i); ++count)
+        best = area(count) > area(best) ? count : best;
       genome.push_back({i, best});
     }
     return genome;
@@ -155,7 +163,11 @@ class FlowSearch {
       if (move == 3) resize(genome[a]);
       std::swap(genome[a], genome[b]);
     } else if (move < 9) {
-      std::rotate(low, move == 6 ? low + 1 : move == 7 ? high - 1 : low + below(static_cast<int>(high - low)), high);
+      std::rotate(low,
+                  move == 6   ? low + 1
+                  : move == 7 ? high - 1
+                              : low + below(static_cast<int>(high - low)),
+                  high);
     } else {
       std::reverse(low, high);
     }
@@ -187,12 +199,13 @@ class FlowSearch {
     offer(genome, target);
   }
 
-  // The decoder shares flow out greedily, so it cannot reach every layout. On a small cluster there is time to move
-  // ranges freely and solve each max flow.
+  // The decoder shares flow out greedily, so it cannot reach every layout. On a small cluster there is time
+  // to move ranges freely and solve each max flow.
   void polish() {
     Layout layout = best_;
     double flow = best_flow_;
-    for (Cooling cooling(3000L * costs_.machines(), 0.3, 0.02, deadline_); cooling.step() && !meets(best_flow_, bound_);) {
+    for (Cooling cooling(3000L * costs_.machines(), 0.3, 0.02, deadline_);
+         cooling.step() && !meets(best_flow_, bound_);) {
       Layout trial = layout;
       for (int changes = 1 + below(3); changes > 0; --changes) {
         const int machine = below(costs_.machines());

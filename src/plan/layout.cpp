@@ -28,16 +28,17 @@ class LayoutBuilder {
     if (placement.layers.empty()) return;
     cluster::require_known(name, names_, "machine", place);
     if (placement.layers.end > problem_.model.layers) {
-      throw InputError("{}: layers [{}, {}] go past the model's {}", place, placement.layers.begin, placement.layers.end,
-                       problem_.model.layers);
+      throw InputError("{}: layers [{}, {}] go past the model's {}", place, placement.layers.begin,
+                       placement.layers.end, problem_.model.layers);
     }
     layout_[*problem_.cluster.find(name)] = placement;
   }
 
   [[nodiscard]] Layout finish(const fs::path& path) const {
     if (const auto hole = find_hole(layout_, problem_.model.layers)) {
-      const std::string layers = hole->size() == 1 ? std::format("layer {}", hole->begin)
-                                                   : std::format("layers {} to {}", hole->begin, hole->end - 1);
+      const std::string layers = hole->size() == 1
+                                     ? std::format("layer {}", hole->begin)
+                                     : std::format("layers {} to {}", hole->begin, hole->end - 1);
       throw InputError("{}: the layout has a hole: no machine holds {}", path.string(), layers);
     }
     return layout_;
@@ -56,14 +57,17 @@ void read_helix_layout(const fs::path& path, LayoutBuilder& builder) {
   const int offset = ini.integer(ini.value(ini.section("Settings"), "offset"));
   for (const auto& [key, value] : ini.section("Solution").values) {
     const std::string place = ini.place(value.line);
-    if (!key.starts_with(kPrefix)) throw InputError("{}: expected compute_node_<number>, not \"{}\"", place, printable(key));
+    if (!key.starts_with(kPrefix))
+      throw InputError("{}: expected compute_node_<number>, not \"{}\"", place, printable(key));
     LayerRange range;
     for (const cluster::Ini::Value& item : ini.list(value)) {
       const int layer = ini.integer(item);
       if (range.empty()) range = {layer, layer};
-      if (layer != range.end++) throw InputError("{}: layers must be consecutive, but {} follows {}", place, layer, range.end - 2);
+      if (layer != range.end++)
+        throw InputError("{}: layers must be consecutive, but {} follows {}", place, layer, range.end - 2);
     }
-    builder.add(std::to_string(ini.integer({key.substr(kPrefix.size()), value.line}) - offset), {range}, place);
+    builder.add(std::to_string(ini.integer({key.substr(kPrefix.size()), value.line}) - offset), {range},
+                place);
   }
 }
 
@@ -85,7 +89,8 @@ void read_json_layout(const fs::path& path, LayoutBuilder& builder) {
     const Json& layers = node["layers"];
     Placement placement;
     if (!layers.is_null()) {
-      if (!layers.is_array() || layers.size() != 2 || !is_count(layers[0]) || !is_count(layers[1]) || layers[0] >= layers[1]) {
+      if (!layers.is_array() || layers.size() != 2 || !is_count(layers[0]) || !is_count(layers[1]) ||
+          layers[0] >= layers[1]) {
         throw InputError("{}: \"layers\" must be null or [first, one past the last], such as [0, 8]", place);
       }
       const Json pipeline = node.value("pipeline", Json(0U));

@@ -14,7 +14,8 @@ class MaxFlow {
 
   // Returns the arc's index; they count from zero.
   int add_arc(int from, int to, Amount capacity);
-  // Sends flow along an arc before solve(). The caller keeps it within capacity and conserved at every vertex.
+  // Sends flow along an arc before solve(). The caller keeps it within capacity and conserved at every
+  // vertex.
   void push(int arc, Amount amount);
   // Raises the flow to a maximum and returns how much it added.
   Amount solve(int source, int sink);

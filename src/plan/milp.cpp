@@ -10,8 +10,9 @@
 #include "plan/flow_graph.h"
 #include "plan/methods.h"
 
-// Helix's program. Machine i has a first layer s_i and a binary h for each size it may take, which give its end
-// e_i. Each link has a flow f and a binary switch z. Maximise the flow F that leaves the coordinator, where
+// Helix's program. Machine i has a first layer s_i and a binary h for each size it may take, which give its
+// end e_i. Each link has a flow f and a binary switch z. Maximise the flow F that leaves the coordinator,
+// where
 //   - a machine takes at most one size, passes on what it receives, and receives at most its capacity;
 //   - a link carries flow only if switched on, and is on only if s_j = e_i (with overlap, s_j <= e_i < e_j);
 //   - F is within the area bound B, and L * F <= the sum of h * k * min(T(k), B). Without these two rows the
@@ -96,7 +97,8 @@ class Program {
     std::set<std::pair<int, int>> on;
     for (const Edge& edge : edges) on.emplace(edge.from, edge.to);
     for (const auto& [link, column] : switches_) set(column, on.contains(link) ? 1 : 0);
-    Highs_setSparseSolution(highs_.get(), static_cast<HighsInt>(columns.size()), columns.data(), values.data());
+    Highs_setSparseSolution(highs_.get(), static_cast<HighsInt>(columns.size()), columns.data(),
+                            values.data());
   }
 
   MilpResult solve(double seconds, std::uint64_t seed) {
@@ -104,7 +106,8 @@ class Program {
     Highs_setDoubleOptionValue(highs_.get(), "mip_rel_gap", 1e-6);
     Highs_setIntOptionValue(highs_.get(), "random_seed", static_cast<HighsInt>(seed % 1'000'000'007));
     if (Highs_run(highs_.get()) == kHighsStatusError) throw Error("the HiGHS solver failed");
-    MilpResult result{Layout(costs_.machines()), Highs_getModelStatus(highs_.get()) == kHighsModelStatusOptimal};
+    MilpResult result{Layout(costs_.machines()),
+                      Highs_getModelStatus(highs_.get()) == kHighsModelStatusOptimal};
     HighsInt status = 0;
     Highs_getIntInfoValue(highs_.get(), "primal_solution_status", &status);
     if (status != kHighsSolutionStatusFeasible) return result;
@@ -149,7 +152,8 @@ class Program {
       factors.push_back(factor);
     }
     const auto count = static_cast<HighsInt>(terms.size());
-    MILLRACE_CHECK(Highs_addRow(highs_.get(), low, high, count, columns.data(), factors.data()) != kHighsStatusError);
+    MILLRACE_CHECK(Highs_addRow(highs_.get(), low, high, count, columns.data(), factors.data()) !=
+                   kHighsStatusError);
   }
 
   void add_machine(int index) {
@@ -158,7 +162,8 @@ class Program {
       double previous = 0;
       for (int begin = 0; begin + layers <= total_; ++begin) {
         const double capacity = std::min(costs_.stage(index, {begin, begin + layers}).capacity / bound_, 1.0);
-        if (capacity > 0 && capacity != previous) machine.sizes.push_back({layers, {begin, begin}, capacity, add_column(1, true)});
+        if (capacity > 0 && capacity != previous)
+          machine.sizes.push_back({layers, {begin, begin}, capacity, add_column(1, true)});
         if (capacity > 0) ++machine.sizes.back().begins.end;
         previous = capacity;
       }
@@ -185,7 +190,9 @@ class Program {
     switches_.push_back({{from, to}, on});
     add_row(0, Terms{{on, capacity}} - flow, kNoLimit);
     // With the switch on, `terms` is at most `most`.
-    const auto require = [&](const Terms& terms, int most) { add_row(-kNoLimit, terms + Terms{{on, total_ + 1}}, most + total_ + 1); };
+    const auto require = [&](const Terms& terms, int most) {
+      add_row(-kNoLimit, terms + Terms{{on, total_ + 1}}, most + total_ + 1);
+    };
     (from == kCoordinator ? served_ : machines_[from].out).push_back(flow[0]);
     if (to == kCoordinator) return require(Terms{} - machines_[from].end, -total_);
     machines_[to].in.push_back(flow[0]);
@@ -223,7 +230,8 @@ MilpResult solve_milp(const Costs& costs, const Options& options) {
   if (start_flow > 0) program.start_from(start, graph.edges);
   MilpResult result = program.solve(deadline.left_s(), options.seed);
   if (FlowGraph(costs, result.layout, options.partial_overlap).max_flow() < start_flow) result.layout = start;
-  result.proven = result.proven && options.partial_overlap && links.size() == choose_links(costs, 0, {}).size();
+  result.proven =
+      result.proven && options.partial_overlap && links.size() == choose_links(costs, 0, {}).size();
   return result;
 }
 

@@ -43,7 +43,9 @@ bool PipelineJudge::balance(Pipeline& pipeline, double requests) {
   int surplus = -costs_.layers();
   for (const Stage& stage : stages) surplus += stage.layers;
   strains_.resize(stages.size());
-  const auto shed = [&](std::size_t i) { return stages[i].layers > 1 ? strain(pipeline, i, stages[i].layers, requests) : -1; };
+  const auto shed = [&](std::size_t i) {
+    return stages[i].layers > 1 ? strain(pipeline, i, stages[i].layers, requests) : -1;
+  };
   for (std::size_t i = 0; i < stages.size() && stages.size() > 1; ++i) {
     for (; shed(i) == kImpossible; --surplus) --stages[i].layers;
   }

@@ -16,12 +16,14 @@ struct Pipeline {
 // Splits the layers among a pipeline's stages and scores the result.
 class PipelineJudge {
  public:
-  PipelineJudge(const Costs& costs, const Options& options) : costs_(costs), options_(options), estimator_(costs) {}
+  PipelineJudge(const Costs& costs, const Options& options)
+      : costs_(costs), options_(options), estimator_(costs) {}
 
-  // Adds or takes away layers until the stages hold the model, evening out their times while leaving each KV for
-  // `requests` where that can be done. False if they cannot hold it.
+  // Adds or takes away layers until the stages hold the model, evening out their times while leaving each KV
+  // for `requests` where that can be done. False if they cannot hold it.
   bool balance(Pipeline& pipeline, double requests);
-  // Sets its score, which is zero if a machine cannot hold its stage. Missing links and weights to load lower it.
+  // Sets its score, which is zero if a machine cannot hold its stage. Missing links and weights to load lower
+  // it.
   void score(Pipeline& pipeline);
 
  private:

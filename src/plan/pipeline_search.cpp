@@ -31,7 +31,9 @@ class PipelineSearch {
     for (std::size_t round = 0, idle = 0; idle < kIdleRounds && !deadline_.passed(); ++round) {
       const double before = found_[0].score();
       // Every third round goes on from the best so far; the others try another start.
-      keep(anneal(round % 3 == 2 ? found_[0] : starts[(round - round / 3) % std::min<std::size_t>(starts.size(), 5)], steps));
+      keep(anneal(
+          round % 3 == 2 ? found_[0] : starts[(round - round / 3) % std::min<std::size_t>(starts.size(), 5)],
+          steps));
       idle = found_[0].score() > before * 1.001 || steps < longest ? 0 : idle + 1;
       steps = std::min(longest, steps * 2);
     }
@@ -47,9 +49,12 @@ class PipelineSearch {
 
   // Arrangements with the same score nearly always differ only in which of two like machines is where.
   void keep(const Arrangement& arrangement) {
-    const auto same = [&](const Arrangement& other) { return std::abs(other.score() / arrangement.score() - 1) < 1e-9; };
+    const auto same = [&](const Arrangement& other) {
+      return std::abs(other.score() / arrangement.score() - 1) < 1e-9;
+    };
     if (std::ranges::any_of(found_, same)) return;
-    found_.insert(std::ranges::upper_bound(found_, arrangement.score(), std::greater{}, &Arrangement::score), arrangement);
+    found_.insert(std::ranges::upper_bound(found_, arrangement.score(), std::greater{}, &Arrangement::score),
+                  arrangement);
     if (found_.size() > kMostCandidates) found_.pop_back();
   }
 
@@ -67,7 +72,8 @@ class PipelineSearch {
   // Changes copies of one or two pipelines, and puts them back if the change is accepted.
   bool try_move(Arrangement& state, const Cooling& cooling) {
     std::vector<Pipeline>& pipelines = state.pipelines;
-    const std::size_t from = pipelines[kSpares].stages.empty() ? 1 + below(pipelines.size() - 1) : below(pipelines.size());
+    const std::size_t from =
+        pipelines[kSpares].stages.empty() ? 1 + below(pipelines.size() - 1) : below(pipelines.size());
     const std::size_t to = chance(0.6) && from != kSpares ? from : below(pipelines.size() + (many_ ? 1 : 0));
     if (from == kSpares && to == kSpares) return false;
     const bool is_new = to == pipelines.size();
@@ -79,7 +85,9 @@ class PipelineSearch {
       target_ = is_new ? Pipeline{.requests = pipelines.back().requests} : pipelines[to];
       before += target_.score;
       if (!change_between(source_, target_, to == kSpares)) return false;
-      if (from != kSpares && (source_.stages.empty() ? to == kSpares && pipelines.size() == 2 : !settle(source_))) return false;
+      if (from != kSpares &&
+          (source_.stages.empty() ? to == kSpares && pipelines.size() == 2 : !settle(source_)))
+        return false;
       if (to != kSpares && !settle(target_)) return false;
       if (source_.stages.empty()) source_.score = 0;
     }
@@ -98,7 +106,8 @@ class PipelineSearch {
       for (Stage& stage : pipeline.stages) stage.layers = 1;
     }
     const double spread = chance(0.3) ? 3 : 0.5;
-    return judge_.balance(pipeline, pipeline.requests * std::exp(spread * (random_.uniform() - 0.6))) && rescore(pipeline);
+    return judge_.balance(pipeline, pipeline.requests * std::exp(spread * (random_.uniform() - 0.6))) &&
+           rescore(pipeline);
   }
 
   bool rescore(Pipeline& pipeline) {
@@ -153,8 +162,8 @@ class PipelineSearch {
     auto place = target.stages.begin() + below(target.stages.size() + 1);
     for (std::size_t i = 0; i < source.stages.size(); ++i) {
       Stage& stage = source.stages[i];
-      const bool moves = rule == 0 || (rule == 1 && costs_.kind(stage.machines[0]) == kind) || (rule == 2 && i % 2 == 0) ||
-                         (rule == 3 && begin <= i && i < end);
+      const bool moves = rule == 0 || (rule == 1 && costs_.kind(stage.machines[0]) == kind) ||
+                         (rule == 2 && i % 2 == 0) || (rule == 3 && begin <= i && i < end);
       if (!moves) {
         kept.push_back(std::move(stage));
       } else if (to_spares) {

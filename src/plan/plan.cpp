@@ -15,9 +15,11 @@ namespace {
 void require_valid(const Problem& problem) {
   const Workload& workload = problem.workload;
   if (problem.model.layers < 1 || problem.model.layers > kMaxLayers) {
-    throw InputError("a model of {} layers cannot be planned; the limit is {}", problem.model.layers, kMaxLayers);
+    throw InputError("a model of {} layers cannot be planned; the limit is {}", problem.model.layers,
+                     kMaxLayers);
   }
-  if (!(workload.prompt_tokens >= 0 && workload.output_tokens > 0)) throw InputError("requests need output tokens");
+  if (!(workload.prompt_tokens >= 0 && workload.output_tokens > 0))
+    throw InputError("requests need output tokens");
 }
 
 void explain_left_out(const Costs& costs, Plan& plan, const char* reason) {
@@ -39,7 +41,8 @@ Layout without_idle_machines(const Costs& costs, Layout layout) {
 Layout still_possible(const Costs& costs, Layout layout) {
   for (int i = 0; i < std::ssize(layout); ++i) {
     const LayerRange range = layout[i].layers;
-    if (range.empty() || range.begin < 0 || range.end > costs.layers() || costs.stage(i, range).capacity == 0) layout[i] = {};
+    if (range.empty() || range.begin < 0 || range.end > costs.layers() || costs.stage(i, range).capacity == 0)
+      layout[i] = {};
   }
   return layout;
 }
@@ -77,7 +80,8 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
   } else if (options.method != Method::kAuto) {
     consider(baseline_layout(costs, options));
     for (Plan& plan : plans) explain_left_out(costs, plan, "this method has no place for it");
-    failure = {.short_layers = failure.short_layers, .message = "this method cannot place the model: " + failure.message};
+    failure = {.short_layers = failure.short_layers,
+               .message = "this method cannot place the model: " + failure.message};
   } else {
     if (options.objective != Objective::kFlow || options.one_pipeline) {
       for (const Layout& layout : search_pipelines(costs, options)) consider(layout);
@@ -87,7 +91,8 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
       options.objective = Objective::kFlow;
       consider(without_idle_machines(costs, search_flow(costs, options)));
     }
-    failure = {.message = "no layout was found whose links lead from the coordinator through every layer and back"};
+    failure = {.message =
+                   "no layout was found whose links lead from the coordinator through every layer and back"};
   }
   if (plans.empty()) return failure;
   for (Plan& plan : plans) {

@@ -54,7 +54,7 @@ struct Plan {
   double flow_bound_tokens_per_s = 0;   // No layout of this cluster has more flow.
   bool optimal = false;                 // No layout has more flow than this one.
   std::optional<Prediction> predicted;  // Where every machine used has a profile.
-  std::string min_cut;  // A sentence on what limits the flow.
+  std::string min_cut;                  // A sentence on what limits the flow.
   std::string bottleneck;               // A sentence on what limits the objective.
   std::uint64_t moved_bytes = 0;        // Weights to load that Options::current does not have in place.
 
@@ -81,7 +81,7 @@ struct Options {
   double time_limit_s = 10;  // A search that converges stops sooner, and then depends on the seed alone.
   std::uint64_t seed = 0;
   Layout current;  // If any: where to start from. It may have holes. Layers stay put unless moving pays.
-  bool one_pipeline = false;  // Every machine is one stage of a single pipeline.
+  bool one_pipeline = false;    // Every machine is one stage of a single pipeline.
   bool partial_overlap = true;  // For Objective::kFlow: a route may enter a machine past its first layer.
   // For Method::kMilp.
   bool warm_start = true;
@@ -91,7 +91,8 @@ struct Options {
 // These may be called from any thread, and use only that thread.
 Outcome make_plan(const Problem& problem, const Options& options);
 // NoFit if the layout has a hole, has no linked route, or gives a machine more than it can hold.
-Outcome score_layout(const Problem& problem, const Layout& layout, Objective objective = Objective::kThroughput);
+Outcome score_layout(const Problem& problem, const Layout& layout,
+                     Objective objective = Objective::kThroughput);
 
 // The different plans that a search ends with, best first. make_plan() returns the first.
 std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, const Options& options);

@@ -45,7 +45,8 @@ Json plan_to_json(const Problem& problem, const Plan& plan) {
     entry["concurrent_requests"] = predicted->concurrent_requests;
     entry["token_gap_s"] = predicted->token_gap_s;
     entry["single_stream_tokens_per_s"] = predicted->single_stream_tokens_per_s;
-    if (predicted->price_per_million_tokens) entry["price_per_million_tokens"] = *predicted->price_per_million_tokens;
+    if (predicted->price_per_million_tokens)
+      entry["price_per_million_tokens"] = *predicted->price_per_million_tokens;
   }
   Json nodes = Json::array();
   for (int i = 0; i < problem.cluster.size(); ++i) {
@@ -53,7 +54,9 @@ Json plan_to_json(const Problem& problem, const Plan& plan) {
     if (!plan.nodes[i].layers.empty()) add_flow(nodes.back(), plan.nodes[i]);
   }
   Json edges = Json::array();
-  const auto end = [&](int index) { return index == cluster::kCoordinator ? Json() : Json(problem.cluster.name(index)); };
+  const auto end = [&](int index) {
+    return index == cluster::kCoordinator ? Json() : Json(problem.cluster.name(index));
+  };
   for (const Edge& edge : plan.edges) {
     if (edge.flow_tokens_per_s == 0 && edge.route_share == 0) continue;
     edges.push_back({{"from", end(edge.from)}, {"to", end(edge.to)}});

@@ -23,10 +23,12 @@ Capacities read_capacities(const fs::path& path) {
     const double count = table.number(row, layers);
     const double tokens_per_s = table.number(row, rate);
     if (count < 1 || count > 1e6 || count != std::floor(count) || tokens_per_s < 0) {
-      throw InputError("{}: layers must be a whole number above zero, and tokens_per_s not negative", table.place(row));
+      throw InputError("{}: layers must be a whole number above zero, and tokens_per_s not negative",
+                       table.place(row));
     }
     if (!capacities[lower(table.text(row, machine))].emplace(static_cast<int>(count), tokens_per_s).second) {
-      throw InputError("{}: a second row for {} with {} layers", table.place(row), table.text(row, machine), count);
+      throw InputError("{}: a second row for {} with {} layers", table.place(row), table.text(row, machine),
+                       count);
     }
   }
   return capacities;
@@ -61,8 +63,10 @@ std::int64_t kv_blocks(const Problem& problem, int machine, LayerRange layers) {
   }
   const std::uint64_t weights = problem.model.weight_bytes(layers);
   if (weights >= holder.memory_bytes) return 0;
-  const std::uint64_t block_bytes = std::max<std::uint64_t>(problem.model.kv_bytes, 1) * kKvBlockTokens * layers.size();
-  return static_cast<std::int64_t>(std::min<std::uint64_t>((holder.memory_bytes - weights) / block_bytes, kMaxKvBlocks));
+  const std::uint64_t block_bytes =
+      std::max<std::uint64_t>(problem.model.kv_bytes, 1) * kKvBlockTokens * layers.size();
+  return static_cast<std::int64_t>(
+      std::min<std::uint64_t>((holder.memory_bytes - weights) / block_bytes, kMaxKvBlocks));
 }
 
 Problem read_problem(const ProblemFiles& files, const cluster::Footprint& model) {
@@ -70,10 +74,12 @@ Problem read_problem(const ProblemFiles& files, const cluster::Footprint& model)
   cluster::attach_profiles(problem.cluster, model, files.profiles, files.capacities.empty());
   if (files.capacities.empty()) return problem;
   problem.capacities = read_capacities(files.capacities);
-  const auto listed = [&](const cluster::Machine& machine) { return problem.capacities.contains(lower(machine.type)); };
+  const auto listed = [&](const cluster::Machine& machine) {
+    return problem.capacities.contains(lower(machine.type));
+  };
   if (std::ranges::none_of(problem.cluster.machines(), listed)) {
-    throw InputError("{}: no row is for a machine type of this cluster, such as \"{}\"", files.capacities.string(),
-                     printable(problem.cluster.machine(0).type));
+    throw InputError("{}: no row is for a machine type of this cluster, such as \"{}\"",
+                     files.capacities.string(), printable(problem.cluster.machine(0).type));
   }
   return problem;
 }

@@ -22,7 +22,8 @@ Routes staged_routes(const Costs& costs, const Layout& layout, const std::vector
   for (const Part& from : routes.parts) {
     const LayerRange range = layout[from.machine].layers;
     if (range.begin == 0) routes.edges.push_back({.to = from.machine, .route_share = from.share});
-    if (range.end == costs.layers()) routes.edges.push_back({.from = from.machine, .route_share = from.share});
+    if (range.end == costs.layers())
+      routes.edges.push_back({.from = from.machine, .route_share = from.share});
     for (const Part& to : routes.parts) {
       if (layout[to.machine].layers.begin != range.end) continue;
       routes.edges.push_back({.from = from.machine, .to = to.machine, .route_share = from.share * to.share});
@@ -37,7 +38,8 @@ Routes routes_along_flow(const Costs& costs, FlowGraph& graph) {
   Routes routes;
   for (int i = 0; i < costs.machines(); ++i) {
     const Node& node = graph.nodes[i];
-    if (node.flow_tokens_per_s > 0) routes.parts.push_back({i, &costs.stage(i, node.layers), node.flow_tokens_per_s / flow});
+    if (node.flow_tokens_per_s > 0)
+      routes.parts.push_back({i, &costs.stage(i, node.layers), node.flow_tokens_per_s / flow});
   }
   for (const Edge& edge : graph.edges) {
     if (edge.flow_tokens_per_s <= 0) continue;
@@ -54,11 +56,13 @@ double capacity_at(const Costs& costs, const StageCost& cost, const Service& ser
   for (double step = cost.max_batch / 2; step > 1e-3; step /= 2) {
     if (cost.seconds(batch + step) <= service.pace_s) batch += step;
   }
-  return costs.tokens_per_decode() * std::min(batch / service.pace_s, cost.kv_requests / service.round_trip_s);
+  return costs.tokens_per_decode() *
+         std::min(batch / service.pace_s, cost.kv_requests / service.round_trip_s);
 }
 
 // For any other shape, shares come from a max flow, whose capacities are refined by the last estimate.
-Routes general_routes(const Costs& costs, const Layout& layout, const std::vector<int>& machines, bool overlap) {
+Routes general_routes(const Costs& costs, const Layout& layout, const std::vector<int>& machines,
+                      bool overlap) {
   Layout own(layout.size());
   for (const int i : machines) {
     if (costs.stage(i, layout[i].layers).kv_requests > 0) own[i] = layout[i];

@@ -29,13 +29,15 @@ std::string link_text(const Costs& costs, int from, int to) {
 
 std::optional<NoFit> find_overload(const Costs& costs, int machine, LayerRange range) {
   const Problem& problem = costs.problem();
-  const std::string holding = std::format("machine {} cannot hold layers [{}, {}]", machine_text(costs, machine), range.begin, range.end);
+  const std::string holding = std::format("machine {} cannot hold layers [{}, {}]",
+                                          machine_text(costs, machine), range.begin, range.end);
   if (range.begin < 0 || range.end > costs.layers()) {
     return NoFit{.message = std::format("{}: the model has {}", holding, costs.layers())};
   }
   if (costs.stage(machine, range).capacity > 0) return std::nullopt;
   if (const int limit = layer_limit(problem, machine); range.size() > limit) {
-    return NoFit{.short_layers = range.size() - limit, .message = std::format("{}: its max layers is {}", holding, limit)};
+    return NoFit{.short_layers = range.size() - limit,
+                 .message = std::format("{}: its max layers is {}", holding, limit)};
   }
   const std::uint64_t memory = problem.cluster.machine(machine).memory_bytes;
   const std::uint64_t needed = bytes_needed(problem, range);
@@ -78,9 +80,11 @@ double single_stream_s(const Costs& costs, const Routes& routes) {
 }
 
 std::string latency_limit_text(const Costs& costs, const Routes& routes) {
-  const Part slowest = std::ranges::max(routes.parts, {}, [](const Part& part) { return part.cost->single_decode_s; });
+  const Part slowest =
+      std::ranges::max(routes.parts, {}, [](const Part& part) { return part.cost->single_decode_s; });
   const bool network = routes.wires.latency_s > slowest.cost->single_decode_s;
-  return std::format("{} takes {} of each token's {}", network ? "network latency" : "compute on " + machine_text(costs, slowest.machine),
+  return std::format("{} takes {} of each token's {}",
+                     network ? "network latency" : "compute on " + machine_text(costs, slowest.machine),
                      format_seconds(network ? routes.wires.latency_s : slowest.cost->single_decode_s),
                      format_seconds(single_stream_s(costs, routes)));
 }
@@ -102,7 +106,8 @@ void add_routes(const Costs& costs, const std::vector<Routes>& pipelines, Object
   for (const Routes& routes : pipelines) {
     prediction.decode_tokens_per_s += routes.service.decode_tokens_per_s;
     prediction.concurrent_requests += routes.service.decode_tokens_per_s * routes.service.round_trip_s;
-    prediction.single_stream_tokens_per_s = std::max(prediction.single_stream_tokens_per_s, 1 / single_stream_s(costs, routes));
+    prediction.single_stream_tokens_per_s =
+        std::max(prediction.single_stream_tokens_per_s, 1 / single_stream_s(costs, routes));
   }
   prediction.token_gap_s = prediction.concurrent_requests / prediction.decode_tokens_per_s;
   std::map<std::pair<int, int>, std::size_t> known;
@@ -119,14 +124,16 @@ void add_routes(const Costs& costs, const std::vector<Routes>& pipelines, Object
   for (int i = 0; i < costs.machines(); ++i) {
     const auto& price = costs.problem().cluster.machine(i).price_per_hour;
     if (!price || plan.nodes[i].layers.empty()) continue;
-    prediction.price_per_million_tokens =
-        prediction.price_per_million_tokens.value_or(0) + *price / 3600 * 1e6 / prediction.decode_tokens_per_s;
+    prediction.price_per_million_tokens = prediction.price_per_million_tokens.value_or(0) +
+                                          *price / 3600 * 1e6 / prediction.decode_tokens_per_s;
   }
   plan.predicted = prediction;
-  const Routes& largest = *std::ranges::max_element(pipelines, {}, [](const Routes& routes) { return routes.service.decode_tokens_per_s; });
+  const Routes& largest = *std::ranges::max_element(
+      pipelines, {}, [](const Routes& routes) { return routes.service.decode_tokens_per_s; });
   if (objective == Objective::kLatency) plan.bottleneck = latency_limit_text(costs, largest);
   if (objective == Objective::kThroughput) {
-    plan.bottleneck = (pipelines.size() > 1 ? "in the largest pipeline, " : "") + throughput_limit_text(costs, largest);
+    plan.bottleneck =
+        (pipelines.size() > 1 ? "in the largest pipeline, " : "") + throughput_limit_text(costs, largest);
   }
 }
 
@@ -140,11 +147,14 @@ Outcome score(const Costs& costs, const Layout& layout, Objective objective, dou
     costs_known = costs_known && costs.stage(i, layout[i].layers).kv_requests > 0;
   }
   if (const auto hole = find_hole(layout, costs.layers())) {
-    return NoFit{.short_layers = hole->size(), .message = std::format("no machine holds layers [{}, {}]", hole->begin, hole->end)};
+    return NoFit{.short_layers = hole->size(),
+                 .message = std::format("no machine holds layers [{}, {}]", hole->begin, hole->end)};
   }
-  // Overlapping links are left out where they add nothing, since they make a machine hold layers that it skips.
+  // Overlapping links are left out where they add nothing, since they make a machine hold layers that it
+  // skips.
   FlowGraph graph(costs, layout, false);
-  if (FlowGraph overlapping(costs, layout, true); !meets(graph.max_flow(), overlapping.max_flow())) graph = std::move(overlapping);
+  if (FlowGraph overlapping(costs, layout, true); !meets(graph.max_flow(), overlapping.max_flow()))
+    graph = std::move(overlapping);
   Plan plan{.flow_tokens_per_s = graph.solve()};
   if (plan.flow_tokens_per_s <= 0) {
     return NoFit{.message = "no chain of links leads from the coordinator through every layer and back"};
@@ -160,7 +170,8 @@ Outcome score(const Costs& costs, const Layout& layout, Objective objective, dou
     node.weight_bytes = costs.problem().model.weight_bytes(node.layers);
     if (node.layers.empty()) node.left_out = reason_left_out(costs, i, objective);
   }
-  if (const auto pipelines = costs_known ? estimate_routes(costs, layout) : std::vector<Routes>{}; !pipelines.empty()) {
+  if (const auto pipelines = costs_known ? estimate_routes(costs, layout) : std::vector<Routes>{};
+      !pipelines.empty()) {
     add_routes(costs, pipelines, objective, plan);
   } else {
     for (Node& node : plan.nodes) node.route_share = node.flow_tokens_per_s / plan.flow_tokens_per_s;

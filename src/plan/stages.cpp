@@ -17,7 +17,8 @@ std::vector<std::vector<int>> pipelines_of(const Layout& layout) {
 }
 
 std::vector<Stage> stages_of(const Layout& layout, std::vector<int> machines) {
-  std::ranges::stable_sort(machines, {}, [&](int i) { return std::pair(layout[i].layers.begin, layout[i].layers.end); });
+  std::ranges::stable_sort(machines, {},
+                           [&](int i) { return std::pair(layout[i].layers.begin, layout[i].layers.end); });
   std::vector<Stage> stages;
   for (const int machine : machines) {
     if (stages.empty() || layout[stages.back().machines[0]].layers != layout[machine].layers) {
@@ -30,7 +31,8 @@ std::vector<Stage> stages_of(const Layout& layout, std::vector<int> machines) {
 
 std::optional<LayerRange> find_hole(const Layout& layout, int layers) {
   const auto held = [&](int layer) {
-    return std::ranges::any_of(layout, [&](const Placement& placement) { return placement.layers.contains(layer); });
+    return std::ranges::any_of(layout,
+                               [&](const Placement& placement) { return placement.layers.contains(layer); });
   };
   LayerRange hole;
   while (hole.begin < layers && held(hole.begin)) ++hole.begin;

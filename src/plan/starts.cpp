@@ -13,7 +13,8 @@ using Chain = std::vector<int>;
 
 class Starts {
  public:
-  Starts(const Costs& costs, const Options& options) : costs_(costs), options_(options), judge_(costs, options) {
+  Starts(const Costs& costs, const Options& options)
+      : costs_(costs), options_(options), judge_(costs, options) {
     for (int i = 0; i < costs.machines(); ++i) {
       if (costs.max_layers(i) > 0) usable_.push_back(i);
     }
@@ -52,7 +53,8 @@ class Starts {
     for (std::size_t i = 0; i < tour.size(); ++i) {
       const int from = i == 0 ? cluster::kCoordinator : tour[i - 1];
       const auto distance_s = [&](int to) {
-        return costs_.problem().cluster.link(from, to).latency_s + kTokensInBatch / (costs_.link_capacity(from, to) + 1e-9);
+        return costs_.problem().cluster.link(from, to).latency_s +
+               kTokensInBatch / (costs_.link_capacity(from, to) + 1e-9);
       };
       const auto nearest = std::ranges::min_element(tour.begin() + i, tour.end(), {}, distance_s);
       std::rotate(tour.begin() + i, nearest, nearest + 1);
@@ -185,7 +187,8 @@ Layout Arrangement::layout(int machines) const {
   return layout;
 }
 
-std::vector<Arrangement> starting_points(const Costs& costs, const Options& options, const Deadline& deadline) {
+std::vector<Arrangement> starting_points(const Costs& costs, const Options& options,
+                                         const Deadline& deadline) {
   return Starts(costs, options).make(deadline);
 }
 

@@ -7,7 +7,8 @@
 
 namespace millrace::plan {
 
-// A point in the search over pipelines. The first pipeline is not one: it keeps the machines that are not in use.
+// A point in the search over pipelines. The first pipeline is not one: it keeps the machines that are not in
+// use.
 struct Arrangement {
   std::vector<Pipeline> pipelines{1};
 
@@ -16,6 +17,7 @@ struct Arrangement {
 };
 
 // Simple arrangements for the search to start from, best first. Empty if none holds the model.
-std::vector<Arrangement> starting_points(const Costs& costs, const Options& options, const Deadline& deadline);
+std::vector<Arrangement> starting_points(const Costs& costs, const Options& options,
+                                         const Deadline& deadline);
 
 }  // namespace millrace::plan
