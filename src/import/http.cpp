@@ -1,6 +1,7 @@
 #include "import/http.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -43,6 +44,18 @@ std::size_t on_body(char* data, std::size_t, std::size_t size, void* context) {
   return transfer.stopped || transfer.thrown ? CURL_WRITEFUNC_ERROR : size;
 }
 
+// libcurl's own default lies in the environment that it was installed into, which a copy of it outlives.
+std::optional<std::string> certificate_bundle() {
+  for (const char* variable : {"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}) {
+    if (auto bundle = environment(variable)) return bundle;
+  }
+  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (access(path, R_OK) == 0) return path;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 HttpResponse perform(const HttpRequest& request) {
@@ -75,10 +88,7 @@ HttpResponse perform(const HttpRequest& request) {
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token->c_str());
   }
-  for (const char* variable :
-       {"REQUESTS_CA_BUNDLE", "SSL_CERT_FILE", "CURL_CA_BUNDLE"}) {  // The last one wins.
-    if (const auto bundle = environment(variable)) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
-  }
+  if (const auto bundle = certificate_bundle()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
 
   const CURLcode code = curl_easy_perform(curl);
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);
