@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "engine/cpu/operations.h"
 #include "engine/stage.h"
-#include "model/model_file.h"
 
 namespace millrace::engine {
 
@@ -35,23 +34,11 @@ KvType resolve_kv_type(KvType type, const model::Shape& shape) {
   return shape.weight_type == "f32" ? KvType::kF32 : KvType::kF16;
 }
 
-KvType resolve_kv_type(KvType type, const model::ModelFile& model) {
-  return resolve_kv_type(type, model.shape());
-}
-
 // A GPU's layout has no padding, so it never takes more.
 std::uint64_t kv_block_bytes(const model::Shape& shape, KvType type) {
   return 2 * cpu::page_layout(shape, resolve_kv_type(type, shape)).half_bytes * shape.kv_heads;
 }
 
 int max_batch_tokens(const model::Shape& shape) { return std::clamp((1 << 21) / shape.width, 256, 2048); }
-
-std::unique_ptr<Engine> load(const model::ModelFile& model, const Options& options) {
-  const WeightSource source{model.shape(), [&](const std::string& name) { return model.find(name); },
-                            [&](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) {
-                              model.read(tensor, offset, out);
-                            }};
-  return std::make_unique<Stage>(source, options);
-}
 
 }  // namespace millrace::engine

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -21,22 +21,14 @@ namespace millrace::sample {
 namespace {
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
-constexpr std::size_t kLanes = 16;
 constexpr std::size_t kChunk =
     512;  // Each pass keeps one figure a chunk, so that later ones skip most chunks.
 
 // NaNs are passed over.
 VECTORISED float largest(const float* values, std::size_t count) {
-  std::array<float, kLanes> lanes;
-  lanes.fill(kBanned);
-  std::size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-#pragma GCC unroll 1
-    for (std::size_t j = 0; j < kLanes; ++j) lanes[j] = values[i + j] > lanes[j] ? values[i + j] : lanes[j];
-  }
   float best = kBanned;
-  for (; i < count; ++i) best = values[i] > best ? values[i] : best;
-  for (const float lane : lanes) best = lane > best ? lane : best;
+#pragma omp simd reduction(max : best)
+  for (std::size_t i = 0; i < count; ++i) best = values[i] > best ? values[i] : best;
   return best;
 }
 
@@ -54,16 +46,25 @@ inline float exp_nonpositive(float x) {
 // Writes e^((logit - top) * scale), or 0 where that is below `floor`, and returns their sum.
 VECTORISED float exponentiate(const float* logits, float* weights, std::size_t count, float top, float scale,
                               float floor) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
   for (std::size_t i = 0; i < count; ++i) {
     const float weight = exp_nonpositive((logits[i] - top) * scale);
     weights[i] = weight < floor ? 0.0F : weight;
+    sum += weights[i];
   }
-  std::array<float, kLanes> lanes{};
-  std::size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    for (std::size_t j = 0; j < kLanes; ++j) lanes[j] += weights[i + j];
+  return sum;
+}
+
+// Zeroes what is below `floor`, and returns the sum of the rest.
+VECTORISED float keep_at_least(float* values, std::size_t count, float floor) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (std::size_t i = 0; i < count; ++i) {
+    values[i] = values[i] < floor ? 0.0F : values[i];
+    sum += values[i];
   }
-  return std::accumulate(weights + i, weights + count, std::accumulate(lanes.begin(), lanes.end(), 0.0F));
+  return sum;
 }
 
 template <typename Value>
@@ -206,16 +207,6 @@ class Weights {
       left -= weights[i];
     }
     return last;
-  }
-
-  VECTORISED static float keep_at_least(float* values, std::size_t count, float floor) {
-    for (std::size_t i = 0; i < count; ++i) values[i] = values[i] < floor ? 0.0F : values[i];
-    std::array<float, kLanes> lanes{};
-    std::size_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
-      for (std::size_t j = 0; j < kLanes; ++j) lanes[j] += values[i + j];
-    }
-    return std::accumulate(values + i, values + count, std::accumulate(lanes.begin(), lanes.end(), 0.0F));
   }
 
   void keep_before(Token token) {

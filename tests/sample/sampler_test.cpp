@@ -69,7 +69,10 @@ TEST(Sampler, DependsOnSeedAndPositionAlone) {
 }
 
 TEST(Sampler, GreedyTakesTheFirstLargestAndSkipsNan) {
-  EXPECT_EQ(pick({NAN, 1, 3, 3}, {.temperature = 0}), 2);
+  std::vector<float> logits(2000, NAN);
+  logits[5] = 1;
+  logits[700] = logits[1999] = 3;
+  EXPECT_EQ(pick(logits, {.temperature = 0}), 700);
 }
 
 TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {

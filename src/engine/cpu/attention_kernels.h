@@ -101,15 +101,15 @@ class Attender {
   static constexpr int kBytes = value_bytes(kFormat);
 
   // Past the end it is the last page, whose scores are then ignored.
-  [[nodiscard]] const std::byte* page_of(int token) const {
-    return work_.first_page + work_.blocks[lesser(token, length_ - 1) / kBlockTokens] * work_.block_bytes;
+  [[nodiscard]] const std::byte* page_of(const Pages& pages, int token) const {
+    return pages.first + pages.blocks[lesser(token, pages.tokens - 1) / kBlockTokens] * work_.block_bytes;
   }
 
   void score(int start, int offset) {
     const std::byte* pages[kSpan];
     const std::byte* keys[kSpan];
     for (int v = 0; v < kSpan; ++v) {
-      pages[v] = page_of(start + offset + v * kLanes);
+      pages[v] = page_of(work_.pages, start + offset + v * kLanes);
       keys[v] = pages[v] + v * kLanes % kBlockTokens * kBytes;
     }
     Floats sums[kQueries][kSpan] = {};
@@ -174,11 +174,11 @@ class Attender {
     }
     const int row_bytes = layout_.padded_size * kBytes;
     for (int block = 0; block < count; block += kBlockTokens) {
-      const std::byte* page = page_of(start + block);
+      const std::byte* page = page_of(work_.pages, start + block);
       const std::byte* values = page + layout_.half_bytes;
-      // The keys that come next: the next window's, or else the next head's.
+      // The keys that come next: the next window's, or else the next call's.
       const int later = start + block + kWindow;
-      const std::byte* coming = later < length_ ? page_of(later) : page_of(block) + 2 * layout_.half_bytes;
+      const std::byte* coming = later < length_ ? page_of(work_.pages, later) : page_of(work_.next, block);
       const int tokens = lesser(kBlockTokens, count - block);
       for (int slot = 0; slot < tokens; ++slot) {
         Floats value[kVectors];

@@ -1,5 +1,9 @@
 #include "engine/cpu/choice.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "base/error.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -13,8 +17,12 @@ const Kernels* chosen_kernels() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     usable.emplace_back("avx512", &kAvx512Kernels);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    unsigned features[4] = {};
+    __get_cpuid_count(7, 1, &features[0], &features[1], &features[2], &features[3]);
+    if ((features[0] & bit_AVXVNNI) != 0) usable.emplace_back("avxvnni", &kAvxVnniKernels);
     usable.emplace_back("avx2", &kAvx2Kernels);
+  }
 #endif
   usable.emplace_back("portable", &kPortableKernels);
   usable.emplace_back("ggml", nullptr);

@@ -69,12 +69,19 @@ struct HeadTransform {
   float scale;
 };
 
+// One sequence's pages for one head of one layer.
+struct Pages {
+  const std::byte* first;  // The page in block 0.
+  const std::int32_t* blocks;
+  int tokens;
+};
+
 // Queries of one sequence that share a KV head.
 struct Attention {
   PageLayout layout;
-  const std::byte* first_page;  // This layer's and head's, in block 0.
   std::size_t block_bytes;
-  const std::int32_t* blocks;
+  Pages pages;
+  Pages next;  // What the next call will probably read, to be prefetched.
   int queries;
   const float* query[kMaxQueries];
   float* out[kMaxQueries];
@@ -96,6 +103,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvxVnniKernels;
 extern const Kernels kAvx512Kernels;
 
 }  // namespace millrace::engine::cpu

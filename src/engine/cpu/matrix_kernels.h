@@ -10,28 +10,37 @@ namespace millrace::engine::cpu {
 
 constexpr int kTileVectors = 2;
 constexpr int kTileRows = kTileVectors * kLanes;
-constexpr int kQuantizedTile = kLanes == 16 ? 4 : 3;  // Tokens.
+constexpr int kQuantizedTile = kLanes == 16 ? 6 : 4;  // Tokens.
 constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
 constexpr int kInputCacheBytes = 384 * 1024;  // The tokens multiplied in one sweep stay in the L2 cache.
 
 // Adds to each lane the products of its four weights, which have 128 added, with four inputs.
 #if defined(__AVX512VNNI__)
-static inline Ints first_sum(const QuantizedGroup& input) { return input.correction + Ints{}; }
+constexpr bool kCorrected = true;
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
 }
-static inline void put_bytes(std::int8_t* to, Ints values) {
-  put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
+#elif defined(__AVXVNNI__)
+constexpr bool kCorrected = true;
+static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
 }
 #else
 // The 16-bit sums would saturate with the offset, so it is removed and the weights' signs move to the inputs.
-static inline Ints first_sum(const QuantizedGroup& /*input*/) { return Ints{}; }
+constexpr bool kCorrected = false;
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
   const auto centred = __m256i(weights ^ 0x80808080);
   const __m256i pairs =
       _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred));
-  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(sum));  // Or the compiler regroups a tile's additions and runs out of registers.
+  return sum;
 }
+#endif
+
+#if defined(__AVX512F__)
+static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
+#else
 static inline void put_bytes(std::int8_t* to, Ints values) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
@@ -54,7 +63,7 @@ static void quantize(const float* in, QuantizedGroup* out, int groups) {
       put_bytes(out[g].values + i, values);
       sum += values;
     }
-    if constexpr (kLanes == 16) out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
+    if constexpr (kCorrected) out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
   }
 }
 
@@ -71,7 +80,7 @@ static inline void prefetch(const std::byte*& ahead, int lines) {
   for (int i = 0; i < lines; ++i, ahead += kLineBytes) __builtin_prefetch(ahead, 0, 2);
 }
 
-static inline void finish(const Product& product, int token, int row, Floats sum) {
+__attribute__((noinline)) static void finish_some(const Product& product, int token, int row, Floats sum) {
   const int left = product.matrix.rows - row;
   const std::size_t place = static_cast<std::size_t>(token) * product.matrix.rows + row;
   if (product.bias != nullptr) sum += load_some(product.bias + row, left);
@@ -80,10 +89,26 @@ static inline void finish(const Product& product, int token, int row, Floats sum
 }
 
 template <int kTokens>
-__attribute__((noinline)) static void finish(const Product& product, const Tile& tile,
-                                             const Floats (&sums)[kTokens][kTileVectors]) {
-  for (int t = 0; t < kTokens; ++t) {
-    for (int v = 0; v < kTileVectors; ++v) finish(product, tile.token + t, tile.row + v * kLanes, sums[t][v]);
+static inline void finish(const Product& product, const Tile& tile, const Floats (&sums)[kTokens][kTileVectors]) {
+  const std::size_t rows = product.matrix.rows;
+  const std::size_t first = tile.token * rows + tile.row;
+  const bool whole = tile.row + kTileRows <= product.matrix.rows;
+  const float* bias = product.bias;
+  const float* residual = product.residual;
+  float* out = product.out;
+  const int row = tile.row;
+#pragma GCC unroll 24
+  for (int i = 0; i < kTokens * kTileVectors; ++i) {
+    const int lane = i % kTileVectors * kLanes;
+    Floats sum = sums[i / kTileVectors][i % kTileVectors];
+    if (!whole) {
+      finish_some(product, tile.token + i / kTileVectors, row + lane, sum);
+      continue;
+    }
+    const std::size_t place = first + i / kTileVectors * rows + lane;
+    if (bias != nullptr) sum += load(bias + row + lane);
+    if (residual != nullptr) sum += load(residual + place);
+    put(out + place, sum);
   }
 }
 
@@ -109,7 +134,7 @@ static void multiply_quantized(const Product& product, Tile& tile) {
     prefetch(ahead, tile.lines);
     Ints dots[kTokens][kTileVectors];
 #pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum(input[t * groups]);
+    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = (kCorrected ? input[t * groups].correction : 0) + Ints{};
 #pragma GCC unroll 8
     for (int step = 0; step < kGroup / 4; ++step) {
       const Words low = load_weights<kFormat>(bytes, step);

@@ -124,6 +124,10 @@ class CpuOperations final : public Operations {
     return pages_.data() + block * block_bytes_ + (layer * shape_.kv_heads + head) * 2 * layout_.half_bytes;
   }
 
+  [[nodiscard]] Pages pages_of(const Slice& slice, int layer, int head) const {
+    return {page(0, layer, head), slice.blocks.data(), slice.position + slice.tokens};
+  }
+
   void run_normalise(ggml_tensor* node, Share share) const {
     const Normalisation norm{floats(node->src[1]), floats(node->src[2]), shape_.norm_epsilon,
                              shape_.family->traits.norm == model::Norm::kLayer};
@@ -189,7 +193,10 @@ class CpuOperations final : public Operations {
       for (const int first_task = std::exchange(task, task + tiles * shape_.kv_heads); mine < task;) {
         const int head = (mine - first_task) / tiles;
         const int tile = (mine - first_task) % tiles;
-        Attention work{layout_, page(0, layer, head), block_bytes_, slice.blocks.data()};
+        const bool last_head = head + 1 == shape_.kv_heads;
+        const Slice& next = last_head && &slice != &pass_->back() ? (&slice)[1] : slice;
+        Attention work{layout_, block_bytes_, pages_of(slice, layer, head),
+                       tile + 1 < tiles ? pages_of(slice, layer, head) : pages_of(next, layer, last_head ? 0 : head + 1)};
         for (int query = queries * tile / tiles; query < queries * (tile + 1) / tiles; ++query) {
           const int row = slice.row + query / group;
           const int at = (head * group + query % group) * shape_.head_size;
