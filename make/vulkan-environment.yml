@@ -1,0 +1,10 @@
+# Added to build/env by `make build GPU=vulkan`. The driver is the system's.
+name: millrace
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libvulkan-headers=1.4
+  - libvulkan-loader=1.4
+  - shaderc=2026.2
+  - spirv-headers=1.4
