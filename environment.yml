@@ -17,6 +17,7 @@ dependencies:
   - openssl=3.6
   - flatbuffers=25.12.19
   - libcurl=8
+  - libutf8proc=2.11.3
   - nlohmann_json=3.12.0
   - tomlplusplus=3.3.0
   - cli11=2.7.2

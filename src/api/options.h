@@ -15,6 +15,7 @@ struct Limits {
   int choices = 64;                               // `n` times the number of prompts. Past it: 400.
   double read_timeout_s = 60;                     // For a whole request, and between requests.
   double write_timeout_s = 60;                    // For a client that takes none of its reply.
+  double silence_s = 20;                          // Before a stream is sent a keep-alive comment.
 };
 
 struct Options {

@@ -31,7 +31,7 @@ class Server {
 
  private:
   class Listener;
-  std::shared_ptr<Listener> listener_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace millrace::api

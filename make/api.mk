@@ -1,0 +1,6 @@
+.PHONY: xgrammar
+
+configure: xgrammar
+
+xgrammar: environment
+	@scripts/xgrammar.sh $(BUILD)/deps

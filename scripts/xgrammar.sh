@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Builds the pinned XGrammar from its source package. Its wheels carry no library that another compiler can link.
+# Usage: xgrammar.sh SOURCES_DIR    (leaves SOURCES_DIR/xgrammar/{include,lib})
+set -euo pipefail
+
+version=0.2.9
+sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
+sources=$1
+prefix="$sources/xgrammar"
+archive="$sources/xgrammar-$version.tar.gz"
+[[ -e $prefix/.built-$version ]] && exit 0
+mkdir -p "$sources"
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+if [[ ! -f $archive ]]; then
+  echo "xgrammar==$version --hash=sha256:$sha256" >"$scratch/requirements.txt"
+  python -m pip download --quiet --no-deps --no-binary xgrammar --dest "$sources" \
+    --requirement "$scratch/requirements.txt"
+fi
+if [[ $(cmake -E sha256sum "$archive") != "$sha256 "* ]]; then
+  echo "error: $archive is not XGrammar $version; remove it and run make again" >&2 && exit 1
+fi
+
+echo "Building XGrammar $version" >&2
+tar -xzf "$archive" -C "$scratch" --strip-components 1
+launcher=$(command -v ccache || true)
+(
+  cd "$scratch"
+  # Upstream lets a string with a length limit hold raw control characters, which JSON forbids.
+  sed -i.orig "s/{'\\\\r', '\\\\r'}, {'\\\\n', '\\\\n'}}, true/{0, 31}}, true/" cpp/json_schema_converter.cc
+  if cmp -s cpp/json_schema_converter.cc{,.orig}; then echo "error: could not patch XGrammar" >&2 && exit 1; fi
+  # LOG_CUSTOMIZE hands its warnings to src/text/grammar.cpp, which refuses what it would have ignored.
+  # shellcheck disable=SC2086
+  printf '%s\n' cpp/*.cc cpp/support/*.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
+    $launcher "${CXX:-c++}" -std=c++17 -O2 -fPIC -w -DXGRAMMAR_ENABLE_CPPTRACE=0 -DXGRAMMAR_LOG_CUSTOMIZE=1 \
+    -DXGRAMMAR_ENABLE_INTERNAL_CHECK=0 -Iinclude -I3rdparty/picojson -I3rdparty/dlpack/include -c
+  ar rcs libxgrammar.a ./*.o
+)
+rm -rf "$prefix" && mkdir -p "$prefix/include" "$prefix/lib"
+cp -R "$scratch/include/xgrammar" "$scratch/3rdparty/dlpack/include/dlpack" "$prefix/include"
+cp "$scratch/libxgrammar.a" "$prefix/lib"
+cp "$scratch/LICENSE" "$prefix"
+touch "$prefix/.built-$version"

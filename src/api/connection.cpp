@@ -1,0 +1,227 @@
+#include "api/connection.h"
+
+#include <charconv>
+#include <format>
+#include <utility>
+
+#include "base/system.h"
+
+namespace millrace::api {
+namespace {
+
+constexpr double kDrainSeconds = 5;
+constexpr double kSurplusSeconds = 2;
+constexpr std::size_t kMaxPipelinedBytes = 1 << 20;
+constexpr std::size_t kKeptBufferBytes = 16 * 1024;
+
+void release_if_large(std::string& buffer) {
+  if (buffer.capacity() > kKeptBufferBytes) buffer.shrink_to_fit();
+}
+
+}  // namespace
+
+Connection::Connection(Site& site, std::unique_ptr<Socket> socket, bool surplus)
+    : site_(site),
+      socket_(std::move(socket)),
+      surplus_(surplus),
+      deadline_s_(monotonic_seconds() + (surplus ? kSurplusSeconds : site.options.limits.read_timeout_s)) {}
+
+void Connection::read() {
+  socket_->read(incoming_, [this, self = shared_from_this()](std::size_t bytes) {
+    if (state_ == State::kClosed) return;
+    if (bytes == 0 || input_.size() > kMaxPipelinedBytes) return close();
+    if (state_ != State::kDraining && (state_ != State::kSending || reuse_))
+      input_.append(incoming_.data(), bytes);
+    parse();
+    read();
+  });
+}
+
+void Connection::parse() {
+  try {
+    if (state_ == State::kHead) {
+      if (input_.empty()) return;
+      if (!reader_) reader_.emplace(site_.options.limits.body_bytes);
+      if (!reader_->read_head(input_)) return;
+      admit();
+    }
+    if (state_ != State::kBody || !reader_->read_body(input_)) return;
+    state_ = State::kAnswering;
+    quiet_since_s_ = monotonic_seconds();
+    reuse_ = reader_->keep_alive() && !surplus_;
+    site_.handler.handle(head_, reader_->take_body(), std::move(reservation_), shared_from_this());
+  } catch (const Refusal& refusal) {
+    state_ = State::kAnswering;
+    refuse(refusal);
+  } catch (const std::exception& error) {
+    refuse(Refusal(500, "internal_error", error.what()));
+  }
+}
+
+void Connection::admit() {
+  const Limits& limits = site_.options.limits;
+  head_ = reader_->head();
+  chunked_ = reader_->takes_chunks();
+  if (surplus_ && head_.path != "/health")
+    throw Refusal(429, "too_many_connections",
+                  "The server has all the connections it takes. Try again shortly.");
+  site_.handler.admit(head_);
+
+  const std::size_t bytes = reader_->body_bytes();
+  if (bytes > 0 && head_.method != "POST") throw Refusal(400, "invalid_http", "This route takes no body.");
+  if (*site_.buffered_bytes + bytes > limits.buffered_body_bytes)
+    throw Refusal(429, "too_many_uploads", "The server is still reading other requests. Try again shortly.");
+  *site_.buffered_bytes += bytes;
+  reservation_ =
+      std::shared_ptr<void>(nullptr, [total = site_.buffered_bytes, bytes](void*) { *total -= bytes; });
+
+  state_ = State::kBody;
+  deadline_s_ = monotonic_seconds() + limits.read_timeout_s;
+  if (reader_->awaits_continue() && !reader_->complete()) {
+    queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
+    flush();
+  }
+}
+
+void Connection::begin_response(int status, std::string_view content_type) {
+  site_.handler.count_response(status);
+  queued_ += std::format(
+      "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n",
+      status, status_text(status), content_type);
+  if (status == 401) queued_ += "WWW-Authenticate: Basic realm=\"Millrace: the API key is the password\"\r\n";
+  if (status == 429 || status == 503) queued_ += "Retry-After: 1\r\n";
+  if (!reuse_) queued_ += "Connection: close\r\n";
+}
+
+void Connection::respond(int status, std::string_view content_type, std::string_view body,
+                         std::string_view headers) {
+  if (state_ != State::kAnswering) return;
+  begin_response(status, content_type);
+  queued_ += std::format("{}Content-Length: {}\r\n\r\n", headers, body.size());
+  if (head_.method != "HEAD") queued_ += body;
+  finish_response();
+}
+
+void Connection::refuse(const Refusal& refusal) {
+  if (streaming_) return end_stream("data: " + refusal.json() + "\n\n");
+  respond(refusal.status, "application/json", refusal.json(), {});
+}
+
+void Connection::queue_events(std::string_view events) {
+  if (!std::exchange(streaming_, true)) {
+    begin_response(200, "text/event-stream");
+    queued_ += chunked_ ? "X-Accel-Buffering: no\r\nTransfer-Encoding: chunked\r\n\r\n" : "\r\n";
+  }
+  if (chunked_) {
+    std::array<char, 16> size{};
+    queued_.append(size.data(),
+                   std::to_chars(size.data(), size.data() + size.size(), events.size(), 16).ptr) += "\r\n";
+  }
+  queued_ += events;
+  if (chunked_) queued_ += "\r\n";
+}
+
+void Connection::stream(std::string_view events) {
+  if (state_ != State::kAnswering || overflowed_) return;
+  if (queued_.size() + writing_.size() - written_ > site_.options.limits.unread_bytes) {
+    overflowed_ = true;
+    return site_.defer([self = shared_from_this()] { self->close(); });
+  }
+  queue_events(events);
+  flush();
+}
+
+void Connection::end_stream(std::string_view events) {
+  if (state_ != State::kAnswering || overflowed_) return;
+  queue_events(events);
+  if (chunked_) queued_ += "0\r\n\r\n";
+  finish_response();
+}
+
+void Connection::finish_response() {
+  state_ = State::kSending;
+  on_gone_ = nullptr;
+  reservation_.reset();
+  reader_.reset();
+  flush();
+}
+
+// Most chunks leave in try_write, which spares them a turn of the event loop.
+void Connection::flush() {
+  if (!writing_.empty()) return;
+  if (!queued_.empty()) {
+    const std::size_t sent = socket_->try_write(queued_);
+    progressed_ |= sent > 0;
+    queued_.erase(0, sent);
+  }
+  if (queued_.empty()) return all_sent();
+  writing_.swap(queued_);
+  write_rest();
+}
+
+void Connection::write_rest() {
+  socket_->write_some(std::string_view(writing_).substr(written_),
+                      [this, self = shared_from_this()](std::size_t bytes) {
+                        if (state_ == State::kClosed) return;
+                        if (bytes == 0) return close();
+                        progressed_ = true;
+                        written_ += bytes;
+                        if (written_ < writing_.size()) return write_rest();
+                        writing_.clear();
+                        written_ = 0;
+                        flush();
+                      });
+}
+
+void Connection::all_sent() {
+  if (state_ != State::kSending) return;
+  for (std::string* buffer : {&input_, &queued_, &writing_}) release_if_large(*buffer);
+  if (!std::exchange(reuse_, false)) {
+    state_ = State::kDraining;
+    deadline_s_ = monotonic_seconds() + (surplus_ ? kSurplusSeconds : kDrainSeconds);
+    input_.clear();
+    return socket_->stop_writing();
+  }
+  state_ = State::kHead;
+  deadline_s_ = monotonic_seconds() + site_.options.limits.read_timeout_s;
+  head_ = {};
+  stream_expected_ = streaming_ = false;
+  if (!input_.empty()) site_.defer([self = shared_from_this()] { self->parse(); });
+}
+
+void Connection::tick(double now_s) {
+  if (state_ == State::kClosed) return;
+  if (state_ != State::kAnswering && state_ != State::kSending) {
+    quiet_since_s_ = now_s;
+    if (now_s > deadline_s_) close();
+    return;
+  }
+  const Options& options = site_.options;
+  const bool keeps_alive = stream_expected_ && options.keep_alive;
+  if (std::exchange(progressed_, false) || (writing_.empty() && !keeps_alive))
+    quiet_since_s_ = now_s;
+  if (!writing_.empty()) {
+    if (now_s - quiet_since_s_ > options.limits.write_timeout_s) close();
+  } else if (now_s - quiet_since_s_ > options.limits.silence_s) {
+    stream(": waiting\n\n");
+  }
+}
+
+void Connection::shut_down() {
+  const auto gone = std::exchange(on_gone_, nullptr);
+  reuse_ = false;
+  refuse(Refusal(503, "shutting_down", "The server is shutting down."));
+  if (gone) gone();
+  close();
+}
+
+void Connection::close() {
+  if (std::exchange(state_, State::kClosed) == State::kClosed) return;
+  const auto self = shared_from_this();
+  socket_->close();
+  reservation_.reset();
+  if (const auto gone = std::exchange(on_gone_, nullptr)) gone();
+  site_.closed(this);
+}
+
+}  // namespace millrace::api

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace millrace::api {
+
+// A request that is answered with an OpenAI error object.
+class Refusal : public std::runtime_error {
+ public:
+  Refusal(int status, std::string code, const std::string& message, std::string param = {})
+      : std::runtime_error(message), status(status), code(std::move(code)), param(std::move(param)) {}
+
+  [[nodiscard]] std::string json() const;
+
+  int status;
+  std::string code;
+  std::string param;
+};
+
+// A header that was not sent is empty.
+struct HttpHead {
+  std::string method;
+  std::string path;  // Without the query.
+  std::string host;
+  std::string authorization;
+  std::string origin;
+  std::string fetch_site;
+  std::string fetch_mode;
+};
+
+// The way back to one client, for one request. Call respond(), or stream() any number of times and then
+// end_stream(). Calls after the client has gone do nothing, and none calls `on_gone`.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  // `headers` are whole lines, each ending in CRLF.
+  virtual void respond(int status, std::string_view content_type, std::string_view body,
+                       std::string_view headers = {}) = 0;
+  // An error event, if the stream has begun.
+  virtual void refuse(const Refusal& refusal) = 0;
+
+  // Says that server-sent events will follow. The status is sent with the first, so it can still be an error.
+  virtual void expect_stream() = 0;
+  virtual void stream(std::string_view events) = 0;
+  virtual void end_stream(std::string_view events) = 0;
+
+  // Runs once if the client leaves, or falls too far behind, before the reply is complete.
+  virtual void on_gone(std::function<void()> callback) = 0;
+};
+
+class Handler {
+ public:
+  virtual ~Handler() = default;
+
+  // Called before the body is read. Throws Refusal.
+  virtual void admit(const HttpHead& head) = 0;
+  // `reservation` counts the body against Limits::buffered_body_bytes until it is dropped.
+  virtual void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
+                      const std::shared_ptr<Exchange>& exchange) = 0;
+  virtual void count_response(int status) = 0;
+};
+
+}  // namespace millrace::api

@@ -1,0 +1,169 @@
+#include "api/metrics.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <limits>
+
+namespace millrace::api {
+namespace {
+
+using prometheus::MetricType;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+// The member of an object, or null.
+const Json& member(const Json& object, const char* key) {
+  static const Json null;
+  return object.contains(key) ? object[key] : null;
+}
+
+double number(const Json& value) { return value.is_number() ? value.get<double>() : value == true ? 1 : 0; }
+
+std::string worker_name(const Json& name) { return name.is_string() ? name.get<std::string>() : ""; }
+
+// vLLM's names follow "millrace_" instead of "vllm:", since Prometheus reserves colons for recording rules.
+class Page {
+ public:
+  explicit Page(std::string model) : model_(std::move(model)) {}
+
+  // Names that end in _total are counters.
+  Page& family(const std::string& name, const char* help) {
+    families_.push_back(
+        {"millrace_" + name, help, name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge});
+    return *this;
+  }
+
+  prometheus::ClientMetric& add(double value, Labels labels = {}) {
+    prometheus::ClientMetric& metric = families_.back().metric.emplace_back();
+    metric.label = std::move(labels);
+    metric.label.push_back({"model_name", model_});
+    metric.counter.value = metric.gauge.value = value;
+    return metric;
+  }
+
+  void add_each(const char* label, const std::map<std::string, double>& counts) {
+    for (const auto& [key, count] : counts) add(count, {{label, key}});
+  }
+
+  void add_workers(const Json& nodes, const char* key) {
+    for (const Json& node : nodes)
+      add(number(member(node, key)), {{"worker", worker_name(member(node, "name"))}});
+  }
+
+  void add_links(const Json& links, const char* key) {
+    for (const Json& link : links)
+      add(number(member(link, key)),
+          {{"from", worker_name(member(link, "from"))}, {"to", worker_name(member(link, "to"))}});
+  }
+
+  void add_histogram(const Timings& timings) {
+    families_.back().type = MetricType::Histogram;
+    auto& histogram = add(0).histogram;
+    histogram.sample_count = timings.count;
+    histogram.sample_sum = timings.sum_s;
+    std::uint64_t below = 0;
+    for (std::size_t i = 0; i < timings.buckets.size(); ++i) {
+      const double bound =
+          i < Timings::kBounds.size() ? Timings::kBounds[i] : std::numeric_limits<double>::infinity();
+      histogram.bucket.push_back({below += timings.buckets[i], bound});
+    }
+  }
+
+  [[nodiscard]] std::string text() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  std::string model_;
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void add_cluster(Page& page, const Json& cluster) {
+  const Json& requests = member(cluster, "requests");
+  page.family("num_requests_running", "Requests that hold KV memory.")
+      .add(number(member(requests, "running")));
+  page.family("num_requests_waiting", "Requests in the queue.").add(number(member(requests, "waiting")));
+  page.family("num_preemptions_total", "Times a request gave up its KV memory.")
+      .add(number(member(requests, "preempted")));
+  page.family("request_resumptions_total", "Times a request moved to another route.")
+      .add(number(member(requests, "resumed")));
+  page.family("predicted_decode_tokens_per_second", "What the plan should serve at full load.")
+      .add(number(member(member(cluster, "predicted"), "decode_tokens_per_s")));
+
+  const Json& nodes = member(cluster, "nodes");
+  double fullest = 0;
+  std::map<std::string, double> states = {{"serving", 0}, {"spare", 0}};
+  for (const Json& node : nodes) {
+    fullest = std::max(
+        fullest, number(member(node, "kv_blocks_used")) / std::max(1.0, number(member(node, "kv_blocks"))));
+    ++states[worker_name(member(node, "state"))];
+  }
+  page.family("kv_cache_usage_perc", "KV memory in use on the fullest worker; 1 is all of it.").add(fullest);
+  page.family("workers", "Workers by state.").add_each("state", states);
+  page.family("worker_tokens_total", "Tokens that a worker has processed.")
+      .add_workers(nodes, "tokens_processed");
+  page.family("worker_kv_blocks", "A worker's KV blocks.").add_workers(nodes, "kv_blocks");
+  page.family("worker_kv_blocks_used", "A worker's KV blocks in use.").add_workers(nodes, "kv_blocks_used");
+  page.family("worker_busy_seconds_total", "Time spent on the model.").add_workers(nodes, "busy_s");
+  page.family("worker_harvested_seconds_total", "Time given to side tasks.")
+      .add_workers(nodes, "harvested_s");
+  page.family("worker_idle_seconds_total", "Time spent waiting.").add_workers(nodes, "idle_s");
+  page.family("worker_bottleneck", "1 if the worker limits the flow.").add_workers(nodes, "bottleneck");
+  page.family("link_tokens_per_second", "Tokens crossing a link; an empty end is the coordinator.")
+      .add_links(member(cluster, "links"), "tokens_per_s");
+}
+
+Json quantiles(const Timings& timings) {
+  if (timings.count == 0) return nullptr;
+  std::vector<float> times(timings.recent.begin(),
+                           timings.recent.begin() + std::min<std::uint64_t>(timings.count, Timings::kRecent));
+  std::ranges::sort(times);
+  return {{"p50", times[times.size() / 2]}, {"p95", times[times.size() * 95 / 100]}};
+}
+
+}  // namespace
+
+void Timings::add(double seconds) {
+  ++buckets[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
+  recent[count++ % kRecent] = static_cast<float>(seconds);
+  sum_s += seconds;
+}
+
+void Metrics::finished(const char* reason, double took_s, std::int64_t prompt_tokens,
+                       std::int64_t cached_tokens) {
+  ++finished_[reason];
+  request_.add(took_s);
+  prompt_tokens_ += prompt_tokens;
+  cached_tokens_ += cached_tokens;
+}
+
+Json Metrics::latency() const {
+  return {{"ttft_s", quantiles(first_token_)}, {"token_gap_s", quantiles(token_gap_)}};
+}
+
+std::string Metrics::prometheus(const Json& cluster, const std::string& model, bool ready) const {
+  Page page(model);
+  page.family("ready", "1 while a live route covers every layer.").add(ready ? 1 : 0);
+  page.family("prompt_tokens_total", "Prompt tokens of finished requests.")
+      .add(static_cast<double>(prompt_tokens_));
+  page.family("generation_tokens_total", "Tokens generated.")
+      .add(static_cast<double>(first_token_.count + token_gap_.count));
+  page.family("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
+      .add(static_cast<double>(prompt_tokens_));
+  page.family("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
+      .add(static_cast<double>(cached_tokens_));
+  page.family("request_success_total", "Requests answered in full.").add_each("finished_reason", finished_);
+  page.family("request_failure_total",
+              "Requests that the client left, that failed, or that found the queue full.")
+      .add_each("reason", abandoned_);
+  page.family("http_responses_total", "HTTP responses by status.").add_each("status", responses_);
+  page.family("time_to_first_token_seconds", "From a request's arrival to its first token.")
+      .add_histogram(first_token_);
+  page.family("inter_token_latency_seconds", "Between two tokens of a reply.").add_histogram(token_gap_);
+  page.family("e2e_request_latency_seconds", "From a request's arrival to its last token.")
+      .add_histogram(request_);
+  add_cluster(page, cluster);
+  return page.text();
+}
+
+}  // namespace millrace::api

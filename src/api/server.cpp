@@ -1,0 +1,106 @@
+#include "api/server.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <format>
+#include <unordered_map>
+
+#include "api/connection.h"
+#include "api/routes.h"
+#include "base/log.h"
+#include "base/system.h"
+
+namespace millrace::api {
+namespace {
+
+// Past the limit this many more are accepted, for /health and to be told 429. The rest are closed at once.
+constexpr std::size_t kSurplusConnections = 256;
+constexpr std::size_t kOtherFiles = 256;
+
+// The most connections that leave file descriptors for the cluster itself.
+std::size_t affordable_connections(std::size_t wanted) {
+  constexpr std::size_t kSpare = kSurplusConnections + kOtherFiles;
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = std::max(files.rlim_cur, std::min<rlim_t>(files.rlim_max, wanted + kSpare));
+  setrlimit(RLIMIT_NOFILE, &files);
+  getrlimit(RLIMIT_NOFILE, &files);
+  if (files.rlim_cur >= wanted + kSpare) return wanted;
+  const std::size_t affordable = std::max<std::size_t>(files.rlim_cur, kSpare + 16) - kSpare;
+  log::warning("The limit on open files (ulimit -n) leaves room for only {} API connections", affordable);
+  return affordable;
+}
+
+}  // namespace
+
+class Server::Listener {
+ public:
+  Listener(boost::asio::io_context& io, coordinator::Service& service, const text::TextModel& text,
+           Options given)
+      : options(std::move(given)),
+        max_connections_(affordable_connections(options.limits.connections)),
+        routes_(service, text, options, [this](auto work) { transport->offload(std::move(work)); }),
+        site_{options, routes_, [this](auto action) { transport->defer(std::move(action)); },
+              [this](Connection* connection) { connections_.erase(connection); }} {
+    const Limits& limits = options.limits;
+    const double tick_s =
+        std::min({4.0, limits.read_timeout_s, limits.write_timeout_s, limits.silence_s}) / 4;
+    transport = Transport::listen(io, options, tick_s,
+                                  {[this](auto socket) { accept(std::move(socket)); }, [this] { tick(); }});
+  }
+
+  void stop() {
+    transport->stop();
+    for (const auto& connection : snapshot()) connection->shut_down();
+  }
+
+  const Options options;
+  std::shared_ptr<Transport> transport;
+
+ private:
+  void accept(std::unique_ptr<Socket> socket) {
+    if (connections_.size() >= max_connections_ + kSurplusConnections) return;
+    auto connection =
+        std::make_shared<Connection>(site_, std::move(socket), connections_.size() >= max_connections_);
+    connections_.emplace(connection.get(), connection);
+    connection->start();
+  }
+
+  void tick() {
+    const double now_s = monotonic_seconds();
+    for (const auto& connection : snapshot()) connection->tick(now_s);
+  }
+
+  // A connection that closes leaves the table.
+  [[nodiscard]] std::vector<std::shared_ptr<Connection>> snapshot() const {
+    std::vector<std::shared_ptr<Connection>> all;
+    all.reserve(connections_.size());
+    for (const auto& [key, connection] : connections_) all.push_back(connection);
+    return all;
+  }
+
+  std::size_t max_connections_;
+  Routes routes_;
+  Site site_;
+  std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
+};
+
+Server::Server(boost::asio::io_context& io, coordinator::Service& service, const text::TextModel& text,
+               Options options)
+    : listener_(std::make_unique<Listener>(io, service, text, std::move(options))) {}
+
+Server::~Server() { stop(); }
+
+int Server::port() const { return listener_->transport->port(); }
+
+std::string Server::url() const {
+  const Options& options = listener_->options;
+  const bool ipv6 = options.host.find(':') != std::string::npos;
+  return std::format("{}://{}:{}", options.tls_key.empty() ? "http" : "https",
+                     ipv6 ? "[" + options.host + "]" : options.host, port());
+}
+
+void Server::stop() { listener_->stop(); }
+
+}  // namespace millrace::api

@@ -1,0 +1,3 @@
+find_package(CURL REQUIRED)
+millrace_library(bench base)
+target_link_libraries(bench PRIVATE CURL::libcurl)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "bench/client.h"
+
+namespace millrace::bench {
+
+struct Lengths {
+  int prompt_tokens = 64;
+  int output_tokens = 64;
+};
+
+// A table with columns such as input_tokens and output_tokens. Throws InputError.
+std::vector<Lengths> read_lengths(const std::filesystem::path& csv);
+
+struct Load {
+  std::string model;  // If empty, the first that the server lists.
+  bool chat = false;  // Sends words to the chat route, not token ids to the completions route.
+  int concurrency = 1;
+  double requests_per_s = 0;  // If not 0, Poisson arrivals replace `concurrency`.
+  int requests = 1;
+  std::vector<Lengths> lengths = {{}};  // Taken in order, and again from the top.
+  double temperature = 0;
+  std::uint64_t seed = 0;
+};
+
+// Only requests that returned exactly the tokens asked for count, in every figure.
+struct Measurement {
+  std::string model;
+  double duration_s = 0;
+  int completed = 0;
+  std::int64_t prompt_tokens = 0;
+  std::int64_t output_tokens = 0;
+  std::vector<double> first_token_s;
+  std::vector<double> token_gap_s;
+  std::vector<double> request_s;
+  std::map<std::string, int> failures;  // How often each message came.
+};
+
+Measurement run_load(Client& client, const Load& load);
+
+Json summary_json(const Measurement& measurement);
+std::string summary_text(const Measurement& measurement);
+
+}  // namespace millrace::bench

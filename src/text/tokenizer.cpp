@@ -1,0 +1,116 @@
+#include "text/tokenizer.h"
+
+#include <llama.h>
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace millrace::text {
+namespace {
+
+// Some vocabularies mark these as control tokens, but a reply cannot be understood without them.
+constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>",
+                                                             "<think>", "</think>"};
+
+thread_local std::string first_llama_error;
+
+void keep_errors(ggml_log_level level, const char* message, void* /*user*/) {
+  if (level == GGML_LOG_LEVEL_ERROR && first_llama_error.empty()) first_llama_error = message;
+}
+
+llama_model* load_vocabulary(const std::filesystem::path& gguf) {
+  llama_log_set(keep_errors, nullptr);
+  first_llama_error.clear();
+  std::array<ggml_backend_dev_t, 1> no_devices{};
+  llama_model_params params = llama_model_default_params();
+  params.vocab_only = true;
+  params.use_mmap = false;
+  params.devices = no_devices.data();
+  llama_model* model = llama_model_load_from_file(gguf.c_str(), params);
+  if (model == nullptr)
+    throw InputError("{}: cannot read its tokenizer: {}", gguf.string(), printable(trim(first_llama_error)));
+  return model;
+}
+
+std::string token_bytes(const llama_vocab* vocab, Token token, bool special) {
+  std::string bytes(-std::min(0, llama_token_to_piece(vocab, token, nullptr, 0, 0, special)), '\0');
+  if (!bytes.empty())
+    llama_token_to_piece(vocab, token, bytes.data(), static_cast<int>(bytes.size()), 0, special);
+  return bytes;
+}
+
+// Unicode's normal form C.
+std::string composed(std::string_view text) {
+  utf8proc_uint8_t* result = nullptr;
+  const auto length =
+      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                   static_cast<utf8proc_ssize_t>(text.size()), &result,
+                   static_cast<utf8proc_option_t>(UTF8PROC_STABLE + UTF8PROC_COMPOSE));  // NOLINT
+  const std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> owner(result, std::free);
+  return length < 0 ? std::string(text) : std::string(reinterpret_cast<const char*>(result), length);
+}
+
+}  // namespace
+
+Tokenizer::Tokenizer(const std::filesystem::path& gguf)
+    : model_(load_vocabulary(gguf), llama_model_free), vocab_(llama_model_get_vocab(model_.get())) {
+  if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_NONE)
+    throw InputError("{}: the model has no tokenizer", gguf.string());
+
+  // Qwen's own tokenizer normalises its input; libllama's does not.
+  std::array<char, 32> splitter{};
+  llama_model_meta_val_str(model_.get(), "tokenizer.ggml.pre", splitter.data(), splitter.size());
+  composes_accents_ = std::string_view(splitter.data()) == "qwen2";
+
+  for (Token token = 0; token < llama_vocab_n_tokens(vocab_); ++token) {
+    std::string spelled = spelling(token);
+    longest_token_bytes_ = std::max(longest_token_bytes_, spelled.size());
+    const bool marker = std::ranges::find(kVisibleMarkers, spelled) != kVisibleMarkers.end();
+    pieces_.push_back(marker ? std::move(spelled) : token_bytes(vocab_, token, false));
+    if (llama_vocab_is_eog(vocab_, token)) stop_tokens_.push_back(token);
+  }
+}
+
+std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special) const {
+  std::string normal;
+  if (composes_accents_) text = normal = composed(text);
+  std::vector<Token> tokens(text.size() + 8);
+  const auto run = [&] {
+    return llama_tokenize(vocab_, text.data(), static_cast<int>(text.size()), tokens.data(),
+                          static_cast<int>(tokens.size()), add_special, true);
+  };
+  int count = run();
+  if (count < 0) {
+    tokens.resize(-count);
+    count = run();
+  }
+  return {tokens.begin(), tokens.begin() + count};
+}
+
+std::string Tokenizer::spelling(Token token) const { return token_bytes(vocab_, token, true); }
+
+std::optional<Token> Tokenizer::bos() const {
+  const Token token = llama_vocab_bos(vocab_);
+  return token >= 0 && token < size() ? std::optional(token) : std::nullopt;
+}
+
+std::optional<Token> Tokenizer::eos() const {
+  const Token token = llama_vocab_eos(vocab_);
+  return token >= 0 && token < size() ? std::optional(token) : std::nullopt;
+}
+
+bool Tokenizer::adds_bos() const { return llama_vocab_get_add_bos(vocab_); }
+
+bool Tokenizer::adds_leading_space() const { return llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_SPM; }
+
+std::string Tokenizer::chat_template() const {
+  const char* source = llama_model_chat_template(model_.get(), nullptr);
+  return source == nullptr ? "" : source;
+}
+
+}  // namespace millrace::text

@@ -1,0 +1,187 @@
+// The real API in front of a Service that says what it is told to. See scripted.py.
+// Usage: scripted_server OPTIONS_JSON. Prints its URL; then each line of input replaces the script, and is
+// answered with what the Service has seen.
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <nlohmann/json.hpp>
+
+#include <csignal>
+#include <iostream>
+#include <map>
+#include <thread>
+
+#include "api/server.h"
+#include "base/random.h"
+#include "text/tokenizer.h"
+
+namespace millrace {
+namespace {
+
+using coordinator::Ending;
+using coordinator::GenerationId;
+
+class ScriptedService final : public coordinator::Service {
+ public:
+  ScriptedService(boost::asio::io_context& io, const text::Tokenizer& tokenizer)
+      : tokenizer_(tokenizer), timer_(io) {}
+
+  Json load(Json script) {
+    Json seen = {{"generations", std::exchange(seen_, Json::array())},
+                 {"running", jobs_.size()},
+                 {"cancelled", cancelled_}};
+    if (!script.is_null()) script_ = std::move(script);
+    return seen;
+  }
+
+  std::optional<GenerationId> submit(coordinator::Generation generation) override {
+    if (std::ssize(jobs_) >= script_.value("capacity", 10'000)) return std::nullopt;
+    const sample::Params& p = generation.sampling;
+    Json bias = Json::object();
+    for (const auto& [token, amount] : p.logit_bias) bias[std::to_string(token)] = amount;
+    seen_.push_back({{"prompt", generation.prompt},
+                     {"max_tokens", generation.max_tokens},
+                     {"temperature", p.temperature},
+                     {"top_p", p.top_p},
+                     {"top_k", p.top_k},
+                     {"min_p", p.min_p},
+                     {"presence_penalty", p.presence_penalty},
+                     {"frequency_penalty", p.frequency_penalty},
+                     {"repetition_penalty", p.repetition_penalty},
+                     {"seed", p.seed},
+                     {"logit_bias", bias}});
+    Job job{.random = Random(p.seed),
+            .words = tokenizer_.encode(script_.value("reply", "Hello there."), false)};
+    job.words.push_back(*tokenizer_.eos());
+    job.generation = std::move(generation);
+    jobs_.emplace(++last_id_, std::make_shared<Job>(std::move(job)));
+    wake();
+    return last_id_;
+  }
+
+  void cancel(GenerationId id) override { cancelled_ += jobs_.erase(id); }
+  [[nodiscard]] std::vector<std::string> route(GenerationId /*id*/) const override {
+    return {"upper", "lower"};
+  }
+  [[nodiscard]] int context_tokens() const override { return script_.value("context", 4096); }
+  [[nodiscard]] coordinator::Health health() const override {
+    return {script_.value("ready", true), "layers are missing"};
+  }
+  [[nodiscard]] Json describe() const override { return script_.value("cluster", Json::object()); }
+  [[nodiscard]] std::string export_cluster() const override { return "version = 1\n"; }
+
+ private:
+  struct Job {
+    Random random;
+    std::vector<Token> words;
+    coordinator::Generation generation;
+    int made = 0;
+  };
+
+  void wake() {
+    if (jobs_.empty() || std::exchange(waiting_, true)) return;
+    timer_.expires_after(std::chrono::microseconds(script_.value("step_us", 0)));
+    timer_.async_wait([this](const boost::system::error_code&) {
+      waiting_ = false;
+      if (!script_.value("paused", false)) {
+        for (const auto& [id, job] : std::map(jobs_)) {
+          if (jobs_.contains(id)) step(id, *job);
+        }
+      }
+      wake();
+    });
+  }
+
+  // The script's next word, or else any token that the grammar allows; half the time a short one, which soon
+  // closes whatever is open.
+  Token choose(Job& job) const {
+    const Token scripted = job.words[job.made % job.words.size()];
+    if (!job.generation.constraint) return scripted;
+    const std::vector<std::uint32_t> mask = job.generation.constraint->allowed();
+    const auto allows = [&](Token token) { return ((mask[token / 32] >> (token % 32)) & 1) != 0; };
+    if (script_.contains("reply") && job.made < std::ssize(job.words) && allows(scripted)) return scripted;
+    const bool closing = job.random.below(2) == 0;
+    std::vector<Token> all;
+    std::vector<Token> closers;
+    for (Token token = 0; token < tokenizer_.size(); ++token) {
+      if (!allows(token)) continue;
+      all.push_back(token);
+      const std::string& piece = tokenizer_.piece(token);
+      if (piece.empty() || (piece.size() == 1 && std::string_view("\"]},").find(piece) != std::string::npos))
+        closers.push_back(token);
+    }
+    const std::vector<Token>& pool = closing && !closers.empty() ? closers : all;
+    return pool[job.random.below(pool.size())];
+  }
+
+  void step(GenerationId id, Job& job) {
+    const coordinator::Generation& generation = job.generation;
+    const auto end = [&](Ending ending) {
+      if (jobs_.erase(id) > 0) generation.on_end({ending, "the model no longer fits", 0, route(id)});
+    };
+    if (job.made == script_.value("fail_after", -1)) return end(Ending::kUnavailable);
+    sample::Choice choice{choose(job), -0.5F};
+    for (int i = 0; i < generation.sampling.logprobs; ++i)
+      choice.alternatives.push_back({i == 0 ? choice.token : 300 + i, -0.5F - static_cast<float>(i)});
+    if (generation.constraint) generation.constraint->accept(choice.token);
+    generation.on_token(choice);
+    if (std::ranges::count(generation.stop_tokens, choice.token) > 0) return end(Ending::kStopToken);
+    if (++job.made == generation.max_tokens) end(Ending::kLength);
+  }
+
+  const text::Tokenizer& tokenizer_;
+  boost::asio::steady_timer timer_;
+  bool waiting_ = false;
+  Json script_ = Json::object();
+  Json seen_ = Json::array();
+  std::map<GenerationId, std::shared_ptr<Job>> jobs_;
+  GenerationId last_id_ = 0;
+  std::size_t cancelled_ = 0;
+};
+
+api::Options read_options(const Json& given) {
+  api::Options options{.host = given.value("host", "127.0.0.1"),
+                       .port = given.value("port", 0),
+                       .model = "owner/model",
+                       .api_key = given.value("api_key", ""),
+                       .tls_certificate = given.value("tls_certificate", ""),
+                       .tls_key = given.value("tls_key", ""),
+                       .keep_alive = given.value("keep_alive", true)};
+  api::Limits& limits = options.limits;
+  limits.connections = given.value("connections", limits.connections);
+  limits.buffered_body_bytes = given.value("buffered_body_bytes", limits.buffered_body_bytes);
+  limits.read_timeout_s = given.value("read_timeout_s", limits.read_timeout_s);
+  limits.write_timeout_s = given.value("write_timeout_s", limits.write_timeout_s);
+  limits.silence_s = given.value("silence_s", limits.silence_s);
+  return options;
+}
+
+void serve(const Json& given) {
+  boost::asio::io_context io;
+  const text::TextModel text(given["gguf"].get<std::string>(), given.value("chat_template", ""));
+  ScriptedService service(io, text.tokenizer());
+  api::Server server(io, service, text, read_options(given));
+  std::cout << server.url() << '\n' << std::flush;
+  const std::jthread commands([&] {
+    for (std::string line; std::getline(std::cin, line);) {
+      boost::asio::post(io, [&, line] {
+        std::cout << dump_json(service.load(parse_json(line, "script"))) << '\n' << std::flush;
+      });
+    }
+    boost::asio::post(io, [&] { server.stop(); });
+  });
+  io.run();
+}
+
+}  // namespace
+}  // namespace millrace
+
+int main(int /*argc*/, char** argv) {
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    millrace::serve(millrace::parse_json(argv[1], "options"));
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+}
