@@ -32,7 +32,7 @@ launcher=$(command -v ccache || true)
   if cmp -s cpp/json_schema_converter.cc{,.orig}; then echo "error: could not patch XGrammar" >&2 && exit 1; fi
   # LOG_CUSTOMIZE hands its warnings to src/text/grammar.cpp, which refuses what it would have ignored.
   # shellcheck disable=SC2086
-  printf '%s\n' cpp/*.cc cpp/support/*.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
+  printf '%s\n' cpp/*.cc cpp/{converter_ext,support}/*.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
     $launcher "${CXX:-c++}" -std=c++17 -O2 -fPIC -w -DXGRAMMAR_ENABLE_CPPTRACE=0 -DXGRAMMAR_LOG_CUSTOMIZE=1 \
     -DXGRAMMAR_ENABLE_INTERNAL_CHECK=0 -Iinclude -I3rdparty/picojson -I3rdparty/dlpack/include -c
   ar rcs libxgrammar.a ./*.o

@@ -23,7 +23,7 @@ void keep_errors(ggml_log_level level, const char* message, void* /*user*/) {
   if (level == GGML_LOG_LEVEL_ERROR && first_llama_error.empty()) first_llama_error = message;
 }
 
-llama_model* load_vocabulary(const std::filesystem::path& gguf) {
+llama_model* load_vocabulary(const std::filesystem::path& gguf, bool without_space_prefix) {
   llama_log_set(keep_errors, nullptr);
   first_llama_error.clear();
   std::array<ggml_backend_dev_t, 1> no_devices{};
@@ -31,10 +31,19 @@ llama_model* load_vocabulary(const std::filesystem::path& gguf) {
   params.vocab_only = true;
   params.use_mmap = false;
   params.devices = no_devices.data();
+  const std::array<llama_model_kv_override, 2> overrides = {
+      {{.tag = LLAMA_KV_OVERRIDE_TYPE_BOOL, .key = "tokenizer.ggml.add_space_prefix", .val_bool = false}}};
+  if (without_space_prefix) params.kv_overrides = overrides.data();
   llama_model* model = llama_model_load_from_file(gguf.c_str(), params);
   if (model == nullptr)
     throw InputError("{}: cannot read its tokenizer: {}", gguf.string(), printable(trim(first_llama_error)));
   return model;
+}
+
+std::string metadata_word(const llama_model* model, const char* key) {
+  std::array<char, 32> word{};
+  llama_model_meta_val_str(model, key, word.data(), word.size());
+  return word.data();
 }
 
 std::string token_bytes(const llama_vocab* vocab, Token token, bool special) {
@@ -58,27 +67,53 @@ std::string composed(std::string_view text) {
 }  // namespace
 
 Tokenizer::Tokenizer(const std::filesystem::path& gguf)
-    : model_(load_vocabulary(gguf), llama_model_free), vocab_(llama_model_get_vocab(model_.get())) {
+    : model_(load_vocabulary(gguf, false), llama_model_free) {
+  // Two steps of Hugging Face's tokenizers that libllama lacks. Other converters note neither.
+  composes_accents_ = metadata_word(model_.get(), "millrace.tokenizer.normalizer") == "NFC" ||
+                      metadata_word(model_.get(), "tokenizer.ggml.pre") == "qwen2";
+  prepend_scheme_ = metadata_word(model_.get(), "millrace.tokenizer.prepend_scheme");
+  if (!prepend_scheme_.empty()) model_.reset(load_vocabulary(gguf, true));
+
+  vocab_ = llama_model_get_vocab(model_.get());
   if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_NONE)
     throw InputError("{}: the model has no tokenizer", gguf.string());
-
-  // Qwen's own tokenizer normalises its input; libllama's does not.
-  std::array<char, 32> splitter{};
-  llama_model_meta_val_str(model_.get(), "tokenizer.ggml.pre", splitter.data(), splitter.size());
-  composes_accents_ = std::string_view(splitter.data()) == "qwen2";
-
+  constexpr int kAdded = LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
   for (Token token = 0; token < llama_vocab_n_tokens(vocab_); ++token) {
     std::string spelled = spelling(token);
     longest_token_bytes_ = std::max(longest_token_bytes_, spelled.size());
+    if ((llama_vocab_get_attr(vocab_, token) & kAdded) != 0 && !spelled.empty())
+      added_tokens_.push_back(spelled);
     const bool marker = std::ranges::find(kVisibleMarkers, spelled) != kVisibleMarkers.end();
     pieces_.push_back(marker ? std::move(spelled) : token_bytes(vocab_, token, false));
     if (llama_vocab_is_eog(vocab_, token)) stop_tokens_.push_back(token);
   }
 }
 
+// libllama would put a space before every run of text between added tokens. Hugging Face's Metaspace spares a
+// run that starts with one, and under the scheme "first" all but the first run.
+std::string Tokenizer::with_space_prefixes(std::string_view text) const {
+  std::array<bool, 256> begins_added{};
+  for (const std::string& added : added_tokens_) begins_added[static_cast<unsigned char>(added[0])] = true;
+  std::string spaced;
+  for (bool run_begins = true; !text.empty();) {
+    std::size_t length = 0;
+    if (begins_added[static_cast<unsigned char>(text[0])]) {
+      for (const std::string& added : added_tokens_)
+        length = std::max(length, text.starts_with(added) ? added.size() : 0);
+    }
+    if (length == 0 && run_begins && !text.starts_with(' ') && !text.starts_with("\u2581")) spaced += ' ';
+    if (prepend_scheme_ == "first") return spaced += text;
+    run_begins = length > 0;
+    spaced += text.substr(0, std::max<std::size_t>(length, 1));
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return spaced;
+}
+
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special) const {
   std::string normal;
   if (composes_accents_) text = normal = composed(text);
+  if (!prepend_scheme_.empty()) text = normal = with_space_prefixes(text);
   std::vector<Token> tokens(text.size() + 8);
   const auto run = [&] {
     return llama_tokenize(vocab_, text.data(), static_cast<int>(text.size()), tokens.data(),

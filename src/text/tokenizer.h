@@ -41,9 +41,13 @@ class Tokenizer {
   [[nodiscard]] std::string chat_template() const;
 
  private:
+  [[nodiscard]] std::string with_space_prefixes(std::string_view text) const;
+
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
   const llama_vocab* vocab_ = nullptr;
   bool composes_accents_ = false;
+  std::string prepend_scheme_;
+  std::vector<std::string> added_tokens_;
   std::vector<std::string> pieces_;
   std::vector<Token> stop_tokens_;
   std::size_t longest_token_bytes_ = 1;
