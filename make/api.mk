@@ -1,6 +1,16 @@
-.PHONY: xgrammar
+.PHONY: xgrammar test-tools check-clients
 
 configure: xgrammar
+test-environment: test-tools
 
 xgrammar: environment
 	@scripts/xgrammar.sh $(BUILD)/deps
+
+test-tools: environment
+	@scripts/test_tools.sh $(BUILD)/deps
+
+# The latest clients, in an environment that borrows the rest from build/env.
+check-clients: test-environment build
+	$(PYTHON) -m venv --system-site-packages $(BUILD)/deps/clients
+	$(BUILD)/deps/clients/bin/pip install --quiet --requirement benchmarks/api/requirements.txt
+	$(BUILD)/deps/clients/bin/python -m benchmarks.api.clients
