@@ -1,0 +1,143 @@
+#include "plan/plan.h"
+
+#include <nlohmann/json.hpp>
+
+#include <map>
+#include <memory>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "cli/problem_flags.h"
+#include "plan/annealing.h"
+#include "plan/present.h"
+#include "report/page.h"
+#include "tune/tune.h"
+
+namespace millrace::cli {
+namespace {
+
+const std::map<std::string, plan::Objective> kObjectives = {{"throughput", plan::Objective::kThroughput},
+                                                            {"latency", plan::Objective::kLatency},
+                                                            {"flow", plan::Objective::kFlow}};
+const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAuto},
+                                                      {"milp", plan::Method::kMilp},
+                                                      {"petals", plan::Method::kPetals},
+                                                      {"swarm", plan::Method::kSwarm},
+                                                      {"homogeneous", plan::Method::kHomogeneous},
+                                                      {"separate", plan::Method::kSeparate},
+                                                      {"separate-plus", plan::Method::kSeparatePlus}};
+
+struct Flags {
+  ProblemFlags problem;
+  plan::Options options;
+  std::string objective = "throughput";
+  std::string method = "auto";
+  std::string time_limit = "10s";
+  fs::path from;
+  fs::path keep;
+  fs::path output;
+  fs::path report;
+  bool json = false;
+};
+
+void list_devices() {
+  print(std::format("{:<12} {:>8} {:>12} {:>8}\n", "DEVICE", "MEMORY", "BANDWIDTH", "TFLOPS"));
+  for (const cluster::Device& device : cluster::catalogue()) {
+    print(std::format("{:<12} {:>8} {:>10}/s {:>8}\n", device.name, format_bytes(device.memory_bytes),
+                      format_bytes(device.memory_bytes_per_s), device.flops / 1e12));
+  }
+  print("\nT4x4 is four T4 in one machine. Built-in models: " + join(model::builtin_shape_names(), ", ") +
+        "\n");
+  throw CLI::Success();
+}
+
+plan::Plan find_plan(const Flags& flags, const ProblemFlags::Inputs& inputs, const plan::Options& options) {
+  const plan::Problem& problem = inputs.problem;
+  if (flags.from.empty()) {
+    plan::Outcome outcome = tune::best_plan(problem, options, inputs.lengths);
+    if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) throw Error("{}", no_fit->message);
+    return std::get<plan::Plan>(std::move(outcome));
+  }
+  plan::Outcome outcome =
+      plan::score_layout(problem, plan::read_layout(flags.from, problem), options.objective);
+  if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome))
+    throw InputError("{}: {}", flags.from.string(), no_fit->message);
+  auto& plan = std::get<plan::Plan>(outcome);
+  if (options.objective == plan::Objective::kThroughput) {
+    tune::check_by_simulation(problem, plan, inputs.lengths, options.seed, options.time_limit_s);
+  }
+  return std::move(plan);
+}
+
+std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& plan,
+                        const plan::Options& options) {
+  std::vector<plan::Baseline> baselines = plan::make_baselines(inputs.problem, options.seed);
+  const plan::Deadline deadline(options.time_limit_s);
+  for (plan::Baseline& baseline : baselines) {
+    auto* other = std::get_if<plan::Plan>(&baseline.outcome);
+    if (other == nullptr || !plan.predicted || !plan.predicted->simulated) continue;
+    tune::check_by_simulation(inputs.problem, *other, inputs.lengths, options.seed, deadline.left_s());
+  }
+  return report::page(plan::plan_to_document(inputs.problem, plan, baselines));
+}
+
+void run_plan(const Flags& flags) {
+  plan::Options options = flags.options;
+  options.objective = kObjectives.at(lower(flags.objective));
+  options.method = kMethods.at(lower(flags.method));
+  options.time_limit_s = parse_seconds(flags.time_limit, "--time-limit");
+  const ProblemFlags::Inputs inputs = flags.problem.read();
+  if (!flags.keep.empty()) options.current = plan::read_layout(flags.keep, inputs.problem);
+  const plan::Plan plan = find_plan(flags, inputs, options);
+  const Json json = plan::plan_to_json(inputs.problem, plan);
+  if (!flags.output.empty()) write_file(flags.output, dump_json(json, 2) + '\n');
+  if (!flags.report.empty()) write_file(flags.report, report_page(inputs, plan, options));
+  print(flags.json ? dump_json(json) + '\n' : plan::plan_to_text(inputs.problem, plan));
+}
+
+const Command kPlan(40, [](CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  plan::Options& options = flags->options;
+  CLI::App* command =
+      app.add_subcommand("plan", "Place a model on a cluster, and predict its speed and bottleneck");
+  flags->problem.add_to(*command);
+  command->add_option("--objective", flags->objective, "What to make best (default: throughput)")
+      ->check(CLI::IsMember(kObjectives, CLI::ignore_case));
+  CLI::Option* method =
+      command->add_option("--method", flags->method, "Our search (auto), Helix's MILP, or a baseline")
+          ->check(CLI::IsMember(kMethods, CLI::ignore_case));
+  CLI::Option* keep = command->add_option("--keep", flags->keep,
+                                          "Start from this layout, and move layers only where it pays");
+  command
+      ->add_option("--from", flags->from,
+                   "Score this layout (plan JSON or Helix's .ini) instead of searching")
+      ->excludes(method)
+      ->excludes(keep);
+  command->add_flag("--one-pipeline", options.one_pipeline, "Make every machine a stage of one pipeline");
+  command->add_option("--time-limit", flags->time_limit,
+                      "Stop by then (default: 10s); most searches end sooner");
+  command->add_option("--seed", options.seed, "Seed of the search and the simulations");
+  command->add_flag("!--no-overlap", options.partial_overlap,
+                    "For flow: a route enters each machine at its first layer");
+  command->add_flag("!--no-warm-start", options.warm_start,
+                    "For the MILP: do not start from the search's layout");
+  command
+      ->add_option("--prune", options.prune_to_links,
+                   "For the MILP: the links each machine keeps (default: 12; 0 for all)")
+      ->check(CLI::NonNegativeNumber);
+  command->add_option("-o,--output", flags->output, "Write the plan as JSON");
+  command->add_option("--report", flags->report, "Write a page with pictures and baselines");
+  command->add_flag("--json", flags->json, "Print the plan as JSON");
+  command
+      ->add_flag_callback("--list-devices", list_devices, "Show the device catalogue and the built-in models")
+      ->trigger_on_parse();
+  command->footer(
+      "Examples:\n  millrace plan examples/clusters/home.toml --model qwen3-32b --quantize q8_0\n"
+      "  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json --report plan.html");
+  command->callback([flags] { run_plan(*flags); });
+});
+
+}  // namespace
+}  // namespace millrace::cli

@@ -1,0 +1,1 @@
+millrace_library(tune plan sim)
