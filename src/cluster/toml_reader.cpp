@@ -1,4 +1,6 @@
 #define TOML_ENABLE_FORMATTERS 0
+// Some of toml++'s assertions fail on bad input, such as "[#]", which it otherwise reports as an error.
+#define TOML_ASSERT(condition) static_cast<void>(0)
 #include <toml++/toml.h>
 #include <nlohmann/json.hpp>
 
