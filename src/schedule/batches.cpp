@@ -67,7 +67,7 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
 
   // Unequal batches leave stages idle. So feed prompts no faster than endings free KV for them, and spread a
   // small amount of work over whole loops, instead of sending it in one heavy batch.
-  double even = waiting.empty() ? tokens : usual * lane.kv_room;
+  double even = waiting.empty() ? tokens : usual * std::max(lane.kv_room, std::sqrt(lane.kv_room));
   const auto bare = lane.pacer.pace(demand, 0);
   if (bare->window > 1) {
     const bool saturated = lane.decoding >= 2 * bare->window;

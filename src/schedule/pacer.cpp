@@ -79,7 +79,7 @@ Pacer::Times Pacer::times(const Batch& batch) const {
 // A soft maximum of the two bounds, because batches are never quite equal and so queue a little near the
 // point where they meet.
 double Pacer::loop_s(const Batch& batch, int window) const {
-  constexpr double kSharpness = 12;
+  constexpr double kSharpness = 24;
   const Times t = times(batch);
   if (window == 1) return t.trip_s;
   const auto [low, high] = std::minmax({t.trip_s, window * t.busiest_s});
@@ -113,7 +113,7 @@ Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
 }
 
 std::vector<int> Pacer::allowance(const Batch& batch) const {
-  const double budget_s = times(batch).busiest_s;
+  const double budget_s = 0.9 * times(batch).busiest_s;  // A branch must not become the bottleneck.
   Batch bare = batch;
   bare.prompt_tokens = 0;
   std::vector<int> tokens;

@@ -12,7 +12,7 @@ using Phase = Sequence::Phase;
 
 constexpr std::size_t kMaxCachedSequences = 1024;
 constexpr std::size_t kMaxPrefilling = 64;  // In one lane, where the prefix cache is the reason to go there.
-constexpr double kThrottledShare = 0.03;    // Prompts slow down as this last share of a stage's KV fills.
+constexpr double kThrottledShare = 0.05;    // Prompts slow down as this last share of a stage's KV fills.
 constexpr int kDecodesPerStall = 16;  // While fewer than one in this many stall, they wait for an ending.
 
 // What admission may take: running sequences keep a little to grow into.
@@ -112,11 +112,11 @@ void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence
   Lane& lane = lanes[sequence.lane];
   lane.prefilling.push_back(&sequence);
   lane.peak_pending = 0;
-  lane.kv_room = 1 / kThrottledShare;
+  double free_share = 1;
   for (const Node* node : sequence.nodes) {
-    const double free_share = static_cast<double>(admissible_blocks(*node)) / node->capacity_blocks;
-    lane.kv_room = std::min(lane.kv_room, free_share / kThrottledShare);
+    free_share = std::min(free_share, static_cast<double>(admissible_blocks(*node)) / node->capacity_blocks);
   }
+  lane.kv_room += (std::max(0.0, free_share) / kThrottledShare - lane.kv_room) / 3;
   allot(lane);
 }
 

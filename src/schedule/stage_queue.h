@@ -72,7 +72,7 @@ class StageQueue {
   }
 
  private:
-  static constexpr double kMaxShare = 1.5;
+  static constexpr double kMaxShare = 1.1;
 
   struct Entry {
     int tokens;

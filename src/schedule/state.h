@@ -90,7 +90,7 @@ struct Lane {
   int slices = 0;            // In flight.
   int spare_tokens = 0;      // Of the next batch's slice, that no prompt claims.
   double peak_pending = 0;   // The most prompt tokens that have been pending since the last admission.
-  double kv_room = 1;        // At the last admission; below 1 as KV runs out.
+  double kv_room = 1;        // Over the last few admissions; below 1 as KV runs out.
 };
 
 class Scheduler::State {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/random.h"
+#include "sim/python_random.h"
 #include "sim/simulate.h"
 
 namespace millrace::sim {
@@ -29,7 +30,7 @@ class Clients {
  private:
   const Options& options_;
   std::vector<Lengths> lengths_;
-  Random length_random_;
+  PythonRandom length_random_;
   Random time_random_;
   std::int64_t drawn_ = 0;
   double scale_ = 1;

@@ -46,7 +46,8 @@ double StageCosts::layer_s(const schedule::Load& load, std::span<const Slice> sl
   double seconds = load.decodes > 0 ? decode_.at(load.decodes) : 0;
   if (prompt > 0)
     seconds += std::max(0.0, profile_->prompt.at(load.decodes + prompt) - profile_->prompt.at(load.decodes));
-  return seconds + profile_->context_s_per_token * load.decode_context;
+  return seconds + profile_->context_s_per_token * load.decode_context +
+         profile_->prompt_context_s * load.prompt_context;
 }
 
 // Helix's profiles measure whole prompts of 250 tokens or more, and ignore context. These rules keep a slice

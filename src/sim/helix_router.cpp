@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/max_flow.h"
 #include "sim/topology.h"
 
 namespace millrace::sim {
@@ -11,6 +12,27 @@ namespace {
 constexpr double kLeastFlowShare = 0.05;
 constexpr double kTokenBytes = 2;
 constexpr double kMeanOutputTokens = 240;
+
+// The plan spreads its flow evenly over equal choices. Helix routes by whichever maximum flow its solver
+// comes upon, which loads few links; so does this.
+std::vector<plan::Edge> edges_with_plain_flow(const plan::Plan& plan) {
+  constexpr double kUnitsPerToken = 1e3;
+  const auto amount = [](double tokens_per_s) {
+    return std::llround(std::min(tokens_per_s, 1e12) * kUnitsPerToken);
+  };
+  const auto inlet = [](int machine) { return 2 * machine + 2; };
+  const auto outlet = [](int machine) { return 2 * machine + 3; };
+  plan::MaxFlow graph(inlet(static_cast<int>(plan.nodes.size())));
+  std::vector<plan::Edge> edges = plan.edges;
+  for (const plan::Edge& edge : edges)
+    graph.add_arc(outlet(edge.from), inlet(edge.to), amount(edge.capacity_tokens_per_s));
+  for (int i = 0; i < std::ssize(plan.nodes); ++i)
+    graph.add_arc(inlet(i), outlet(i), amount(plan.nodes[i].capacity_tokens_per_s));
+  graph.solve(outlet(cluster::kCoordinator), inlet(cluster::kCoordinator));
+  for (int i = 0; i < std::ssize(edges); ++i)
+    edges[i].flow_tokens_per_s = static_cast<double>(graph.flow(i)) / kUnitsPerToken;
+  return edges;
+}
 
 }  // namespace
 
@@ -33,7 +55,7 @@ HelixRouter::HelixRouter(const plan::Problem& problem, const plan::Plan& plan, c
   }
 
   // A baseline may take any link, except into a machine from which nothing leads on.
-  std::vector<plan::Edge> edges = plan.edges;
+  std::vector<plan::Edge> edges = edges_with_plain_flow(plan);
   const auto end_of = [&](int machine) {
     return machine == cluster::kCoordinator ? 0 : nodes_[machine].layers.end;
   };

@@ -93,14 +93,13 @@ std::string result_to_trace(const plan::Problem& problem, const Result& result) 
         track, dump_json(name));
   }
   for (const Run& run : result.runs) {
-    const char* kind = run.prompt_tokens == 0 ? "decode" : run.decodes == 0 ? "prompt" : "mixed";
     // Both ends are rounded alike, since Perfetto drops a slice that overlaps the one before it.
     const auto start_us = std::llround(run.start_s * 1e6);
     text += std::format(
         ",\n"
         R"({{"ph":"X","pid":1,"tid":{},"name":"{}","ts":{},"dur":{},)"
         R"("args":{{"decodes":{},"prompt_tokens":{}}}}})",
-        tracks[run.machine], kind, start_us, std::llround((run.start_s + run.seconds) * 1e6) - start_us,
+        tracks[run.machine], run.kind(), start_us, std::llround((run.start_s + run.seconds) * 1e6) - start_us,
         run.decodes, run.prompt_tokens);
   }
   return text + "\n]}\n";

@@ -76,6 +76,10 @@ struct Run {
   double seconds = 0;
   int decodes = 0;
   int prompt_tokens = 0;
+
+  [[nodiscard]] const char* kind() const {
+    return prompt_tokens == 0 ? "decode" : decodes == 0 ? "prompt" : "mixed";
+  }
 };
 
 // All but `timeline` and `counters` is for the time after the warm-up.
@@ -105,5 +109,6 @@ Json result_to_json(const plan::Problem& problem, const Result& result);
 std::string result_to_text(const plan::Problem& problem, const Result& result);
 // Result::runs in the Trace Event format, which Perfetto opens.
 std::string result_to_trace(const plan::Problem& problem, const Result& result);
+std::string result_to_page(const plan::Problem& problem, const Result& result);  // One HTML file.
 
 }  // namespace millrace::sim

@@ -1,0 +1,1 @@
+millrace_test(sim_test sim)
