@@ -1,14 +1,19 @@
 #include "base/system.h"
 
 #include <pwd.h>
+#include <sched.h>
 #include <unistd.h>
 
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
 #endif
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
+#include <set>
+#include <thread>
 
 #include "base/error.h"
 
@@ -45,6 +50,29 @@ std::filesystem::path home_directory() {
 std::string host_name() {
   char name[256] = {};
   return gethostname(name, sizeof name - 1) == 0 ? name : "unknown";
+}
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    std::set<std::string> cores;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+      if (!CPU_ISSET(cpu, &allowed)) continue;
+      std::string siblings = std::to_string(cpu);
+      std::ifstream(std::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu)) >>
+          siblings;
+      cores.insert(siblings);
+    }
+    // A container's CPU quota, which reads "max" where there is none.
+    double quota = 0;
+    double period = 0;
+    const int count = static_cast<int>(cores.size());
+    const bool limited = static_cast<bool>(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period);
+    return limited ? std::clamp(static_cast<int>(quota / period), 1, count) : count;
+  }
+#endif
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
 double monotonic_seconds() {

@@ -15,6 +15,9 @@ std::optional<std::string> environment(const char* name);
 std::filesystem::path home_directory();
 std::string host_name();
 
+// The physical cores that this process may run on. A second thread on one core slows vector kernels down.
+int usable_cores();
+
 // Seconds on a clock that never goes back and is the same in every process of this host.
 double monotonic_seconds();
 

@@ -13,6 +13,11 @@ struct Address {
   static Address parse(std::string_view text, std::string_view place);
 
   [[nodiscard]] std::string text() const;
+  // A worker on the coordinator's machine advertises a wildcard: each peer reaches it as it reaches the
+  // coordinator.
+  [[nodiscard]] Address seen_with(const Address& coordinator) const {
+    return is_wildcard() ? Address{coordinator.host, port} : *this;
+  }
   [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
   [[nodiscard]] bool is_loopback() const {
     return host.starts_with("127.") || host == "::1" || host == "localhost";

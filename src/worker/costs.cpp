@@ -1,0 +1,46 @@
+#include "worker/costs.h"
+
+#include <algorithm>
+
+namespace millrace::worker {
+namespace {
+
+cluster::Curve curve_of(const std::vector<engine::Timing>& timings) {
+  std::vector<cluster::Curve::Point> points;
+  points.reserve(timings.size());
+  for (const auto& [tokens, seconds] : timings) points.push_back({static_cast<double>(tokens), seconds});
+  return cluster::Curve(std::move(points));
+}
+
+}  // namespace
+
+cluster::Profile profile_of(const engine::Costs& costs) {
+  return {.decode = curve_of(costs.decode),
+          .prompt = curve_of(costs.prompt),
+          .context_s_per_token = costs.decode_context_s,
+          .prompt_context_s = costs.prompt_context_s,
+          .embedding = curve_of({{1, costs.embedding_s}}),
+          .head = curve_of(costs.head)};
+}
+
+double batch_seconds(const cluster::Profile& profile, LayerRange layers, int model_layers,
+                     std::span<const engine::Entry> batch) {
+  double decodes = 0;
+  double prompt_tokens = 0;
+  double context = 0;
+  double samples = 0;
+  int first_layer = layers.end;
+  for (const engine::Entry& entry : batch) {
+    (entry.tokens == 1 ? decodes : prompt_tokens) += entry.tokens;
+    context += entry.position;
+    samples += entry.logit_rows;
+    first_layer = std::min(first_layer, entry.layer);
+  }
+  const double layer_s =
+      profile.decode.at(decodes) + profile.prompt.at(prompt_tokens) + context * profile.context_s_per_token;
+  return profile.batch_overhead_s + (layers.end - first_layer) * layer_s +
+         (first_layer == 0 ? profile.embedding.at(decodes + prompt_tokens) : 0) +
+         (layers.end == model_layers ? profile.head.at(samples) : 0);
+}
+
+}  // namespace millrace::worker

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <queue>
+
+#include "millrace/stage.h"
+#include "worker/options.h"
+
+namespace millrace::worker {
+
+// Offers the compute thread's waits to `millrace harvest`, each with the best that is known of its length.
+// Does nothing without Options::harvest. Only activity() may be called from another thread.
+class IdleTime {
+ public:
+  explicit IdleTime(const Options& options);
+
+  // A batch just left, and its sequences took `away_s` to come back last time.
+  void expect_return(double away_s);
+  void set_routed(bool routed) { routed_ = routed; }
+
+  void begin();
+  void end();
+
+  [[nodiscard]] harvest::StageActivity activity() const;
+
+ private:
+  std::unique_ptr<harvest::Stage> stage_;
+  std::priority_queue<double, std::vector<double>, std::greater<>> due_s_;
+  bool routed_ = false;
+};
+
+}  // namespace millrace::worker

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "base/files.h"
+#include "engine/devices.h"
+#include "wire/address.h"
+
+namespace millrace::worker {
+
+struct Options {
+  wire::Address coordinator;
+  std::string name;
+  bool name_is_chosen = false;
+  engine::Device device;
+  int threads = 1;
+  std::optional<std::uint64_t> memory_bytes;  // For weights and KV; by default most of what is free.
+  int max_layers = 0;
+  std::optional<wire::Address> listen;  // By default, any port of the interface that it joined through.
+  std::optional<wire::Address> advertise;
+  fs::path model;  // A GGUF that this machine already has.
+
+  bool harvest = false;
+  double latency_budget_s = 0;
+
+  fs::path timed_profile;  // If set, the worker waits as this profile says instead of computing.
+  int timed_width = 0;     // Of its activations; 0 for the model's.
+};
+
+}  // namespace millrace::worker

@@ -1,0 +1,224 @@
+#include "worker/stage.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "sample/sampler.h"
+#include "wire/activations.h"
+#include "worker/costs.h"
+
+namespace millrace::worker {
+namespace {
+
+constexpr std::size_t kMaxTombstones = 1 << 14;
+
+sample::Params sampling_of(const wire::OpeningT& opening) {
+  sample::Params params{.temperature = opening.temperature,
+                        .top_p = opening.top_p,
+                        .top_k = opening.top_k,
+                        .min_p = opening.min_p,
+                        .presence_penalty = opening.presence_penalty,
+                        .frequency_penalty = opening.frequency_penalty,
+                        .repetition_penalty = opening.repetition_penalty,
+                        .seed = opening.seed,
+                        .logprobs = opening.logprobs};
+  for (const wire::Weighted& bias : opening.logit_bias)
+    params.logit_bias.push_back({bias.token(), bias.value()});
+  return params;
+}
+
+}  // namespace
+
+Stage::Stage(StageId id, Loaded loaded)
+    : id_(id), loaded_(std::move(loaded)), queue_({loaded_.max_batch_tokens, loaded_.max_batch_tokens}) {}
+
+void Stage::receive(wire::BatchT batch) {
+  const auto rows = std::make_shared<const std::vector<float>>(
+      batch.activations.empty()
+          ? std::vector<float>()
+          : wire::unpack_activations(batch.activations, loaded_.width, batch.activation_bits));
+  const std::size_t total = rows->empty() ? batch.tokens.size() : rows->size() / loaded_.width;
+  const double now_s = monotonic_seconds();
+  std::size_t row = 0;
+  bool starts_piece = true;
+  for (auto& pass : batch.passes) {
+    const std::size_t count = pass->count;
+    if (pass->count < 1 || count > total - row || pass->drafts.size() >= count || pass->position < 0 ||
+        pass->position > 1 << 30) {
+      throw Error("a pass of {} tokens at position {} does not match its batch", pass->count, pass->position);
+    }
+    Item item{.message_rows = rows};
+    if (rows->empty()) {
+      item.tokens.assign(&batch.tokens[row], &batch.tokens[row] + count);
+    } else {
+      item.activations = std::span(*rows).subspan(row * loaded_.width, count * loaded_.width);
+    }
+    row += count;
+
+    if (pass->opening) open(*pass);
+    const auto sequence = sequences_.find(pass->sequence);
+    // Abandoned while this pass was on its way, or about to be, because the pass before it was lost.
+    if (sequence == sequences_.end() || pass->position > sequence->second.received) continue;
+    sequence->second.received = pass->position + pass->count;
+    if (const auto left_s = std::exchange(sequence->second.left_s, {}))
+      sequence->second.away_s = now_s - *left_s;
+    const schedule::Pass shape{.batch_tokens = pass->batch_tokens,
+                               .count = pass->count,
+                               .drafts = static_cast<int>(pass->drafts.size())};
+    item.pass = std::move(pass);
+    queue_.push(shape, std::exchange(starts_piece, false), std::move(item));
+  }
+}
+
+void Stage::open(const wire::PassT& pass) {
+  const wire::OpeningT& opening = *pass.opening;
+  if (tombstones_.contains(pass.sequence) || (opening.parent != 0 && !sequences_.contains(opening.parent)))
+    return;
+  const auto hop = std::ranges::find(opening.route, id_, &wire::Hop::stage);
+  if (hop == opening.route.end() || (hop + 1 == opening.route.end()) != is_last()) {
+    throw Error("a sequence's route does not match this stage");
+  }
+  if (opening.parent != 0) loaded_.engine->fork(pass.sequence, opening.parent, pass.position);
+  Sequence& sequence = sequences_[pass.sequence];
+  sequence = {.request = opening.request,
+              .entry_layer = hop->entry_layer(),
+              .first = opening.route[0].stage(),
+              .received = pass.position};
+  if (!is_last()) {
+    sequence.next = hop[1].stage();
+    return;
+  }
+  sequence.sampling = sampling_of(opening);
+  sequence.stop_tokens = opening.stop_tokens;
+  sequence.history = opening.history;
+  sequence.prompt_tokens = opening.prompt_tokens;
+}
+
+void Stage::release(engine::SequenceId sequence, bool abandoned) {
+  loaded_.engine->release(sequence);
+  sequences_.erase(sequence);
+  if (!abandoned || !tombstones_.insert(sequence).second) return;
+  tombstone_order_.push_back(sequence);
+  if (tombstone_order_.size() > kMaxTombstones) {
+    tombstones_.erase(tombstone_order_.front());
+    tombstone_order_.pop_front();
+  }
+}
+
+int Stage::blocks_needed(std::span<const engine::Entry> entries) const {
+  // Consecutive slices of one prompt may share a block, so each sequence is counted as one entry.
+  std::unordered_map<engine::SequenceId, engine::Entry> joined;
+  for (const engine::Entry& entry : entries) {
+    const auto [whole, is_first] = joined.emplace(entry.sequence, entry);
+    if (!is_first) whole->second.tokens += entry.tokens;
+  }
+  int blocks = 0;
+  for (const auto& [sequence, entry] : joined) blocks += loaded_.engine->blocks_needed(entry);
+  return blocks;
+}
+
+std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
+  const auto released = [&](const Item& item) { return !sequences_.contains(item.pass->sequence); };
+  std::erase_if(next_run_, released);
+  while (next_run_.empty() && !queue_.empty()) {
+    next_run_ = queue_.pop();
+    std::erase_if(next_run_, released);
+  }
+  if (next_run_.empty()) return std::nullopt;
+
+  std::vector<engine::Entry> entries;
+  entries.reserve(next_run_.size());
+  for (const Item& item : next_run_) {
+    const wire::PassT& pass = *item.pass;
+    entries.push_back({.sequence = pass.sequence,
+                       .position = pass.position,
+                       .tokens = pass.count,
+                       .layer = sequences_.at(pass.sequence).entry_layer,
+                       .token_ids = item.tokens,
+                       .activations = item.activations,
+                       .logit_rows = pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0});
+  }
+  if (blocks_needed(entries) > loaded_.engine->free_blocks()) return std::nullopt;
+
+  std::vector<Item> items = std::exchange(next_run_, {});
+  Run run{.expected_s =
+              batch_seconds(*loaded_.profile, loaded_.engine->layers(), loaded_.model_layers, entries)};
+  const auto outputs = loaded_.engine->run(entries, [&](std::size_t entry, int row, std::span<float> logits) {
+    sample_row(items[entry], row, logits, run);
+  });
+
+  const double now_s = monotonic_seconds();
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    Sequence& sequence = sequences_.at(entries[i].sequence);
+    run.tokens += entries[i].tokens;
+    run.entered_tokens += entries[i].layer == 0 ? entries[i].tokens : 0;
+    sequence.left_s = now_s;
+    if (sequence.away_s) run.away_s = std::min(*sequence.away_s, run.away_s.value_or(*sequence.away_s));
+    if (is_last()) {
+      report(items[i], run);
+      continue;
+    }
+    wire::BatchT& batch = run.batches[sequence.next];
+    const auto bits = activation_bits.find(sequence.next);
+    batch.stage = sequence.next;
+    batch.activation_bits = bits == activation_bits.end() ? 32 : bits->second;
+    wire::pack_activations(outputs[i], loaded_.width, batch.activation_bits, batch.activations);
+    batch.passes.push_back(std::move(items[i].pass));
+  }
+  return run;
+}
+
+void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
+  const wire::PassT& pass = *item.pass;
+  // A row counts only if every draft before it turned out to be the token sampled.
+  if (std::cmp_not_equal(item.choices.size(), row)) return;
+  if (row > 0 && item.choices.back().token != pass.drafts[row - 1]) return;
+  Sequence& sequence = sequences_.at(pass.sequence);
+  const int position = pass.position + pass.count - static_cast<int>(pass.drafts.size()) + row;
+  try {
+    item.choices.push_back(sample::choose(
+        logits, sequence.sampling, {position, sequence.history, sequence.prompt_tokens, pass.allowed}));
+    if (sample::needs_history(sequence.sampling)) sequence.history.push_back(item.choices.back().token);
+  } catch (const Error& error) {
+    item.failed = true;
+    run.failures.push_back({.request = sequence.request, .error = error.what()});
+  }
+}
+
+void Stage::report(const Item& item, Run& run) {
+  const wire::PassT& pass = *item.pass;
+  const Sequence& sequence = sequences_.at(pass.sequence);
+  wire::ResultT& result = *run.results.results.emplace_back(std::make_unique<wire::ResultT>());
+  result.sequence = pass.sequence;
+  result.position = pass.position;
+  for (const sample::Choice& choice : item.choices) {
+    result.tokens.push_back(choice.token);
+    if (sequence.sampling.logprobs < 0) continue;
+    result.logprobs.emplace_back(choice.token, choice.logprob);
+    for (const auto& [token, logprob] : choice.alternatives) result.logprobs.emplace_back(token, logprob);
+  }
+  // The request is cancelled before this result is read, but the pass must still come home.
+  if (item.failed && result.tokens.empty()) result.tokens.push_back(0);
+
+  result.continues = pass.run_ahead > 0 && !item.failed && result.tokens.size() == 1 &&
+                     std::ranges::count(sequence.stop_tokens, result.tokens[0]) == 0;
+  if (!result.continues) return;
+  wire::BatchT& batch = run.batches[sequence.first];
+  batch.stage = sequence.first;
+  batch.tokens.push_back(result.tokens[0]);
+  wire::PassT& step = *batch.passes.emplace_back(std::make_unique<wire::PassT>());
+  step.sequence = pass.sequence;
+  step.position = pass.position + pass.count;
+  step.count = 1;
+  step.batch_tokens = pass.batch_tokens;
+  step.samples = true;
+  step.run_ahead = pass.run_ahead - 1;
+}
+
+Loaded Stage::retire() && {
+  for (const auto& [id, sequence] : sequences_) loaded_.engine->release(id);
+  return std::move(loaded_);
+}
+
+}  // namespace millrace::worker

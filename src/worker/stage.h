@@ -1,0 +1,101 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "cluster/profile.h"
+#include "engine/engine.h"
+#include "sample/params.h"
+#include "schedule/stage_queue.h"
+#include "wire/frame.h"
+
+namespace millrace::worker {
+
+using schedule::StageId;
+
+// An engine with what its stage must know of the model.
+struct Loaded {
+  std::unique_ptr<engine::Engine> engine;
+  int model_layers = 0;
+  int width = 0;
+  int kv_blocks = 0;
+  int max_batch_tokens = 0;
+  std::shared_ptr<const cluster::Profile> profile;
+};
+
+// What one run of a stage produced.
+struct Run {
+  std::map<StageId, wire::BatchT> batches;  // By the stage that gets each.
+  wire::ResultsT results;
+  std::vector<wire::RequestFailedT> failures;
+
+  int tokens = 0;
+  int entered_tokens = 0;
+  double expected_s = 0;  // By the worker's profile.
+  // How long its sequences were away from this stage last time round; the least of them.
+  std::optional<double> away_s;
+};
+
+// Turns the batches that reach one stage into engine runs, and their output into messages. One thread owns
+// it. Calls throw Error for a batch that makes no sense; the coordinator then restarts the stage's sequences.
+class Stage {
+ public:
+  Stage(StageId id, Loaded loaded);
+
+  void receive(wire::BatchT batch);
+  void release(engine::SequenceId sequence, bool abandoned);
+
+  // Empty if nothing is queued, or if the next run needs blocks whose release is still on its way.
+  std::optional<Run> run(const std::map<StageId, int>& activation_bits);
+  [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty(); }
+  void drop_next_run() { next_run_.clear(); }
+
+  [[nodiscard]] int used_blocks() const { return loaded_.kv_blocks - loaded_.engine->free_blocks(); }
+  // Gives up the engine, with every sequence released.
+  Loaded retire() &&;
+
+ private:
+  struct Sequence {
+    std::uint64_t request = 0;
+    int entry_layer = 0;
+    StageId first = 0;
+    StageId next = schedule::kCoordinator;
+    int received = 0;  // Where its latest pass ends.
+    std::optional<double> left_s;
+    std::optional<double> away_s;
+    // On the last stage only.
+    sample::Params sampling;
+    std::vector<Token> stop_tokens;
+    std::vector<Token> history;
+    int prompt_tokens = 0;
+  };
+  struct Item {
+    std::unique_ptr<wire::PassT> pass;
+    std::vector<Token> tokens;
+    std::shared_ptr<const std::vector<float>> message_rows;
+    std::span<const float> activations;  // Part of message_rows.
+    std::vector<sample::Choice> choices;
+    bool failed = false;
+  };
+
+  void open(const wire::PassT& pass);
+  [[nodiscard]] int blocks_needed(std::span<const engine::Entry> entries) const;
+  void sample_row(Item& item, int row, std::span<float> logits, Run& run);
+  void report(const Item& item, Run& run);
+  [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }
+
+  StageId id_;
+  Loaded loaded_;
+  schedule::StageQueue<Item> queue_;
+  std::vector<Item> next_run_;
+  std::unordered_map<engine::SequenceId, Sequence> sequences_;
+  // Abandoned sequences, whose first pass may yet arrive. The oldest are forgotten.
+  std::unordered_set<engine::SequenceId> tombstones_;
+  std::deque<engine::SequenceId> tombstone_order_;
+};
+
+}  // namespace millrace::worker
