@@ -1,6 +1,1 @@
-add_library(coordinator INTERFACE)
-file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/folders/coordinator)
-file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_BINARY_DIR}/folders/coordinator/coordinator SYMBOLIC)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/sample ${CMAKE_BINARY_DIR}/folders/coordinator/sample SYMBOLIC)
-target_include_directories(coordinator INTERFACE ${CMAKE_BINARY_DIR}/folders/coordinator)
-target_link_libraries(coordinator INTERFACE base)
+millrace_library(coordinator cluster model plan sample schedule sim wire)

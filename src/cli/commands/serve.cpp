@@ -1,0 +1,190 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "api/server.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "coordinator/coordinator.h"
+#include "coordinator/local_workers.h"
+#include "import/import.h"
+
+namespace millrace::cli {
+namespace {
+
+constexpr int kDefaultContextTokens = 8192;
+
+struct Flags {
+  int workers = 1;
+  int wait_for = 0;
+  int threads = 0;
+  std::string memory;
+  std::string quantize;
+  std::string objective = "throughput";
+  std::string activations = "auto";
+  std::string chat_template;
+  bool no_speculation = false;
+  api::Options api;
+  coordinator::Options cluster{.listen = {"127.0.0.1", 7070}};
+};
+
+coordinator::Options cluster_options(const Flags& flags, const model::Shape& shape) {
+  coordinator::Options options = flags.cluster;
+  if (options.context_tokens > shape.context) {
+    throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
+                     shape.context, flags.api.model);
+  }
+  if (options.context_tokens == 0) options.context_tokens = std::min(shape.context, kDefaultContextTokens);
+  options.model_name = flags.api.model;
+  options.local_workers = flags.workers;
+  options.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers);
+  options.objective = flags.objective == "latency" ? plan::Objective::kLatency : plan::Objective::kThroughput;
+  options.activation_bits = flags.activations == "auto" ? 0 : std::stoi(flags.activations);
+  if (flags.no_speculation) options.scheduling.max_drafts = 0;
+  return options;
+}
+
+std::vector<std::vector<std::string>> worker_arguments(const Flags& flags, const wire::Address& join,
+                                                       const fs::path& gguf) {
+  std::vector<std::vector<std::string>> all(flags.workers);
+  for (int index = 0; index < flags.workers; ++index) {
+    const int threads = flags.threads > 0 ? flags.threads : std::max(1, usable_cores() / flags.workers);
+    all[index] = {"--join",  join.text(),        "--name",    std::format("local-{}", index),
+                  "--model", fs::absolute(gguf), "--threads", std::to_string(threads)};
+    // Workers on other machines must be able to reach these too.
+    if (flags.cluster.listen.is_wildcard()) {
+      all[index].insert(all[index].end(), {"--listen", wire::Address{flags.cluster.listen.host, 0}.text()});
+    }
+    if (!flags.memory.empty()) all[index].insert(all[index].end(), {"--memory", flags.memory});
+  }
+  return all;
+}
+
+void show_how_to_join(const wire::Address& address, const std::string& token) {
+  const std::string command = "millrace worker --join " + address.text();
+  if (environment("MILLRACE_TOKEN"))
+    return log::info("to add a machine, with the same MILLRACE_TOKEN: {}", command);
+  if (isatty(STDERR_FILENO) == 0) {
+    return log::info("to add a machine, with MILLRACE_TOKEN set to what {} holds: {}",
+                     wire::token_file().string(), command);
+  }
+  std::fprintf(stderr, "\nTo add a machine%s:\n  MILLRACE_TOKEN=%s %s\n\n",
+               address.is_loopback() ? " (for another one, serve with --cluster-host 0.0.0.0)" : "",
+               printable(token).c_str(), command.c_str());
+}
+
+// Every client and every link takes a descriptor, and the usual soft limit is 1024.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 65536));
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void serve(Flags flags) {
+  if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
+  if (flags.api.api_key.empty()) flags.api.api_key = environment("MILLRACE_API_KEY").value_or("");
+  const std::optional<std::string> known_token = wire::find_token();
+  const fs::path gguf = import::prepare_model(
+      flags.api.model,
+      flags.quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(flags.quantize)));
+  const model::ModelFile model(gguf);
+  const text::TextModel text(gguf, flags.chat_template);
+  const std::string token = known_token ? *known_token : wire::create_token();
+
+  raise_descriptor_limit();
+  wire::Loop loop;
+  coordinator::Coordinator cluster(loop, model, wire::stretch(token), cluster_options(flags, model.shape()));
+  api::Server server(loop.context(), cluster, text, flags.api);
+  const coordinator::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf),
+                                          token);
+  log::info("serving {} at {}; cluster port {}", flags.api.model, server.url(),
+            cluster.public_address().text());
+  show_how_to_join(cluster.public_address(), token);
+
+  wire::Timer farewell(loop);
+  loop.on_signals({SIGINT, SIGTERM}, [&](int) {
+    server.stop();
+    farewell.after(0.1, [&] { loop.stop(); });  // Time for open streams to be told.
+  });
+  wire::wake_promptly();
+  loop.run();
+}
+
+void add_cluster_flags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->group("Cluster");
+  coordinator::Options& cluster = flags.cluster;
+  app.add_option("--workers", flags.workers, "Local workers to start; several form one pipeline")
+      ->check(CLI::Range(0, 256))
+      ->capture_default_str();
+  app.add_option("--wait-for", flags.wait_for, "Plan once this many workers have joined")
+      ->check(CLI::Range(1, cluster::kMaxMachines));
+  app.add_option("--threads", flags.threads, "For each local worker (default: the cores, shared out)")
+      ->check(CLI::Range(1, 512));
+  app.add_option("--memory", flags.memory, "For each local worker's weights and KV")->type_name("SIZE");
+  app.add_option("--cluster-host", cluster.listen.host, "Where workers join; 0.0.0.0 for other machines")
+      ->capture_default_str();
+  app.add_option("--cluster-port", cluster.listen.port, "0 takes any free port")
+      ->check(CLI::Range(0, 65535))
+      ->capture_default_str();
+  app.add_option("--objective", flags.objective, "Plan for many streams or for one")
+      ->transform(CLI::IsMember({"throughput", "latency"}, CLI::ignore_case))
+      ->capture_default_str();
+  app.add_option("--plan", cluster.forced_plan, "Force this layout, by worker name")->type_name("LAYOUT");
+  app.add_option("--activations", flags.activations, "Bits for each value sent between stages")
+      ->check(CLI::IsMember({"auto", "32", "16", "8"}))
+      ->capture_default_str();
+  app.add_flag("!--no-prefix-cache", cluster.scheduling.prefix_cache, "Keep no KV once a request has ended");
+  app.add_flag("--no-speculation", flags.no_speculation, "Never guess tokens from the context");
+}
+
+void add_api_flags(CLI::App& app, Flags& flags) {
+  app.option_defaults()->group("API");
+  app.add_option("--host", flags.api.host, "Where clients connect")->capture_default_str();
+  app.add_option("--port", flags.api.port, "0 takes any free port")
+      ->check(CLI::Range(0, 65535))
+      ->capture_default_str();
+  app.add_option("--api-key", flags.api.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
+      ->type_name("KEY");
+  app.add_flag("--allow-unauthenticated", flags.api.allow_unauthenticated,
+               "Serve beyond loopback without a key");
+  app.add_option("--tls-cert", flags.api.tls_certificate, "Serve HTTPS with this PEM certificate chain")
+      ->type_name("FILE");
+  app.add_option("--tls-key", flags.api.tls_key, "The certificate's private key")->type_name("FILE");
+  app.add_option("--max-requests", flags.cluster.max_requests, "Running and waiting; past it, 429")
+      ->check(CLI::Range(1, 1'000'000))
+      ->capture_default_str();
+  app.add_flag("!--no-keep-alive", flags.api.keep_alive, "Send no comments in a silent stream");
+}
+
+const Command kServe(10, [](CLI::App& millrace) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App& app = *millrace.add_subcommand("serve", "Serve a model across this machine and any that join");
+  app.add_option("MODEL", flags->api.model, "A Hugging Face name, a folder of safetensors or a GGUF file")
+      ->required();
+  app.add_option("--quantize", flags->quantize,
+                 "f32, f16, q8_0 or q4_0 (default: a GGUF as it is, else f16)");
+  app.add_option("--context", flags->cluster.context_tokens,
+                 "Tokens in a request (default: the model's, up to 8192)")
+      ->check(CLI::Range(2, 1 << 24));
+  app.add_option("--kv-type", flags->cluster.kv_type, "How KV is stored")
+      ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case))
+      ->capture_default_str();
+  app.add_option("--chat-template", flags->chat_template,
+                 "A built-in chat format or a Jinja file (default: the model's)");
+  add_cluster_flags(app, *flags);
+  add_api_flags(app, *flags);
+  app.footer(
+      "Examples:\n"
+      "  millrace serve HuggingFaceTB/SmolLM2-135M-Instruct --quantize q8_0\n"
+      "  millrace serve model.gguf --cluster-host 0.0.0.0 --wait-for 3");
+  app.callback([flags] { serve(*flags); });
+});
+
+}  // namespace
+}  // namespace millrace::cli

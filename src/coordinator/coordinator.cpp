@@ -1,0 +1,189 @@
+#include "coordinator/coordinator.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "cluster/files.h"
+#include "coordinator/describe.h"
+
+namespace millrace::coordinator {
+namespace {
+
+constexpr double kTickS = 0.25;
+constexpr int kTicksPerProbe = 12;
+constexpr int kTicksToForgiveAFailure = 240;
+constexpr std::size_t kTicksPerRate = 12;
+constexpr int kMaxFailures = 20;
+
+}  // namespace
+
+Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options)
+    : options_(std::move(options)),
+      library_(std::move(model)),
+      requests_(loop, roster_, options_, library_.shape().vocabulary),
+      deployment_(loop, options_, library_, roster_, requests_),
+      reception_(loop, key, options_.listen, library_,
+                 {.on_join = [this](auto channel, auto join) { admit(std::move(channel), std::move(join)); },
+                  .describe = [this] { return dump_json(describe()); }}),
+      ticker_(loop),
+      started_s_(monotonic_seconds()) {
+  tick();
+}
+
+wire::Address Coordinator::public_address() const {
+  const wire::Address bound = reception_.address();
+  return bound.is_wildcard() ? wire::Address{host_name(), bound.port} : bound;
+}
+
+wire::Address Coordinator::local_address() const {
+  const wire::Address bound = reception_.address();
+  return bound.is_wildcard() ? wire::Address{bound.host == "::" ? "::1" : "127.0.0.1", bound.port} : bound;
+}
+
+void Coordinator::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join) {
+  if (const Member* earlier = roster_.find_instance(join.instance))
+    remove(earlier->id, "lost", "it has connected again");
+  Member* member = roster_.admit(std::move(channel), std::move(join));
+  if (member == nullptr) return;
+  member->channel->set_handlers(
+      {.on_message = [this, member](wire::Message& message) { handle(*member, message); },
+       .on_failure =
+           [this, id = member->id](const wire::Failure& failure) { remove(id, "lost", failure.message); }});
+  member->send(wire::WelcomeT{.name = member->name,
+                              .model_hash = library_.hash(),
+                              .metadata = library_.metadata(),
+                              .kv_type = options_.kv_type});
+}
+
+void Coordinator::handle(Member& member, wire::Message& message) {
+  switch (message.type) {
+    case wire::Body::Results:
+      return requests_.receive(*message.AsResults());
+    case wire::Body::Status:
+      return update(member, std::move(*message.AsStatus()));
+    case wire::Body::Measured:
+      return roster_.measured(member, *message.AsMeasured());
+    case wire::Body::Probed: {
+      const MemberId peer = message.AsProbed()->peer;
+      if (!roster_.probed(member, *message.AsProbed())) return;
+      const bool carries_routes = member.serving && (peer == 0 || roster_.members().at(peer).serving);
+      return carries_routes ? deployment_.cluster_changed() : deployment_.reconsider();
+    }
+    case wire::Body::Prepared:
+      if (message.AsPrepared()->readiness >= wire::Readiness::Failed)
+        return expel(member, message.AsPrepared()->error);
+      return deployment_.prepared(member, *message.AsPrepared());
+    case wire::Body::LinkLost:
+      return link_lost(member, *message.AsLinkLost());
+    case wire::Body::StageFailed:
+      return stage_failed(member, *message.AsStageFailed());
+    case wire::Body::RequestFailed:
+      return requests_.fail(message.AsRequestFailed()->request, message.AsRequestFailed()->error);
+    case wire::Body::Drain:
+      log::info("{} is draining", member.name);
+      member.draining = true;
+      return deployment_.cluster_changed();
+    default:
+      throw Error("it sent an unexpected {}", wire::EnumNameBody(message.type));
+  }
+}
+
+void Coordinator::update(Member& member, wire::StatusT status) {
+  const std::uint64_t tokens = status.tokens_processed - member.status.tokens_processed;
+  const bool is_first = member.status.uptime_s == 0;
+  member.tokens_per_s =
+      !is_first && status.interval_s > 0 ? static_cast<double>(tokens) / status.interval_s : 0;
+  status.speed = std::isfinite(status.speed) ? std::clamp(status.speed, 0.01, 100.0) : 1;
+  if (member.serving && tokens > 0) requests_.step(schedule::StageSpeed{member.serving->id, status.speed});
+  member.status = std::move(status);
+}
+
+void Coordinator::link_lost(Member& member, const wire::LinkLostT& lost) {
+  member.peers.erase(lost.stage);
+  const Member* to = roster_.holder(lost.stage);
+  if (to == nullptr || to == &member) return;
+  log::warning("the link from {} to {} broke: {}", member.name, to->name, lost.error);
+  roster_.link_broke(member, *to, lost.error);
+  deployment_.cluster_changed();
+  // Every sequence on that link passes through both ends, so the one with fewer starts again.
+  const auto running = [&](const Member& end) { return requests_.scheduler().use(end.serving->id).running; };
+  requests_.step(schedule::StageReset{member.serving && running(member) < running(*to) ? member.serving->id
+                                                                                       : lost.stage});
+}
+
+void Coordinator::stage_failed(Member& member, const wire::StageFailedT& failed) {
+  if (roster_.holder(failed.stage) != &member) return;
+  log::warning("{} could not run a batch: {}", member.name, failed.error);
+  if (++member.failures >= kMaxFailures) return expel(member, "its batches keep failing: " + failed.error);
+  requests_.step(schedule::StageReset{failed.stage});
+}
+
+void Coordinator::expel(Member& member, const std::string& cause) {
+  member.channel->send_last(wire::encode(wire::RefusedT{.reason = cause}));
+  remove(member.id, "refused", cause);
+}
+
+void Coordinator::remove(MemberId id, const std::string& kind, const std::string& cause) {
+  roster_.remove(id, kind, cause);
+  deployment_.cluster_changed();
+}
+
+void Coordinator::tick() {
+  if (++ticks_ % kTicksPerProbe == 0) roster_.probe_broken_links();
+  if (ticks_ % kTicksToForgiveAFailure == 0) {
+    for (auto& [id, member] : roster_.members()) member.failures /= 2;
+  }
+  recent_decodes_.emplace_back(monotonic_seconds(), requests_.decoded_tokens());
+  if (recent_decodes_.size() > kTicksPerRate) recent_decodes_.pop_front();
+  deployment_.tick();
+  ticker_.after(kTickS, [this] { tick(); });
+}
+
+Health Coordinator::health() const { return {deployment_.flow().has_value(), deployment_.detail()}; }
+
+Json Coordinator::describe() const {
+  const double now_s = monotonic_seconds();
+  const auto& [since_s, tokens_then] = recent_decodes_.front();
+  const schedule::Counters counters = requests_.scheduler().counters();
+  const plan::Plan none;
+  const plan::Plan& plan = deployment_.flow() ? deployment_.flow()->plan : none;
+  Json json;
+  json["version"] = version();
+  json["model"] = options_.model_name;
+  json["model_hash"] = library_.hash();
+  json["state"] = deployment_.state();
+  json["detail"] = deployment_.detail();
+  json["layers"] = library_.shape().layers;
+  json["context"] = options_.context_tokens;
+  json["objective"] = options_.objective == plan::Objective::kLatency ? "latency" : "throughput";
+  json["uptime_s"] = now_s - started_s_;
+  json["join_command"] = "millrace worker --join " + public_address().text();
+  json["predicted"]["decode_tokens_per_s"] = plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
+  json["measured"]["decode_tokens_per_s"] =
+      static_cast<double>(requests_.decoded_tokens() - tokens_then) / std::max(kTickS, now_s - since_s);
+  json["flow_tokens_per_s"] = plan.flow_tokens_per_s;
+  json["bottleneck"] = plan.bottleneck;
+  Json& requests = json["requests"];
+  requests["running"] = counters.running;
+  requests["waiting"] = counters.waiting;
+  requests["resumed"] = counters.reroutes;
+  requests["preempted"] = counters.preemptions;
+  requests["decoded_tokens"] = requests_.decoded_tokens();
+  requests["cached_tokens"] = counters.cached_tokens;
+  requests["drafted_tokens"] = counters.drafted_tokens;
+  requests["accepted_drafts"] = counters.accepted_drafts;
+  requests["run_ahead_steps"] = counters.run_ahead_steps;
+  json["nodes"] = describe_nodes(roster_, deployment_, requests_);
+  json["links"] = describe_links(roster_, deployment_);
+  json["events"] = describe_events(roster_);
+  return json;
+}
+
+std::string Coordinator::export_cluster() const {
+  return cluster::cluster_to_toml(deployment_.survey([](const Member&) { return true; }).problem.cluster);
+}
+
+}  // namespace millrace::coordinator

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "coordinator/survey.h"
+
+namespace millrace::coordinator {
+
+// Layers by worker name, from --plan.
+using ForcedLayout = std::map<std::string, plan::Placement>;
+
+// Throws InputError for a file that is not a whole layout of this model.
+ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape);
+
+struct Question {
+  Survey survey;
+  plan::Objective objective = plan::Objective::kThroughput;
+  bool one_pipeline = false;
+  ForcedLayout forced;
+  bool has_served = false;
+};
+
+// The plan that the surveyed members should serve. That is the forced layout while its workers cover the
+// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about a second, on
+// any thread.
+plan::Outcome decide(const Question& question);
+
+}  // namespace millrace::coordinator

@@ -1,0 +1,267 @@
+#include "coordinator/deployment.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "base/text.h"
+
+namespace millrace::coordinator {
+namespace {
+
+constexpr double kReviewIntervalS = 30;
+// Workers of an earlier coordinator all retry within this time.
+constexpr double kRejoinS = 3;
+// Requests wait this long for a worker that was only restarted, before they are told that the model does not
+// fit.
+constexpr double kLossGraceS = 2;
+
+}  // namespace
+
+Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& library, Roster& roster,
+                       Requests& requests)
+    : loop_(loop),
+      options_(options),
+      library_(library),
+      roster_(roster),
+      requests_(requests),
+      // Random, so that a late batch meant for an earlier coordinator's stage finds none.
+      next_stage_(1 + wire::random_id() % (1U << 31)) {
+  if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, library.shape());
+}
+
+Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {
+  return take_survey(
+      roster_, {library_.shape(), library_.hash(), options_.context_tokens, requests_.workload()}, include);
+}
+
+void Deployment::cluster_changed() {
+  const auto gone = [&](const auto& entry) {
+    return !roster_.members().contains(entry.first) || roster_.members().at(entry.first).draining;
+  };
+  if (std::ranges::any_of(target_, gone)) target_.clear();
+  reroute();
+  reconsider();
+}
+
+void Deployment::reroute() {
+  // An F32 model is chosen for exact answers, so its activations are never rounded unasked.
+  const int bits =
+      options_.activation_bits == 0 && library_.shape().weight_type == "f32" ? 32 : options_.activation_bits;
+  Survey staying = survey([](const Member& member) { return member.serving && !member.draining; });
+  // A draining worker serves on until there is a route without it, unless none can be had.
+  const bool drainers_serve = !unfit_ && std::ranges::any_of(roster_.members(), [](const auto& entry) {
+    return entry.second.draining;
+  }) && !std::holds_alternative<plan::Plan>(score_remains(staying.problem, staying.serving));
+  if (drainers_serve) staying = survey([](const Member& member) { return member.serving.has_value(); });
+  const bool was_routed = flow_.has_value();
+  flow_ = install_routes(std::move(staying), bits, roster_, requests_);
+  if (was_routed && !flow_) unrouted_s_ = monotonic_seconds();
+  if (!flow_) return;
+  has_served_ = true;
+  unfit_.reset();
+  requests_.set_unavailable({});
+}
+
+void Deployment::reconsider() {
+  stale_ = true;
+  ask();
+}
+
+void Deployment::tick() {
+  const double now_s = monotonic_seconds();
+  // The requests' lengths and the workers' speeds drift, and a flapping worker earns trust again.
+  const bool trust_due = std::ranges::any_of(roster_.members(), [&](const auto& entry) {
+    return entry.second.trusted_s > asked_s_ && entry.second.trusted_s <= now_s;
+  });
+  if (trust_due || (now_s > asked_s_ + kReviewIntervalS && requests_.decoded_tokens() != asked_tokens_))
+    stale_ = true;
+  ask();
+  if (unfit_ && now_s > unrouted_s_ + kLossGraceS)
+    requests_.set_unavailable(roster_.is_settling() ? std::nullopt : unfit_);
+  dismiss_drained();
+}
+
+std::optional<std::string> Deployment::awaited() const {
+  if (has_served_) return std::nullopt;
+  const Survey all = survey([](const Member& member) { return !member.draining; });
+  if (std::cmp_less(all.members.size(), options_.wait_for)) {
+    return std::format("waiting for workers: {} of {} are ready", all.members.size(), options_.wait_for);
+  }
+  std::vector<std::string> absent;
+  for (const auto& [name, placement] : forced_) {
+    const auto lower_name = [](const cluster::Machine& machine) { return lower(machine.name); };
+    if (std::ranges::count(all.problem.cluster.machines(), name, lower_name) == 0) absent.push_back(name);
+  }
+  if (!absent.empty())
+    return std::format("waiting for the workers that --plan names: {}", join(absent, ", "));
+  const bool just_rejoined = std::ranges::any_of(roster_.members(), [&](const auto& entry) {
+    return entry.second.join.held_model == library_.hash() &&
+           monotonic_seconds() < entry.second.joined_s + kRejoinS;
+  });
+  if (just_rejoined) return "waiting for the other workers to rejoin";
+  return std::nullopt;
+}
+
+void Deployment::ask() {
+  if (!stale_ || asking_ || !target_.empty()) return;
+  const double now_s = monotonic_seconds();
+  // Workers that keep arriving must not hold up a repair for ever.
+  constexpr double kLongestWaitS = 8;
+  if (roster_.is_settling() && (flow_ || !has_served_ || now_s < unrouted_s_ + kLongestWaitS)) return;
+  if (awaited()) return;
+  stale_ = false;
+  asking_ = true;
+  asked_s_ = now_s;
+  asked_tokens_ = requests_.decoded_tokens();
+
+  const bool short_handed = !flow_ || std::ranges::any_of(roster_.members(), [](const auto& entry) {
+    return entry.second.draining;
+  });
+  Question question{.survey = survey([&](const Member& member) {
+                      return !member.draining &&
+                             (short_handed || member.serving || member.trusted_s <= now_s);
+                    }),
+                    .objective = options_.objective,
+                    .forced = forced_,
+                    .has_served = has_served_};
+  apply_measured_speeds(roster_, question.survey);
+  const int machines = question.survey.problem.cluster.size();
+  question.one_pipeline = machines > 1 && machines == options_.local_workers &&
+                          machines <= library_.shape().layers &&
+                          options_.objective != plan::Objective::kLatency;
+  planner_.post([this, question = std::move(question)] {
+    plan::Outcome outcome;
+    try {
+      outcome = decide(question);
+    } catch (const std::exception& error) {
+      outcome = plan::NoFit{.message = error.what()};
+    }
+    loop_.post([this, survey = question.survey, outcome = std::move(outcome)] {
+      asking_ = false;
+      adopt(survey, outcome);
+    });
+  });
+}
+
+void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
+  const auto gone = [&](MemberId id) {
+    return !roster_.members().contains(id) || roster_.members().at(id).draining;
+  };
+  if (std::ranges::any_of(survey.members, gone)) return reconsider();
+  if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) {
+    if (stale_) return ask();
+    const std::string cause = std::format("the model does not fit the cluster: {}", no_fit->message);
+    const bool is_news = cause != std::exchange(unfit_, cause);
+    reroute();
+    if (unfit_ && is_news) log::error("{}", cause);
+    return;
+  }
+  unfit_.reset();
+  requests_.set_unavailable({});
+  for (auto& [id, member] : roster_.members()) {
+    const auto index = std::ranges::find(survey.members, id);
+    plan::Node node{.left_out = "it keeps dropping out, and is on probation"};
+    if (index != survey.members.end())
+      node = std::get<plan::Plan>(outcome).nodes[index - survey.members.begin()];
+    if (member.is_measured() && !member.draining) member.left_out = node.left_out;
+    if (!node.layers.empty()) target_[id] = {node.layers, node.pipeline};
+    prepare(member, node);
+  }
+  advance();
+}
+
+void Deployment::prepare(Member& member, const plan::Node& node) {
+  member.join.held_model.clear();
+  if (member.next && member.next->layers == node.layers) return;
+  if (const auto unwanted = std::exchange(member.next, {})) member.send(wire::UnloadT{.stage = unwanted->id});
+  if (node.layers.empty() || (member.serving && member.serving->layers == node.layers)) return;
+  member.next = {.id = next_stage_++,
+                 .layers = node.layers,
+                 .pipeline = node.pipeline,
+                 .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
+                 .weight_bytes = library_.shape().weight_bytes(node.layers)};
+  wire::AssignT assign;
+  assign.stage = member.next->id;
+  assign.begin = node.layers.begin;
+  assign.end = node.layers.end;
+  assign.kv_blocks = member.next->kv_blocks;
+  assign.weight_bytes = member.next->weight_bytes;
+  assign.parts = library_.parts(node.layers);
+  member.send(std::move(assign));
+}
+
+void Deployment::prepared(Member& member, const wire::PreparedT& prepared) {
+  if (!member.next || member.next->id != prepared.stage) return;
+  member.next->readiness = prepared.readiness;
+  member.fetched_bytes += prepared.fetched_bytes;
+  advance();
+}
+
+void Deployment::advance() {
+  if (target_.empty()) return;
+  std::vector<std::pair<Member*, std::optional<Stage>>> replacements;
+  for (auto& [id, member] : roster_.members()) {
+    if (!member.next) continue;
+    if (!member.next->readiness) return;
+    if (member.next->readiness == wire::Readiness::NeedsRoom)
+      replacements.emplace_back(&member, std::nullopt);
+  }
+  if (!replacements.empty()) {
+    for (const auto& [member, none] : replacements) member->next->readiness.reset();
+    return retire(replacements);
+  }
+
+  std::vector<std::string> holdings;
+  for (auto& [id, member] : roster_.members()) {
+    const auto placement = target_.find(id);
+    if (placement == target_.end()) {
+      if (member.serving && !member.draining) replacements.emplace_back(&member, std::nullopt);
+      continue;
+    }
+    (member.next ? member.next : member.serving)->pipeline = placement->second.pipeline;
+    if (member.next) replacements.emplace_back(&member, std::exchange(member.next, {}));
+    holdings.push_back(std::format("{} [{}, {})", member.name, placement->second.layers.begin,
+                                   placement->second.layers.end));
+  }
+  target_.clear();
+  if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
+  retire(replacements);
+  ask();
+}
+
+void Deployment::retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements) {
+  for (const auto& [member, stage] : replacements) {
+    if (member->serving) member->send(wire::UnloadT{.stage = member->serving->id});
+    roster_.set_serving(*member, stage);
+  }
+  reroute();
+}
+
+void Deployment::dismiss_drained() {
+  for (auto& [id, member] : roster_.members()) {
+    if (!member.draining) continue;
+    const bool routed = flow_ && std::ranges::count(flow_->survey.members, id) > 0;
+    if (member.serving && (routed || requests_.scheduler().use(member.serving->id).running > 0)) continue;
+    member.channel->send_last(wire::encode(wire::DismissT{}));
+    roster_.remove(MemberId{id}, "left", "it has drained");
+    cluster_changed();
+    return dismiss_drained();
+  }
+}
+
+std::string Deployment::state() const {
+  if (flow_) return "serving";
+  if (unfit_) return "unavailable";
+  return target_.empty() && !has_served_ ? "waiting" : "loading";
+}
+
+std::string Deployment::detail() const {
+  if (!target_.empty())
+    return flow_ ? "workers are preparing a new plan" : "workers are loading their layers";
+  if (flow_) return {};
+  if (unfit_) return *unfit_;
+  return awaited().value_or(has_served_ ? "no route covers every layer; replanning"
+                                        : "measuring the workers");
+}
+
+}  // namespace millrace::coordinator

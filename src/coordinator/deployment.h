@@ -1,0 +1,60 @@
+#pragma once
+
+#include "coordinator/decide.h"
+#include "coordinator/library.h"
+#include "coordinator/routes.h"
+
+namespace millrace::coordinator {
+
+// Keeps the model served as workers come and go. After any change it first routes over what is still loaded,
+// and then asks, off the loop, whether another plan would be better. A new plan is prepared while the old one
+// serves, and takes over only when all its workers are ready.
+class Deployment {
+ public:
+  Deployment(wire::Loop& loop, const Options& options, const Library& library, Roster& roster,
+             Requests& requests);
+
+  // A member has gone or begun to drain, or a link has changed.
+  void cluster_changed();
+  // Only a new plan could make use of the change.
+  void reconsider();
+  void prepared(Member& member, const wire::PreparedT& prepared);
+  void tick();
+
+  [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
+  [[nodiscard]] std::string state() const;  // waiting, loading, serving or unavailable
+  [[nodiscard]] std::string detail() const;
+  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
+
+ private:
+  void reroute();
+  // What the first plan is still waiting for, if anything.
+  [[nodiscard]] std::optional<std::string> awaited() const;
+  void ask();
+  void adopt(const Survey& survey, const plan::Outcome& outcome);
+  void prepare(Member& member, const plan::Node& node);
+  void advance();
+  void retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements);
+  void dismiss_drained();
+
+  wire::Loop& loop_;
+  const Options& options_;
+  const Library& library_;
+  Roster& roster_;
+  Requests& requests_;
+  ForcedLayout forced_;
+
+  std::optional<Flow> flow_;
+  std::map<MemberId, plan::Placement> target_;  // The members that the plan being prepared uses.
+  std::optional<std::string> unfit_;
+  bool has_served_ = false;
+  bool stale_ = true;  // Something has changed since the last question.
+  bool asking_ = false;
+  double asked_s_ = 0;
+  std::uint64_t asked_tokens_ = 0;
+  double unrouted_s_ = 0;  // When the last route was lost.
+  StageId next_stage_;
+  wire::Background planner_;
+};
+
+}  // namespace millrace::coordinator

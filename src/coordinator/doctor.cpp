@@ -1,0 +1,111 @@
+#include "coordinator/doctor.h"
+
+#include <future>
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "base/system.h"
+#include "base/units.h"
+#include "model/model_file.h"
+#include "wire/client.h"
+
+namespace millrace::coordinator {
+namespace {
+
+std::string describe(const wire::LinkSpeed& speed) {
+  return std::format("{} round trip, {}/s", format_seconds(2 * speed.latency_s),
+                     format_bytes(speed.bytes_per_s));
+}
+
+Finding check_version(const wire::InspectionT& inspection) {
+  return {inspection.protocol == wire::kProtocol, "version",
+          std::format("this machine runs {} (protocol {}), the coordinator {} (protocol {})", version(),
+                      wire::kProtocol, inspection.version, inspection.protocol)};
+}
+
+Finding check_model(const fs::path& path, const std::vector<std::string>& hashes) {
+  try {
+    const model::ModelFile model(path);
+    const std::vector<model::Part> parts = model::parts_for(model.shape(), {0, model.shape().layers});
+    for (std::size_t i = 0; i < std::min(parts.size(), hashes.size()); ++i) {
+      const std::string hash = model.part_sha256(parts[i]);
+      if (hash == hashes[i]) continue;
+      throw Error("{}: its {} has the hash {}, and the cluster's has {}", path.string(), parts[i].name(),
+                  hash, hashes[i]);
+    }
+    return {true, "model", path.string() + " is the cluster's model"};
+  } catch (const Error& error) {
+    return {false, "model", error.what()};
+  }
+}
+
+Finding check_worker(const wire::Key& key, const std::string& name, const wire::Address& address) {
+  try {
+    wire::Client client(key, address);
+    return {
+        true, "link",
+        std::format("from here to {} at {}: {}", name, address.text(), describe(wire::measure_link(client)))};
+  } catch (const Error& error) {
+    return {false, "link",
+            std::format("from here to {}: {}; open that port, or give the worker --listen or --advertise",
+                        name, error.what())};
+  }
+}
+
+void check_cluster(const wire::Key& key, const wire::Address& coordinator, const Json& cluster,
+                   std::vector<Finding>& findings) {
+  std::vector<std::future<Finding>> links;  // Side by side, since each dead one takes seconds.
+  for (const Json& node : cluster.at("nodes")) {
+    const std::string name = node.at("name");
+    links.push_back(
+        std::async(std::launch::async, check_worker, key, name,
+                   wire::Address::parse(node.at("address").get<std::string>(), name).seen_with(coordinator)));
+    for (const Json& link : node.at("unreachable")) {
+      const std::string to = link.at("to").is_null() ? "the coordinator" : link.at("to").get<std::string>();
+      findings.push_back(
+          {false, "link", std::format("from {} to {}: {}", name, to, link.at("error").get<std::string>())});
+    }
+  }
+  for (auto& link : links) findings.push_back(link.get());
+  for (const Json& event : cluster.at("events")) {
+    const auto name = [](const Json& node) { return node.at("name"); };
+    if (event.at("kind") != "refused" ||
+        std::ranges::count(cluster.at("nodes"), event.at("worker"), name) > 0)
+      continue;
+    findings.push_back({false, "worker",
+                        std::format("{} was refused: {}", event.at("worker").get<std::string>(),
+                                    event.at("detail").get<std::string>())});
+  }
+  const bool serving = cluster.at("state") == "serving";
+  findings.push_back({serving, "cluster",
+                      serving ? "a live route covers every layer" : cluster.at("detail").get<std::string>()});
+}
+
+}  // namespace
+
+std::vector<Finding> examine(const wire::Address& coordinator, const fs::path& model) {
+  std::vector<Finding> findings;
+  std::string subject = "token";
+  try {
+    const wire::Key key = wire::stretch(wire::require_token());
+    subject = "coordinator";
+    wire::InspectionT inspection;
+    {
+      wire::Client client(key, coordinator);
+      findings.push_back({true, "token", "accepted"});
+      findings.push_back(
+          {true, subject, std::format("{}: {}", coordinator.text(), describe(wire::measure_link(client)))});
+      client.send(wire::encode(wire::InspectT{}));
+      inspection = client.receive<wire::InspectionT>();
+    }
+    findings.push_back(check_version(inspection));
+    if (!findings.back().ok) return findings;
+    if (!model.empty()) findings.push_back(check_model(model, inspection.part_hashes));
+    check_cluster(key, coordinator, parse_json(inspection.cluster, "the coordinator's report"), findings);
+  } catch (const std::exception& error) {
+    findings.push_back({false, subject, error.what()});
+  }
+  return findings;
+}
+
+}  // namespace millrace::coordinator

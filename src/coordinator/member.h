@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "cluster/cluster.h"
+#include "schedule/topology.h"
+#include "wire/channel.h"
+
+namespace millrace::coordinator {
+
+using schedule::StageId;
+
+// New for every connection of a worker. In a member's links, 0 is the coordinator.
+using MemberId = std::uint64_t;
+
+struct Stage {
+  StageId id = 0;
+  LayerRange layers;
+  int pipeline = 0;
+  int kv_blocks = 0;
+  std::uint64_t weight_bytes = 0;
+  std::optional<wire::Readiness> readiness;  // Empty while the worker is at it.
+};
+
+struct MeasuredLink {
+  cluster::Link link;  // Does not exist while it is broken.
+  std::string error;
+};
+
+// What the coordinator knows of one connected worker.
+struct Member {
+  MemberId id = 0;
+  std::string name;
+  wire::JoinT join;
+  std::unique_ptr<wire::Channel> channel;
+  double joined_s = 0;
+  double trusted_s = 0;  // One that keeps dropping out is not planned for until then, unless it is needed.
+  bool draining = false;
+  int failures = 0;
+
+  std::shared_ptr<const cluster::Profile> profile;
+  std::uint64_t kv_block_bytes = 0;  // In one layer.
+  int max_batch_tokens = 0;
+  std::map<MemberId, MeasuredLink> links;  // From it.
+  std::set<MemberId> probing;              // Links from it that are being measured,
+  std::set<MemberId> unsettled;            // and those of them that planning waits for.
+
+  std::optional<Stage> serving;
+  std::optional<Stage> next;             // Being prepared for a new plan.
+  std::map<StageId, wire::PeerT> peers;  // What it has been told that it may send to.
+  std::string left_out;                  // Why the plan does not use it.
+  std::uint64_t fetched_bytes = 0;
+  bool routed = false;
+  wire::StatusT status;
+  double tokens_per_s = 0;
+
+  template <typename Body>
+  void send(Body body) const {
+    channel->send(wire::encode(std::move(body)));
+  }
+  [[nodiscard]] bool is_measured() const { return profile && links.contains(0); }
+};
+
+}  // namespace millrace::coordinator

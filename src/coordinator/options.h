@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "base/files.h"
+#include "plan/plan.h"
+#include "schedule/scheduler.h"
+#include "wire/address.h"
+
+namespace millrace::coordinator {
+
+struct Options {
+  std::string model_name;  // As the user typed it.
+  wire::Address listen;
+  int context_tokens = 0;
+  std::string kv_type = "auto";
+  int activation_bits = 0;  // 0 chooses for each link.
+  int max_requests = 1024;  // Running and waiting together.
+
+  int wait_for = 1;       // The first plan waits for this many workers.
+  int local_workers = 0;  // While the cluster is just these, they form one pipeline.
+  plan::Objective objective = plan::Objective::kThroughput;
+  fs::path forced_plan;
+  schedule::Options scheduling;
+};
+
+}  // namespace millrace::coordinator

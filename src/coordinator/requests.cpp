@@ -1,0 +1,213 @@
+#include "coordinator/requests.h"
+
+#include "base/error.h"
+#include "sample/sampler.h"
+
+namespace millrace::coordinator {
+
+Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary)
+    : loop_(loop),
+      roster_(roster),
+      max_requests_(options.max_requests),
+      vocabulary_(vocabulary),
+      scheduler_(options.scheduling) {}
+
+std::optional<GenerationId> Requests::submit(Generation generation) {
+  if (active_.size() >= max_requests_) return std::nullopt;
+  const GenerationId id = next_id_++;
+  schedule::Submit submit{.request = id,
+                          .prompt = generation.prompt,
+                          .max_tokens = generation.max_tokens,
+                          .stop_tokens = generation.stop_tokens,
+                          .lockstep = generation.constraint != nullptr};
+  active_[id] = std::make_shared<Active>(std::move(generation));
+  step(std::move(submit));
+  return id;
+}
+
+void Requests::cancel(GenerationId id) {
+  if (active_.erase(id) > 0) step(schedule::Cancel{id});
+}
+
+void Requests::fail(GenerationId id, const std::string& cause) {
+  if (!active_.contains(id)) return;
+  const auto active = active_.at(id);
+  cancel(id);
+  active->generation.on_end({.ending = Ending::kUnavailable, .message = cause});
+}
+
+void Requests::set_unavailable(std::optional<std::string> cause) {
+  unavailable_ = std::move(cause);
+  dispatch_soon();
+}
+
+void Requests::step(schedule::Event event) {
+  perform(scheduler_.step(std::move(event)));
+  routes_changed_ = true;
+  dispatch_soon();
+}
+
+void Requests::receive(const wire::ResultsT& results) {
+  const auto unknown = [&](Token token) { return token < 0 || token >= vocabulary_; };
+  for (const auto& result : results.results) {
+    if (std::ranges::any_of(result->tokens, unknown) ||
+        std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token)) {
+      throw Error("it sampled a token that is not in the vocabulary");
+    }
+    perform(scheduler_.step(
+                schedule::PassDone{result->sequence, result->position, result->tokens, result->continues}),
+            result.get());
+  }
+  dispatch();
+}
+
+void Requests::dispatch_soon() {
+  if (std::exchange(dispatch_posted_, true)) return;
+  loop_.post([this] {
+    dispatch_posted_ = false;
+    dispatch();
+  });
+}
+
+void Requests::dispatch() {
+  if (unavailable_) {
+    std::vector<GenerationId> stranded;
+    for (const auto& [id, active] : active_) {
+      if (!scheduler_.route(id)) stranded.push_back(id);
+    }
+    for (const GenerationId id : stranded) fail(id, *unavailable_);
+  }
+  perform(scheduler_.dispatch());
+  send_releases();
+  if (std::exchange(routes_changed_, false)) send_outlooks();
+}
+
+void Requests::perform(std::vector<schedule::Action> actions, const wire::ResultT* result) {
+  const Overloaded act{[&](schedule::Dispatch& dispatch) { send(dispatch); },
+                       [&](const schedule::Emit& token) { emit(token, *result); },
+                       [&](const schedule::Finish& end) { finish(end); },
+                       [&](const schedule::Release& release) {
+                         for (const schedule::Hop& hop : *release.route) {
+                           releases_[hop.stage].sequences.emplace_back(hop.stage, release.sequence,
+                                                                       release.abandoned);
+                         }
+                       }};
+  for (schedule::Action& action : actions) std::visit(act, action);
+}
+
+void Requests::send_releases() {
+  for (auto& [stage, release] : std::exchange(releases_, {})) {
+    if (const Member* member = roster_.holder(stage)) member->send(std::move(release));
+  }
+}
+
+void Requests::send_outlooks() {
+  for (auto& [id, member] : roster_.members()) {
+    if (!member.join.harvests) continue;
+    const bool routed = member.serving && scheduler_.use(member.serving->id).running > 0;
+    if (routed != std::exchange(member.routed, routed)) member.send(wire::OutlookT{.routed = routed});
+  }
+}
+
+void Requests::send(schedule::Dispatch& dispatch) {
+  send_releases();  // The batch may need the blocks that they free.
+  wire::BatchT batch;
+  batch.stage = dispatch.stage;
+  for (const schedule::Pass& pass : dispatch.passes) {
+    wire::PassT& sent = *batch.passes.emplace_back(std::make_unique<wire::PassT>());
+    batch.tokens.insert(batch.tokens.end(), pass.tokens.begin(), pass.tokens.end());
+    sent.sequence = pass.sequence;
+    sent.position = pass.position;
+    sent.count = pass.count;
+    sent.batch_tokens = pass.batch_tokens;
+    sent.samples = pass.samples;
+    sent.drafts.assign(pass.tokens.end() - pass.drafts, pass.tokens.end());
+    sent.run_ahead = pass.run_ahead;
+    if (pass.opens) sent.opening = opening(pass);
+    const auto active = active_.find(pass.request);
+    if (!pass.samples || active == active_.end() || !active->second->generation.constraint) continue;
+    try {
+      sent.allowed = active->second->generation.constraint->allowed();
+    } catch (const std::exception& error) {
+      sent.allowed = {0};
+      loop_.post([this, id = pass.request, cause = std::string(error.what())] { fail(id, cause); });
+    }
+  }
+  if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
+}
+
+std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) const {
+  auto opening = std::make_unique<wire::OpeningT>();
+  opening->request = pass.request;
+  opening->parent = pass.parent;
+  for (const schedule::Hop& hop : *pass.route) opening->route.emplace_back(hop.stage, hop.layer);
+  const auto active = active_.find(pass.request);
+  if (active == active_.end()) return opening;
+
+  const Generation& generation = active->second->generation;
+  const sample::Params& sampling = generation.sampling;
+  opening->temperature = sampling.temperature;
+  opening->top_p = sampling.top_p;
+  opening->top_k = sampling.top_k;
+  opening->min_p = sampling.min_p;
+  opening->presence_penalty = sampling.presence_penalty;
+  opening->frequency_penalty = sampling.frequency_penalty;
+  opening->repetition_penalty = sampling.repetition_penalty;
+  opening->seed = sampling.seed;
+  opening->logprobs = sampling.logprobs;
+  for (const auto& [token, bias] : sampling.logit_bias) opening->logit_bias.emplace_back(token, bias);
+  opening->stop_tokens = generation.stop_tokens;
+  opening->prompt_tokens = static_cast<int>(generation.prompt.size());
+  if (sample::needs_history(sampling)) {
+    const auto tokens = scheduler_.tokens(pass.request);
+    opening->history.assign(tokens.begin(), tokens.end());
+  }
+  return opening;
+}
+
+void Requests::emit(const schedule::Emit& emit, const wire::ResultT& result) {
+  const auto found = active_.find(emit.request);
+  if (found == active_.end()) return;
+  const auto active = found->second;
+  ++active->emitted;
+  ++decoded_tokens_;
+  sample::Choice choice{.token = emit.token};
+  if (const std::size_t stride = result.logprobs.size() / result.tokens.size(); stride > 0) {
+    const auto own = std::span(result.logprobs).subspan(emit.index * stride, stride);
+    choice.logprob = own[0].value();
+    for (const wire::Weighted& other : own.subspan(1))
+      choice.alternatives.push_back({other.token(), other.value()});
+  }
+  try {
+    if (active->generation.constraint) active->generation.constraint->accept(emit.token);
+  } catch (const std::exception& error) {
+    return fail(emit.request, error.what());
+  }
+  active->generation.on_token(choice);
+}
+
+void Requests::finish(const schedule::Finish& finish) {
+  routes_changed_ = true;
+  const auto node = active_.extract(finish.request);
+  if (!node) return;
+  const Active& active = *node.mapped();
+  constexpr double kWeight = 1.0 / 64;
+  workload_.prompt_tokens += kWeight * (static_cast<double>(active.generation.prompt.size()) -
+                                        finish.cached_tokens - workload_.prompt_tokens);
+  workload_.output_tokens += kWeight * (active.emitted - workload_.output_tokens);
+  active.generation.on_end(
+      {.ending = finish.ending == schedule::Ending::kStopToken ? Ending::kStopToken : Ending::kLength,
+       .cached_tokens = finish.cached_tokens,
+       .route = names(finish.route.get())});
+}
+
+std::vector<std::string> Requests::names(const schedule::Route* route) const {
+  std::vector<std::string> names;
+  if (route == nullptr) return names;
+  for (const schedule::Hop& hop : *route) {
+    if (const Member* member = roster_.holder(hop.stage)) names.push_back(member->name);
+  }
+  return names;
+}
+
+}  // namespace millrace::coordinator

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "coordinator/options.h"
+#include "coordinator/roster.h"
+#include "coordinator/service.h"
+#include "schedule/scheduler.h"
+
+namespace millrace::coordinator {
+
+// Drives the scheduler: generations and workers' results go in, and its actions go out to workers and
+// clients.
+class Requests {
+ public:
+  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary);
+
+  std::optional<GenerationId> submit(Generation generation);
+  void cancel(GenerationId id);
+  void fail(GenerationId id, const std::string& cause);
+  // With a cause, requests that have no route end with it instead of waiting for one.
+  void set_unavailable(std::optional<std::string> cause);
+
+  void step(schedule::Event event);
+  void receive(const wire::ResultsT& results);
+
+  [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
+  [[nodiscard]] std::vector<std::string> route(GenerationId id) const {
+    return names(scheduler_.route(id).get());
+  }
+  [[nodiscard]] std::uint64_t decoded_tokens() const { return decoded_tokens_; }
+  // The lengths of recent requests.
+  [[nodiscard]] const plan::Workload& workload() const { return workload_; }
+
+ private:
+  void perform(std::vector<schedule::Action> actions, const wire::ResultT* result = nullptr);
+  void send(schedule::Dispatch& dispatch);
+  void emit(const schedule::Emit& emit, const wire::ResultT& result);
+  void finish(const schedule::Finish& finish);
+  void dispatch_soon();
+  void dispatch();
+  void send_releases();
+  void send_outlooks();
+  [[nodiscard]] std::unique_ptr<wire::OpeningT> opening(const schedule::Pass& pass) const;
+  [[nodiscard]] std::vector<std::string> names(const schedule::Route* route) const;
+
+  struct Active {
+    Generation generation;
+    int emitted = 0;
+  };
+
+  wire::Loop& loop_;
+  Roster& roster_;
+  std::size_t max_requests_;
+  int vocabulary_;
+  schedule::Scheduler scheduler_;
+  // Shared, so that one outlives a cancel() from inside its own callback.
+  std::unordered_map<GenerationId, std::shared_ptr<Active>> active_;
+  GenerationId next_id_ = 1;
+  std::map<StageId, wire::ReleaseT> releases_;
+  std::optional<std::string> unavailable_;
+  bool dispatch_posted_ = false;
+  bool routes_changed_ = false;
+  std::uint64_t decoded_tokens_ = 0;
+  plan::Workload workload_{.prompt_tokens = 200, .output_tokens = 200};
+};
+
+}  // namespace millrace::coordinator

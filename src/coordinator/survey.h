@@ -1,0 +1,38 @@
+#pragma once
+
+#include "coordinator/options.h"
+#include "coordinator/roster.h"
+#include "model/shape.h"
+
+namespace millrace::coordinator {
+
+// Some of the cluster's members at one moment, as the planner takes them. It refers to nothing live, so it
+// can go to another thread.
+struct Survey {
+  plan::Problem problem;
+  std::vector<MemberId> members;  // In the order of the problem's machines.
+  plan::Layout serving;
+  plan::Layout held;  // As `serving`, with what is being prepared or was kept from an earlier coordinator.
+};
+
+struct SurveyTerms {
+  const model::Shape& shape;
+  std::string model_hash;
+  int context_tokens = 0;
+  plan::Workload workload;
+};
+
+// Members that have not been measured are left out whatever `include` says.
+Survey take_survey(const Roster& roster, const SurveyTerms& terms,
+                   const std::function<bool(const Member&)>& include);
+
+// Corrects the profiles of members that now run much faster or slower than they did on joining.
+void apply_measured_speeds(const Roster& roster, Survey& survey);
+
+// Whether every layer has a holder, linked or not.
+bool covers(const plan::Layout& layout, int layers);
+
+// As plan::score_layout(), but the remains of several pipelines may make one route together.
+plan::Outcome score_remains(const plan::Problem& problem, plan::Layout layout);
+
+}  // namespace millrace::coordinator
