@@ -1,0 +1,17 @@
+.PHONY: bench-faults soak tsan
+
+bench-faults: build
+	$(PYTHON) -m benchmarks.reliability.faults
+
+soak: build
+	$(PYTHON) -m benchmarks.reliability.soak
+
+# Runs the threaded programs' tests under ThreadSanitizer; any report fails it.
+TSAN := $(BUILD)/tsan
+tsan: test-environment configure
+	cmake --preset tsan --log-level=WARNING
+	cmake --build $(TSAN) --target millrace millrace-worker wire_test
+	rm -f $(TSAN)/report.*
+	export TSAN_OPTIONS=log_path=$(TSAN)/report && $(TSAN)/tests/wire/wire_test && \
+	  MILLRACE_BIN=$(TSAN)/bin $(PYTHON) -m pytest tests/serving/test_threads.py
+	! cat $(TSAN)/report.* 2>/dev/null | grep .

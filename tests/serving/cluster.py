@@ -1,0 +1,182 @@
+"""A real coordinator and real workers, for tests and benchmarks."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+MILLRACE = (
+    Path(os.environ.get("MILLRACE_BIN", Path(__file__).resolve().parents[2] / "build" / "bin")) / "millrace"
+)
+TOKEN = "a token that only tests use"
+T = TypeVar("T")
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = 90) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.05)
+    return value
+
+
+def import_model(model: str | Path, quantize: str) -> Path:
+    """The GGUF for a model, in the user's own cache so that later runs find it."""
+    command = [MILLRACE, "import", model, "--quantize", quantize]
+    return Path(subprocess.check_output(command, text=True).strip())
+
+
+@dataclass
+class Process:
+    popen: subprocess.Popen[bytes]
+    log_path: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def signal(self, number: int) -> None:
+        self.popen.send_signal(number)
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+    def wait(self) -> int:
+        return self.popen.wait(90)
+
+    def memory_bytes(self, field: str = "VmRSS") -> int:
+        status = Path(f"/proc/{self.popen.pid}/status").read_text()
+        return 1024 * int(status.split(field + ":")[1].split()[0])
+
+    def cpu_s(self) -> float:
+        fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rsplit(")", 1)[1].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Cluster:
+    """Each process has a MILLRACE_HOME of its own under `folder`, as if on its own machine."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.processes: list[Process] = []
+        self.workers: dict[str, Process] = {}
+        self.model = ""
+        self.url = ""
+        self.address = ""
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        for process in self.processes:
+            process.kill()
+            if failure:
+                print(f"--- {process.log_path.name}\n{process.log[-3000:]}")
+
+    def start(self, name: str, *arguments: object, prefix: Sequence[str] = (), token: str = TOKEN) -> Process:
+        """Runs `millrace ARGUMENTS`, under a `prefix` such as taskset."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        log_path = self.folder / f"{len(self.processes)}.log"
+        variables = {"MILLRACE_TOKEN": token, "MILLRACE_HOME": str(self.home(name))}
+        with log_path.open("wb") as log:
+            command = [*prefix, str(MILLRACE), *map(str, arguments)]
+            popen = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
+        self.processes.append(Process(popen, log_path))
+        return self.processes[-1]
+
+    def home(self, name: str) -> Path:
+        return self.folder / re.sub(r"\W", "_", name)
+
+    def serve(
+        self, model: str | Path, *flags: object, prefix: Sequence[str] = (), token: str = TOKEN
+    ) -> Process:
+        """Starts the coordinator, on free ports and with no local worker unless `flags` say otherwise."""
+        defaults = [[flag, "0"] for flag in ("--port", "--cluster-port", "--workers") if flag not in flags]
+        self.coordinator = self.start(
+            "coordinator", "serve", model, *flags, *sum(defaults, []), prefix=prefix, token=token
+        )
+
+        def announcement() -> re.Match[str] | None:
+            if self.coordinator.popen.poll() is not None:
+                raise RuntimeError(self.coordinator.log)
+            return re.search(r" at (http\S+); cluster port (\S+)", self.coordinator.log)
+
+        self.model = str(model)
+        self.url, self.address = wait_until(announcement, "the coordinator").groups()
+        return self.coordinator
+
+    def worker(self, name: str, *flags: object, prefix: Sequence[str] = (), token: str = TOKEN) -> Process:
+        defaults = [pair for pair in (["--join", self.address], ["--threads", "1"]) if pair[0] not in flags]
+        arguments = ["worker", "--name", name, *flags, *sum(defaults, [])]
+        self.workers[name] = self.start(name, *arguments, prefix=prefix, token=token)
+        return self.workers[name]
+
+    def plan(self, layers: Mapping[str, tuple[int, int]]) -> Path:
+        """A file for --plan."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        nodes = [{"name": name, "layers": held} for name, held in layers.items()]
+        path = self.folder / "plan.json"
+        path.write_text(json.dumps({"version": 1, "nodes": nodes}))
+        return path
+
+    def open(self, path: str, body: object = None) -> Any:
+        """The response, whatever its status."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        try:
+            return _direct.open(request, timeout=120)
+        except urllib.error.HTTPError as refusal:
+            return refusal
+
+    def describe(self) -> dict[str, Any]:
+        with self.open("/cluster") as response:
+            return dict(json.load(response))
+
+    def nodes(self) -> dict[str, dict[str, Any]]:
+        return {node["name"]: node for node in self.describe()["nodes"]}
+
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(node["layers"]) for name, node in self.nodes().items() if node["state"] == "serving"
+        }
+
+    def healthy(self) -> bool:
+        with self.open("/health") as response:
+            return bool(response.status == 200)
+
+    def wait_healthy(self) -> None:
+        wait_until(self.healthy, "/health to be 200")
+
+    def wait_for_layout(self, layers: Mapping[str, tuple[int, int]]) -> None:
+        def settled() -> bool:
+            return self.layout() == layers and not any(node["unreachable"] for node in self.nodes().values())
+
+        wait_until(settled, f"the layout {layers}")
+
+    def complete(self, prompt: str, max_tokens: int, **parameters: object) -> str:
+        """Greedy unless `parameters` say otherwise."""
+        with self.open("/v1/completions", self.request(prompt, max_tokens) | parameters) as response:
+            reply = json.load(response)
+        if "error" in reply:
+            raise RuntimeError(reply["error"]["message"])
+        return str(reply["choices"][0]["text"])
+
+    def request(self, prompt: str, max_tokens: int) -> dict[str, object]:
+        return {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+
+    def interrupt(self) -> int:
+        """Stops the coordinator as Ctrl-C does."""
+        self.coordinator.signal(signal.SIGINT)
+        return self.coordinator.wait()

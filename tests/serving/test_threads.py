@@ -1,0 +1,35 @@
+"""One busy life of a cluster on a tiny model, which crosses every thread boundary. `make tsan` runs it too."""
+
+import signal
+
+from tests import checkpoints
+from tests.serving.cluster import import_model, wait_until
+from tests.serving.streams import Stream, prompts, results, stream_all
+
+
+def test_joins_losses_drains_and_a_restart_under_load(cluster):
+    model = import_model(checkpoints.checkpoint("llama"), "f32")
+    cluster.serve(model, "--wait-for", 2, "--objective", "latency")
+    cluster.worker("a", "--harvest")
+    cluster.worker("b")
+    texts = [prompt[:20] for prompt in prompts(8)]
+    expected = results(stream_all(cluster, texts, 48))
+
+    def survives(disturbance):
+        streams = stream_all(cluster, texts, 48)
+        constrained = Stream(cluster, "A list", 16, ignore_eos=False, response_format={"type": "json_object"})
+        disturbance()
+        for path in ("/cluster", "/cluster.toml", "/metrics"):
+            assert cluster.open(path).status == 200
+        assert constrained.result().lstrip().startswith("{")
+        assert results(streams) == expected
+
+    survives(lambda: cluster.worker("c"))
+    wait_until(lambda: cluster.nodes().get("c", {}).get("state") in ("spare", "serving"), "c to be measured")
+    survives(lambda: cluster.workers["a"].signal(signal.SIGTERM))
+    survives(cluster.workers["b"].kill)
+    assert cluster.workers["a"].wait() == 0
+
+    assert cluster.interrupt() == 0
+    cluster.serve(model, "--cluster-port", cluster.address.rsplit(":", 1)[1], "--workers", 2, "--threads", 1)
+    survives(cluster.wait_healthy)
