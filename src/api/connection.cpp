@@ -125,7 +125,7 @@ void Connection::stream(std::string_view events) {
   if (state_ != State::kAnswering || overflowed_) return;
   if (queued_.size() + writing_.size() - written_ > site_.options.limits.unread_bytes) {
     overflowed_ = true;
-    return site_.defer([self = shared_from_this()] { self->close(); });
+    return site_.transport.defer([self = shared_from_this()] { self->close(); });
   }
   queue_events(events);
   flush();
@@ -186,7 +186,7 @@ void Connection::all_sent() {
   deadline_s_ = monotonic_seconds() + site_.options.limits.read_timeout_s;
   head_ = {};
   stream_expected_ = streaming_ = false;
-  if (!input_.empty()) site_.defer([self = shared_from_this()] { self->parse(); });
+  if (!input_.empty()) site_.transport.defer([self = shared_from_this()] { self->parse(); });
 }
 
 void Connection::tick(double now_s) {
@@ -198,8 +198,7 @@ void Connection::tick(double now_s) {
   }
   const Options& options = site_.options;
   const bool keeps_alive = stream_expected_ && options.keep_alive;
-  if (std::exchange(progressed_, false) || (writing_.empty() && !keeps_alive))
-    quiet_since_s_ = now_s;
+  if (std::exchange(progressed_, false) || (writing_.empty() && !keeps_alive)) quiet_since_s_ = now_s;
   if (!writing_.empty()) {
     if (now_s - quiet_since_s_ > options.limits.write_timeout_s) close();
   } else if (now_s - quiet_since_s_ > options.limits.silence_s) {

@@ -17,7 +17,7 @@ class Connection;
 struct Site {
   const Options& options;
   Handler& handler;
-  std::function<void(std::function<void()>)> defer;
+  Transport& transport;
   std::function<void(Connection*)> closed;
   std::shared_ptr<std::atomic<std::size_t>> buffered_bytes = std::make_shared<std::atomic<std::size_t>>(0);
 };

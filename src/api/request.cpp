@@ -135,12 +135,7 @@ class Reader {
     if (shape.answer != text::ReplyShape::Answer::kText || !shape.tools.empty()) {
       if (ignore_eos)
         body_["ignore_eos"].refuse("cannot be combined with a response format or a forced tool call");
-      try {
-        request.grammar.emplace(text_.grammars().compile(shape));
-      } catch (const InputError& error) {
-        body_[shape.tools.empty() ? "response_format" : "tools"].refuse(
-            std::format("is refused: {}", error.what()), "invalid_json_schema");
-      }
+      request.shape = std::move(shape);
     }
     return request;
   }
@@ -242,6 +237,16 @@ Request parse_request(Endpoint endpoint, std::string_view body, const text::Text
     return Reader(root, text, options, context_tokens).read(endpoint);
   } catch (const InputError& error) {
     throw Refusal(400, "invalid_request", error.what());
+  }
+}
+
+void compile_grammar(Request& request, const text::TextModel& text) {
+  if (!request.shape) return;
+  try {
+    request.grammar.emplace(text.grammars().compile(*request.shape));
+  } catch (const InputError& error) {
+    Field(nullptr, request.shape->tools.empty() ? "response_format" : "tools")
+        .refuse(std::format("is refused: {}", error.what()), "invalid_json_schema");
   }
 }
 

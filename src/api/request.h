@@ -36,11 +36,14 @@ struct Request {
   std::vector<std::string> tool_names;  // Those that the reply may call.
   text::ToolSyntax tool_syntax = text::kTaggedCalls;
   bool several_calls = true;
-  std::optional<text::Matcher> grammar;
+  std::optional<text::ReplyShape> shape;  // What is to be enforced.
+  std::optional<text::Matcher> grammar;   // The same, once it is compiled.
 };
 
-// Touches no socket, and any thread may call it. Throws Refusal, and nothing else, for a bad request.
+// These touch no socket, and any thread may call them. They throw Refusal, and nothing else, for a bad
+// request.
 Request parse_request(Endpoint endpoint, std::string_view body, const text::TextModel& text,
                       const Options& options, int context_tokens);
+void compile_grammar(Request& request, const text::TextModel& text);  // May take seconds.
 
 }  // namespace millrace::api

@@ -6,6 +6,7 @@
 #include <array>
 #include <ctime>
 #include <format>
+#include <utility>
 
 #include "api/dashboard.h"
 #include "api/gate.h"
@@ -34,10 +35,23 @@ std::string percent_decoded(std::string_view text) {
 
 }  // namespace
 
+// A request on its way through the side threads. One thread has it at a time.
+struct Routes::Pending {
+  Endpoint endpoint;
+  std::string body;
+  std::shared_ptr<void> reservation;
+  std::weak_ptr<Exchange> exchange;
+  std::weak_ptr<void> client;  // Expires when the client leaves.
+  int context_tokens;
+  double arrived_s = monotonic_seconds();
+  std::shared_ptr<Request> request;
+  std::optional<Refusal> refusal;
+};
+
 Routes::Routes(coordinator::Service& service, const text::TextModel& text, const Options& options,
-               Offload offload)
+               Transport& transport)
     : backend_{service, text, options, metrics_},
-      offload_(std::move(offload)),
+      transport_(transport),
       model_json_(dump_json({{"id", options.model},
                              {"object", "model"},
                              {"created", std::time(nullptr)},
@@ -60,38 +74,42 @@ void Routes::handle(const HttpHead& head, std::string body, std::shared_ptr<void
                     const std::shared_ptr<Exchange>& exchange) {
   if (head.method != "POST") return get(head.path, *exchange);
   const Endpoint endpoint = head.path == kPosts[0] ? Endpoint::kCompletions : Endpoint::kChat;
-  complete(endpoint, std::move(body), std::move(reservation), exchange);
+  const auto client = std::make_shared<char>();
+  exchange->on_gone([client] {});
+  prepare(Lane::kQuick,
+          std::make_shared<Pending>(Pending{endpoint, std::move(body), std::move(reservation), exchange,
+                                            client, backend_.service.context_tokens()}));
 }
 
-void Routes::complete(Endpoint endpoint, std::string body, std::shared_ptr<void> reservation,
-                      const std::shared_ptr<Exchange>& exchange) {
-  // The exchange must be destroyed on this thread, so the other one holds it weakly.
-  auto waiting = std::make_shared<std::shared_ptr<Exchange>>(exchange);
-  exchange->on_gone([waiting] { waiting->reset(); });
-
-  offload_([this, endpoint, body = std::move(body), reservation = std::move(reservation),
-            client = std::weak_ptr(waiting), context_tokens = backend_.service.context_tokens(),
-            arrived_s = monotonic_seconds()]() -> std::function<void()> {
-    std::shared_ptr<const Request> request;
-    std::optional<Refusal> refusal;
+// The quick lane parses and tokenizes; the slow one compiles a grammar.
+void Routes::prepare(Lane lane, const std::shared_ptr<Pending>& pending) {
+  transport_.offload(lane, [this, lane, pending] {
+    if (pending->client.expired()) return;
     try {
-      if (client.expired()) return [] {};
-      request = std::make_shared<const Request>(
-          parse_request(endpoint, body, backend_.text, backend_.options, context_tokens));
-    } catch (const Refusal& refused) {
-      refusal = refused;
+      if (lane == Lane::kQuick) {
+        pending->request = std::make_shared<Request>(
+            parse_request(pending->endpoint, std::exchange(pending->body, {}), backend_.text,
+                          backend_.options, pending->context_tokens));
+        if (pending->request->shape) return prepare(Lane::kSlow, pending);
+      } else {
+        compile_grammar(*pending->request, backend_.text);
+      }
+    } catch (const Refusal& refusal) {
+      pending->refusal = refusal;
     } catch (const std::exception& error) {
-      refusal =
+      pending->refusal =
           Refusal(400, "invalid_request", std::format("The request could not be read: {}", error.what()));
     }
-    return [this, client, request, refusal, arrived_s] {
-      const auto still_waiting = client.lock();
-      if (!still_waiting || !*still_waiting) return;
-      const std::shared_ptr<Exchange> exchange = std::move(*still_waiting);
-      if (refusal) return exchange->refuse(*refusal);
-      start_reply(backend_, request, exchange, arrived_s);
-    };
+    pending->reservation.reset();
+    transport_.defer([this, pending] { begin(*pending); });
   });
+}
+
+void Routes::begin(Pending& pending) {
+  const std::shared_ptr<Exchange> exchange = pending.exchange.lock();
+  if (pending.client.expired()) return;
+  if (pending.refusal) return exchange->refuse(*pending.refusal);
+  start_reply(backend_, std::move(pending.request), exchange, pending.arrived_s);
 }
 
 void Routes::get(std::string_view path, Exchange& exchange) const {

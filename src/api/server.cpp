@@ -32,6 +32,10 @@ std::size_t affordable_connections(std::size_t wanted) {
   return affordable;
 }
 
+double tick_seconds(const Limits& limits) {
+  return std::min({4.0, limits.read_timeout_s, limits.write_timeout_s, limits.silence_s}) / 4;
+}
+
 }  // namespace
 
 class Server::Listener {
@@ -39,16 +43,13 @@ class Server::Listener {
   Listener(boost::asio::io_context& io, coordinator::Service& service, const text::TextModel& text,
            Options given)
       : options(std::move(given)),
+        transport(
+            Transport::listen(io, options, tick_seconds(options.limits),
+                              {[this](auto socket) { accept(std::move(socket)); }, [this] { tick(); }})),
         max_connections_(affordable_connections(options.limits.connections)),
-        routes_(service, text, options, [this](auto work) { transport->offload(std::move(work)); }),
-        site_{options, routes_, [this](auto action) { transport->defer(std::move(action)); },
-              [this](Connection* connection) { connections_.erase(connection); }} {
-    const Limits& limits = options.limits;
-    const double tick_s =
-        std::min({4.0, limits.read_timeout_s, limits.write_timeout_s, limits.silence_s}) / 4;
-    transport = Transport::listen(io, options, tick_s,
-                                  {[this](auto socket) { accept(std::move(socket)); }, [this] { tick(); }});
-  }
+        routes_(service, text, options, *transport),
+        site_{options, routes_, *transport,
+              [this](Connection* connection) { connections_.erase(connection); }} {}
 
   void stop() {
     transport->stop();

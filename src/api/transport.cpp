@@ -20,8 +20,7 @@ using boost::system::error_code;
 
 // Left to itself the kernel would keep megabytes for each client that does not read.
 constexpr int kSendBufferBytes = 128 * 1024;
-// More than one, so that a slow grammar does not hold up other requests.
-constexpr int kSideThreads = 4;
+constexpr int kThreadsInLane = 2;
 
 auto reporting(Socket::Done done) {
   return [done = std::move(done)](const error_code& error, std::size_t bytes) { done(error ? 0 : bytes); };
@@ -132,8 +131,8 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
 
   [[nodiscard]] int port() const override { return port_; }
 
-  void offload(std::function<std::function<void()>()> work) override {
-    asio::post(side_threads_, [this, work = std::move(work)] { defer(work()); });
+  void offload(Lane lane, std::function<void()> work) override {
+    asio::post(lane == Lane::kQuick ? quick_lane_ : slow_lane_, std::move(work));
   }
 
   void defer(std::function<void()> action) override {
@@ -147,8 +146,10 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
     error_code ignored;
     acceptor_.close(ignored);
     timer_.cancel();
-    side_threads_.stop();
-    side_threads_.join();
+    for (asio::thread_pool* lane : {&quick_lane_, &slow_lane_}) {
+      lane->stop();
+      lane->join();
+    }
   }
 
  private:
@@ -170,7 +171,8 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
   asio::steady_timer timer_;
   std::chrono::milliseconds tick_;
   Events events_;
-  asio::thread_pool side_threads_{kSideThreads};
+  asio::thread_pool quick_lane_{kThreadsInLane};
+  asio::thread_pool slow_lane_{kThreadsInLane};
   bool accepting_ = false;
   bool stopped_ = false;
 };

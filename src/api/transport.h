@@ -31,6 +31,9 @@ class Socket {
   virtual void close() = 0;
 };
 
+// Each has threads of its own, so that slow work never holds up quick work.
+enum class Lane { kQuick, kSlow };
+
 class Transport {
  public:
   struct Events {
@@ -44,9 +47,9 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual int port() const = 0;
-  // See Routes::Offload.
-  virtual void offload(std::function<std::function<void()>()> work) = 0;
-  // Runs `action` after the current handler, unless stop() comes first.
+  // Runs `work` on another thread. Any thread may call this and defer().
+  virtual void offload(Lane lane, std::function<void()> work) = 0;
+  // Runs `action` on the io_context's thread after the current handler, unless stop() comes first.
   virtual void defer(std::function<void()> action) = 0;
   // No event follows. Waits for offloaded work that has begun.
   virtual void stop() = 0;

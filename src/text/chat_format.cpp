@@ -79,7 +79,7 @@ ChatFormat choose_chat_format(const Tokenizer& tokenizer, const std::string& cho
   }
   if (!fs::exists(choice))
     throw InputError("--chat-template: '{}' is neither a file nor one of {}", choice, chat_format_names());
-  format.name = choice;
+  format.name = fs::path(choice).filename();  // Clients see it in errors.
   format.source = read_text(choice, 1'000'000);
   return format;
 }

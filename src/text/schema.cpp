@@ -25,6 +25,7 @@ constexpr std::array kSchemas = {"items", "additionalProperties", "unevaluatedPr
                                  "propertyNames"};
 constexpr double kMaxCount = 100'000;
 constexpr std::size_t kMaxPatternBytes = 1000;
+constexpr std::size_t kMaxProperties = 500;  // Optional ones take time that grows with their square.
 
 template <typename Keywords>
 const char* first_present(const Json& schema, const Keywords& keywords) {
@@ -45,6 +46,9 @@ void check_keywords(const Json& schema, const std::string& path) {
   }
   if (schema.contains("pattern") && dump_json(schema["pattern"]).size() > kMaxPatternBytes)
     throw InputError("{}: 'pattern' may be at most {} bytes long", path, kMaxPatternBytes);
+
+  if (schema.contains("properties") && schema["properties"].size() > kMaxProperties)
+    throw InputError("{}: an object may have at most {} properties", path, kMaxProperties);
 
   const char* limit = first_present(schema, kNeedType);
   if (const char* exclusive = first_present(schema, kExclusive)) {

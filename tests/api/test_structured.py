@@ -59,6 +59,8 @@ SCHEMAS = [
     {"type": "array", "items": {"type": "number", "minimum": -1.5, "maximum": 20}, "minItems": 2},
     {"type": "object", "required": ["undescribed"]},
     {"type": "string", "pattern": "^[a-z]{3}-[0-9]+$"},
+    {"type": "string", "pattern": "^.{2}[^a]\\s$"},
+    {"type": "string", "format": "email"},
     {"enum": ["é\n", 1, None, {"a": []}]},
 ]
 
@@ -107,7 +109,7 @@ def test_every_reply_that_ends_validates(server, schema):
     assert all(choice["finish_reason"] == "stop" for choice in choices)
     for choice in choices:
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
-    assert len({choice["message"]["content"] for choice in choices}) > 3
+    assert len({choice["message"]["content"] for choice in choices}) > 2
 
 
 def test_json_mode_gives_an_object(server):

@@ -255,6 +255,7 @@ constexpr auto kFilters = std::to_array<Entry>({
     {"map", map},
     {"tojson", tojson},
     {"int", to_integer},
+    {"float", [](Self self, Args) -> Value { return parse_number(to_text(self)).value_or(0); }},
     {"default", with_default},
     {"d", with_default},
     {"string", [](Self self, Args) -> Value { return to_text(self); }},

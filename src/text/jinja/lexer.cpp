@@ -95,10 +95,11 @@ void Lexer::read_tag(std::string_view closer) {
       read_string();
     } else if (is_word(c)) {
       std::size_t end = 1;
-      const auto decimal_point = [&] {
-        return is_digit(c) && rest_[end] == '.' && end + 1 < rest_.size() && is_digit(rest_[end + 1]);
+      const auto inside_number = [&] {
+        const bool joins = rest_[end] == '.' || (rest_[end] == '-' && rest_[end - 1] == 'e');
+        return is_digit(c) && joins && end + 1 < rest_.size() && is_digit(rest_[end + 1]);
       };
-      while (end < rest_.size() && (is_word(rest_[end]) || decimal_point())) ++end;
+      while (end < rest_.size() && (is_word(rest_[end]) || inside_number())) ++end;
       lexemes_.push_back({is_digit(c) ? Kind::kNumber : Kind::kName, std::string(advance(end)), line_});
     } else {
       braces += c == '{' ? 1 : c == '}' ? -1 : 0;

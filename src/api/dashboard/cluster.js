@@ -1,0 +1,146 @@
+// Draws /cluster once a second. Whatever a worker or a model says only ever becomes a text node.
+const { element, format } = millrace;
+const byId = (id) => document.getElementById(id);
+// Relative to the page, but without any user name and password in its address, which fetch refuses.
+const route = (path) => new URL(path, location.origin + location.pathname);
+
+(() => {
+  const HISTORY_S = 120;
+  const history = [];
+  const shown = new Map();
+
+  const duration = (s) => (typeof s !== "number" ? "–" : s < 1 ? `${format(1000 * s)} ms` : `${format(s)} s`);
+  const size = (bytes) => (!bytes ? "–" : bytes < 1e9 ? `${format(bytes / 1e6)} MB` : `${format(bytes / 1e9)} GB`);
+  const percent = (part, whole) => (whole > 0 ? Math.round((100 * part) / whole) : 0);
+
+  // Redrawing would lose a selection, so it happens only on a change.
+  function onChange(id, data, redraw) {
+    const key = JSON.stringify(data);
+    if (shown.get(id) !== key) redraw(byId(id));
+    shown.set(id, key);
+  }
+
+  const draw = (id, section) => onChange(id, section, (target) => {
+    const focused = target.contains(document.activeElement);
+    millrace.draw(target, section);
+    if (focused) target.querySelector("[tabindex]")?.focus({ preventScroll: true });
+  });
+  const write = (id, text) => onChange(id, text, (target) => target.replaceChildren(text));
+
+  // Machines that pass tokens to each other form a pipeline.
+  function inPipelines({ nodes, links }) {
+    const numbers = new Map(nodes.map((node, i) => [node.name, i]));
+    for (const link of links.filter(({ from, to }) => numbers.has(from) && numbers.has(to))) {
+      const [kept, merged] = [numbers.get(link.from), numbers.get(link.to)];
+      for (const [name, number] of numbers) if (number === merged) numbers.set(name, kept);
+    }
+    return nodes.map((node) => ({ ...node, pipeline: node.layers ? numbers.get(node.name) : nodes.length }))
+      .sort((a, b) => a.pipeline - b.pipeline || (a.layers?.[0] ?? 0) - (b.layers?.[0] ?? 0));
+  }
+
+  function drawSummary({ measured, predicted, latency, requests, nodes }) {
+    const timing = (label, times) => ({ label, value: duration(times?.p50), note: times ? `95% within ${duration(times.p95)}` : "" });
+    draw("summary", { kind: "tiles", tiles: [
+      { label: "Tokens/s now", value: measured?.decode_tokens_per_s, note: "decoded" },
+      { label: "Tokens/s predicted", value: predicted?.decode_tokens_per_s, note: "at full load" },
+      timing("First token", latency.ttft_s),
+      timing("Between tokens", latency.token_gap_s),
+      { label: "Requests running", value: requests.running, note: `${requests.waiting} waiting, ${requests.resumed} resumed` },
+      { label: "Machines serving", value: nodes.filter((node) => node.state === "serving").length, note: `of ${nodes.length} joined` },
+    ] });
+    const points = (key) => history.map((past) => [past.time - history.at(-1).time, past.cluster[key]?.decode_tokens_per_s]);
+    draw("speed", { kind: "lines", x_label: "seconds", y_label: "decode tokens/s", series: [
+      { name: "measured", points: points("measured") }, { name: "predicted at full load", points: points("predicted") }] });
+  }
+
+  function drawPlacement(cluster, nodes) {
+    const note = (node) => (node.state !== "serving" ? node.state : node.bottleneck ? "bottleneck" : "");
+    draw("layers", { kind: "layers", layers: cluster.layers,
+      nodes: nodes.map((node) => ({ name: node.name, layers: node.layers, pipeline: node.pipeline, note: note(node) })) });
+    draw("flow", { kind: "flow", cut_label: "bottleneck",
+      nodes: nodes.map(({ name, layers, pipeline, tokens_per_s, bottleneck }) =>
+        ({ name, layers, pipeline, flow_tokens_per_s: tokens_per_s, in_min_cut: bottleneck })),
+      edges: cluster.links.map(({ from, to, tokens_per_s, bottleneck }) =>
+        ({ from, to, flow_tokens_per_s: tokens_per_s, in_min_cut: bottleneck })) });
+  }
+
+  function drawUse(nodes) {
+    const stages = nodes.filter((node) => node.layers);
+    const span = history.at(-1).time - history[0].time;
+    const earlier = new Map(span < 5 ? [] : history[0].cluster.nodes.map((node) => [node.name, node]));
+    const shares = (node) => {
+      const start = earlier.get(node.name)?.busy_s <= node.busy_s ? earlier.get(node.name) : {};
+      const times = ["busy_s", "harvested_s", "idle_s"].map((key) => Math.max(0, node[key] - (start[key] ?? 0)));
+      return times.map((time) => percent(time, times[0] + times[1] + times[2]));
+    };
+    write("window", span < 5 ? "Since each machine joined." : `In the last ${Math.round(span)} seconds.`);
+    draw("time", { kind: "bars", unit: "%", max: 100, series: ["busy", "harvested", "idle"],
+      bars: stages.map((node) => ({ label: node.name, values: shares(node) })) });
+    draw("kv", { kind: "bars", unit: "%", max: 100, bars: stages.map(({ name, kv_blocks_used: used, kv_blocks: all }) =>
+      ({ label: name, value: percent(used, all), note: `${format(used)} of ${format(all)} blocks` })) });
+  }
+
+  function drawTables({ links, events }, nodes) {
+    const table = (id, columns, rows, otherwise) =>
+      draw(id, rows.length ? { kind: "table", columns, rows } : { kind: "text", lines: [otherwise] });
+    table("machines", ["Name", "State", "Device", "Kernels", "Threads", "Memory", "Weights", "Tokens"],
+      nodes.map((node) => [node.name, [node.state, node.reason].filter(Boolean).join(": "), node.device, node.kernels, node.threads,
+        size(node.memory_bytes), size(node.weight_bytes), node.tokens_processed]), "No worker has joined.");
+    table("links", ["From", "To", "Tokens/s now", "Tokens/s planned", "Latency", "Bytes a second", "Note"],
+      links.map((link) => [link.from ?? "coordinator", link.to ?? "coordinator", link.tokens_per_s, link.flow_tokens_per_s,
+        duration(link.latency_s), size(link.bytes_per_s), link.bottleneck ? "bottleneck" : ""]), "There is no route yet.");
+    table("tasks", ["Task", "Machine", "State", "Steps"],
+      nodes.flatMap((node) => (node.side_tasks ?? []).map((task) => [task.name, node.name, task.state, task.steps])),
+      "None. A worker started with --harvest runs them while it waits.");
+
+    const line = ({ time, kind, worker, detail }) => element("p", kind === "lost" || kind === "refused" ? "alert" : "",
+      element("time", "", new Date(1000 * time).toLocaleTimeString()),
+      [[worker, kind].filter(Boolean).join(" "), detail].filter(Boolean).join(": "));
+    onChange("events", events, (target) => target.replaceChildren(...events.map(line).reverse()));
+  }
+
+  function showState(text, className) {
+    write("state", text);
+    byId("state").className = className;
+  }
+
+  function show(cluster) {
+    const time = performance.now() / 1000;
+    history.push({ time, cluster });
+    while (time - history[0].time > HISTORY_S) history.shift();
+
+    document.title = `Millrace: ${cluster.state}`;
+    write("model", cluster.model);
+    showState([cluster.state, cluster.detail].filter(Boolean).join(": "), { serving: "serving", unavailable: "alert" }[cluster.state] ?? "");
+    write("join", cluster.join_command);
+    byId("loopback").hidden = !/ (127\.|localhost|\[::1\])/.test(cluster.join_command);
+    const nodes = inPipelines(cluster);
+    drawSummary(cluster);
+    drawPlacement(cluster, nodes);
+    drawUse(nodes);
+    drawTables(cluster, nodes);
+  }
+
+  async function refresh() {
+    let cluster = null;
+    try {
+      const response = await fetch(route("cluster"), { signal: AbortSignal.timeout(5000) });
+      if (!response.ok) throw new Error(`status ${response.status}`);
+      cluster = await response.json();
+    } catch (error) {
+      showState(`The server does not answer (${error.message}). These figures are old.`, "alert");
+    }
+    document.querySelector("main").classList.toggle("stale", !cluster);
+    if (cluster) show(cluster);
+  }
+
+  async function refreshForever() {
+    try {
+      if (!document.hidden) await refresh();
+    } finally {
+      setTimeout(refreshForever, 1000);
+    }
+  }
+
+  refreshForever();
+})();

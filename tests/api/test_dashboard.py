@@ -1,0 +1,107 @@
+"""The dashboard in headless Chromium. MILLRACE_SCREENSHOTS names a folder in which to keep pictures of it."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from tests.serving.cluster import Cluster, import_model
+
+from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
+from tests.api.scripted import Scripted
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--no-proxy-server"])
+
+
+@contextmanager
+def opened(browser, url, **options):
+    """Checks that the page throws nothing, runs no injected script and loads nothing from elsewhere."""
+    with browser.new_context(**options) as context:
+        page = context.new_page()
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url)
+        yield page
+        assert errors == [] and all(request.startswith((url, "data:")) for request in requests)
+        assert page.locator("img").count() == 0 and page.evaluate("window.injected") is None
+
+
+def keep_picture(page, name):
+    if folder := os.environ.get("MILLRACE_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_live_cluster_chats_and_reports_a_killed_worker(browser, tmp_path):
+    name = "<img src=x onerror=injected=1>"
+    with Cluster(tmp_path) as cluster:
+        plan = cluster.plan({"upper": (0, 3), name: (3, 6)})
+        cluster.serve(import_model("distilbert/distilgpt2", "q8_0"), "--plan", plan, "--context", 64)
+        with opened(browser, cluster.url) as page:
+            expect(page.locator("#machines")).to_contain_text("No worker has joined")
+            expect(page.locator("#join")).to_contain_text(cluster.address)
+            keep_picture(page, "waiting")
+            upper = cluster.worker("upper")
+            cluster.worker(name)
+            expect(page.locator("#state")).to_have_class("serving")
+            for picture in ("#layers", "#flow", "#time", "#kv", "#machines", "#events"):
+                expect(page.locator(picture)).to_contain_text(name)
+
+            say(page, "Hello")
+            expect(page.locator(".route")).to_contain_text(f"upper → {name}")
+            assert page.locator(".reply").text_content()
+            upper.kill()
+            expect(page.locator("#events .alert")).to_contain_text("upper lost")
+            expect(page.locator("#machines")).not_to_contain_text("upper")
+            keep_picture(page, "lost")
+            cluster.coordinator.kill()
+            expect(page.locator("#state")).to_contain_text("does not answer")
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1280, "light")])
+def test_42_machines_fit_the_screen(browser, server, width, scheme):
+    server.script(cluster=sample_cluster(42))
+    with opened(browser, server.url, viewport={"width": width, "height": 800}, color_scheme=scheme) as page:
+        expect(page.locator("#flow .box")).to_have_count(42)
+        expect(page.locator("#flow .box.cut")).to_have_count(3)
+        expect(page.locator("#tasks")).to_contain_text("resize")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        keep_picture(page, f"42-{scheme}")
+
+
+def test_behind_a_key_it_chats_and_shows_replies_and_errors_as_text(browser):
+    with Scripted(api_key="secret") as server:
+        server.script(cluster=sample_cluster(4), reply=HOSTILE_NAME)
+        with opened(browser, server.url, http_credentials={"username": "me", "password": "secret"}) as page:
+            expect(page.locator("#machines")).to_contain_text(HOSTILE_NAME)
+            say(page, "Hello")
+            expect(page.locator(".reply")).to_have_text(HOSTILE_NAME)
+            expect(page.locator("#send")).to_have_text("Send")
+
+            server.script(cluster=sample_cluster(4), paused=True, step_us=1000)
+            say(page, "Stop this one")
+            server.wait_for_running(1)
+            page.keyboard.press("Tab")
+            page.keyboard.press("Enter")
+            server.wait_for_running(0)
+            expect(page.locator("#send")).to_have_text("Send")
+
+            server.script(cluster=sample_cluster(4), fail_after=2)
+            say(page, "Again")
+            expect(page.locator("#conversation .alert")).to_contain_text("no longer fits")

@@ -1,0 +1,1 @@
+millrace_test(text_test text)
