@@ -40,9 +40,11 @@ void require_room(const fs::path& file, std::uint64_t bytes) {
 
 std::vector<std::string> files_under(const fs::path& folder) {
   std::vector<std::string> files;
-  for (const fs::directory_entry& entry :
-       fs::recursive_directory_iterator(folder, fs::directory_options::skip_permission_denied)) {
-    if (entry.is_regular_file()) files.push_back(entry.path().lexically_relative(folder));
+  fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied);
+  for (; entry != end(entry); ++entry) {
+    if (entry.depth() == 2) entry.disable_recursion_pending();
+    std::error_code unreadable;
+    if (entry->is_regular_file(unreadable)) files.push_back(entry->path().lexically_relative(folder));
   }
   std::ranges::sort(files);
   return files;

@@ -11,7 +11,7 @@ namespace millrace::import {
 // Creates the folder of `file`. Throws Error, with both sizes, unless its disk has `bytes` free.
 void require_room(const fs::path& file, std::uint64_t bytes);
 
-// The files in `folder` and below, as sorted relative paths.
+// The files in `folder` and up to two folders below it, as sorted relative paths.
 std::vector<std::string> files_under(const fs::path& folder);
 
 // Held by one process at a time, and released when that process ends in any way. Leaves no file behind.

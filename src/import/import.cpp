@@ -43,8 +43,9 @@ std::optional<LocalModel> find_local(const std::string& typed, Wanted wanted) {
   if (!fs::is_directory(path)) return LocalModel{path, true};
   path = fs::canonical(path);
   const std::vector<std::string> files = files_under(path);
-  const bool has_weights =
-      std::ranges::any_of(files, [](const std::string& file) { return file.ends_with(".safetensors"); });
+  const bool has_weights = std::ranges::any_of(files, [](const std::string& file) {
+    return file.ends_with(".safetensors") && file.find('/') == std::string::npos;
+  });
   if (has_weights || (fs::exists(path / "config.json") && gguf_models(files).empty()))
     return LocalModel{path};
   return LocalModel{path / choose_gguf(files, "", word_for(wanted), path.string()), true};

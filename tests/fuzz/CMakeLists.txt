@@ -1,0 +1,21 @@
+# `make fuzz` links these with libFuzzer (see toolchain.cmake). Other builds only compile them.
+add_library(fuzz_driver OBJECT driver.cpp)
+target_link_libraries(fuzz_driver PRIVATE base)
+
+function(millrace_fuzzer name)
+  if(MILLRACE_FUZZ)
+    add_executable(${name}_fuzz ${name}_fuzz.cpp $<TARGET_OBJECTS:fuzz_driver>)
+    target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name}_fuzz OBJECT ${name}_fuzz.cpp)
+  endif()
+  target_compile_options(${name}_fuzz PRIVATE -O0)
+  target_link_libraries(${name}_fuzz PRIVATE ${ARGN})
+endfunction()
+
+millrace_fuzzer(gguf model)
+millrace_fuzzer(checkpoint import)
+millrace_fuzzer(cluster cluster)
+millrace_fuzzer(frame wire)
+millrace_fuzzer(request api import)
+millrace_fuzzer(template text)
