@@ -1,0 +1,73 @@
+"""The serving benchmarks; docs/benchmarks.md describes them. Exits with 1 if a target is missed."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.serving import cluster_cases, peer_cases, prediction_cases, quality_cases
+from benchmarks.serving.results import HEADER, Row, plot
+from benchmarks.serving.rig import BUILD, Rig
+
+PEER_CASES = [peer_cases.single, peer_cases.rpc, peer_cases.slow_link, peer_cases.one_stream]
+OWN_CASES = [
+    cluster_cases.scaling,
+    cluster_cases.unequal,
+    cluster_cases.long_prompt,
+    cluster_cases.memory,
+    prediction_cases.prediction,
+    prediction_cases.rehearsal,
+    prediction_cases.coordinator,
+    quality_cases.perplexity,
+]
+CASES = {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="imported as Q8_0")
+    parser.add_argument("--llama-cpp", type=Path, help="a folder with your own llama-server and rpc-server")
+    parser.add_argument("--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2], metavar="N")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=BUILD / "bench", help="for CASE.json and ratios.svg")
+    arguments = parser.parse_args()
+    if len(set(arguments.cores)) < 2 or arguments.repeats < 1:
+        parser.error("the benchmarks need two cores and at least one repeat")
+    if arguments.llama_cpp and not (arguments.llama_cpp / "llama-server").exists():
+        parser.error(f"{arguments.llama_cpp} has no llama-server")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse()
+    names = arguments.cases or list(CASES)
+    if not arguments.llama_cpp and any(CASES[name] in PEER_CASES for name in names):
+        subprocess.run([Path(__file__).with_name("peer.sh"), BUILD / "peer"], check=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.sched_setaffinity(0, arguments.cores)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+
+    print(HEADER, flush=True)
+    met = True
+    for name in names:
+        rows = []
+        with ExitStack() as stack:
+            llama_cpp = arguments.llama_cpp or BUILD / "peer" / "bin"
+            for row in CASES[name](Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)):
+                print(row, flush=True)
+                met &= row.met
+                rows.append(asdict(row))
+        (arguments.output / f"{name}.json").write_text(json.dumps({"version": 1, "rows": rows}))
+
+    latest = [path for name in CASES if (path := arguments.output / f"{name}.json").exists()]
+    plot([Row(**row) for path in latest for row in json.loads(path.read_text())["rows"]], arguments.output / "ratios.svg")
+    return 0 if met else 1
+
+
+sys.exit(main())

@@ -1,0 +1,102 @@
+"""Millrace against itself: scaling, unequal workers, long prompts and memory."""
+
+import random
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+
+from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
+from benchmarks.serving.rig import Rig
+from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, one_worker, server_of, two_workers
+from tests.serving.cluster import import_model
+
+OLDER_KERNELS = ["env", "MILLRACE_KERNELS=avx2"]
+
+
+def scaling(rig: Rig) -> Iterator[Row]:
+    gguf = import_model("openai-community/gpt2", "q8_0")
+    pair = two_workers(rig, gguf)
+    servers = {"two": server_of(pair), "one": server_of(one_worker(rig, gguf, 1, rig.pin(0)))}
+    runs = rig.interleave({name: partial(server.load, 32, 3) for name, server in servers.items()})
+    note = f"{cpu_note(runs['two'])}; layers {sorted(pair.layout().values())}"
+    yield compare("GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note)
+
+
+def unequal(rig: Rig) -> Iterator[Row]:
+    """The slow worker runs AVX2 kernels, as an older machine would; the fast one needs AVX-512 VNNI."""
+    gguf = rig.gguf
+    layers = layers_of(gguf)
+    planned = two_workers(rig, gguf, second=OLDER_KERNELS)
+    # The fast worker gets the head, which is the better of the two even splits.
+    halves = new_cluster(rig).plan({"second": (0, layers // 2), "first": (layers // 2, layers)})
+    clusters = {
+        "planned": planned,
+        "even": two_workers(rig, gguf, [*PLAIN, "--plan", halves], second=OLDER_KERNELS),
+        "fast": one_worker(rig, gguf, 1, rig.pin(0)),
+        "slow": one_worker(rig, gguf, 1, [*rig.pin(1), *OLDER_KERNELS]),
+    }
+    runs = rig.interleave({name: partial(server_of(cluster).load, 32) for name, cluster in clusters.items()})
+    ours, even, fast, slow = (rates(runs[name]) for name in clusters)
+    setting = f"One worker {statistics.median(ratios(fast, slow)):.1f} times slower, 32 streams"
+    added = [a + b for a, b in zip(fast, slow, strict=True)]
+    yield compare(setting, ours, "their own rates, added", added, 0.8, f"layers {sorted(planned.layout().values())}")
+    yield compare(setting, ours, "an even split", even, 1.5)
+
+
+def long_prompt(rig: Rig) -> Iterator[Row]:
+    """One round, since the prompt takes long enough to give thousands of gaps."""
+    cluster = two_workers(rig, rig.gguf, ["--no-speculation"])
+    server = server_of(cluster)
+    context = cluster.describe()["model"]["context"]
+    done = threading.Event()
+
+    def prompt(tokens: int) -> list[int]:
+        return [random.randrange(36, 90) for _ in range(tokens)]
+
+    def chatter() -> list[tuple[float, float]]:
+        gaps: list[tuple[float, float]] = []
+        while not done.is_set():
+            gaps += pairwise(at_s for at_s, _ in server.stream(prompt(8), random.randrange(200, 400)))
+        return gaps
+
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(chatter) for _ in range(8)]
+        time.sleep(2)
+        start_s = time.monotonic()
+        try:
+            list(server.stream(prompt(context - 1), 1))
+        finally:
+            end_s = time.monotonic()
+            done.set()
+    gaps = [gap for stream in streams for gap in stream.result()]
+    before = statistics.median(b - a for a, b in gaps if b < start_s)
+    during = [b - a for a, b in gaps if b > start_s and a < end_s]
+    median, p99 = statistics.median(during), statistics.quantiles(during, n=100)[-1]
+    yield Row(
+        f"8 streams while a prompt of {context - 1} tokens arrives",
+        f"p99 gap {1e3 * p99:.1f} ms",
+        f"their median: {1e3 * median:.1f} ms",
+        [p99 / median],
+        at_most=3,
+        note=f"median before it {1e3 * before:.1f} ms; the prompt took {end_s - start_s:.0f} s",
+    )
+
+
+def memory(rig: Rig) -> Iterator[Row]:
+    """Weights cross the network, and there are more requests than the KV budget holds."""
+    cluster = new_cluster(rig)
+    cluster.serve(rig.gguf, "--wait-for", 2, "--context", 1024)
+    for index in range(2):
+        flags = ["--device", "cpu", "--memory", "300MB", "--max-layers", layers_of(rig.gguf) - 1]
+        cluster.worker(f"worker-{index}", *flags, prefix=rig.pin(index))
+    server_of(cluster).load(64, 1, 240, 16)
+    nodes = cluster.nodes()
+    peaks = [cluster.workers[name].memory_bytes("VmHWM") / 1e6 for name in nodes]
+    budgets = [(node["weight_bytes"] + node["kv_bytes"]) / 1e6 for node in nodes.values()]
+    excess = max(peak - budget for peak, budget in zip(peaks, budgets, strict=True))
+    setting = "A worker's peak memory above its layers and KV budget, MB"
+    yield Row(setting, f"{spread(peaks)} MB", f"layers and KV: {spread(budgets)}", [excess], at_most=150)

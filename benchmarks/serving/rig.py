@@ -1,0 +1,140 @@
+"""What every case shares: the settings, pinned cores, slow links and the load."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tests.serving.cluster import MILLRACE, Process, import_model
+
+BUILD = MILLRACE.parent.parent
+TOOLS = BUILD / "cmake" / "benchmarks" / "serving"
+ROUND_TRIP_S = 0.020
+LINK_BYTES_PER_S = 125e6
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+T = TypeVar("T")
+
+
+@dataclass
+class Rig:
+    """One case's settings, and everything it has started, which `stack` stops."""
+
+    model: str
+    llama_cpp: Path
+    cores: list[int]
+    repeats: int
+    stack: ExitStack
+
+    @property
+    def gguf(self) -> Path:
+        return import_model(self.model, "q8_0")
+
+    def pin(self, index: int) -> list[str]:
+        return ["taskset", "-c", str(self.cores[index])]
+
+    def folder(self) -> Path:
+        return Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="millrace-bench-")))
+
+    def start(self, *command: object) -> Process:
+        log_path = self.folder() / "log"
+        with log_path.open("wb") as log:
+            process = Process(subprocess.Popen(list(map(str, command)), stdout=log, stderr=log), log_path)
+        self.stack.callback(process.kill)
+        return process
+
+    def interleave(self, sides: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
+        """Runs each side once a round, in an order that alternates."""
+        results: dict[str, list[T]] = {name: [] for name in sides}
+        for repeat in range(self.repeats):
+            for name in list(sides)[:: -1 if repeat % 2 else 1]:
+                results[name].append(sides[name]())
+        return results
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Link:
+    """A relay in front of a port. It forwards at once until slow_down()."""
+
+    def __init__(self, rig: Rig, port: int) -> None:
+        command = [str(TOOLS / "relay"), str(port)]
+        self.relay = rig.stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        assert self.relay.stdout
+        self.address = f"127.0.0.1:{int(self.relay.stdout.readline())}"
+
+    def slow_down(self) -> "Link":
+        assert self.relay.stdin
+        self.relay.stdin.write(f"{ROUND_TRIP_S / 2} {LINK_BYTES_PER_S}\n".encode())
+        self.relay.stdin.flush()
+        return self
+
+
+@dataclass
+class Run:
+    """What `millrace bench` reported, with the CPU time of the client and of the server's front process."""
+
+    summary: dict[str, Any]
+    client_cpu_s: float
+    front_cpu_s: float
+
+    @property
+    def rate(self) -> float:
+        return float(self.summary["decode_tokens_per_s"])
+
+
+@dataclass
+class Server:
+    url: str
+    model: str
+    front: Process
+    warm: set[int] = field(default_factory=set)
+
+    def load(self, streams: int, waves: int = 2, prompt_tokens: int = 64, output_tokens: int = 64) -> Run:
+        """`waves` greedy requests on each stream, with random prompts. Every token must arrive."""
+        if streams not in self.warm:
+            self.warm.add(streams)
+            self.load(streams, 1, 2, 2)
+        flags = {
+            "url": self.url,
+            "concurrency": streams,
+            "requests": streams * waves,
+            "prompt-tokens": prompt_tokens,
+            "output-tokens": output_tokens,
+        }
+        command = [str(MILLRACE), "bench", "--json", *(f"--{name}={value}" for name, value in flags.items())]
+        before, front_before_s = os.times(), self.front.cpu_s()
+        summary = json.loads(subprocess.check_output(command, env=os.environ | {"MILLRACE_LOG": "warning"}))
+        after = os.times()
+        counted = summary["prompt_tokens"], summary["output_tokens"]
+        if counted != (streams * waves * prompt_tokens, streams * waves * output_tokens):
+            raise RuntimeError(f"{self.url} miscounted its tokens: {summary}")
+        client_s = after.children_user + after.children_system - before.children_user - before.children_system
+        return Run(summary, client_s, self.front.cpu_s() - front_before_s)
+
+    def stream(self, prompt: str | list[int], tokens: int) -> Iterator[tuple[float, str]]:
+        """Each piece of a greedy reply, with the time it came."""
+        body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + "/v1/completions", json.dumps(body).encode(), headers)
+        counted = None
+        with DIRECT.open(request, timeout=600) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line[6:])
+                    counted = (event.get("usage") or {}).get("completion_tokens", counted)
+                    if event.get("choices") and event["choices"][0]["text"]:
+                        yield time.monotonic(), event["choices"][0]["text"]
+        if counted != tokens:
+            raise RuntimeError(f"{self.url} gave {counted} tokens, not {tokens}")

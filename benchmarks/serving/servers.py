@@ -1,0 +1,92 @@
+"""Starts Millrace and llama.cpp, alone or split over two one-core workers."""
+
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from gguf import GGUFReader
+
+from benchmarks.serving.rig import DIRECT, Link, Rig, Server, free_port
+from tests.serving.cluster import Cluster, wait_until
+
+# Random prompts make a small model repeat itself, which would flatter speculation.
+PLAIN = ("--context", "512", "--no-speculation")
+
+
+def layers_of(gguf: Path) -> int:
+    return next(int(field.contents()) for key, field in GGUFReader(gguf).fields.items() if key.endswith(".block_count"))
+
+
+def new_cluster(rig: Rig) -> Cluster:
+    return rig.stack.enter_context(Cluster(rig.folder()))
+
+
+def server_of(cluster: Cluster) -> Server:
+    cluster.wait_healthy()
+    return Server(cluster.url, cluster.model, cluster.coordinator)
+
+
+def one_worker(rig: Rig, gguf: Path, threads: int, prefix: Sequence[str] = ()) -> Cluster:
+    cluster = new_cluster(rig)
+    cluster.serve(gguf, *PLAIN)
+    cluster.worker("only", "--threads", threads, "--device", "cpu", "--model", gguf, prefix=prefix)
+    cluster.wait_healthy()
+    return cluster
+
+
+def two_workers(
+    rig: Rig, gguf: Path, flags: Sequence[object] = PLAIN, slow_link: bool = False, second: Sequence[str] = ()
+) -> Cluster:
+    """Neither may hold the whole model. `second` goes before the second's command."""
+    cluster = new_cluster(rig)
+    cluster.serve(gguf, "--wait-for", 2, *flags)
+    most_layers = layers_of(gguf) - 1
+    for index, name in enumerate(("first", "second")):
+        own = ["--max-layers", most_layers, "--device", "cpu", "--model", gguf]
+        if slow_link:
+            port = free_port()
+            own += ["--join", Link(rig, int(cluster.address.rsplit(":", 1)[1])).slow_down().address]
+            own += ["--listen", f"127.0.0.1:{port}", "--advertise", Link(rig, port).slow_down().address]
+        cluster.worker(name, *own, prefix=[*rig.pin(index), *(second if index else ())])
+    cluster.wait_healthy()
+    wait_until(lambda: len(cluster.layout()) == 2, "both workers to serve")
+    return cluster
+
+
+def llama_cpp(rig: Rig, streams: int, *flags: object) -> Server:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    settings = ["--host", "127.0.0.1", "--port", port, "--threads", len(rig.cores), "--parallel", streams]
+    settings += ["--ctx-size", 512 * streams, "--cache-ram", 0, "--offline", "--log-verbosity", 1]
+    process = rig.start(rig.llama_cpp / "llama-server", "--model", rig.gguf, *settings, *flags)
+
+    def healthy() -> bool:
+        if process.popen.poll() is not None:
+            raise RuntimeError(process.log)
+        try:
+            return bool(DIRECT.open(url + "/health").status == 200)
+        except OSError:
+            return False
+
+    wait_until(healthy, "llama-server")
+    return Server(url, "model", process)
+
+
+def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = False) -> Server:
+    """The layers go to two one-thread RPC servers."""
+    program = next(path for name in ("ggml-rpc-server", "rpc-server") if (path := rig.llama_cpp / name).exists())
+    ports = [free_port(), free_port()]
+    for index, port in enumerate(ports):
+        rig.start(*rig.pin(index), program, "--host", "127.0.0.1", "--port", port, "--threads", 1)
+
+        def listening(port: int = port) -> bool:
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        wait_until(listening, "the RPC server")
+    links = [Link(rig, port) for port in ports if slow_link]
+    addresses = [link.address for link in links] or [f"127.0.0.1:{port}" for port in ports]
+    server = llama_cpp(rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags)
+    for link in links:
+        link.slow_down()
+    return server
