@@ -33,7 +33,7 @@ def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: 
     """The same load on the cluster's layout. A worker's type is its name, up to any hyphen."""
     nodes = cluster.nodes()
     machines = [
-        f'{{ name = "{name}", type = "{name.split("-")[0]}", memory = "{node["memory_bytes"]}B" }}'
+        f'{{ name = "{name}", device = "{name.split("-")[0]}", memory = "{node["memory_bytes"]}B" }}'
         for name, node in nodes.items()
     ]
     description, lengths = cluster.folder / "cluster.toml", cluster.folder / "lengths.csv"
