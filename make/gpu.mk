@@ -17,8 +17,8 @@ endif
 	@cmake --build $(BUILD)/gpu-check-serving
 	@$(BUILD)/gpu-check-serving/gpu_check $(GPU_CHECK_FLAGS)
 
-gpu-bundle: configure
-	@(git ls-files && ls build/deps/ggml-*.tar.gz) | tar -czf $(BUILD)/millrace-gpu-check.tar.gz -T -
+gpu-bundle: configure harvest-deps
+	@(git ls-files && ls -d build/deps/ggml-*.tar.gz build/deps/harvest) | tar -czf $(BUILD)/millrace-gpu-check.tar.gz -T -
 	@du -h $(BUILD)/millrace-gpu-check.tar.gz
 
 ifeq ($(GPU),vulkan)

@@ -8,6 +8,9 @@
 namespace millrace::engine {
 namespace {
 
+// Of a longer row of integers, ggml's Vulkan get_rows copies only half.
+constexpr int kMostWords = 512;
+
 // The same bytes as contiguous rows of another type. ggml's get_rows converts what it copies, except
 // integers.
 ggml_tensor* retype(ggml_context* context, ggml_tensor* tensor, ggml_type type, std::int64_t columns) {
@@ -55,6 +58,7 @@ class GgmlOperations final : public Operations {
       pools_.push_back(ggml_new_tensor_2d(context_.get(), type_, shape.kv_heads * shape.head_size,
                                           std::int64_t{kv.blocks} * kKvBlockTokens));
     }
+    while (block_words() % pieces_ != 0 || block_words() / pieces_ > kMostWords) ++pieces_;
     const std::vector<float>& factors = shape.rope.frequency_factors;
     if (!factors.empty())
       frequency_factors_ = ggml_new_tensor_1d(context_.get(), GGML_TYPE_F32, factors.size());
@@ -97,7 +101,7 @@ class GgmlOperations final : public Operations {
       span.inputs.clear();
       for (const AttentionCall& call : span.calls) {
         span.inputs.push_back({make_input(context, GGML_TYPE_I32, call.rows.size()),
-                               make_input(context, GGML_TYPE_I32, call.blocks.size()),
+                               make_input(context, GGML_TYPE_I32, call.blocks.size() * pieces_),
                                make_input(context, GGML_TYPE_F16, call.stream_blocks * kKvBlockTokens,
                                           call.queries, call.streams)});
       }
@@ -111,7 +115,7 @@ class GgmlOperations final : public Operations {
       upload_to(span.order_input, span.order);
       for (std::size_t i = 0; i < span.calls.size(); ++i) {
         upload_to(span.inputs[i].rows, span.calls[i].rows);
-        upload_to(span.inputs[i].blocks, span.calls[i].blocks);
+        upload_to(span.inputs[i].pieces, pieces_of(span.calls[i].blocks));
         upload_to(span.inputs[i].mask, span.calls[i].mask);
       }
     }
@@ -156,7 +160,7 @@ class GgmlOperations final : public Operations {
  private:
   struct CallInputs {
     ggml_tensor* rows;
-    ggml_tensor* blocks;
+    ggml_tensor* pieces;
     ggml_tensor* mask;
   };
   // The layers from one entry layer to the next, which see the same rows.
@@ -169,6 +173,14 @@ class GgmlOperations final : public Operations {
     ggml_tensor* order_input = nullptr;
     std::vector<CallInputs> inputs;
   };
+
+  [[nodiscard]] int block_words() const { return pools_[0]->nb[1] * kKvBlockTokens / sizeof(std::int32_t); }
+
+  [[nodiscard]] std::vector<std::int32_t> pieces_of(const std::vector<std::int32_t>& blocks) const {
+    std::vector<std::int32_t> pieces(blocks.size() * pieces_);
+    for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i] = blocks[i / pieces_] * pieces_ + i % pieces_;
+    return pieces;
+  }
 
   // Returns contiguous rows.
   ggml_tensor* transform(ggml_context* context, ggml_tensor* x, const NormWeights& norm, const Span& span) {
@@ -196,9 +208,8 @@ class GgmlOperations final : public Operations {
           context, ggml_reshape_4d(context, rows, shape_.head_size, heads, tokens, call.streams), 0, 2, 1, 3);
     };
     const auto gather = [&](ggml_tensor* pool) {
-      ggml_tensor* blocks =
-          retype(context, pool, GGML_TYPE_I32, pool->nb[1] * kKvBlockTokens / sizeof(std::int32_t));
-      ggml_tensor* rows = retype(context, ggml_get_rows(context, blocks, inputs.blocks), type_, pool->ne[0]);
+      ggml_tensor* pieces = retype(context, pool, GGML_TYPE_I32, block_words() / pieces_);
+      ggml_tensor* rows = retype(context, ggml_get_rows(context, pieces, inputs.pieces), type_, pool->ne[0]);
       return by_head(rows, shape_.kv_heads, call.stream_blocks * kKvBlockTokens);
     };
     query = by_head(query, shape_.heads, call.queries);
@@ -226,6 +237,7 @@ class GgmlOperations final : public Operations {
   ggml_context_ptr context_;
   ggml_backend_buffer_ptr buffer_;
   std::vector<ggml_tensor*> pools_;  // Each layer's keys, then its values.
+  int pieces_ = 1;  // That a block is copied in.
   ggml_tensor* frequency_factors_ = nullptr;
 
   std::vector<std::int32_t> positions_;
