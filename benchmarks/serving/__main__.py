@@ -33,7 +33,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="imported as Q8_0")
     parser.add_argument("--llama-cpp", type=Path, help="a folder with your own llama-server and rpc-server")
-    parser.add_argument("--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2], metavar="N")
+    parser.add_argument(
+        "--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2], metavar="N"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=BUILD / "bench", help="for CASE.json and ratios.svg")
     arguments = parser.parse_args()
@@ -59,14 +61,19 @@ def main() -> int:
         rows = []
         with ExitStack() as stack:
             llama_cpp = arguments.llama_cpp or BUILD / "peer" / "bin"
-            for row in CASES[name](Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)):
+            for row in CASES[name](
+                Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)
+            ):
                 print(row, flush=True)
                 met &= row.met
                 rows.append(asdict(row))
         (arguments.output / f"{name}.json").write_text(json.dumps({"version": 1, "rows": rows}))
 
     latest = [path for name in CASES if (path := arguments.output / f"{name}.json").exists()]
-    plot([Row(**row) for path in latest for row in json.loads(path.read_text())["rows"]], arguments.output / "ratios.svg")
+    plot(
+        [Row(**row) for path in latest for row in json.loads(path.read_text())["rows"]],
+        arguments.output / "ratios.svg",
+    )
     return 0 if met else 1
 
 

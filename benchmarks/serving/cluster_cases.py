@@ -23,7 +23,9 @@ def scaling(rig: Rig) -> Iterator[Row]:
     servers = {"two": server_of(pair), "one": server_of(one_worker(rig, gguf, 1, rig.pin(0)))}
     runs = rig.interleave({name: partial(server.load, 32, 3) for name, server in servers.items()})
     note = f"{cpu_note(runs['two'])}; layers {sorted(pair.layout().values())}"
-    yield compare("GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note)
+    yield compare(
+        "GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note
+    )
 
 
 def unequal(rig: Rig) -> Iterator[Row]:
@@ -43,7 +45,9 @@ def unequal(rig: Rig) -> Iterator[Row]:
     ours, even, fast, slow = (rates(runs[name]) for name in clusters)
     setting = f"One worker {statistics.median(ratios(fast, slow)):.1f} times slower, 32 streams"
     added = [a + b for a, b in zip(fast, slow, strict=True)]
-    yield compare(setting, ours, "their own rates, added", added, 0.8, f"layers {sorted(planned.layout().values())}")
+    yield compare(
+        setting, ours, "their own rates, added", added, 0.8, f"layers {sorted(planned.layout().values())}"
+    )
     yield compare(setting, ours, "an even split", even, 1.5)
 
 

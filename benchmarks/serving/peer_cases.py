@@ -60,7 +60,9 @@ def one_stream(rig: Rig) -> Iterator[Row]:
     servers = {
         "ours": server_of(two_workers(rig, rig.gguf, ["--context", 512], slow_link=True)),
         "llama.cpp RPC": peer,
-        "llama.cpp RPC with n-gram lookup": llama_cpp_rpc(rig, 1, "--spec-type", "ngram-simple", slow_link=True),
+        "llama.cpp RPC with n-gram lookup": llama_cpp_rpc(
+            rig, 1, "--spec-type", "ngram-simple", slow_link=True
+        ),
     }
     copies = rig.interleave({name: partial(copying_rate, server) for name, server in servers.items()})
     for name, target in zip(list(servers)[1:], (1.8, None), strict=True):

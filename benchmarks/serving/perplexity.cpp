@@ -21,7 +21,8 @@ double surprise(std::span<const float> logits, Token next) {
   return top + std::log(total) - logits[next];
 }
 
-double perplexity(const model::ModelFile& model, int count, int bits, engine::KvType kv, std::span<const Token> tokens) {
+double perplexity(const model::ModelFile& model, int count, int bits, engine::KvType kv,
+                  std::span<const Token> tokens) {
   const model::Shape& shape = model.shape();
   std::vector<std::unique_ptr<engine::Engine>> stages;
   for (int i = 0; i < count; ++i) {
@@ -33,7 +34,8 @@ double perplexity(const model::ModelFile& model, int count, int bits, engine::Kv
   for (; tokens.size() > kWindow; tokens = tokens.subspan(kWindow), predicted += kWindow) {
     std::vector<float> received;
     for (const auto& stage : stages) {
-      const engine::Entry entry{1, 0, kWindow, stage->layers().begin, tokens.first(kWindow), received, kWindow};
+      const engine::Entry entry{1,        0,      kWindow, stage->layers().begin, tokens.first(kWindow),
+                                received, kWindow};
       const auto sent = stage->run({&entry, 1}, [&](std::size_t, int row, std::span<float> logits) {
         total += surprise(logits, tokens[row + 1]);
       })[0];

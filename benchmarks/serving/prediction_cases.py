@@ -22,7 +22,19 @@ SLOW_LINK = f'{{ bandwidth = "{LINK_BYTES_PER_S / 1e6}MB/s", latency = "{ROUND_T
 def profile(rig: Rig, prefixes: Mapping[str, Sequence[str]]) -> Path:
     """Profiles each machine type at once: in use, too, the workers share the memory bus."""
     folder = rig.folder()
-    command = [MILLRACE, "profile", rig.gguf, "--device", "cpu", "--threads", 1, "--duration", "2s", "-o", folder]
+    command = [
+        MILLRACE,
+        "profile",
+        rig.gguf,
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+        "--duration",
+        "2s",
+        "-o",
+        folder,
+    ]
     for process in [rig.start(*prefix, *command, "--type", name) for name, prefix in prefixes.items()]:
         if process.wait() != 0:
             raise RuntimeError(process.log)
@@ -49,11 +61,19 @@ def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: 
         "requests": streams * waves,
         "warmup": "0s",
     }
-    command = [str(MILLRACE), "simulate", str(description), "--json", *(f"--{key}={value}" for key, value in flags.items())]
+    command = [
+        str(MILLRACE),
+        "simulate",
+        str(description),
+        "--json",
+        *(f"--{key}={value}" for key, value in flags.items()),
+    ]
     return dict(json.loads(subprocess.check_output(command)))
 
 
-def accuracy(setting: str, predicted: Sequence[Summary], real: Sequence[Run], latency: bool = True) -> Iterator[Row]:
+def accuracy(
+    setting: str, predicted: Sequence[Summary], real: Sequence[Run], latency: bool = True
+) -> Iterator[Row]:
     def row(what: str, said: list[float], seen: list[float], tolerance: float) -> Row:
         cells = f"{setting}: {what}", f"simulated: {spread(said, 1)}", f"real: {spread(seen, 1)}"
         return Row(*cells, ratios(said, seen), 1 - tolerance, 1 + tolerance)
@@ -89,7 +109,9 @@ def imagined_profiles(rig: Rig, slowness: Mapping[str, float]) -> Path:
     for name, factor in slowness.items():
         curve = [[tokens, factor * (100e-6 + 5e-6 * tokens)] for tokens in (1, 2048)]
         (folder / name).mkdir()
-        (folder / name / "profile.json").write_text(json.dumps({"version": 1, "decode": curve, "prompt": curve}))
+        (folder / name / "profile.json").write_text(
+            json.dumps({"version": 1, "decode": curve, "prompt": curve})
+        )
     return folder
 
 
@@ -99,7 +121,16 @@ def timed_cluster(rig: Rig, profiles: Path, each: int, most_layers: int) -> Clus
     cluster.serve(rig.gguf, "--wait-for", each * len(types), *PLAIN)
     for name in types:
         for index in range(each):
-            flags = ["--timed", profiles / name, "--timed-width", 32, "--max-layers", most_layers, "--memory", "4GB"]
+            flags = [
+                "--timed",
+                profiles / name,
+                "--timed-width",
+                32,
+                "--max-layers",
+                most_layers,
+                "--memory",
+                "4GB",
+            ]
             cluster.worker(f"{name}-{index}", *flags)
     cluster.wait_healthy()
     return cluster
@@ -110,14 +141,21 @@ def rehearsal(rig: Rig) -> Iterator[Row]:
     cluster = timed_cluster(rig, profiles, 8, layers_of(rig.gguf) // 5)
     real = server_of(cluster).load(64, 1)
     predicted = simulate(rig, cluster, profiles, LOOPBACK, 64, 1)
-    yield from accuracy(f"Timed rehearsal, {len(cluster.layout())} of 24 workers serving", [predicted], [real], False)
+    yield from accuracy(
+        f"Timed rehearsal, {len(cluster.layout())} of 24 workers serving", [predicted], [real], False
+    )
 
 
 def coordinator(rig: Rig) -> Iterator[Row]:
     """Timed workers leave the cores to the coordinator. Both clusters can serve about as many tokens."""
     half = layers_of(rig.gguf) // 2
-    clusters = {count: timed_cluster(rig, imagined_profiles(rig, {"timed": count / 4}), count, half) for count in (2, 20)}
-    runs = rig.interleave({str(count): partial(server_of(c).load, 256, 1, 16, 128) for count, c in clusters.items()})
+    clusters = {
+        count: timed_cluster(rig, imagined_profiles(rig, {"timed": count / 4}), count, half)
+        for count in (2, 20)
+    }
+    runs = rig.interleave(
+        {str(count): partial(server_of(c).load, 256, 1, 16, 128) for count, c in clusters.items()}
+    )
     few, many = ([1e6 * run.front_cpu_s / run.summary["output_tokens"] for run in runs[key]] for key in runs)
     for count, costs in zip(clusters, (few, many), strict=True):
         setting = f"Coordinator's CPU a token, µs, 256 streams, {len(clusters[count].layout())} timed workers"

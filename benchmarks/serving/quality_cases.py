@@ -17,7 +17,14 @@ def perplexity(rig: Rig) -> Iterator[Row]:
     """The text is a part of Python's language reference, which every Python carries."""
     gguf = str(rig.gguf)
     text = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
-    tokenize = [str(BUILD / "env" / "bin" / "llama-tokenize"), "-m", gguf, "--stdin", "--ids", "--log-disable"]
+    tokenize = [
+        str(BUILD / "env" / "bin" / "llama-tokenize"),
+        "-m",
+        gguf,
+        "--stdin",
+        "--ids",
+        "--log-disable",
+    ]
     ids = " ".join(map(str, json.loads(subprocess.check_output(tokenize, input=text, text=True))[:TOKENS]))
 
     def measure(setting: tuple[int, str]) -> float:
@@ -29,4 +36,6 @@ def perplexity(rig: Rig) -> Iterator[Row]:
         exact, *others = pool.map(measure, [(32, "f16"), *settings.values()])
     for name, value in zip(settings, others, strict=True):
         setting = f"Change in perplexity, %, {STAGES} stages, {name}"
-        yield Row(setting, f"{value:.3f}", f"32-bit activations, F16 KV: {exact:.3f}", [100 * (value / exact - 1)])
+        yield Row(
+            setting, f"{value:.3f}", f"32-bit activations, F16 KV: {exact:.3f}", [100 * (value / exact - 1)]
+        )

@@ -1,6 +1,6 @@
 // Usage: relay TARGET_PORT
-// A slow link: forwards loopback TCP connections to TARGET_PORT, and prints the port it listens on. Each line of
-// standard input, "ONE_WAY_SECONDS BYTES_PER_SECOND", sets the link from then on. It ends with its input.
+// A slow link: forwards loopback TCP connections to TARGET_PORT, and prints the port it listens on. Each line
+// of standard input, "ONE_WAY_SECONDS BYTES_PER_SECOND", sets the link from then on. It ends with its input.
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -22,7 +22,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kPieceBytes = 64 * 1024;
-constexpr auto kQueueTime = std::chrono::milliseconds(5);  // A sender waits once this much is waiting to leave.
+constexpr auto kQueueTime =
+    std::chrono::milliseconds(5);  // A sender waits once this much is waiting to leave.
 
 // One direction, which all connections share.
 class Direction {
@@ -35,7 +36,9 @@ class Direction {
 
   // When the bytes will have left, and when they arrive.
   std::pair<Clock::time_point, Clock::time_point> send(std::size_t bytes) {
-    const auto span = [](double seconds) { return std::chrono::nanoseconds(static_cast<std::int64_t>(seconds * 1e9)); };
+    const auto span = [](double seconds) {
+      return std::chrono::nanoseconds(static_cast<std::int64_t>(seconds * 1e9));
+    };
     const std::lock_guard lock(mutex_);
     free_at_ = std::max(free_at_, Clock::now()) + span(bytes / bytes_per_s_);
     return {free_at_, free_at_ + span(delay_s_)};
@@ -112,7 +115,8 @@ int main(int argc, char** argv) {
   sockaddr_in address = loopback(0);
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (bind(listener, generic, size) != 0 || listen(listener, 64) != 0 || getsockname(listener, generic, &size) != 0) {
+  if (bind(listener, generic, size) != 0 || listen(listener, 64) != 0 ||
+      getsockname(listener, generic, &size) != 0) {
     std::perror("relay");
     return 1;
   }

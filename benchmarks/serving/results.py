@@ -23,12 +23,21 @@ class Row:
     @property
     def met(self) -> bool:
         value = statistics.median(self.values)
-        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
+        return (self.at_least is None or value >= self.at_least) and (
+            self.at_most is None or value <= self.at_most
+        )
 
     def __str__(self) -> str:
         bounds = [f"{sign} {bound:g}" for sign, bound in (("≥", self.at_least), ("≤", self.at_most)) if bound]
         verdict = "; ".join(filter(None, ["" if self.met else "MISSED", self.note]))
-        cells = [self.setting, self.measured, self.against, spread(self.values, 2), ", ".join(bounds), verdict]
+        cells = [
+            self.setting,
+            self.measured,
+            self.against,
+            spread(self.values, 2),
+            ", ".join(bounds),
+            verdict,
+        ]
         return f"| {' | '.join(cells)} |"
 
 
@@ -47,9 +56,21 @@ def rates(runs: Sequence[Run]) -> list[float]:
 
 
 def compare(
-    setting: str, ours: Sequence[float], name: str, theirs: Sequence[float], at_least: float | None, note: str = ""
+    setting: str,
+    ours: Sequence[float],
+    name: str,
+    theirs: Sequence[float],
+    at_least: float | None,
+    note: str = "",
 ) -> Row:
-    return Row(setting, f"{spread(ours)} tokens/s", f"{name}: {spread(theirs)}", ratios(ours, theirs), at_least, note=note)
+    return Row(
+        setting,
+        f"{spread(ours)} tokens/s",
+        f"{name}: {spread(theirs)}",
+        ratios(ours, theirs),
+        at_least,
+        note=note,
+    )
 
 
 def cpu_note(runs: Sequence[Run]) -> str:
@@ -74,7 +95,9 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.annotate(f"  {statistics.median(row.values):.2f}", (max(row.values), place), va="center")
         if row.at_least:
             axes.plot([row.at_least] * 2, [place - 0.4, place + 0.4], color="#b3261e")
-    axes.set_yticks(range(len(shown)), [f"{row.setting}\nagainst {row.against.split(':')[0]}" for row in shown])
+    axes.set_yticks(
+        range(len(shown)), [f"{row.setting}\nagainst {row.against.split(':')[0]}" for row in shown]
+    )
     axes.set_xlabel("Ratio of decode tokens/s (black: range; red: target)")
     axes.margins(x=0.1, y=0.02)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "millrace"}):

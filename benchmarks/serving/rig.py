@@ -69,7 +69,9 @@ class Link:
 
     def __init__(self, rig: Rig, port: int) -> None:
         command = [str(TOOLS / "relay"), str(port)]
-        self.relay = rig.stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        self.relay = rig.stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        )
         assert self.relay.stdout
         self.address = f"127.0.0.1:{int(self.relay.stdout.readline())}"
 
@@ -124,7 +126,13 @@ class Server:
 
     def stream(self, prompt: str | list[int], tokens: int) -> Iterator[tuple[float, str]]:
         """Each piece of a greedy reply, with the time it came."""
-        body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(self.url + "/v1/completions", json.dumps(body).encode(), headers)

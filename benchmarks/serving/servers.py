@@ -14,7 +14,11 @@ PLAIN = ("--context", "512", "--no-speculation")
 
 
 def layers_of(gguf: Path) -> int:
-    return next(int(field.contents()) for key, field in GGUFReader(gguf).fields.items() if key.endswith(".block_count"))
+    return next(
+        int(field.contents())
+        for key, field in GGUFReader(gguf).fields.items()
+        if key.endswith(".block_count")
+    )
 
 
 def new_cluster(rig: Rig) -> Cluster:
@@ -74,7 +78,9 @@ def llama_cpp(rig: Rig, streams: int, *flags: object) -> Server:
 
 def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = False) -> Server:
     """The layers go to two one-thread RPC servers."""
-    program = next(path for name in ("ggml-rpc-server", "rpc-server") if (path := rig.llama_cpp / name).exists())
+    program = next(
+        path for name in ("ggml-rpc-server", "rpc-server") if (path := rig.llama_cpp / name).exists()
+    )
     ports = [free_port(), free_port()]
     for index, port in enumerate(ports):
         rig.start(*rig.pin(index), program, "--host", "127.0.0.1", "--port", port, "--threads", 1)
@@ -86,7 +92,9 @@ def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = Fals
         wait_until(listening, "the RPC server")
     links = [Link(rig, port) for port in ports if slow_link]
     addresses = [link.address for link in links] or [f"127.0.0.1:{port}" for port in ports]
-    server = llama_cpp(rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags)
+    server = llama_cpp(
+        rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags
+    )
     for link in links:
         link.slow_down()
     return server

@@ -237,7 +237,7 @@ class GgmlOperations final : public Operations {
   ggml_context_ptr context_;
   ggml_backend_buffer_ptr buffer_;
   std::vector<ggml_tensor*> pools_;  // Each layer's keys, then its values.
-  int pieces_ = 1;  // That a block is copied in.
+  int pieces_ = 1;                   // That a block is copied in.
   ggml_tensor* frequency_factors_ = nullptr;
 
   std::vector<std::int32_t> positions_;

@@ -15,7 +15,9 @@ def run(millrace, tmp_path, monkeypatch):
 
 def test_the_planner_reads_what_it_writes(run, tmp_path):
     model = checkpoints.checkpoint("qwen3moe")
-    done = run("profile", model, "--threads", "1", "--duration", "200ms", "-o", "costs", "--type", "desk", "--json")
+    done = run(
+        "profile", model, "--threads", "1", "--duration", "200ms", "-o", "costs", "--type", "desk", "--json"
+    )
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == json.loads((tmp_path / "costs/desk/profile.json").read_text())
 

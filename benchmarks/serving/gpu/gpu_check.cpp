@@ -1,6 +1,6 @@
 // Usage: gpu_check [--small] [DEVICE]
-// Checks a GPU's logits against the CPU's, then times decoding against the limit that its memory bandwidth sets.
-// It needs no model file. --small suits a software driver.
+// Checks a GPU's logits against the CPU's, then times decoding against the limit that its memory bandwidth
+// sets. It needs no model file. --small suits a software driver.
 #include <iostream>
 
 #include "base/error.h"
@@ -28,11 +28,13 @@ std::vector<float> exercise(const RandomModel& model, const std::string& device,
   Stage whole(model.source(), {{0, 3}, device, 1, 64, kv});
   const auto tokens = random_tokens(300, 1);
   const auto late = [&](int begin, int end) {
-    return Entry{3, begin, end - begin, 2, {}, early.run(std::vector{entry_of(3, tokens, begin, end)}, {})[0], 1};
+    return Entry{3, begin, end - begin, 2, {}, early.run(std::vector{entry_of(3, tokens, begin, end)}, {})[0],
+                 1};
   };
   std::vector<float> all;
   const auto run = [&](const std::vector<Entry>& batch) {
-    for (const auto& logits : logits_of(whole, batch)) all.insert(all.end(), logits.end() - 211, logits.end());
+    for (const auto& logits : logits_of(whole, batch))
+      all.insert(all.end(), logits.end() - 211, logits.end());
   };
   run({entry_of(1, tokens, 0, 40), late(0, 20)});
   whole.fork(2, 1, 35);
@@ -60,9 +62,9 @@ bool check_logits(const std::string& device) {
     const RandomModel model(test.kind, test.weights, 256, 64);
     const double error = error_of(exercise(model, device, test.kv), exercise(model, "cpu", test.kv));
     passed &= error < test.limit;
-    std::cout << std::format("{:<9}{:<5} weights, {:<4} KV: logits differ by {:.5f} (limit {}) {}\n", test.name,
-                             ggml_type_name(test.weights), kv_type_name(test.kv), error, test.limit,
-                             error < test.limit ? "ok" : "FAILED")
+    std::cout << std::format("{:<9}{:<5} weights, {:<4} KV: logits differ by {:.5f} (limit {}) {}\n",
+                             test.name, ggml_type_name(test.weights), kv_type_name(test.kv), error,
+                             test.limit, error < test.limit ? "ok" : "FAILED")
               << std::flush;
   }
   return passed;
@@ -96,27 +98,31 @@ double bytes_per_s(const std::string& device, std::int64_t bytes) {
 void time_decoding(const Device& device, bool small) {
   const model::Family family{.traits = {.positions = model::Positions::kRopeAdjacent}};
   const int shrink = small ? 8 : 1;
-  const model::Shape shape{.family = &family,
-                           .width = 4096 / shrink,
-                           .heads = 32 / shrink,
-                           .kv_heads = 8 / shrink,
-                           .head_size = 128,
-                           .feed_forward = 14336 / shrink,
-                           .vocabulary = 128256 / shrink / shrink,
-                           .context = 8192,
-                           .norm_epsilon = 1e-5F,
-                           .rope = {.dimensions = 128},
-                           .weight_type = "q8_0",
-                           .head_bytes = ggml_row_size(GGML_TYPE_Q8_0, 4096 / shrink) * (128256 / shrink / shrink)};
-  const double layer_bytes = ggml_row_size(GGML_TYPE_Q8_0, shape.width) *
-                             (2.0 * (shape.heads + shape.kv_heads) * shape.head_size + 3.0 * shape.feed_forward);
+  const model::Shape shape{
+      .family = &family,
+      .width = 4096 / shrink,
+      .heads = 32 / shrink,
+      .kv_heads = 8 / shrink,
+      .head_size = 128,
+      .feed_forward = 14336 / shrink,
+      .vocabulary = 128256 / shrink / shrink,
+      .context = 8192,
+      .norm_epsilon = 1e-5F,
+      .rope = {.dimensions = 128},
+      .weight_type = "q8_0",
+      .head_bytes = ggml_row_size(GGML_TYPE_Q8_0, 4096 / shrink) * (128256 / shrink / shrink)};
+  const double layer_bytes =
+      ggml_row_size(GGML_TYPE_Q8_0, shape.width) *
+      (2.0 * (shape.heads + shape.kv_heads) * shape.head_size + 3.0 * shape.feed_forward);
   const int blocks = kMostStreams * blocks_for(kContext + 1);
   const double block_bytes = kv_block_bytes(shape, KvType::kF16);
-  const int layers = std::clamp((0.9 * device.free_bytes - shape.head_bytes) / (layer_bytes + blocks * block_bytes), 1.0,
-                                small ? 2.0 : 32.0);
+  const int layers =
+      std::clamp((0.9 * device.free_bytes - shape.head_bytes) / (layer_bytes + blocks * block_bytes), 1.0,
+                 small ? 2.0 : 32.0);
   const double bandwidth = bytes_per_s(device.name, small ? 1 << 25 : 1 << 29);
-  std::cout << std::format("Llama 3 8B's shape{}, {} layers, random Q8_0 weights, {} tokens of context; {:.0f} GB/s\n",
-                           small ? " at an eighth of the width" : "", layers, kContext, bandwidth / 1e9);
+  std::cout << std::format(
+      "Llama 3 8B's shape{}, {} layers, random Q8_0 weights, {} tokens of context; {:.0f} GB/s\n",
+      small ? " at an eighth of the width" : "", layers, kContext, bandwidth / 1e9);
 
   Stage stage(stand_in_weights(shape, layers, shape.vocabulary), {{0, layers}, device.name, 1, blocks});
   const auto tokens = random_tokens(kContext + 1, 1, shape.vocabulary);
@@ -127,9 +133,11 @@ void time_decoding(const Device& device, bool small) {
       batch.push_back(entry_of(id, tokens, kContext, kContext + 1));
     }
     const double seconds = median_seconds(small ? 3 : 31, [&] { stage.run(batch, [](auto...) {}); });
-    const double bytes = layers * (layer_bytes + streams * block_bytes * kContext / kKvBlockTokens) + shape.head_bytes;
-    std::cout << std::format("{:>4} streams: {:9.1f} tokens/s, {:.0f}% of the bandwidth limit of {:.0f}\n", streams,
-                             streams / seconds, 100 * bytes / bandwidth / seconds, streams * bandwidth / bytes);
+    const double bytes =
+        layers * (layer_bytes + streams * block_bytes * kContext / kKvBlockTokens) + shape.head_bytes;
+    std::cout << std::format("{:>4} streams: {:9.1f} tokens/s, {:.0f}% of the bandwidth limit of {:.0f}\n",
+                             streams, streams / seconds, 100 * bytes / bandwidth / seconds,
+                             streams * bandwidth / bytes);
   }
 }
 

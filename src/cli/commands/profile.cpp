@@ -29,7 +29,8 @@ void profile(const Flags& flags) {
   }
   if (flags.json) arguments.emplace_back("--json");
   if (!fs::exists(flags.model) && model::builtin_shape(flags.model)) {
-    arguments.insert(arguments.end(), {"--shape", flags.model, "--quantize", quantization ? flags.quantize : "f16"});
+    arguments.insert(arguments.end(),
+                     {"--shape", flags.model, "--quantize", quantization ? flags.quantize : "f16"});
   } else {
     arguments.push_back(fs::absolute(import::prepare_model(flags.model, quantization)));
   }
@@ -42,9 +43,11 @@ void profile(const Flags& flags) {
 const Command kProfile(45, [](CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App& command = *app.add_subcommand("profile", "Measure what a model's layers cost on this machine");
-  command.add_option("model", flags->model, "A Hugging Face name, a folder, a GGUF file or a built-in shape")->required();
+  command.add_option("model", flags->model, "A Hugging Face name, a folder, a GGUF file or a built-in shape")
+      ->required();
   command.add_option("--quantize", flags->quantize, "f32, f16, q8_0 or q4_0");
-  const auto pass_on = [&](const std::string& name, const std::string& description, const std::string& alias = "") {
+  const auto pass_on = [&](const std::string& name, const std::string& description,
+                           const std::string& alias = "") {
     return command.add_option(alias + name, flags->passed_on[name], description);
   };
   pass_on("--device", "cpu, cuda:0, ... (default: the first GPU, or the CPU)");
@@ -52,9 +55,12 @@ const Command kProfile(45, [](CLI::App& app) {
   pass_on("--kv-type", "auto, f32, f16 or q8_0");
   pass_on("--duration", "About how long to measure (default: 5s)")->type_name("TIME");
   pass_on("--output", "Write DIR/TYPE/profile.json, for `plan --profiles DIR`", "-o,")->type_name("DIR");
-  pass_on("--type", "The machine type that cluster files will call this (default: cpu, cuda, ...)")->type_name("TYPE");
+  pass_on("--type", "The machine type that cluster files will call this (default: cpu, cuda, ...)")
+      ->type_name("TYPE");
   command.add_flag("--json", flags->json, "Print the profile as JSON");
-  command.footer("Example:\n  millrace profile HuggingFaceTB/SmolLM2-135M-Instruct --quantize q8_0 -o profiles --type laptop");
+  command.footer(
+      "Example:\n  millrace profile HuggingFaceTB/SmolLM2-135M-Instruct --quantize q8_0 -o profiles --type "
+      "laptop");
   command.callback([flags] { profile(*flags); });
 });
 

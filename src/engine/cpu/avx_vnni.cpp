@@ -7,7 +7,7 @@
 namespace millrace::engine::cpu {
 
 const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu,   gelu,    transform_head,
-                           store,  attend,    quantize, multiply};
+                              store,      attend,    quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

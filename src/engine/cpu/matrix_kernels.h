@@ -39,7 +39,9 @@ static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
 #endif
 
 #if defined(__AVX512F__)
-static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
+}
 #else
 static inline void put_bytes(std::int8_t* to, Ints values) {
   const __m128i shorts =
@@ -89,7 +91,8 @@ __attribute__((noinline)) static void finish_some(const Product& product, int to
 }
 
 template <int kTokens>
-static inline void finish(const Product& product, const Tile& tile, const Floats (&sums)[kTokens][kTileVectors]) {
+static inline void finish(const Product& product, const Tile& tile,
+                          const Floats (&sums)[kTokens][kTileVectors]) {
   const std::size_t rows = product.matrix.rows;
   const std::size_t first = tile.token * rows + tile.row;
   const bool whole = tile.row + kTileRows <= product.matrix.rows;
@@ -134,7 +137,8 @@ static void multiply_quantized(const Product& product, Tile& tile) {
     prefetch(ahead, tile.lines);
     Ints dots[kTokens][kTileVectors];
 #pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = (kCorrected ? input[t * groups].correction : 0) + Ints{};
+    for (int t = 0; t < kTokens; ++t)
+      dots[t][0] = dots[t][1] = (kCorrected ? input[t * groups].correction : 0) + Ints{};
 #pragma GCC unroll 8
     for (int step = 0; step < kGroup / 4; ++step) {
       const Words low = load_weights<kFormat>(bytes, step);

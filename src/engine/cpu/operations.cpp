@@ -196,7 +196,8 @@ class CpuOperations final : public Operations {
         const bool last_head = head + 1 == shape_.kv_heads;
         const Slice& next = last_head && &slice != &pass_->back() ? (&slice)[1] : slice;
         Attention work{layout_, block_bytes_, pages_of(slice, layer, head),
-                       tile + 1 < tiles ? pages_of(slice, layer, head) : pages_of(next, layer, last_head ? 0 : head + 1)};
+                       tile + 1 < tiles ? pages_of(slice, layer, head)
+                                        : pages_of(next, layer, last_head ? 0 : head + 1)};
         for (int query = queries * tile / tiles; query < queries * (tile + 1) / tiles; ++query) {
           const int row = slice.row + query / group;
           const int at = (head * group + query % group) * shape_.head_size;
