@@ -19,3 +19,14 @@ target_compile_features(harvest_client INTERFACE cxx_std_17)
 set_target_properties(harvest_client PROPERTIES EXPORT_NAME harvest OUTPUT_NAME millrace_harvest)
 install(TARGETS harvest_client EXPORT millrace COMPONENT development ARCHIVE DESTINATION lib)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/millrace DESTINATION include COMPONENT development)
+
+if(LINUX)
+  find_package(SQLite3 REQUIRED)
+  file(GLOB manager CONFIGURE_DEPENDS manager/*.cpp)
+  add_library(harvest STATIC ${manager})
+  # It wakes ten times a second, and compiles in half the time.
+  target_compile_options(harvest PRIVATE -O1)
+  target_include_directories(harvest SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
+  target_link_libraries(harvest PUBLIC base harvest_client harvest_headers
+                        PRIVATE report ${SQLite3_LIBRARIES})
+endif()

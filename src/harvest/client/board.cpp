@@ -22,13 +22,22 @@ constexpr double kJoinedGapS = 0.001;  // Steps closer than this are one span of
 
 }  // namespace
 
-void Board::wake(std::uint32_t reasons) {
+bool Board::announce(std::uint32_t reasons) {
   ++signal;
+  return (awaited & reasons) != 0;
+}
+
+void Board::wake(std::uint32_t reasons) {
+  if (!announce(reasons)) return;
+  awaited &= ~reasons;
+  ++signal;  // For a waiter whose reasons were just cleared, and who is not asleep yet.
+
   syscall(SYS_futex, &signal, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, reasons);
 }
 
 void Board::wait(std::uint32_t seen, std::uint32_t reasons, double until_s) {
   const timespec until{static_cast<time_t>(until_s), static_cast<long>(std::fmod(until_s, 1) * 1e9)};
+  awaited |= reasons;
   syscall(SYS_futex, &signal, FUTEX_WAIT_BITSET, seen, &until, nullptr, reasons);
 }
 

@@ -141,7 +141,10 @@ struct Board {
   StageInfo info;
   std::atomic<std::uint32_t> signal;  // The futex word; it changes whenever someone is woken.
 
+  std::atomic<std::uint32_t> awaited;  // Every reason that someone may be waiting for.
+
   // From the stage.
+
   Published<Bubble> bubble;
   std::atomic<double> longest_s;
   std::atomic<double> drain_s;  // How early to freeze a gated task, for its queued work to end in time.
@@ -167,7 +170,10 @@ struct Board {
   Slot slots[kSlots];
   Label labels[kLabels];
 
+  // Keeps anyone from going to sleep on older news. Returns whether wake() may still have sleepers to wake.
+  bool announce(std::uint32_t reasons);
   void wake(std::uint32_t reasons);
+
   // Returns at once if `signal` is no longer `seen`, and early on a Unix signal.
   void wait(std::uint32_t seen, std::uint32_t reasons, double until_s);
 

@@ -4,7 +4,19 @@
 
 namespace millrace::harvest {
 
-Recorder::Recorder() { labels_.reserve(kLabels); }
+namespace {
+
+constexpr double kShortestUsefulS = 100e-6;  // A task takes about this long to wake.
+
+}  // namespace
+
+Recorder::Recorder(const StageInfo& info) : kind_(info.kind), latency_budget_s_(info.latency_budget_s) {
+  board_->info = info;
+  labels_.reserve(kLabels);
+  // A CUDA stage may spin while it waits, and the tasks of a one-core stage are on its own core.
+  const bool one_core = kind_ == DeviceKind::kCpu && CPU_COUNT(&info.cores) == 1;
+  if (kind_ != DeviceKind::kCuda && !one_core) relay_.emplace(*board_);
+}
 
 int Recorder::label(std::string_view name) {
   const std::scoped_lock lock(mutex_);
@@ -15,7 +27,8 @@ int Recorder::label(std::string_view name) {
     if (labels_[at].name == name) return last_label_ = at;
   }
   if (count == kLabels) return kLabels - 1;
-  labels_.push_back({.name = std::string(count == kLabels - 1 ? "other" : name)});
+  labels_.push_back({.name = std::string(count == kLabels - 1 ? "other" : name),
+                     .forecast = BubbleForecast(kind_ == DeviceKind::kCpu)});
   board_->labels[count].name.assign(labels_.back().name);
   board_->label_count = count + 1;
   return last_label_ = count;
@@ -33,8 +46,7 @@ void Recorder::apply(const Mark& mark) {
 }
 
 void Recorder::begin(const Mark& mark, double now_s) {
-  if (bubble_.number > 0 && board_->info.kind != DeviceKind::kCpu)
-    charge_stretch(bubble_, now_s - bubble_end_s_);
+  if (bubble_.number > 0 && kind_ != DeviceKind::kCpu) charge_stretch(bubble_, now_s - bubble_end_s_);
   const double asked = board_->caution;
   const double caution = asked >= 0 && asked <= 1 ? asked : 1;
   const double length_s = mark.kind == Mark::Kind::kTimed ? mark.length_s * (1 - 0.25 * caution)
@@ -49,7 +61,12 @@ void Recorder::begin(const Mark& mark, double now_s) {
   board_->labels[mark.label].open_ended.store(bubble_.open_ended, std::memory_order_relaxed);
   board_->labels[mark.label].recurring.store(true, std::memory_order_relaxed);
   board_->bubble.store(bubble_);
-  board_->wake(kBubbleBegan);
+  if (!bubble_.open_ended && length_s > 0 && length_s + latency_budget_s_ < kShortestUsefulS) return;
+  if (relay_) {
+    relay_->announce_bubble();
+  } else {
+    board_->wake(kBubbleBegan);
+  }
 }
 
 void Recorder::end(double now_s) {
@@ -62,10 +79,11 @@ void Recorder::end(double now_s) {
 
   Learned& learned = labels_[bubble_.label];
   if (bubble_.label != kLabels - 1) learned.forecast.observe(length_s);
-  learned.expected_s = bubble_.open_ended ? 0 : learned.forecast.expected_s();
+  const double expected_s = learned.forecast.expected_s();
+  learned.expected_s = bubble_.open_ended ? 0 : expected_s;
   learned.last_number = bubble_.number;
   Label& shown = board_->labels[bubble_.label];
-  shown.expected_s = learned.forecast.expected_s();
+  shown.expected_s = expected_s;
   shown.total_s += length_s;
   ++shown.count;
   board_->past_bubbles.store({bubble_.start_s, now_s, bubble_.label});

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "harvest/client/board.h"
+#include "harvest/client/relay.h"
 
 namespace millrace::harvest {
 
@@ -20,21 +21,22 @@ struct Mark {
 // the CUDA driver delivers marks on a thread of its own.
 class Recorder {
  public:
-  Recorder();
+  explicit Recorder(const StageInfo& info);
 
   // Once the board is full, new names share its last label, which is never forecast.
   int label(std::string_view name);
   void apply(const Mark& mark);
 
   [[nodiscard]] const SharedBoard& board() const { return board_; }
+  [[nodiscard]] DeviceKind kind() const { return kind_; }
 
  private:
   struct Learned {
     std::string name;
-    BubbleForecast forecast;
-    StretchMeter stretch;
     double expected_s = 0;
     std::uint64_t last_number = 0;
+    BubbleForecast forecast;
+    StretchMeter stretch;
   };
 
   void begin(const Mark& mark, double now_s);
@@ -44,6 +46,9 @@ class Recorder {
   void publish_longest();
 
   SharedBoard board_;
+  DeviceKind kind_;
+  double latency_budget_s_;
+  std::optional<Relay> relay_;
   std::mutex mutex_;
   std::vector<Learned> labels_;
   int last_label_ = 0;

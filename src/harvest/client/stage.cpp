@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <cmath>
-#include <csignal>
+
 #include <thread>
 
 #include "base/error.h"
@@ -46,9 +46,8 @@ class Attachment {
   }
 
   void maintain() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    block_signals();
+
     do {
       const Descriptor socket = connect_to_manager(directory_);
       if (!socket || !send_message(socket, Message::kAttach, board_file_)) continue;
@@ -87,9 +86,9 @@ struct QueuedMark {
 
 class Stage::Impl {
  public:
-  explicit Impl(const StageInfo& info) {
+  explicit Impl(const StageInfo& info) : recorder(std::make_shared<Recorder>(info)) {
     if (info.device_id.str().empty()) throw Error("the CUDA driver does not show {}", info.device.str());
-    board().info = info;
+
     attachment = std::make_unique<Attachment>(recorder->board().file());
   }
 
@@ -112,7 +111,7 @@ class Stage::Impl {
     }
   }
 
-  std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
+  std::shared_ptr<Recorder> recorder;
   std::unique_ptr<Attachment> attachment;
   std::optional<void*> stream;
   pid_t owner = getpid();
@@ -162,7 +161,7 @@ void Stage::end_step() noexcept {
 }
 
 void Stage::use_stream(void* stream) noexcept {
-  if (impl_ && impl_->board().info.kind == DeviceKind::kCuda) impl_->stream = stream;
+  if (impl_ && impl_->recorder->kind() == DeviceKind::kCuda) impl_->stream = stream;
 }
 
 bool Stage::suspend(double timeout_s) noexcept {

@@ -6,16 +6,13 @@
 namespace millrace::harvest {
 namespace {
 
-constexpr double kPreemptedStepS = 0.002;
 constexpr double kTrialShare = 0.6;  // Of the longest bubble.
 constexpr double kStepQuantile = 0.7;
 constexpr double kStepsPerPardon = 100;
 
 }  // namespace
 
-bool harmless(const Terms& terms, double step_s) {
-  return step_s <= std::max(terms.latency_budget_s, terms.preemptive ? kPreemptedStepS : 0);
-}
+bool harmless(const Terms& terms, double step_s) { return step_s <= terms.latency_budget_s; }
 
 bool fits(const Terms& terms, const Offer& offer, const Need& need) {
   if (offer.open_ended) return terms.preemptive || need.trial || harmless(terms, need.step_s);

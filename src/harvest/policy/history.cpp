@@ -8,25 +8,29 @@ namespace {
 // Three bubbles in four outlast the forecast. The last step rarely ends right at it, so far fewer are
 // overrun.
 constexpr double kBubbleQuantile = 0.25;
+constexpr double kPreemptedBubbleQuantile = 0.4;
+
 // A length this many times off the median, twice running, means that the job has changed.
 constexpr double kChangeRatio = 1.33;
 
 }  // namespace
 
 void History::add(double seconds) {
-  if (size_ == kCapacity) std::shift_left(samples_.begin(), samples_.begin() + size_--, 1);
-  samples_[size_++] = seconds;
-  sort();
+  if (size_ == kCapacity) {
+    std::shift_left(std::ranges::lower_bound(sorted_, samples_.front()), sorted_.end(), 1);
+    std::shift_left(samples_.begin(), samples_.end(), 1);
+    --size_;
+  }
+  int place = size_;
+  for (; place > 0 && sorted_[place - 1] > seconds; --place) sorted_[place] = sorted_[place - 1];
+  sorted_[place] = samples_[size_++] = seconds;
 }
 
 void History::keep_latest(int count) {
   if (count >= size_) return;
   std::shift_left(samples_.begin(), samples_.begin() + size_, size_ - count);
   size_ = count;
-  sort();
-}
 
-void History::sort() {
   sorted_ = samples_;
   std::sort(sorted_.begin(), sorted_.begin() + size_);
 }
@@ -38,6 +42,9 @@ double History::quantile(double share) const {
   const int above = std::min(below + 1, size_ - 1);
   return sorted_[below] + (place - below) * (sorted_[above] - sorted_[below]);
 }
+
+BubbleForecast::BubbleForecast(bool preemptive)
+    : quantile_(preemptive ? kPreemptedBubbleQuantile : kBubbleQuantile) {}
 
 void BubbleForecast::observe(double seconds) {
   const double median = lengths_.quantile(0.5);
@@ -53,7 +60,7 @@ double BubbleForecast::expected_s(double caution) const {
   if (lengths_.size() == 0) return 0;
   // A few samples say little about the spread, so they are discounted.
   const double doubt = 0.06 / (lengths_.size() * lengths_.size()) + 0.1 * caution;
-  return lengths_.quantile(kBubbleQuantile * (1 - caution)) * (1 - doubt);
+  return lengths_.quantile(quantile_ * (1 - caution)) * (1 - doubt);
 }
 
 double StretchMeter::observe(double busy_s, bool disturbed) {

@@ -19,8 +19,6 @@ class History {
   [[nodiscard]] double quantile(double share) const;
 
  private:
-  void sort();
-
   std::array<double, kCapacity> samples_{};  // Oldest first.
   std::array<double, kCapacity> sorted_{};
   int size_ = 0;
@@ -29,11 +27,15 @@ class History {
 // How long the next bubble with one label can be trusted to last.
 class BubbleForecast {
  public:
+  // An overrun costs less where the kernel preempts side work, so the forecast is bolder there.
+  explicit BubbleForecast(bool preemptive = false);
+
   void observe(double seconds);
   // Zero before the first observation. `caution`, from 0 to 1, is the governor's.
   [[nodiscard]] double expected_s(double caution = 0) const;
 
  private:
+  double quantile_;
   History lengths_;
 };
 

@@ -1,0 +1,11 @@
+if(NOT LINUX)
+  return()
+endif()
+millrace_program(millrace-harvest main.cpp)
+target_link_libraries(millrace-harvest PRIVATE cli harvest)
+target_compile_options(millrace-harvest PRIVATE -O0)
+# It also ships in the wheel. Beside libc it needs only libsqlite3.so.0: a copy in ../lib, or else the system's.
+target_link_options(millrace-harvest PRIVATE -static-libstdc++ -static-libgcc)
+set_target_properties(millrace-harvest PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+install(TARGETS millrace-harvest COMPONENT harvest RUNTIME DESTINATION bin)
+install(TARGETS millrace-harvest RUNTIME DESTINATION millrace/bin COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "harvest/manager/attached_stage.h"
+#include "harvest/manager/memory.h"
+#include "harvest/manager/store.h"
+
+namespace millrace::harvest {
+
+struct ManagerOptions {
+  double slowdown_budget = 0.01;
+  double grace_s = 0.05;
+  double save_s = 10;
+  int tasks_per_stage = 2;
+};
+
+// Matches the queue to the attached stages, and holds tasks to their memory. Not thread-safe; it forks.
+class Dispatcher {
+ public:
+  // Takes over the store's queue, after waiting for an earlier manager's tasks to leave.
+  Dispatcher(Store& store, const ManagerOptions& options);
+
+  // Throws Error if `board_file` is not a board of this version. The reference lasts until end() is called on
+  // the stage and tick() after that.
+  AttachedStage& attach(Descriptor board_file, pid_t process);
+  // Reads new tasks and cancellations from the store.
+  void read_store();
+  // Reaps, governs, measures memory and places. Call it every tenth of a second or so.
+  void tick();
+  // Writes progress and stage records. Changes of state are written as they happen.
+  void write_store(bool with_stages);
+
+  // Evicts every task, and starts no more.
+  void drain();
+  [[nodiscard]] bool has_running_tasks() const;
+
+ private:
+  struct Run {
+    AttachedStage* stage = nullptr;
+    int slot = 0;
+    pid_t keeper = 0;
+    double earlier_worked_s = 0;
+    double device_bytes = 0;
+    double host_bytes = 0;
+    double recent_work_s = 0;  // Decays, so that equals take turns.
+    double ranked_worked_s = 0;
+    double fitted_s = 0;  // When its step last fitted one of the stage's bubbles.
+    bool shrinking = false;
+    std::string why_leaving;
+
+    [[nodiscard]] Slot& shared() const { return stage->board()->slots[slot]; }
+  };
+
+  struct Entry {
+    Task task;
+    Profile hint;
+    std::optional<Run> run;
+    TaskStatus stored;
+  };
+
+  // The memory of the host or of one GPU.
+  struct Pool {
+    MemoryForecast forecast;
+    std::optional<MemoryReading> reading;
+  };
+
+  void recover();
+  void reap();
+  void conclude(Entry& entry, const std::optional<Outcome>& outcome);
+  void measure_memory(double now_s);
+  void enforce_caps(Entry& entry, const std::vector<pid_t>& processes);
+  void relieve(const std::string& pool, double now_s);
+  void rank(AttachedStage& stage, double elapsed_s);
+  void place_queue();
+  void move_misfits(const std::vector<Site>& sites);
+  void start(Entry& entry, AttachedStage& stage, double free_bytes);
+  void order(Entry& entry, Order order, const std::string& reason);
+  void describe(Entry& entry) const;
+  void save(Entry& entry);
+
+  [[nodiscard]] std::vector<Entry*> residents(const AttachedStage& stage);
+  [[nodiscard]] Site site(const AttachedStage& stage);
+  [[nodiscard]] static Request request(const Entry& entry);
+
+  Store& store_;
+  ManagerOptions options_;
+  std::list<AttachedStage> stages_;
+  std::map<TaskId, Entry> entries_;  // Tasks that have not stopped.
+  std::map<std::string, Pool> pools_;
+  TaskId last_read_ = 0;
+  double ticked_s_ = 0;
+  bool draining_ = false;
+};
+
+}  // namespace millrace::harvest

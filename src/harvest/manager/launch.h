@@ -1,0 +1,27 @@
+#pragma once
+
+#include "base/files.h"
+#include "harvest/client/board.h"
+#include "harvest/manager/records.h"
+
+namespace millrace::harvest {
+
+// One run of a task.
+struct Launch {
+  Task task;
+  fs::path folder;
+  int slot = 0;
+  double device_limit_bytes = 0;
+  double grace_s = 0.05;
+  double save_s = 10;  // How long it may take to leave, once told to.
+  bool alone = false;  // No stage shares the device, so it keeps normal priority.
+};
+
+// Leaves the caller's session, so that what it starts can be ranked below the stage as a group.
+void enter_background_session(const Launch& launch, const StageInfo& stage);
+
+// Starts the command as the leader of a new process group, on the stage's cores or GPU, writing to the log in
+// its folder. It is killed if the caller dies. A command that cannot start exits with status 127.
+pid_t start_command(const Launch& launch, const StageInfo& stage);
+
+}  // namespace millrace::harvest

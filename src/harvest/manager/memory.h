@@ -1,0 +1,29 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+
+namespace millrace::harvest {
+
+struct MemoryReading {
+  double total_bytes = 0;
+  double used_bytes = 0;
+  std::map<pid_t, double> by_process;  // For a GPU.
+
+  [[nodiscard]] double bytes_of(std::span<const pid_t> processes) const;
+};
+
+// The host's memory, or that of the control group around this process if it has less left.
+MemoryReading read_host_memory();
+
+// Through NVML, which is loaded at run time. Empty without it or without that GPU.
+std::optional<MemoryReading> read_gpu_memory(const std::string& uuid);
+
+// Whether an MPS control daemon has its pipe where this process's children would look for it.
+bool mps_is_running();
+
+}  // namespace millrace::harvest

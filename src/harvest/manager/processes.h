@@ -1,0 +1,34 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// What /proc says about processes. A process may vanish at any moment, and then counts as empty.
+namespace millrace::harvest {
+
+// Empty if it cannot be read.
+std::string read_system_file(const std::string& path);
+// The number after the line that starts with `key`, as in /proc/meminfo; zero if there is none.
+double system_field(std::string_view text, std::string_view key);
+
+// Parents come before their children.
+std::vector<pid_t> descendants(pid_t root);
+
+// Memory that the kernel cannot drop: heap and shared memory, but not mapped files. The quick count takes
+// pages that forked children still share once for each; the exact one walks their page tables.
+double resident_bytes(std::span<const pid_t> processes);
+double exact_resident_bytes(std::span<const pid_t> processes);
+
+// How long all of a process's threads together have waited for a core.
+double process_queued_seconds(pid_t process);
+
+// Every process of one run of a task has this variable, unless it cleared its environment.
+inline constexpr const char* kRunVariable = "MILLRACE_TASK_RUN";
+// Kills what is left of a run whose keeper was itself killed.
+void kill_run(const std::string& run);
+
+}  // namespace millrace::harvest

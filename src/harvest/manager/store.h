@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/files.h"
+#include "harvest/manager/records.h"
+
+struct sqlite3;
+
+namespace millrace::harvest {
+
+// The queue and its history, in SQLite, inside a folder that only this user can enter. The command line adds
+// tasks and asks for their cancellation; only the manager writes their status. Failures throw Error.
+class Store {
+ public:
+  explicit Store(const fs::path& directory);
+
+  [[nodiscard]] const fs::path& directory() const { return directory_; }
+  // Holds the task's log, what it saved, and whatever it writes to $MILLRACE_TASK_DIR.
+  [[nodiscard]] fs::path task_folder(TaskId id) const;
+
+  TaskId add(const TaskSpec& spec, const Command& command);
+  void request_cancel(TaskId id);
+  // Forgets the task's environment, which may hold secrets, once it has stopped.
+  void update(const Task& task);
+
+  [[nodiscard]] std::vector<Task> tasks() const;
+  [[nodiscard]] std::vector<Task> unfinished_tasks(TaskId after) const;
+  [[nodiscard]] std::vector<TaskId> pending_cancels() const;
+  // Throws InputError if there is none.
+  [[nodiscard]] Task task(TaskId id) const;
+
+  void save_profile(const Command& command, const Profile& profile);
+  [[nodiscard]] std::optional<Profile> profile(const Command& command) const;
+
+  // Keeps the latest kStagesKept.
+  void save_stage(const StageRecord& stage);
+  [[nodiscard]] std::vector<StageRecord> stages() const;
+  static constexpr int kStagesKept = 256;
+
+ private:
+  class Statement;
+  [[nodiscard]] std::vector<Task> select_tasks(const char* condition, std::int64_t value) const;
+
+  fs::path directory_;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> database_;
+};
+
+}  // namespace millrace::harvest

@@ -1,0 +1,192 @@
+#include "harvest/manager/warden.h"
+
+#include <fcntl.h>
+
+#include <csignal>
+#include <format>
+
+#include "base/system.h"
+#include "base/units.h"
+#include "harvest/manager/processes.h"
+
+namespace millrace::harvest {
+namespace {
+
+constexpr double kPatrolS = 0.05;
+constexpr double kLeastPatrolS = 0.002;
+constexpr double kLookS = 0.25;
+// How long a program may run freely before it calls run(), and after that returns.
+constexpr double kUnmanagedS = 10;
+constexpr double kRestlessCpuS = 0.0005;  // Between two patrols, while paused.
+
+double cpu_seconds(pid_t process) {
+  clockid_t clock = 0;
+  timespec time{};
+  if (process <= 0 || clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &time) != 0) return 0;
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+}  // namespace
+
+Warden::Warden(Board& board, const Launch& launch, pid_t root)
+    : board_(board),
+      slot_(board.slots[launch.slot]),
+      launch_(launch),
+      root_(root),
+      managed_s_(monotonic_seconds()) {}
+
+Warden::Verdict Warden::patrol(double now_s) {
+  if (needs_gate(now_s)) return gate(now_s);
+  if (slot_.gated) stand_down();
+  if (slot_.repeat_offender) {
+    return {.offence =
+                std::format("its steps kept outstaying their bubbles, the longest of which is {}; shorten "
+                            "them, or use --mode imperative",
+                            format_seconds(board_.longest_s))};
+  }
+  const Work work = slot_.work.load();
+  return work.number != 0 ? watch_work(work, now_s) : watch_rest(now_s);
+}
+
+bool Warden::needs_gate(double now_s) {
+  const Phase phase = slot_.phase;
+  if (phase != Phase::kStarting && phase != Phase::kFinished) managed_s_ = now_s;
+  return launch_.task.spec.imperative || now_s - managed_s_ > kUnmanagedS;
+}
+
+Warden::Verdict Warden::gate(double now_s) {
+  slot_.gated = true;
+  account_turn(now_s);
+  const std::optional<int> next = board_.next_in_turn(now_s);
+  int nobody = 0;
+  Verdict verdict = on_next_edge(now_s);
+  if (next == launch_.slot && (turn_s_ || board_.turn.compare_exchange_strong(nobody, -launch_.slot - 1))) {
+    thaw();
+    const Bubble bubble = board_.bubble.load();
+    turn_s_ = now_s;
+    turn_clock_s_ = bubble.clock_s(now_s);
+    board_.unmetered_bubble = bubble.number;
+    const double drain_s = board_.gated_need().step_s;
+    if (!bubble.open_ended && !harmless(board_.terms(), drain_s)) {
+      verdict.until_s = std::min(verdict.until_s, bubble.deadline_s + board_.info.latency_budget_s - drain_s);
+    }
+    return verdict;
+  }
+  freeze();
+  if (turn_s_) {
+    turn_s_.reset();
+    board_.release_turn_of(launch_.slot);
+    if (next) board_.wake(turn_of(*next));
+  }
+  return verdict;
+}
+
+void Warden::account_turn(double now_s) {
+  if (!turn_s_) return;
+  const double clock_s = board_.bubble.load().clock_s(now_s);
+  const double inside_s = std::max(0.0, clock_s - turn_clock_s_);
+  board_.record_work(slot_, *turn_s_, *turn_s_ + inside_s, inside_s);
+  turn_s_ = now_s;
+  turn_clock_s_ = clock_s;
+}
+
+void Warden::stand_down() {
+  account_turn(monotonic_seconds());
+  slot_.gated = false;
+  if (!turn_s_) return;
+  turn_s_.reset();
+  board_.release_turn_of(launch_.slot);
+  board_.wake(~0U);
+}
+
+Warden::Verdict Warden::watch_work(const Work& work, double now_s) {
+  const Bubble bubble = board_.bubble.load();
+  const double inside_s = bubble.clock_s(now_s) - work.start_clock_s;
+  if (slot_.confined != work.number) {
+    thaw();
+    const double outside_s = now_s - work.start_s - inside_s;
+    if (outside_s < launch_.grace_s) {
+      return {.until_s = now_s + std::clamp(launch_.grace_s - outside_s, kLeastPatrolS, kPatrolS)};
+    }
+    slot_.confined = work.number;
+    board_.overrun_s += outside_s;
+    ++board_.overruns;
+  }
+  if (!board_.offer(now_s)) {
+    freeze_in_mid_work();
+    return on_next_edge(now_s);
+  }
+  thaw();
+  const double awake_s = now_s - work.start_s - (slot_.frozen_s - work.start_frozen_s);
+  if (awake_s > launch_.task.spec.step_limit_s && !bubble.open_ended) {
+    const Descriptor schedstat(
+        open(std::format("/proc/{}/schedstat", slot_.pid.load()).c_str(), O_RDONLY | O_CLOEXEC));
+    const double starved_s = std::max(0.0, queued_seconds(schedstat) - work.start_queued_s);
+    if (awake_s - starved_s > launch_.task.spec.step_limit_s) {
+      return {.offence =
+                  std::format("its {} kept outstaying bubbles, and was not over after {} (--step-limit)",
+                              slot_.phase == Phase::kCreated ? "init" : "step",
+                              format_seconds(launch_.task.spec.step_limit_s))};
+    }
+  }
+  return on_next_edge(now_s);
+}
+
+Warden::Verdict Warden::watch_rest(double now_s) {
+  const Phase phase = slot_.phase;
+  const bool taking_turns = phase >= Phase::kCreated && phase <= Phase::kRunning;
+  if (taking_turns && !leaky_) look_for_leaks(now_s);
+  const bool confined = taking_turns && leaky_;
+  if (confined && !board_.offer(now_s)) {
+    freeze();
+  } else {
+    thaw();
+  }
+  return confined ? on_next_edge(now_s)
+                  : Verdict{.until_s = now_s + std::clamp(launch_.grace_s, kLeastPatrolS, kPatrolS)};
+}
+
+void Warden::look_for_leaks(double now_s) {
+  const double cpu_s = cpu_seconds(slot_.pid);
+  if (slot_.worked_s == rest_worked_s_ && cpu_s - rest_cpu_s_ > kRestlessCpuS) leaky_ = ++restless_ >= 3;
+  rest_cpu_s_ = cpu_s;
+  rest_worked_s_ = slot_.worked_s;
+  if (now_s < next_look_s_) return;
+  next_look_s_ = now_s + kLookS;
+  leaky_ = leaky_ || descendants(getpid()).size() > 1;
+}
+
+Warden::Verdict Warden::on_next_edge(double now_s) const {
+  return {.wake_on = kBubbleBegan | kBubbleEnded | turn_of(launch_.slot), .until_s = now_s + kPatrolS};
+}
+
+void Warden::freeze_in_mid_work() {
+  if (!frozen_since_s_) board_.unmetered_bubble = board_.bubble.load().number;
+  freeze();
+}
+
+void Warden::freeze() {
+  if (frozen_since_s_) return;
+  kill(-root_, SIGSTOP);
+  frozen_since_s_ = monotonic_seconds();
+  // Some may have left the process group, and may fork again before they stop.
+  for (std::size_t known = 0, rounds = 0; rounds++ < 8; known = frozen_.size()) {
+    for (const pid_t process : descendants(getpid())) {
+      if (getpgid(process) == root_ || std::ranges::count(frozen_, process) > 0) continue;
+      kill(process, SIGSTOP);
+      frozen_.push_back(process);
+    }
+    if (frozen_.size() == known) break;
+  }
+}
+
+void Warden::thaw() {
+  if (!frozen_since_s_) return;
+  slot_.frozen_s += monotonic_seconds() - *frozen_since_s_;
+  frozen_since_s_.reset();
+  kill(-root_, SIGCONT);
+  for (const pid_t process : frozen_) kill(process, SIGCONT);
+  frozen_.clear();
+}
+
+}  // namespace millrace::harvest

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "harvest/manager/launch.h"
+
+namespace millrace::harvest {
+
+// The part of a keeper that enforces time, with SIGSTOP and SIGCONT on the task's whole process tree.
+//
+// A task that takes its own turns is left alone until a step outstays its grace; the rest of that step then
+// runs in bubbles only. One that has children, or uses the CPU while paused, is also frozen between bubbles.
+// For any other command the warden takes the turns.
+class Warden {
+ public:
+  struct Verdict {
+    std::uint32_t wake_on = 0;  // When to patrol again: on these signals of the board, or at until_s.
+    double until_s = 0;
+    std::string offence;  // If not empty, the task must be killed.
+  };
+
+  Warden(Board& board, const Launch& launch, pid_t root);
+
+  Verdict patrol(double now_s);
+  // Gives up any turn that it holds.
+  void stand_down();
+  void freeze();
+  void thaw();
+
+ private:
+  bool needs_gate(double now_s);
+  Verdict gate(double now_s);
+  Verdict watch_work(const Work& work, double now_s);
+  Verdict watch_rest(double now_s);
+  void look_for_leaks(double now_s);
+  void account_turn(double now_s);
+  void freeze_in_mid_work();
+  [[nodiscard]] Verdict on_next_edge(double now_s) const;
+
+  Board& board_;
+  Slot& slot_;
+  const Launch& launch_;
+  pid_t root_;
+  std::vector<pid_t> frozen_;
+  std::optional<double> frozen_since_s_;
+  // While the warden holds the turn: when its time was last accounted for, and the bubble clock then.
+  std::optional<double> turn_s_;
+  double turn_clock_s_ = 0;
+  double managed_s_;  // When the task was last seen taking its own turns.
+  // For look_for_leaks.
+  bool leaky_ = false;
+  double next_look_s_ = 0;
+  double rest_cpu_s_ = 0;
+  double rest_worked_s_ = -1;
+  int restless_ = 0;
+};
+
+}  // namespace millrace::harvest
