@@ -1,0 +1,1 @@
+"""Millrace's Python half: `from millrace import harvest`."""
