@@ -1,0 +1,6 @@
+if(LINUX)
+  add_executable(harvest_emulator emulator.cpp)
+  add_executable(harvest_latency latency.cpp)
+  target_link_libraries(harvest_emulator PRIVATE harvest_client base)
+  target_link_libraries(harvest_latency PRIVATE harvest_client base)
+endif()

@@ -1,0 +1,20 @@
+# Builds harvesting alone, for a machine without Millrace's environment. `make gpu-check-harvest` uses it.
+cmake_minimum_required(VERSION 3.25)
+cmake_path(SET root NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../../..")
+project(millrace VERSION 0.0.0 LANGUAGES CXX)
+set(PROJECT_SOURCE_DIR "${root}")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(MILLRACE_BIN "${CMAKE_BINARY_DIR}/bin")
+add_compile_options(-O2)
+
+find_package(Threads REQUIRED)
+find_package(nlohmann_json REQUIRED)
+# Python's own sqlite3 module needs this library, so it is there even where its headers are not.
+find_library(SQLite3_LIBRARY NAMES sqlite3 libsqlite3.so.0)
+include(${root}/cmake/folders.cmake)
+add_custom_target(programs)
+foreach(folder src/base src/report src/harvest src/cli python)
+  add_subdirectory(${root}/${folder} ${folder})
+endforeach()
