@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "cli/program.h"
 #include "cluster/profile.h"
+#include "profile_command.h"
 #include "worker/worker.h"
 
 namespace millrace::cli {
@@ -115,6 +116,7 @@ int main(int argc, char** argv) {
   CLI::App app("Offer this machine to a cluster.", "millrace worker");
   millrace::cli::Flags flags;
   millrace::cli::add_flags(app, flags);
+  millrace::cli::add_profile(app);
   app.callback([&] {
     if (app.get_subcommands().empty()) millrace::cli::work(flags);
   });
