@@ -2,6 +2,7 @@
 
 bench-faults: build
 	$(PYTHON) -m benchmarks.reliability.faults
+	$(PYTHON) -m benchmarks.reliability.slowdown
 
 soak: build
 	$(PYTHON) -m benchmarks.reliability.soak

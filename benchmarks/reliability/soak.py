@@ -107,9 +107,8 @@ def main() -> int:
             node["kv_blocks_used"] == 0 and node["kv_blocks_allocated"] == node["kv_blocks_cached"]
             for node in nodes.values()
         )
-        print(
-            f"{dict(changes)}; replies: {dict(outcomes)}; resumed: {cluster.describe()['requests']['resumed']}"
-        )
+        resumed = cluster.describe()["requests"]["resumed"]
+        print(f"{dict(changes)}; replies: {dict(outcomes)}; resumed: {resumed}")
 
     quarter = max(1, len(coordinator_mb) // 4)
     early, late = (statistics.median(part) for part in (coordinator_mb[:quarter], coordinator_mb[-quarter:]))

@@ -171,7 +171,8 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
 }
 
 void Deployment::prepare(Member& member, const plan::Node& node) {
-  member.join.held_model.clear();
+  // Any Unload also frees the layers that a worker kept from an earlier coordinator.
+  if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty()) member.send(wire::UnloadT{});
   if (member.next && member.next->layers == node.layers) return;
   if (const auto unwanted = std::exchange(member.next, {})) member.send(wire::UnloadT{.stage = unwanted->id});
   if (node.layers.empty() || (member.serving && member.serving->layers == node.layers)) return;

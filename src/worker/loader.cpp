@@ -184,6 +184,7 @@ void Loader::serve(Loaded loaded) {
 }
 
 void Loader::unload(StageId stage) {
+  kept_.reset();
   if (pending_ && pending_->assign.stage == stage) {
     cancel();
     pending_.reset();

@@ -16,6 +16,7 @@ namespace millrace::worker {
 namespace {
 
 constexpr std::uint64_t kChunksInFlight = 8;
+constexpr int kMaxFruitlessAttempts = 10;
 
 // A part being received. Workers that share a cache take turns by its lock.
 class PartialFile {
@@ -79,7 +80,7 @@ class Fetcher {
     }
     // What an earlier attempt left may be damaged, so a wrong hash earns one more try from the start.
     for (int attempt = 0; attempt < 2; ++attempt) {
-      receive_rest(part, file);
+      receive_despite_breaks(part, file);
       if (model::sha256_of_file(file.path()) == part.sha256) {
         file.sync();
         return fs::rename(file.path(), path);
@@ -92,6 +93,21 @@ class Fetcher {
   }
 
  private:
+  void receive_despite_breaks(const wire::PartT& part, const PartialFile& file) {
+    for (int fruitless = 0;;) {
+      const std::uint64_t before = fetched_bytes_;
+      try {
+        return receive_rest(part, file);
+      } catch (const wire::LinkError& error) {
+        fruitless = fetched_bytes_ > before ? 0 : fruitless + 1;
+        if (cancelled_ || fruitless == kMaxFruitlessAttempts) throw;
+        log::warning("{}; resuming the transfer", error.what());
+        client_.reset();
+        std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      }
+    }
+  }
+
   void receive_rest(const wire::PartT& part, const PartialFile& file) {
     if (!client_) {
       client_.emplace(key_, options_.coordinator, &cancelled_);

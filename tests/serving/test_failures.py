@@ -1,7 +1,9 @@
 """No request is lost, whatever happens to a worker. benchmarks/reliability has every fault on every stage."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +152,25 @@ def test_a_disconnect_frees_kv_on_every_stage(cluster, quick_model):
     wait_until(
         lambda: not any(node[key] for node in cluster.nodes().values() for key in counts), "all KV to be free"
     )
+
+
+def test_a_long_batch_is_not_mistaken_for_a_loss(cluster, quick_model, tmp_path):
+    second_a_layer = "0,0\n1,1000\n2048,1000\n"
+    for curve in ("prompt", "decode"):
+        (tmp_path / f"{curve}_bs2time.csv").write_text(second_a_layer)
+    cluster.serve(quick_model)
+    cluster.worker("slow", "--timed", tmp_path)
+    cluster.complete("Mill", 1)
+    wait_until(lambda: cluster.nodes()["slow"]["busy_s"] > 5, "the batch to be reported")
+    assert [event["kind"] for event in cluster.describe()["events"]] == ["joined", "planned"]
+    assert cluster.nodes()["slow"]["timed"]
+
+
+def test_a_crashed_local_worker_is_started_again(cluster, quick_model):
+    pid = cluster.serve(quick_model, "--workers", 1, "--threads", 1).popen.pid
+    text = cluster.complete("The mill", 4)
+    os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
+    wait_until(
+        lambda: [event["kind"] for event in cluster.describe()["events"]].count("planned") == 2, "a plan"
+    )
+    assert cluster.complete("The mill", 4) == text

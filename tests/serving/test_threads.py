@@ -1,4 +1,4 @@
-"""One busy life of a cluster on a tiny model, which crosses every thread boundary. `make tsan` runs it too."""
+"""A busy life of a cluster on a tiny model, across every thread boundary. `make tsan` runs it too."""
 
 import signal
 

@@ -1,0 +1,1 @@
+millrace_test(coordinator_test coordinator)

@@ -1,0 +1,85 @@
+#include "coordinator/decide.h"
+
+#include <gmock/gmock.h>
+
+#include "base/system.h"
+
+namespace millrace::coordinator {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr int kLayers = 40;
+
+// Equal machines, each with room for `max_layers`, on fast links.
+Question question_for(const std::vector<LayerRange>& held, int max_layers) {
+  const cluster::Curve millisecond_a_token({{1, 1e-3}});
+  const auto profile = std::make_shared<cluster::Profile>(
+      cluster::Profile{.decode = millisecond_a_token, .prompt = millisecond_a_token});
+  Question question{.has_served = true};
+  std::vector<cluster::Machine> machines;
+  for (const LayerRange& layers : held) {
+    machines.push_back({.name = std::to_string(machines.size()),
+                        .memory_bytes = 100'000'000'000,
+                        .max_layers = max_layers,
+                        .profile = profile});
+    question.survey.held.push_back({layers});
+  }
+  question.survey.problem.cluster = cluster::Cluster(machines, {1e9, 1e-4});
+  question.survey.problem.model = {
+      .layers = kLayers, .layer_bytes = 100'000'000, .kv_bytes = 1000, .activation_bytes = 1000};
+  return question;
+}
+
+std::vector<LayerRange> decided(const Question& question) {
+  std::vector<LayerRange> ranges;
+  for (const plan::Placement& placement : std::get<plan::Plan>(decide(question)).layout())
+    ranges.push_back(placement.layers);
+  return ranges;
+}
+
+TEST(Decide, LeavesLayersWhereMovingWouldGainLittle) {
+  const std::vector<LayerRange> held = {{0, 21}, {21, 40}};
+  EXPECT_EQ(decided(question_for(held, 30)), held);
+}
+
+TEST(Decide, MovesLayersWhereItPays) {
+  const std::vector<LayerRange> even = {{0, 20}, {20, 40}};
+  EXPECT_EQ(decided(question_for({{0, 30}, {30, 40}}, 30)), even);
+}
+
+TEST(Decide, ClosesAHoleFromBothSides) {
+  const std::vector<LayerRange> even = {{20, 40}, {0, 20}};
+  EXPECT_EQ(decided(question_for({{27, 40}, {0, 13}}, 30)), even);
+}
+
+TEST(Decide, SaysHowManyLayersHaveNoRoom) {
+  EXPECT_EQ(std::get<plan::NoFit>(decide(question_for({{0, 30}}, 30))).short_layers, 10);
+}
+
+TEST(Decide, FollowsAForcedLayoutOnlyWhileItCoversTheModel) {
+  Question question = question_for({{}, {}}, 40);
+  question.forced = {{"0", {{0, 35}}}, {"1", {{35, 40}}}};
+  EXPECT_EQ(decided(question)[0], (LayerRange{0, 35}));
+  question.forced = {{"0", {{0, 35}}}, {"gone", {{35, 40}}}};
+  EXPECT_TRUE(covers(std::get<plan::Plan>(decide(question)).layout(), kLayers));
+}
+
+TEST(Roster, TellsAWorkerOfAnotherProtocolBothVersions) {
+  wire::Loop loop;
+  Roster roster;
+  const wire::Listener listener(loop, {}, {"127.0.0.1", 0}, [&](auto channel) {
+    EXPECT_EQ(roster.admit(std::move(channel), {.protocol = 99, .version = "9.9", .name = "new"}), nullptr);
+  });
+  std::string answer;
+  const wire::Channel worker(
+      loop, {}, listener.address(),
+      {.on_message = [&](wire::Message& message) { answer = message.AsRefused()->reason; },
+       .on_failure = [&](const wire::Failure& failure) { answer = failure.message; }});
+  while (answer.empty()) loop.run_one();
+  EXPECT_THAT(answer, testing::AllOf(HasSubstr("9.9"), HasSubstr(std::string(version()))));
+  EXPECT_TRUE(roster.members().empty());
+}
+
+}  // namespace
+}  // namespace millrace::coordinator
