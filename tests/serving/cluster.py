@@ -33,7 +33,7 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = 
 
 def import_model(model: str | Path, quantize: str) -> Path:
     """The GGUF for a model, in the user's own cache so that later runs find it."""
-    command = [MILLRACE, "import", model, "--quantize", quantize]
+    command: list[str | Path] = [MILLRACE, "import", model, "--quantize", quantize]
     return Path(subprocess.check_output(command, text=True).strip())
 
 
