@@ -1,4 +1,5 @@
 # Everything is installed and built under build/. Nothing here needs root.
+SHELL := bash
 GPU ?= none
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
