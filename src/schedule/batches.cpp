@@ -13,12 +13,34 @@ constexpr double kMostStretch = 8;          // However many requests wait for ea
 constexpr double kLeastBudgetShare = 0.15;  // Smaller slices would only add passes.
 constexpr double kSmoothingS = 0.25;        // What a prompt may be delayed to keep batches equal,
 constexpr double kMostSmoothingLoops = 4;   // unless that is more than this many loops.
+constexpr double kLongPromptS = 2;
+constexpr std::size_t kMostOvertaking = 4;
 constexpr double kMostDraftCost = 0.6;
 constexpr double kLeastDraftCost = 0.02;
-constexpr double kLeastShortcut = 0.005;  // As a share of the loop.
+constexpr double kLeastShortcut = 0.005;      // As a share of the loop: for one stream,
+constexpr double kLeastBatchShortcut = 0.08;  // and for a batch of them.
+constexpr int kBatchStepsAhead = 4;
 
 int allowance(const Pace& pace, const Resource& resource) {
   return pace.allowance.empty() ? pace.slice_tokens : pace.allowance[resource.index];
+}
+
+int unsent(const Sequence& sequence) { return sequence.request->length - sequence.sent; }
+
+// A prompt need not wait for a far longer one that has seconds to go.
+bool may_overtake(const Lane& lane, int prompt_tokens) {
+  const Pace& pace = *lane.pace;
+  const int ahead = unsent(*lane.prefilling.front());
+  return prompt_tokens <= ahead / 4 && ahead * pace.loop_s > kLongPromptS * pace.slice_tokens * pace.window;
+}
+
+bool streams_run_alone(const Lane& lane) { return lane.decoding <= lane.pace->window; }
+
+// While a batch runs ahead no stream or slice can join it, and a repeat that starts is not drafted.
+int steps_ahead(const Lane& lane, const Sequence& sequence) {
+  const double saving = sequence.shortcut_s / lane.pace->loop_s;
+  if (streams_run_alone(lane)) return saving > kLeastShortcut ? 2 + sequence.request->undrafted / 3 : 0;
+  return saving > kLeastBatchShortcut ? kBatchStepsAhead : 0;
 }
 
 }  // namespace
@@ -51,7 +73,7 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
 
   demand.position = lane.prefilling.front()->sent;
   double pending = share * static_cast<double>(waiting_tokens);
-  for (const Sequence* sequence : lane.prefilling) pending += sequence->request->length - sequence->sent;
+  for (const Sequence* sequence : lane.prefilling) pending += unsent(*sequence);
   lane.peak_pending = std::max(lane.peak_pending, pending);
   if (lane.decoding == 0) {
     lane.pace = lane.pacer.prefill_pace(demand.position, lane.peak_pending);
@@ -78,31 +100,39 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
   lane.pace = lane.pacer.pace(demand, tokens);
 }
 
-// Shares out the next batch's slice among the prompts, the oldest first.
+// Shares out the next batch's slice among the prompts, the oldest first; but those that may overtake the
+// oldest have first call on half of it.
 void Scheduler::State::allot(Lane& lane) {
   const Pace& pace = *lane.pace;
-  for (const Sequence* sequence : lane.prefilling) {
+  for (Sequence* sequence : lane.prefilling) {
+    sequence->slice = 0;
     for (Resource* resource : sequence->branches) resource->allotted = 0;
   }
-  lane.spare_tokens = pace.slice_tokens;
-  for (Sequence* sequence : lane.prefilling) {
-    int tokens =
-        std::min({sequence->request->length - sequence->sent, lane.spare_tokens, sequence->most_tokens});
-    for (const Resource* resource : sequence->branches) {
-      tokens = std::min(tokens, allowance(pace, *resource) - resource->allotted);
+  int allotted = 0;
+  const auto give = [&](Sequence& sequence, int parts) {
+    int tokens = std::min(std::min(unsent(sequence), sequence.most_tokens) - sequence.slice,
+                          pace.slice_tokens / parts - allotted);
+    for (const Resource* resource : sequence.branches) {
+      tokens = std::min(tokens, allowance(pace, *resource) / parts - resource->allotted);
     }
-    for (Resource* resource : sequence->branches) resource->allotted += tokens;
-    sequence->slice = tokens;
-    lane.spare_tokens -= tokens;
+    for (Resource* resource : sequence.branches) resource->allotted += tokens;
+    sequence.slice += tokens;
+    allotted += tokens;
+  };
+  for (Sequence* sequence : lane.prefilling) {
+    if (may_overtake(lane, unsent(*sequence))) give(*sequence, 2);
   }
+  for (Sequence* sequence : lane.prefilling) give(*sequence, 1);
+  lane.spare_tokens = pace.slice_tokens - allotted;
 }
 
 // Whether one more prompt over this link would get a part of the next batch. Requests stay unrouted until
 // then, so each goes where there is time for it when its turn comes.
-bool Scheduler::State::has_time(const Link& link) const {
+bool Scheduler::State::has_time(const Link& link, int prompt_tokens) const {
   if (!link.to) return true;
   const Lane& lane = lanes[link.to->pipeline];
   if (lane.prefilling.empty()) return true;
+  if (lane.prefilling.size() <= kMostOvertaking && may_overtake(lane, prompt_tokens)) return true;
   const auto is_free = [&](const Resource& resource) {
     return resource.allotted == 0 || resource.allotted < allowance(*lane.pace, resource);
   };
@@ -166,10 +196,8 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
       if (!flight.drafts.empty()) request.undrafted = 0;
       counters.drafted_tokens += flight.drafts.size();
     }
-    // Streams that run ahead cannot be batched, and a repeat that starts meanwhile is not drafted.
-    if (flight.drafts.empty() && lane.decoding <= pace.window &&
-        sequence.shortcut_s > kLeastShortcut * pace.loop_s) {
-      const int steps = std::min({options.max_run_ahead, steps_left, 2 + request.undrafted / 3});
+    if (flight.drafts.empty()) {
+      const int steps = std::min({options.max_run_ahead, steps_left, steps_ahead(lane, sequence)});
       if (grow(sequence, request.length + steps)) flight.run_ahead = steps;
     }
   }
@@ -206,9 +234,10 @@ void Scheduler::State::send(Lane& lane) {
   for (std::size_t i = 0; i < batch.size(); ++i) {
     batch[i].batch = id;
     batch[i].batch_tokens = tokens;
-    // A pass that runs ahead holds no place in the window, or a new prompt would wait for all its steps.
+    // A lone stream that runs ahead holds no place in the window, or a new prompt would wait for all its
+    // steps.
     Flight& flight = batch_sequences[i]->flights.back();
-    if (flight.run_ahead == 0)
+    if (flight.run_ahead == 0 || !streams_run_alone(lane))
       flight.weight = static_cast<int>(std::int64_t{kBatchWeight} * batch[i].count / tokens);
     lane.weight += flight.weight;
   }

@@ -88,11 +88,12 @@ void Scheduler::State::on(const PassDone& event) {
     sequence.flights.push_back({.position = flight.position + flight.count,
                                 .count = 1,
                                 .samples = true,
-                                .run_ahead = flight.run_ahead - 1});
+                                .run_ahead = flight.run_ahead - 1,
+                                .weight = flight.weight});
     ++counters.run_ahead_steps;
   }
   Lane& lane = lanes[sequence.lane];
-  lane.weight -= flight.weight;
+  lane.weight -= event.continues ? 0 : flight.weight;
   lane.slices -= flight.slice ? 1 : 0;
   unpin_parent(sequence);
   if (!sequence.request) {

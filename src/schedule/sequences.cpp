@@ -70,7 +70,7 @@ bool Scheduler::State::admit(Request& request) {
   }
 
   std::vector<Node*> nodes = network.choose(most_blocks, [&](const Link& link) {
-    return has_time(link) && (!link.to || has_room(link.to, blocks));
+    return has_time(link, request.length) && (!link.to || has_room(link.to, blocks));
   });
   if (nodes.empty()) return false;
   for (const auto& match : matches) {

@@ -131,7 +131,7 @@ class Scheduler::State {
   void dispatch();
   void choose_pace(Lane& lane, double share);
   void allot(Lane& lane);
-  [[nodiscard]] bool has_time(const Link& link) const;
+  [[nodiscard]] bool has_time(const Link& link, int prompt_tokens) const;
   bool send_batch(Lane& lane);
   bool add_decode(Lane& lane, Sequence& sequence, int spare_tokens);
   void add_pass(Sequence& sequence, Flight flight);

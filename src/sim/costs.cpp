@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cluster/costs.h"
 
 namespace millrace::sim {
 namespace {
@@ -42,12 +43,7 @@ double StageCosts::layer_s(const schedule::Load& load, std::span<const Slice> sl
   double prompt = 0;
   for (const Slice& slice : slices)
     prompt += std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
-  // Both curves include reading the weights, which a mixed batch does once.
-  double seconds = load.decodes > 0 ? decode_.at(load.decodes) : 0;
-  if (prompt > 0)
-    seconds += std::max(0.0, profile_->prompt.at(load.decodes + prompt) - profile_->prompt.at(load.decodes));
-  return seconds + profile_->context_s_per_token * load.decode_context +
-         profile_->prompt_context_s * load.prompt_context;
+  return cluster::layer_seconds(*profile_, load.decodes, prompt, load.decode_context, load.prompt_context);
 }
 
 // Helix's profiles measure whole prompts of 250 tokens or more, and ignore context. These rules keep a slice

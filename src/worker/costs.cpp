@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cluster/costs.h"
+
 namespace millrace::worker {
 namespace {
 
@@ -27,17 +29,19 @@ double batch_seconds(const cluster::Profile& profile, LayerRange layers, int mod
                      std::span<const engine::Entry> batch) {
   double decodes = 0;
   double prompt_tokens = 0;
-  double context = 0;
+  double decode_context = 0;
+  double prompt_context = 0;
   double samples = 0;
   int first_layer = layers.end;
   for (const engine::Entry& entry : batch) {
     (entry.tokens == 1 ? decodes : prompt_tokens) += entry.tokens;
-    context += entry.position;
+    (entry.tokens == 1 ? decode_context : prompt_context) +=
+        static_cast<double>(entry.tokens) * entry.position;
     samples += entry.logit_rows;
     first_layer = std::min(first_layer, entry.layer);
   }
   const double layer_s =
-      profile.decode.at(decodes) + profile.prompt.at(prompt_tokens) + context * profile.context_s_per_token;
+      cluster::layer_seconds(profile, decodes, prompt_tokens, decode_context, prompt_context);
   return profile.batch_overhead_s + (layers.end - first_layer) * layer_s +
          (first_layer == 0 ? profile.embedding.at(decodes + prompt_tokens) : 0) +
          (layers.end == model_layers ? profile.head.at(samples) : 0);

@@ -187,6 +187,16 @@ TEST(Batches, CarryALongPromptInSlicesBesideTheDecodes) {
   }
 }
 
+TEST(Batches, LetAShortPromptOvertakeOneThatHasSecondsToGo) {
+  Driver driver(chain(2));
+  driver.apply(Submit{1, counting(15'000), 0, 1});
+  driver.dispatch();
+  driver.apply(Submit{2, counting(20, 50'000), 0, 1});
+  while (driver.finished.empty()) driver.answer_one();
+  EXPECT_TRUE(driver.finished.contains(2));
+  EXPECT_LT(driver.trips, 6);
+}
+
 TEST(PrefixCache, SendsEachChatBackToItsHistory) {
   Driver driver(replicas(1, 1));
   const StageId first = driver.serve(1, counting(900), 30);
