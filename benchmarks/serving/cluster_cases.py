@@ -55,7 +55,7 @@ def long_prompt(rig: Rig) -> Iterator[Row]:
     """One round, since the prompt takes long enough to give thousands of gaps."""
     cluster = two_workers(rig, rig.gguf, ["--no-speculation"])
     server = server_of(cluster)
-    context = cluster.describe()["model"]["context"]
+    context = cluster.describe()["context"]
     done = threading.Event()
 
     def prompt(tokens: int) -> list[int]:

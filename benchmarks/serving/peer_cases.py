@@ -9,11 +9,11 @@ from benchmarks.serving.rig import Rig, Server
 from benchmarks.serving.servers import llama_cpp, llama_cpp_rpc, one_worker, server_of, two_workers
 
 PASSAGE = (
-    "A mill race is the channel that carries water from a river to a wheel. The miller raises a gate at its head, "
-    "and the current runs between stone walls until it falls on the paddles. Below the wheel a second channel, "
-    "the tail race, returns the water to the stream. In a dry summer the pond behind the weir had to fill all "
-    "night before the stones could turn for a few hours in the morning, and farmers waited in the yard with their "
-    "carts, trading news while the grain was ground.\n\n"
+    "A mill race is the channel that carries water from a river to a wheel. The miller raises a gate at "
+    "its head, and the current runs between stone walls until it falls on the paddles. Below the wheel a "
+    "second channel, the tail race, returns the water to the stream. In a dry summer the pond behind the "
+    "weir had to fill all night before the stones could turn for a few hours in the morning, and farmers "
+    "waited in the yard with their carts, trading news while the grain was ground.\n\n"
 )
 
 

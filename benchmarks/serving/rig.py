@@ -126,7 +126,7 @@ class Server:
 
     def stream(self, prompt: str | list[int], tokens: int) -> Iterator[tuple[float, str]]:
         """Each piece of a greedy reply, with the time it came."""
-        body = {
+        body: dict[str, object] = {
             "model": self.model,
             "prompt": prompt,
             "max_tokens": tokens,

@@ -22,7 +22,8 @@ def test_the_planner_reads_what_it_writes(run, tmp_path):
     assert json.loads(done.stdout) == json.loads((tmp_path / "costs/desk/profile.json").read_text())
 
     (tmp_path / "home.toml").write_text(
-        'network = { bandwidth = "1Gbit/s", latency = "1ms" }\nmachines = [{ device = "desk", memory = "1GB" }]\n'
+        'network = { bandwidth = "1Gbit/s", latency = "1ms" }\n'
+        'machines = [{ device = "desk", memory = "1GB" }]\n'
     )
     plan = run("plan", "home.toml", "--model", model, "--profiles", "costs", "--objective", "flow", "--json")
     assert plan.returncode == 0, plan.stderr

@@ -57,8 +57,9 @@ bool check_logits(const std::string& device) {
   for (const Case& test : {Case{"llama", Kind::kLlama, GGML_TYPE_F32, KvType::kF32, 0.01},
                            Case{"gpt2", Kind::kGpt2, GGML_TYPE_F16, KvType::kF16, 0.01},
                            Case{"qwen2", Kind::kQwen, GGML_TYPE_Q8_0, KvType::kF16, 0.04},
-                           Case{"llama", Kind::kLlama, GGML_TYPE_Q4_K, KvType::kQ8, 0.06},
-                           Case{"qwen3moe", Kind::kMixture, GGML_TYPE_F16, KvType::kF16, 0.04}}) {
+                           Case{"qwen3moe", Kind::kMixture, GGML_TYPE_F16, KvType::kF16, 0.04},
+ Case{"llama", Kind::kLlama, GGML_TYPE_F16, KvType::kQ8, 0.03},
+ Case{"llama", Kind::kLlama, GGML_TYPE_Q4_K, KvType::kF16, 0.06}}) {
     const RandomModel model(test.kind, test.weights, 256, 64);
     const double error = error_of(exercise(model, device, test.kv), exercise(model, "cpu", test.kv));
     passed &= error < test.limit;
@@ -144,7 +145,7 @@ void time_decoding(const Device& device, bool small) {
 bool check(std::vector<std::string> arguments) {
   const bool small = std::erase(arguments, "--small") > 0;
   const Device device = arguments.empty() ? list_devices().front() : find_device(arguments[0]);
-  if (!device.gpu) throw Error("this build finds no GPU on this machine");
+  if (arguments.empty() && !device.gpu) throw Error("this build finds no GPU on this machine");
   std::cout << std::format("{}: {} ({})\n", device.name, device.description, device.kernels);
   const bool passed = check_logits(device.name);
   time_decoding(device, small);
