@@ -57,7 +57,8 @@ fi
 options=(-DBUILD_SHARED_LIBS=OFF -DGGML_NATIVE=ON -DGGML_METAL=OFF)
 case $gpu in
   none) ;;
-  cuda) options+=(-DGGML_CUDA=ON) ;;
+  # ggml sets its architectures before CMake would read $CUDAARCHS.
+  cuda) options+=(-DGGML_CUDA=ON ${CUDAARCHS:+"-DCMAKE_CUDA_ARCHITECTURES=$CUDAARCHS"}) ;;
   vulkan) options+=(-DGGML_VULKAN=ON) ;;
   metal) options+=(-DGGML_METAL=ON) ;;
   *) echo "error: GPU must be cuda, vulkan or metal, not '$gpu'" >&2 && exit 2 ;;

@@ -21,7 +21,7 @@ def scaling(rig: Rig) -> Iterator[Row]:
     gguf = import_model("openai-community/gpt2", "q8_0")
     pair = two_workers(rig, gguf)
     servers = {"two": server_of(pair), "one": server_of(one_worker(rig, gguf, 1, rig.pin(0)))}
-    runs = rig.interleave({name: partial(server.load, 32, 3) for name, server in servers.items()})
+    runs = rig.interleave({name: partial(server.load, 32, 4) for name, server in servers.items()})
     note = f"{cpu_note(runs['two'])}; layers {sorted(pair.layout().values())}"
     yield compare(
         "GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note

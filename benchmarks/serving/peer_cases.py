@@ -30,7 +30,9 @@ def single(rig: Rig) -> Iterator[Row]:
 
 def rpc(rig: Rig) -> Iterator[Row]:
     ours = server_of(two_workers(rig, rig.gguf))
-    yield race(rig, "Two workers, 32 streams", ours, "llama.cpp RPC", llama_cpp_rpc(rig, 32), 32, 1.7)
+    # On loopback llama.cpp is faster with the head kept in its server; over a slow link it is slower.
+    peer = llama_cpp_rpc(rig, 32, "--override-tensor", "token_embd=CPU,output=CPU")
+    yield race(rig, "Two workers, 32 streams", ours, "llama.cpp RPC", peer, 32, 1.7)
 
 
 def slow_link(rig: Rig) -> Iterator[Row]:

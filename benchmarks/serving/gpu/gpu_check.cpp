@@ -58,8 +58,8 @@ bool check_logits(const std::string& device) {
                            Case{"gpt2", Kind::kGpt2, GGML_TYPE_F16, KvType::kF16, 0.01},
                            Case{"qwen2", Kind::kQwen, GGML_TYPE_Q8_0, KvType::kF16, 0.04},
                            Case{"qwen3moe", Kind::kMixture, GGML_TYPE_F16, KvType::kF16, 0.04},
- Case{"llama", Kind::kLlama, GGML_TYPE_F16, KvType::kQ8, 0.03},
- Case{"llama", Kind::kLlama, GGML_TYPE_Q4_K, KvType::kF16, 0.06}}) {
+                           Case{"llama", Kind::kLlama, GGML_TYPE_F16, KvType::kQ8, 0.03},
+                           Case{"llama", Kind::kLlama, GGML_TYPE_Q4_K, KvType::kF16, 0.06}}) {
     const RandomModel model(test.kind, test.weights, 256, 64);
     const double error = error_of(exercise(model, device, test.kv), exercise(model, "cpu", test.kv));
     passed &= error < test.limit;
