@@ -21,9 +21,9 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using ErrorCode = boost::system::error_code;
 
-constexpr double kTickS = 0.4;
-constexpr int kSilentTicks = 6;
-constexpr int kHandshakeTicks = 12;
+constexpr double kTickS = 0.3;
+constexpr int kSilentTicks = 7;
+constexpr int kHandshakeTicks = 16;
 constexpr std::size_t kMaxHandshakes = 256;
 
 asio::ssl::context& tls_context() {

@@ -17,7 +17,7 @@ struct Failure {
 };
 
 // One TLS 1.3 connection, authenticated by the pre-shared key before any byte reaches the frame reader.
-// Both ends send heartbeats from their loops, so a frozen or cut-off peer fails within 2.8 s while a peer
+// Both ends send heartbeats from their loops, so a frozen or cut-off peer fails within 2.4 s while a peer
 // that is merely computing never does. Use it on its loop's thread only.
 //
 // Destroying it closes the connection, and no handler runs afterwards; a handler may destroy it.
