@@ -95,6 +95,7 @@ struct ModelFile::Contents {
     parts.try_emplace(Part{});
     for (auto& [part, layout] : parts) {
       std::vector<Tensor> placed;
+      placed.reserve(layout.tensors.size());
       for (const Tensor* tensor : layout.tensors) placed.push_back(*tensor);
       layout.header =
           encode_gguf_header(part == Part{} ? metadata_part(metadata, shape) : Metadata(), placed);
@@ -196,8 +197,8 @@ std::string ModelFile::part_sha256(Part part) const {
   }
   Digest digest;
   std::string chunk(kChunkBytes, '\0');
-  for (std::uint64_t offset = 0; const std::size_t count = read_part(part, offset, chunk); offset += count) {
-    digest.update({chunk.data(), count});
+  for (std::uint64_t offset = 0; offset < part_bytes(part); offset += chunk.size()) {
+    digest.update({chunk.data(), read_part(part, offset, chunk)});
   }
   std::string sha256 = digest.finish();
   try {

@@ -153,3 +153,16 @@ def test_a_split_variant_is_downloaded_whole(user, hub, pieces):
     hub.files = {f"F32/{path.name}": path.read_bytes() for path in pieces} | {"tiny-Q8_0.gguf": b"unused"}
     assert user.json("import", "acme/tiny:F32")["layers"] == 4
     assert list(hub.served) == list(hub.files)[:3]
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
+def test_planning_by_name_downloads_no_weights(kind, user, hub, whole, tmp_path):
+    hub.files = files_of("llama") if kind == "safetensors" else {"tiny.gguf": whole.read_bytes()}
+    cluster = tmp_path / "cluster.toml"
+    cluster.write_text(
+        'version = 1\n[network]\nbandwidth = "1Gbit/s"\nlatency = "1ms"\n'
+        '[[machines]]\nname = "a"\ndevice = "T4"\n'
+    )
+    plan = user.json("plan", cluster, "--model", "acme/tiny", "--time-limit", "1s")
+    assert plan["nodes"][0]["layers"] == [0, 4]
+    assert sum(hub.served.values()) < whole.stat().st_size / 2
