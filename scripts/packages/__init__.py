@@ -1,0 +1,1 @@
+"""Puts a finished build together as an installation or as packages. Linux only."""
