@@ -151,7 +151,8 @@ class Processes(serving.Cluster):
 
 
 @pytest.fixture
-def processes(tmp_path):
+def processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "MILLRACE", serving.MILLRACE)  # Undoes use().
     with Processes(tmp_path) as processes:
         yield processes
 
