@@ -10,18 +10,27 @@ using cluster::kCoordinator;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+// Where routes part, the pieces of a batch are unequal and queue behind each other. These two say how much
+// that lengthens the round trip; they are fitted to the simulator.
+constexpr double kQueueingOnReplicas = 5;
+constexpr double kQueueingOnLinks = 2;
+
 void time_batch(std::span<const Part> parts, const Wires& wires, Service& service) {
   service.pace_s = std::max(wires.busiest_s * service.batch, 1e-12);
   service.slowest = kCoordinator;
-  service.round_trip_s = wires.latency_s + wires.total_s * service.batch + 1e-12;
+  service.round_trip_s =
+      wires.latency_s + (wires.total_s + kQueueingOnLinks * wires.uneven_s) * service.batch + 1e-12;
+  double uneven_s2 = 0;
   for (const Part& part : parts) {
     const double decodes = part.share * service.batch;
     const double busy_s = part.cost->seconds(decodes);
     service.round_trip_s += part.share * (decodes < 1 ? part.cost->seconds(1) : busy_s);
+    uneven_s2 += part.share * (1 - part.share) * busy_s * busy_s;
     if (busy_s <= service.pace_s) continue;
     service.pace_s = busy_s;
     service.slowest = part.machine;
   }
+  service.round_trip_s += kQueueingOnReplicas * uneven_s2 / service.pace_s;
 }
 
 }  // namespace
@@ -34,7 +43,9 @@ double Wires::add(const Costs& costs, int from, int to, double share) {
   }
   const double seconds = share * costs.tokens_per_decode() / capacity;
   latency_s += share * costs.problem().cluster.link(from, to).latency_s;
+  one_token_s += share / capacity;
   total_s += share * seconds;
+  uneven_s += share * (1 - share) * seconds;
   if (seconds > busiest_s) {
     busiest_s = seconds;
     busiest_from = from;

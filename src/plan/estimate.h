@@ -22,8 +22,10 @@ struct Part {
 // A pipeline's links, summed up.
 struct Wires {
   double latency_s = 0;
-  double total_s = 0;    // On all links, for each decode pass in a batch.
-  double busiest_s = 0;  // The same, on the link busiest_from -> busiest_to.
+  double one_token_s = 0;  // On all links, for a token that travels alone.
+  double total_s = 0;      // On all links, for each decode pass in a batch.
+  double uneven_s = 0;     // The part of that which varies from batch to batch, because routes part.
+  double busiest_s = 0;    // The same, on the link busiest_from -> busiest_to.
   int busiest_from = 0;
   int busiest_to = 0;
   double missing = 0;  // The share of requests, summed over hops, that need a link which is not there.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "plan/annealing.h"
+#include "plan/flow_beam.h"
 #include "plan/flow_graph.h"
 #include "plan/methods.h"
 
@@ -11,14 +12,10 @@ using cluster::kCoordinator;
 
 // Each round aims at the best flow so far plus one of these shares of its gap to the bound.
 constexpr double kAims[] = {1, 0.5, 0.2, 0.05, 0.002};
+constexpr int kBeamWidths[] = {30, 300, 3000, 10000};
+constexpr double kBeamShareOfTime = 0.6;
 constexpr int kIdleRounds = 15;
 constexpr int kMostMachinesToPolish = 12;
-
-struct Gene {
-  int machine = 0;
-  int layers = 0;
-};
-using Genome = std::vector<Gene>;
 
 // Turns a genome into a layout by trying to push a target flow through the model. Each machine in turn starts
 // at the earliest layer where flow is waiting that it has a link to, and carries what it can to its own end.
@@ -100,6 +97,9 @@ class FlowSearch {
     for (double share = 1; share > 1e-6 && best_flow_ < share * bound_; share *= 0.9) {
       offer(fresh_genome(share * bound_), share * bound_);
     }
+    for (const Method method : {Method::kPetals, Method::kSwarm})
+      offer(baseline_layout(costs_, {.method = method}));
+    pack();
     const long longest = 300L * costs_.machines() * std::min(costs_.machines(), 30);
     long steps = 50L * costs_.machines();
     for (int round = 0, idle = 0; idle < kIdleRounds && !finished(); ++round) {
@@ -132,17 +132,29 @@ class FlowSearch {
     if (offer(layout) > before) best_genome_ = genome;
   }
 
-  // Every machine takes the layer count with which it adds most to the area bound.
   [[nodiscard]] Genome fresh_genome(double target) const {
-    Genome genome;
-    for (int i = 0; i < costs_.machines(); ++i) {
-      const auto area = [&](int count) { return count * std::min(costs_.best_capacity(i, count), target); };
-      int best = 0;
-      for (int count = 1; count <= costs_.max_layers(i); ++count)
-        best = area(count) > area(best) ? count : best;
-      genome.push_back({i, best});
-    }
+    Genome genome(costs_.machines());
+    for (int i = 0; i < costs_.machines(); ++i) genome[i] = {i, best_layer_count(costs_, i, target)};
     return genome;
+  }
+
+  // Bisects on the target with ever wider beams, until links turn out to be what limits the flow.
+  void pack() {
+    const Deadline deadline(kBeamShareOfTime * deadline_.left_s());
+    for (const int width : kBeamWidths) {
+      double too_high = bound_;
+      for (int attempt = 0; attempt < 7 && !finished() && !deadline.passed(); ++attempt) {
+        const double target = attempt == 0 ? bound_ : (best_flow_ + too_high) / 2;
+        const Genome genome = pack_by_beam(costs_, target, overlap_, width, deadline);
+        if (genome.empty()) {
+          too_high = target;
+          continue;
+        }
+        offer(genome, target);
+        if (!meets(best_flow_, target)) return;
+        if (best_flow_ >= too_high) too_high = bound_;
+      }
+    }
   }
 
   void mutate(Genome& genome) {

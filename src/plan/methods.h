@@ -8,7 +8,7 @@
 // The ways to propose layouts. A layout that one returns may have holes; the caller scores it.
 namespace millrace::plan {
 
-// Annealing over an order of machines and a layer count for each, for the most flow.
+// Beam search and annealing over an order of machines and a layer count for each, for the most flow.
 Layout search_flow(const Costs& costs, const Options& options);
 
 // Annealing over pipelines, stages and replicas, for throughput or latency. Different layouts, best first.

@@ -76,7 +76,9 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
     const MilpResult result = solve_milp(costs, options);
     consider(without_idle_machines(costs, result.layout));
     for (Plan& plan : plans) plan.optimal = plan.optimal || result.proven;
-    failure = {.message = "the solver found no layout within the time limit"};
+    failure = {.message =
+                   "the solver found no layout with any flow; try a longer time limit, less pruning or a "
+                   "warm start"};
   } else if (options.method != Method::kAuto) {
     consider(baseline_layout(costs, options));
     for (Plan& plan : plans) explain_left_out(costs, plan, "this method has no place for it");

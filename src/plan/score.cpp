@@ -74,7 +74,7 @@ std::string throughput_limit_text(const Costs& costs, const Routes& routes) {
 }
 
 double single_stream_s(const Costs& costs, const Routes& routes) {
-  double seconds = routes.wires.latency_s + routes.wires.total_s / costs.tokens_per_decode();
+  double seconds = routes.wires.latency_s + routes.wires.one_token_s;
   for (const Part& part : routes.parts) seconds += part.share * part.cost->single_decode_s;
   return seconds;
 }

@@ -10,6 +10,7 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/problem_flags.h"
+#include "cluster/files.h"
 #include "plan/annealing.h"
 #include "plan/present.h"
 #include "report/page.h"
@@ -39,6 +40,7 @@ struct Flags {
   fs::path keep;
   fs::path output;
   fs::path report;
+  fs::path cluster_output;
   bool json = false;
 };
 
@@ -89,6 +91,8 @@ void run_plan(const Flags& flags) {
   options.method = kMethods.at(lower(flags.method));
   options.time_limit_s = parse_seconds(flags.time_limit, "--time-limit");
   const ProblemFlags::Inputs inputs = flags.problem.read();
+  if (!flags.cluster_output.empty())
+    write_file(flags.cluster_output, cluster::cluster_to_toml(inputs.problem.cluster));
   if (!flags.keep.empty()) options.current = plan::read_layout(flags.keep, inputs.problem);
   const plan::Plan plan = find_plan(flags, inputs, options);
   const Json json = plan::plan_to_json(inputs.problem, plan);
@@ -129,6 +133,8 @@ const Command kPlan(40, [](CLI::App& app) {
       ->check(CLI::NonNegativeNumber);
   command->add_option("-o,--output", flags->output, "Write the plan as JSON");
   command->add_option("--report", flags->report, "Write a page with pictures and baselines");
+  command->add_option("--write-cluster", flags->cluster_output,
+                      "Write the cluster as TOML, with the costs in use");
   command->add_flag("--json", flags->json, "Print the plan as JSON");
   command
       ->add_flag_callback("--list-devices", list_devices, "Show the device catalogue and the built-in models")

@@ -1,0 +1,1 @@
+millrace_test(cluster_test cluster)
