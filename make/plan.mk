@@ -1,7 +1,7 @@
-# TABLES picks some of: published flow served baselines ablations scale catalogue.
-TABLES ?=
+# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue.
+PLAN_TABLES ?=
 
 .PHONY: bench-plan
 
 bench-plan: build
-	@$(PYTHON) -m benchmarks.planning $(TABLES)
+	@$(PYTHON) -m benchmarks.planning $(PLAN_TABLES)

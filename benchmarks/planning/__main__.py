@@ -1,4 +1,4 @@
-"""Prints Millrace's results on Helix's published cases as Markdown tables. Exits with 1 if a goal is missed."""
+"""Prints the results on Helix's published cases as Markdown tables. Exits with 1 if a goal is missed."""
 
 import argparse
 import os
@@ -145,7 +145,8 @@ def baselines() -> None:
         plan = case.flow("--method", method, "-o", path)
         if not plan:
             return "does not fit"
-        return f"{plan['flow_tokens_per_s']:.0f} / {case.served(path, '--warmup', '600s', '--duration', '600s'):.0f}"
+        rate = case.served(path, "--duration", "600s")
+        return f"{plan['flow_tokens_per_s']:.0f} / {rate:.0f}"
 
     table(
         "Baseline placements: max flow / decode tokens/s under our scheduler",

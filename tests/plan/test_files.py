@@ -32,7 +32,12 @@ connected_nodes=[0, 'sink']
 """ + "".join(
     f"[Link-{ends}]\nbandwidth=12.5 * mbps\nlatency=1 * MilliSec\n" for ends in ("source-0", "0-1", "1-sink")
 )
-LAYOUT = "[Settings]\noffset=2\n[Solution]\ncompute_node_2=[0, 1, 2, 3, 4, 5]\ncompute_node_3=[6, 7, 8, 9, 10, 11]\n"
+LAYOUT = """[Settings]
+offset=2
+[Solution]
+compute_node_2=[0, 1, 2, 3, 4, 5]
+compute_node_3=[6, 7, 8, 9, 10, 11]
+"""
 FILES = {
     "cluster.toml": TOML,
     "cluster.ini": INI,
