@@ -41,7 +41,10 @@ def unequal(rig: Rig) -> Iterator[Row]:
         "fast": one_worker(rig, gguf, 1, rig.pin(0)),
         "slow": one_worker(rig, gguf, 1, [*rig.pin(1), *OLDER_KERNELS]),
     }
-    runs = rig.interleave({name: partial(server_of(cluster).load, 32) for name, cluster in clusters.items()})
+    # A lone worker never idles, so one request a stream gives its rate.
+    runs = rig.interleave(
+        {name: partial(server_of(c).load, 32, len(c.workers)) for name, c in clusters.items()}
+    )
     ours, even, fast, slow = (rates(runs[name]) for name in clusters)
     setting = f"One worker {statistics.median(ratios(fast, slow)):.1f} times slower, 32 streams"
     added = [a + b for a, b in zip(fast, slow, strict=True)]

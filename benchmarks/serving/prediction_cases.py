@@ -1,7 +1,6 @@
 """`millrace simulate` against real and timed workers, and the coordinator's own cost."""
 
 import json
-import statistics
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -147,11 +146,10 @@ def rehearsal(rig: Rig) -> Iterator[Row]:
 
 
 def coordinator(rig: Rig) -> Iterator[Row]:
-    """Timed workers leave the cores to the coordinator. Both clusters can serve about as many tokens."""
+    """Timed workers leave the cores to the coordinator."""
     half = layers_of(rig.gguf) // 2
     clusters = {
-        count: timed_cluster(rig, imagined_profiles(rig, {"timed": count / 4}), count, half)
-        for count in (2, 20)
+        count: timed_cluster(rig, imagined_profiles(rig, {"timed": 1}), count, half) for count in (2, 20)
     }
     runs = rig.interleave(
         {str(count): partial(server_of(c).load, 256, 1, 16, 128) for count, c in clusters.items()}
@@ -159,5 +157,7 @@ def coordinator(rig: Rig) -> Iterator[Row]:
     few, many = ([1e6 * run.front_cpu_s / run.summary["output_tokens"] for run in runs[key]] for key in runs)
     for count, costs in zip(clusters, (few, many), strict=True):
         setting = f"Coordinator's CPU a token, µs, 256 streams, {len(clusters[count].layout())} timed workers"
-        note = f"{statistics.median(ratios(costs, few)):.2f} times that with 2" if costs is many else ""
-        yield Row(setting, f"at {spread(rates(runs[str(count)]))} a second", "", costs, at_most=50, note=note)
+        yield Row(setting, f"at {spread(rates(runs[str(count)]))} a second", "", costs, at_most=50)
+    yield Row(
+        "The same, 20 workers over 2", f"{spread(many)} µs", f"{spread(few)} µs", ratios(many, few), at_most=1
+    )

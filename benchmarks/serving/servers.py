@@ -10,7 +10,8 @@ from benchmarks.serving.rig import DIRECT, Link, Rig, Server, free_port
 from tests.serving.cluster import Cluster, wait_until
 
 # Random prompts make a small model repeat itself, which would flatter speculation.
-PLAIN = ("--context", "512", "--no-speculation")
+# They share no prefix either, so neither side keeps a cache of them.
+PLAIN = ("--context", "512", "--no-speculation", "--no-prefix-cache")
 
 
 def layers_of(gguf: Path) -> int:

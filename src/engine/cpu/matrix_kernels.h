@@ -78,8 +78,9 @@ struct Tile {
   int lines;               // this many lines for each group of columns.
 };
 
+// Into the first-level cache, though a panel may not fit: asking for the second is slower on a busy bus.
 static inline void prefetch(const std::byte*& ahead, int lines) {
-  for (int i = 0; i < lines; ++i, ahead += kLineBytes) __builtin_prefetch(ahead, 0, 2);
+  for (int i = 0; i < lines; ++i, ahead += kLineBytes) __builtin_prefetch(ahead);
 }
 
 __attribute__((noinline)) static void finish_some(const Product& product, int token, int row, Floats sum) {
