@@ -215,7 +215,8 @@ class WeightLoader {
         stacked.push_back(&required(modules[next]));
         biases.push_back(source_.find(modules[next] + ".bias"));
         rows += matrix.output_rows.emplace_back(stacked.back()->dims[1]);
-      } while (++next < modules.size() && layout && required(modules[next]).type == first.type);
+        ++next;
+      } while (next < modules.size() && layout && required(modules[next]).type == first.type);
 
       if (layout) {
         matrix.packed = *layout;
