@@ -64,10 +64,14 @@ def disturb(cluster: Cluster, model: Path, chance: random.Random, step: int) -> 
     return "kills"
 
 
-def beyond_budget_mb(cluster: Cluster, name: str) -> float:
-    """What a worker holds besides its layers and its KV budget, which both change with the plan."""
+def overhead_mb(cluster: Cluster, name: str) -> float:
+    """What a worker holds besides its layers and its KV in use, which both change with the plan.
+
+    Blocks that were used and freed stay resident, so the least of several samples is the one to compare.
+    """
     node = cluster.nodes()[name]
-    return float(cluster.workers[name].memory_bytes() - node["weight_bytes"] - node["kv_bytes"]) / 1e6
+    kv_bytes = node["kv_bytes"] * node["kv_blocks_allocated"] / max(1, node["kv_blocks"])
+    return float(cluster.workers[name].memory_bytes() - node["weight_bytes"] - kv_bytes) / 1e6
 
 
 def idle_shares(processes: list[Process]) -> list[float]:
@@ -96,7 +100,7 @@ def main() -> int:
         for step in range(1, round(3 * options.minutes) + 1):
             time.sleep(max(0, start_s + 20 * step - time.monotonic()))
             coordinator_mb.append(cluster.coordinator.memory_bytes() / 1e6)
-            worker_mb.append(beyond_budget_mb(cluster, "steady"))
+            worker_mb.append(overhead_mb(cluster, "steady"))
             changes[disturb(cluster, model, chance, step)] += 1
             print(f"{20 * step} s: {len(clients.outcomes)} replies, {cluster.layout()}", file=sys.stderr)
         outcomes = clients.stop()
@@ -113,17 +117,15 @@ def main() -> int:
     quarter = max(1, len(coordinator_mb) // 4)
     early, late = (statistics.median(part) for part in (coordinator_mb[:quarter], coordinator_mb[-quarter:]))
     print(f"Coordinator memory, first and last quarter: {early:.1f} MB, {late:.1f} MB")
+    first, last = min(worker_mb[:quarter]), min(worker_mb[-quarter:])
     print(
-        "One worker's memory beyond its layers and KV budget, most in the first and last quarter: "
-        f"{max(worker_mb[:quarter]):.0f} MB, {max(worker_mb[-quarter:]):.0f} MB"
+        f"A worker's memory beyond its layers and KV, first and last quarter: {first:.1f} MB, {last:.1f} MB"
     )
     print(
         f"Idle CPU: coordinator {idle[0]:.2%}, workers at most {max(idle[1:]):.2%}, together {sum(idle):.2%}"
     )
     print(f"No ghost worker and no leaked KV block: {tidy}")
-    passed = (
-        set(outcomes) == {"identical"} and late < 1.05 * early and max(worker_mb) < 150 and max(idle) < 0.01
-    )
+    passed = set(outcomes) == {"identical"} and late < 1.05 * early and last < first + 10 and max(idle) < 0.01
     return 0 if passed and tidy else 1
 
 

@@ -33,6 +33,13 @@ char choose_separator(const std::vector<std::string_view>& lines) {
   return ',';
 }
 
+// A spreadsheet's error values start with '#' too, and must be reported instead of skipped.
+bool is_comment(std::string_view line) {
+  constexpr std::string_view kErrors[] = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"};
+  return line.starts_with('#') &&
+         std::ranges::none_of(kErrors, [&](auto error) { return line.starts_with(error); });
+}
+
 std::vector<std::string> split_cells(std::string_view line, char separator) {
   std::vector<std::string> cells(1);
   bool quoted = false;
@@ -59,7 +66,7 @@ Csv::Csv(const fs::path& path) : name_(path.string()) {
   const auto lines = split(content, '\n');
   separator_ = choose_separator(lines);
   for (std::size_t i = 0; i < lines.size(); ++i) {
-    if (trim(lines[i]).starts_with('#')) continue;
+    if (is_comment(trim(lines[i]))) continue;
     auto cells = split_cells(lines[i], separator_);
     if (!cells.empty()) rows_.push_back({static_cast<int>(i + 1), std::move(cells)});
   }

@@ -68,5 +68,11 @@ TEST_F(Files, CsvReadsASpreadsheetExport) {
               ThrowsMessage<InputError>(HasSubstr("table.csv:6")));
 }
 
+TEST_F(Files, CsvSkipsCommentsButNotErrorValues) {
+  const Csv csv(saved("# Lengths\n1,2\n#N/A,4\n"));
+  ASSERT_EQ(csv.rows().size(), 2);
+  EXPECT_THAT([&] { return csv.number(csv.rows()[1], 0); }, ThrowsMessage<InputError>(HasSubstr("#N/A")));
+}
+
 }  // namespace
 }  // namespace millrace
