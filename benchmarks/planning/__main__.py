@@ -63,7 +63,7 @@ def flow() -> None:
         found = plan["flow_tokens_per_s"]
         bound = "optimal" if plan["optimal"] else f"{plan['flow_bound_tokens_per_s']:.2f}"
         ours = goal(f"{found:.2f} ({plan['wall_s']:.2f} s)", found >= target - 0.005)
-        return [case, f"{theirs} ({their_seconds} s)", ours, target, bound]
+        return [case, f"{theirs} ({their_seconds} s)", ours, str(target), bound]
 
     table("Max flow found on one core", ["Case", "Helix", "Millrace", "Goal", "Bound"], map(row, cases.FLOWS))
 

@@ -57,6 +57,9 @@ void require_time(const Curve& curve, std::string_view place) {
 }
 
 StageLimits limits_from(double kv_blocks, double prompts, double decodes, std::string_view place) {
+  for (const double count : {kv_blocks, prompts, decodes}) {
+    if (count != std::floor(count)) throw InputError("{}: {} is not a whole number", place, count);
+  }
   return {static_cast<std::int64_t>(in_range(kv_blocks, 0, kMaxCount, place)),
           static_cast<int>(in_range(prompts, 1, 1e5, place)),
           static_cast<int>(in_range(decodes, 1, 1e5, place))};

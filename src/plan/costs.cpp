@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "base/text.h"
+#include "cluster/costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -59,16 +60,14 @@ void Costs::tabulate_batches(Kind& kind, const cluster::Profile& profile) const 
   for (auto& table : kind.once_s) table.assign(largest + 1, 0);
   for (int decodes = 1; decodes <= largest; ++decodes) {
     const double tokens = decodes * tokens_per_decode_;
-    // In Helix's profiles a slice costs at least its share of the whole prompt. In ours, both curves include
-    // reading the weights, which a batch does once.
-    const double slice_s =
-        profile.limits.empty()
-            ? std::max(0.0, profile.prompt.at(tokens) - profile.prompt.at(decodes)) +
-                  profile.prompt_context_s * (tokens - decodes) * workload.prompt_tokens / 2
-            : std::max(profile.prompt.at(tokens - decodes),
-                       whole_prompt_s * decodes / workload.output_tokens);
+    const double slice = tokens - decodes;
+    // In Helix's profiles, a slice costs at least its share of the whole prompt.
     kind.layer_s[decodes] =
-        decode.at(decodes) + slice_s + profile.context_s_per_token * decodes * workload.resident();
+        profile.limits.empty()
+            ? cluster::layer_seconds(profile, decodes, slice, decodes * workload.resident(),
+                                     slice * workload.prompt_tokens / 2)
+            : decode.at(decodes) +
+                  std::max(profile.prompt.at(slice), whole_prompt_s * decodes / workload.output_tokens);
     for (int ends = 0; ends < 4; ++ends) {
       kind.once_s[ends][decodes] =
           profile.batch_overhead_s + profile.copy_s_per_byte * tokens * problem_.model.activation_bytes +

@@ -12,6 +12,8 @@
 namespace millrace::plan {
 namespace {
 
+constexpr double kSearchShareOfTime = 0.95;  // The rest is for scoring what the search finds.
+
 void require_valid(const Problem& problem) {
   const Workload& workload = problem.workload;
   if (problem.model.layers < 1 || problem.model.layers > kMaxLayers) {
@@ -60,6 +62,7 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
   if (auto shortage = find_shortage(problem)) return *shortage;
   const Costs costs(problem);
   Options options = given;
+  options.time_limit_s *= kSearchShareOfTime;
   if (!options.current.empty()) options.current.resize(costs.machines());
   options.current = still_possible(costs, options.current);
 

@@ -73,7 +73,7 @@ std::string throughput_limit_text(const Costs& costs, const Routes& routes) {
                      machine_text(costs, service.fullest), service.kv_requests, pace);
 }
 
-double single_stream_s(const Costs& costs, const Routes& routes) {
+double single_stream_s(const Routes& routes) {
   double seconds = routes.wires.latency_s + routes.wires.one_token_s;
   for (const Part& part : routes.parts) seconds += part.share * part.cost->single_decode_s;
   return seconds;
@@ -86,7 +86,7 @@ std::string latency_limit_text(const Costs& costs, const Routes& routes) {
   return std::format("{} takes {} of each token's {}",
                      network ? "network latency" : "compute on " + machine_text(costs, slowest.machine),
                      format_seconds(network ? routes.wires.latency_s : slowest.cost->single_decode_s),
-                     format_seconds(single_stream_s(costs, routes)));
+                     format_seconds(single_stream_s(routes)));
 }
 
 std::string reason_left_out(const Costs& costs, int machine, Objective objective) {
@@ -107,7 +107,7 @@ void add_routes(const Costs& costs, const std::vector<Routes>& pipelines, Object
     prediction.decode_tokens_per_s += routes.service.decode_tokens_per_s;
     prediction.concurrent_requests += routes.service.decode_tokens_per_s * routes.service.round_trip_s;
     prediction.single_stream_tokens_per_s =
-        std::max(prediction.single_stream_tokens_per_s, 1 / single_stream_s(costs, routes));
+        std::max(prediction.single_stream_tokens_per_s, 1 / single_stream_s(routes));
   }
   prediction.token_gap_s = prediction.concurrent_requests / prediction.decode_tokens_per_s;
   std::map<std::pair<int, int>, std::size_t> known;
