@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from benchmarks.harvest.host import BUILT_EXAMPLES, Host, check_targets, last_json, print_table, until
-from benchmarks.harvest.measures import cpu_seconds, descendants, increase
+from benchmarks.harvest.measures import cpu_seconds, descendants, idle_seconds, increase
 
 SIDE_TASK = [str(BUILT_EXAMPLES / "pagerank"), "random:20000", "200000000"]
 STEPS_PER_BLOCK = 2
@@ -94,12 +94,14 @@ def run_rank(rounds: int, manager: int) -> None:
             distributed.barrier()
             if name in plain:
                 plain[name].send_signal(signal.SIGCONT)
-            manager_s = cpu_seconds([manager])
+            manager_s, idle_s = cpu_seconds([manager]), idle_seconds()
+
             meter.restart([plain[name].pid] if name in plain else harvesters if harvesting else [])
             for _ in range(STEPS_PER_BLOCK):
                 trainer.step()
             meter.close("compute")
-            blocks[name].append(meter.totals | {"manager_s": cpu_seconds([manager]) - manager_s})
+            around = {"manager_s": cpu_seconds([manager]) - manager_s, "idle_s": idle_seconds() - idle_s}
+            blocks[name].append(meter.totals | around)
             Marker.current = None
             if name in plain:
                 plain[name].send_signal(signal.SIGSTOP)
@@ -147,6 +149,8 @@ def report(stages: list[Any]) -> int:
         ),
     )
     print(f"\nThe manager used {total('Millrace', 'manager_s')[0] / sum(walls['Millrace']):.2%} of one core.")
+    idle = sum(total("No side task", "idle_s")) / sum(total("No side task", "wait_s"))
+    print(f"With no side task the cores were idle for {idle:.0%} of the waits; others used the rest.")
     return check_targets(
         {
             "side work fills 70% of each stage's waiting time": min(shares("Millrace", "wait")) >= 0.7,
@@ -157,7 +161,7 @@ def report(stages: list[Any]) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--manager", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.manager:

@@ -1,6 +1,7 @@
 """Measurements that do not rely on what the harvest manager says about itself."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Iterable
@@ -10,6 +11,13 @@ from pathlib import Path
 def cpu_seconds(processes: Iterable[int]) -> float:
     """Reads each process's CPU clock, whose id is what clock_getcpuclockid computes."""
     return sum(time.clock_gettime((~process << 3) | 2) for process in processes)
+
+
+def idle_seconds() -> float:
+    """How long the cores that this thread may use have been idle, added up."""
+    cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+    return sum(int(row[4]) + int(row[5]) for row in rows if row[0] in cores) / os.sysconf("SC_CLK_TCK")
 
 
 def descendants(process: int) -> list[int]:

@@ -18,10 +18,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.serving.cluster import Cluster, import_model
-
 from benchmarks.harvest.host import BUILT_EXAMPLES, Host, check_targets, print_table
 from benchmarks.harvest.measures import cpu_seconds, descendants
+from tests.serving.cluster import Cluster, import_model
 
 MODEL, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", {"first": (0, 18), "second": (18, 30)}
 SIDE_TASK = [BUILT_EXAMPLES / "pagerank", "random:20000", 200_000_000]
@@ -108,8 +107,8 @@ def run_block(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--seconds", type=float, default=4, help="of arrivals, in each block")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=2, help="of arrivals, in each block")
     parser.add_argument(
         "--load-of",
         choices=["batched", "single"],
@@ -151,6 +150,12 @@ def main() -> int:
             for name, one in (("No side task", alone), ("Harvested", harvested))
         ),
     )
+    pairs = [(alone.gap(99, [at]), harvested.gap(99, [at])) for at in range(options.rounds)]
+    print(
+        "\nEach round's p99, ms, without and with:",
+        *(f"{1e3 * one:.1f}/{1e3 * other:.1f}" for one, other in pairs),
+    )
+    print(f"The median round's rose by {statistics.median(other / one for one, other in pairs) - 1:.1%}.")
     resampled = [draws.choices(range(options.rounds), k=options.rounds) for _ in range(400)]
     low, *_, high = statistics.quantiles(
         (harvested.gap(99, one) / alone.gap(99, one) - 1 for one in resampled), n=40

@@ -89,8 +89,10 @@ def test_offenders_are_frozen_then_killed_with_the_reason_kept(host, pipeline):
     straggler = host.submit(*toy("Straggler"), stage=0)
     stuck = host.submit(*toy("InitHanger"), stage=1, step_limit="500ms")
     raiser = host.submit(*toy("Raiser"), stage=1)
-    until(lambda: any(state_of(process) == "T" for process in processes(host, straggler)), "the freeze")
+
     assert "kept outstaying their bubbles" in host.await_end(straggler)["reason"]
+    # Its slow steps take 0.4 s alone, and longer for being frozen between bubbles.
+    assert [end - start > 0.55 for _, start, end in printed(host, straggler, "step")[10:]] == [True] * 3
     assert "its init kept outstaying" in host.await_end(stuck)["reason"]
     assert host.await_end(raiser)["reason"] == "exited with status 1"
     assert "ValueError: no such record" in host.output("logs", raiser)

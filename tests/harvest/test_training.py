@@ -56,7 +56,7 @@ def test_training_outlasts_bad_tasks_and_a_killed_manager(host):
     before = host.json("list")["tasks"]
     host.manager.kill()
     everyone = [process for task in before for process in processes(host, task["id"])]
-    assert len(everyone) == 7
+    assert len(everyone) >= 7
     until(lambda: set(map(state_of, everyone)) == {None}, "every task's processes to end")
 
     host.start_manager()

@@ -44,7 +44,7 @@ Descriptor if_same_user(Descriptor socket) {
 
 // One byte, with room for one descriptor beside it.
 struct Packet {
-  Message message{};
+  Message message = Message::kDone;
   iovec bytes{&message, 1};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   msghdr header{.msg_iov = &bytes, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};

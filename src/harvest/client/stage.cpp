@@ -185,7 +185,8 @@ bool Stage::suspend(double timeout_s) noexcept {
 }
 
 void Stage::resume() noexcept {
-  if (impl_ && impl_->suspensions > 0 && --impl_->suspensions == 0) impl_->board().suspended = impl_->broken;
+  if (!impl_ || impl_->suspensions == 0) return;
+  if (--impl_->suspensions == 0) impl_->board().suspended = impl_->broken;
 }
 
 StageActivity Stage::activity() const {

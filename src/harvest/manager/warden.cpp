@@ -106,6 +106,9 @@ Warden::Verdict Warden::watch_work(const Work& work, double now_s) {
     thaw();
     const double outside_s = now_s - work.start_s - inside_s;
     if (outside_s < launch_.grace_s) {
+      // A leaky task is frozen as soon as both the bubble and the step are over.
+      if (leaky_) return bubble.open ? on_next_edge(now_s) : Verdict{.until_s = now_s + kLeastPatrolS};
+
       return {.until_s = now_s + std::clamp(launch_.grace_s - outside_s, kLeastPatrolS, kPatrolS)};
     }
     slot_.confined = work.number;

@@ -8,7 +8,7 @@ namespace {
 // Three bubbles in four outlast the forecast. The last step rarely ends right at it, so far fewer are
 // overrun.
 constexpr double kBubbleQuantile = 0.25;
-constexpr double kPreemptedBubbleQuantile = 0.4;
+constexpr double kPreemptedBubbleQuantile = 0.75;
 
 // A length this many times off the median, twice running, means that the job has changed.
 constexpr double kChangeRatio = 1.33;
