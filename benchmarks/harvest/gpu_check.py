@@ -44,7 +44,7 @@ def run_stage(device: str, steps: int, harvested: bool, progress: Path) -> None:
     from millrace import harvest
 
     on_gpu = device != "cpu"
-    finish = torch.cuda.synchronize if on_gpu else lambda: None
+    finish: Callable[[], None] = torch.cuda.synchronize if on_gpu else lambda: None
     torch.manual_seed(1)
     matrix = torch.randn((4096 if on_gpu else 256,) * 2, device=device)
     product = matrix @ matrix

@@ -62,34 +62,48 @@ inline Graph random_graph(std::uint32_t nodes) {
   return graph;
 }
 
-// `source` is "random:NODES", or a file with two node numbers a line and '#' comments, as SNAP publishes
-// them.
-inline Graph load_graph(const std::string& source) {
+// The cells of one line. A spreadsheet's error, such as #REF!, is a cell and not the start of a comment.
+inline std::vector<std::string_view> cells_of(std::string_view line) {
+  constexpr const char* kGaps = " \t,;\"";
+  std::vector<std::string_view> cells;
+  for (std::size_t at = line.find_first_not_of(kGaps); at != line.npos;
+       at = line.find_first_not_of(kGaps, at)) {
+    const std::string_view cell = line.substr(at, line.find_first_of(kGaps, at) - at);
+    if (cell.starts_with('#') && !cell.ends_with('!') && cell != "#N/A" && cell != "#NAME?") break;
+    cells.push_back(cell);
+    at += cell.size();
+  }
+  return cells;
+}
+
+// Two node numbers a line, with '#' comments, as SNAP publishes its graphs.
+inline Graph read_graph(const std::string& path) {
+  std::ifstream file(path);
+  if (!file) throw std::runtime_error("cannot read " + path);
   Graph graph;
-  if (source.starts_with("random:")) {
-    graph = random_graph(whole_number(source.substr(7), source));
-  } else {
-    std::ifstream file(source);
-    if (!file) throw std::runtime_error("cannot read " + source);
-    int number = 0;
-    for (std::string line; std::getline(file, line);) {
-      if (++number == 1 && line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
-      std::vector<std::string_view> words;
-      constexpr const char* kGaps = " \t\r,;";
-      const std::string_view text = std::string_view(line).substr(0, line.find('#'));
-      for (std::size_t at = text.find_first_not_of(kGaps); at != text.npos;
-           at = text.find_first_not_of(kGaps, at)) {
-        words.push_back(text.substr(at, text.find_first_of(kGaps, at) - at));
-        at += words.back().size();
-      }
-      if (words.empty()) continue;
-      const std::string place = source + ":" + std::to_string(number);
-      if (words.size() != 2) throw std::runtime_error(place + ": an edge is two node numbers");
-      const Edge edge{whole_number(words[0], place), whole_number(words[1], place)};
+  int number = 0;
+  for (std::string text; std::getline(file, text);) {
+    if (number == 0 && text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+    std::size_t at = 0;
+    do {  // A carriage return ends a line too.
+      const std::size_t end = std::min(text.find('\r', at), text.size());
+      const std::vector<std::string_view> cells = cells_of(std::string_view(text).substr(at, end - at));
+      const std::string place = path + ":" + std::to_string(++number);
+      at = end + 1;
+      if (cells.empty()) continue;
+      if (cells.size() != 2) throw std::runtime_error(place + ": an edge is two node numbers");
+      const Edge edge{whole_number(cells[0], place), whole_number(cells[1], place)};
       graph.nodes = std::max({graph.nodes, edge.from + 1, edge.to + 1});
       graph.edges.push_back(edge);
-    }
+    } while (at < text.size());
   }
+  return graph;
+}
+
+// `source` is "random:NODES", or a file.
+inline Graph load_graph(const std::string& source) {
+  Graph graph = source.starts_with("random:") ? random_graph(whole_number(source.substr(7), source))
+                                              : read_graph(source);
   if (graph.edges.empty()) throw std::runtime_error(source + ": the graph has no edges");
   return graph;
 }

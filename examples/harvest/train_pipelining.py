@@ -63,7 +63,7 @@ class Trainer:
             total = torch.cat([gradient.flatten() for gradient in gradients])
             distributed.all_reduce(total, group=self.replicas)
             for gradient, part in zip(
-                gradients, total.split([one.numel() for one in gradients]), strict=True
+                gradients, total.split_with_sizes([one.numel() for one in gradients]), strict=True
             ):
                 gradient.copy_(part.view_as(gradient) / self.options.replicas)
         self.optimizer.step()

@@ -56,11 +56,11 @@ def test_pagerank_matches_the_linear_system(host, tmp_path):
 
 
 def test_a_bad_edge_is_named_by_its_line(tmp_path):
-    (tmp_path / "edges.txt").write_text("1 2\n3 x\n")
+    (tmp_path / "edges.txt").write_text('"1","2"\r#REF!,3\r')
     result = subprocess.run(
         [BUILT_EXAMPLES / "pagerank", tmp_path / "edges.txt", "1"], capture_output=True, text=True
     )
-    assert result.returncode == 2 and "edges.txt:2: 'x'" in result.stderr
+    assert result.returncode == 2 and "edges.txt:2: '#REF!'" in result.stderr
 
 
 def test_graph_sgd_learns(host):

@@ -15,7 +15,7 @@ _KINDS = {
 }
 
 
-def locate(engine: Any) -> tuple[int, Any]:
+def locate(engine: Any, /) -> tuple[int, Any]:
     require(
         engine, "_INSTRUCTION_MAP", "_aggregate_total_loss", "train_batch", "eval_batch", "stage_id", "device"
     )
@@ -24,7 +24,7 @@ def locate(engine: Any) -> tuple[int, Any]:
     return engine.stage_id, engine.device
 
 
-def hook(engine: Any, marker: Marker, prefix: str) -> None:
+def hook(engine: Any, marker: Marker, prefix: str, /) -> None:
     # A copy on the instance: the class's table holds plain functions, so overriding a method does nothing.
     engine._INSTRUCTION_MAP = {
         instruction: marker.waiting(_KINDS[instruction.__name__], function)

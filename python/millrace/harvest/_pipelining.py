@@ -18,7 +18,7 @@ def _stages(schedule: Any) -> list[Any]:
     return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
 
 
-def locate(schedule: Any) -> tuple[int, Any]:
+def locate(schedule: Any, /) -> tuple[int, Any]:
     """The index and device of the schedule's rank. With interleaving, its stages share both."""
     from torch.distributed.pipelining import schedules
 
@@ -29,7 +29,7 @@ def locate(schedule: Any) -> tuple[int, Any]:
     return stage.group_rank, stage.device
 
 
-def hook(schedule: Any, marker: Marker, prefix: str) -> None:
+def hook(schedule: Any, marker: Marker, prefix: str, /) -> None:
     _hook_exchanges()
     for stage in _stages(schedule):
         stage.get_bwd_recv_ops = _tagging_gradients(stage.get_bwd_recv_ops)

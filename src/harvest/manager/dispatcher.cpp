@@ -425,6 +425,8 @@ void Dispatcher::describe(Entry& entry) const {
     status.reason =
         slot.gated ? "it has not called harvest.run, so it is confined to bubbles as in --mode imperative"
                    : "starting";
+  } else if (slot.phase == Phase::kCreating) {
+    status.reason = "running its create hook";
   } else if (slot.phase == Phase::kCreated) {
     status.reason = "waiting for a bubble to init in";
   } else if (!slot.gated && slot.typical_step_s > 0 && !step_fits(entry.run->stage->site(), status.step_s)) {
