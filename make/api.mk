@@ -1,4 +1,4 @@
-.PHONY: xgrammar test-tools check-clients
+.PHONY: xgrammar test-tools check-clients bench-api
 
 configure: xgrammar
 test-environment: test-tools
@@ -14,3 +14,8 @@ check-clients: test-environment build
 	$(PYTHON) -m venv --system-site-packages $(BUILD)/deps/clients
 	$(BUILD)/deps/clients/bin/pip install --quiet --requirement benchmarks/api/requirements.txt
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.clients
+
+bench-api: test-environment build
+	$(PYTHON) -m benchmarks.api.overload
+	$(PYTHON) -m benchmarks.api.prefix_cache
+	$(PYTHON) -m benchmarks.api.schemas

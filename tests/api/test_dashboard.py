@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from tests.serving.cluster import Cluster, import_model
 
 from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
 from tests.api.scripted import Scripted
+from tests.serving.cluster import Cluster, import_model
 
 expect.set_options(timeout=60_000)
 

@@ -59,7 +59,7 @@ SCHEMAS = [
     {"type": "array", "items": {"type": "number", "minimum": -1.5, "maximum": 20}, "minItems": 2},
     {"type": "object", "required": ["undescribed"]},
     {"type": "string", "pattern": "^[a-z]{3}-[0-9]+$"},
-    {"type": "string", "pattern": "^.{2}[^a]\\s$"},
+    {"type": "string", "pattern": "^.{2}[^a]\\d$"},
     {"type": "string", "format": "email"},
     {"enum": ["é\n", 1, None, {"a": []}]},
 ]

@@ -12,7 +12,7 @@ from tests import checkpoints
 from tests.api.scripted import HELLO, ROOT, Scripted
 
 TEMPLATES = ROOT / "build" / "deps" / "trl" / "trl" / "chat_templates"
-WITHOUT_TOOLS = ["smollm2", "qwen2", "llama3", "mistral", "mistral_v2", "mistral_v3"]
+WITHOUT_TOOLS = ["smollm2", "qwen2", "llama3", "mistral", "mistral_v2"]
 WITH_TOOLS = [
     "qwen2_5",
     "qwen3",

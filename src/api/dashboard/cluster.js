@@ -9,7 +9,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   const history = [];
   const shown = new Map();
 
-  const duration = (s) => (typeof s !== "number" ? "–" : s < 1 ? `${format(1000 * s)} ms` : `${format(s)} s`);
+  const duration = (s) => (typeof s !== "number" ? "–" : s < 1 ? `${format(Math.round(1e5 * s) / 100)} ms` : `${format(s)} s`);
   const size = (bytes) => (!bytes ? "–" : bytes < 1e9 ? `${format(bytes / 1e6)} MB` : `${format(bytes / 1e9)} GB`);
   const percent = (part, whole) => (whole > 0 ? Math.round((100 * part) / whole) : 0);
 
@@ -57,6 +57,9 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     const note = (node) => (node.state !== "serving" ? node.state : node.bottleneck ? "bottleneck" : "");
     draw("layers", { kind: "layers", layers: cluster.layers,
       nodes: nodes.map((node) => ({ name: node.name, layers: node.layers, pipeline: node.pipeline, note: note(node) })) });
+    // On a phone it scrolls sideways, since names cut short may all look alike.
+    const lanes = new Set(nodes.filter((node) => node.layers).map((node) => node.pipeline));
+    byId("flow").style.minWidth = `${130 * lanes.size}px`;
     draw("flow", { kind: "flow", cut_label: "bottleneck",
       nodes: nodes.map(({ name, layers, pipeline, tokens_per_s, bottleneck }) =>
         ({ name, layers, pipeline, flow_tokens_per_s: tokens_per_s, in_min_cut: bottleneck })),
@@ -77,7 +80,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     draw("time", { kind: "bars", unit: "%", max: 100, series: ["busy", "harvested", "idle"],
       bars: stages.map((node) => ({ label: node.name, values: shares(node) })) });
     draw("kv", { kind: "bars", unit: "%", max: 100, bars: stages.map(({ name, kv_blocks_used: used, kv_blocks: all }) =>
-      ({ label: name, value: percent(used, all), note: `${format(used)} of ${format(all)} blocks` })) });
+      ({ label: name, value: percent(used, all), note: `${format(used)} of ${format(all)}` })) });
   }
 
   function drawTables({ links, events }, nodes) {

@@ -1,0 +1,31 @@
+"""What the API's benchmarks share."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from tests.serving.cluster import Cluster, import_model
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextmanager
+def two_stages(model: str, *flags: object) -> Iterator[Cluster]:
+    """`model` in Q8_0, in halves on two one-thread workers."""
+    path = import_model(model, "q8_0")
+    with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+        cluster.serve(path, "--wait-for", 2, *flags)
+        layers = cluster.describe()["layers"]
+        for name in ("upper", "lower"):
+            cluster.worker(name, "--max-layers", layers - 1)
+        cluster.wait_healthy()
+        yield cluster
+
+
+def conclude(figures: Mapping[str, object], checks: Mapping[str, bool]) -> NoReturn:
+    print(json.dumps({**figures, "checks": checks}, indent=2))
+    sys.exit(0 if all(checks.values()) else 1)
