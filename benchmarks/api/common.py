@@ -1,6 +1,5 @@
 """What the API's benchmarks share."""
 
-import json
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -27,5 +26,10 @@ def two_stages(model: str, *flags: object) -> Iterator[Cluster]:
 
 
 def conclude(figures: Mapping[str, object], checks: Mapping[str, bool]) -> NoReturn:
-    print(json.dumps({**figures, "checks": checks}, indent=2))
+    """Prints a Markdown table, and exits with 1 if a check failed."""
+    print("| Measure | Result |\n|---|---|")
+    for name, value in figures.items():
+        print(f"| {name} | {f'{value:,.1f}' if isinstance(value, float) else value} |")
+    for name, passed in checks.items():
+        print(f"| {name} | {'yes' if passed else 'NO'} |")
     sys.exit(0 if all(checks.values()) else 1)

@@ -1,6 +1,6 @@
 """Ten times the requests that the cluster can serve, on top of 1,000 open streams of which 100 never read.
 
-python -m benchmarks.api.overload [--seconds 30]
+python -m benchmarks.api.overload [--seconds 20]
 """
 
 import argparse
@@ -72,7 +72,7 @@ def is_empty(cluster: Cluster) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="how long the overload lasts")
+    parser.add_argument("--seconds", type=float, default=20, help="how long the overload lasts")
     seconds = parser.parse_args().seconds
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 16384), most_files))
@@ -109,28 +109,24 @@ def main() -> None:
     broken = sum(count for _, count in failures) - shed
     middle_bytes = max(memory[: len(memory) // 2])
     figures = {
-        "capacity_requests_per_s": capacity,
-        "median_open_streams": statistics.median(streams),
-        "completed": sum(load["requests_completed"] for load in loads),
-        "shed_with_429": shed,
-        "failed_otherwise": broken,
-        "health_ms": {
-            "probes": len(health_s),
-            "median": 1000 * statistics.median(health_s),
-            "worst": 1000 * max(health_s),
-        },
-        "coordinator_mb": {
-            "calm": calm_bytes / 1e6,
-            "half_way": middle_bytes / 1e6,
-            "peak": max(memory) / 1e6,
-        },
+        "Capacity, requests/s": capacity,
+        "Open streams, median": statistics.median(streams),
+        "Requests served": sum(load["requests_completed"] for load in loads),
+        "Requests shed with 429": shed,
+        "Requests that failed otherwise": broken,
+        "/health, probes": len(health_s),
+        "/health, median ms": 1000 * statistics.median(health_s),
+        "/health, worst ms": 1000 * max(health_s),
+        "Coordinator's memory before, MB": calm_bytes / 1e6,
+        "Coordinator's memory half way, MB": middle_bytes / 1e6,
+        "Coordinator's memory at its peak, MB": max(memory) / 1e6,
     }
     checks = {
         "1,000 streams were open": statistics.median(streams) >= STREAMS,
-        "every request was served whole or shed with 429": shed > 0 and broken == 0,
+        "Every request was served whole or shed with 429": shed > 0 and broken == 0,
         "/health always answered within 100 ms": max(health_s) < 0.1,
-        "memory grew under 10% in the second half": max(memory) < 1.1 * middle_bytes,
-        "it serves afterwards": afterwards["requests_failed"] == 0,
+        "Memory grew under 10% in the second half": max(memory) < 1.1 * middle_bytes,
+        "It serves afterwards": afterwards["requests_failed"] == 0,
     }
     conclude(figures, checks)
 

@@ -49,13 +49,13 @@ def main() -> None:
                     warm_s.append(turn(cluster, chat, "And which one after that?")[0])
                     ratios.append(cold / warm_s[-1])
     figures = {
-        "history_tokens": min(lengths),
-        "cold_first_token_s": statistics.median(cold_s),
-        "next_first_token_s": statistics.median(warm_s),
-        "median_ratio": statistics.median(ratios),
-        "least_ratio": min(ratios),
+        "History, tokens": min(lengths),
+        "First token when cold, median ms": 1000 * statistics.median(cold_s),
+        "First token of a later turn, median ms": 1000 * statistics.median(warm_s),
+        "Times sooner, median": statistics.median(ratios),
+        "Times sooner, least": min(ratios),
     }
-    conclude(figures, {"every later turn starts at least 5 times sooner": min(ratios) >= 5})
+    conclude(figures, {"Every later turn starts at least 5 times sooner": min(ratios) >= 5})
 
 
 if __name__ == "__main__":

@@ -86,12 +86,13 @@ def main() -> None:
             verdicts += pool.map(
                 lambda seed: validates(cluster, seed), range(len(verdicts), len(verdicts) + missing)
             )
+    valid = verdicts.count(True)
     figures = {
-        "valid": verdicts.count(True),
-        "invalid": verdicts.count(False),
-        "cut_off": verdicts.count(None),
+        "Valid": valid,
+        "Invalid": verdicts.count(False),
+        "Cut off by the token limit": verdicts.count(None),
     }
-    conclude(figures, {"200 of 200 replies that ended by themselves validate": figures["valid"] == WANTED})
+    conclude(figures, {"200 of 200 replies that ended by themselves validate": valid == WANTED})
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace millrace::api {
 namespace {
@@ -113,12 +114,13 @@ void add_cluster(Page& page, const Json& cluster) {
       .add_links(member(cluster, "links"), "tokens_per_s");
 }
 
-Json quantiles(const Timings& timings) {
+Json summary(const Timings& timings) {
   if (timings.count == 0) return nullptr;
   std::vector<float> times(timings.recent.begin(),
                            timings.recent.begin() + std::min<std::uint64_t>(timings.count, Timings::kRecent));
   std::ranges::sort(times);
-  return {{"p50", times[times.size() / 2]}, {"p95", times[times.size() * 95 / 100]}};
+  const double mean = std::reduce(times.begin(), times.end(), 0.0) / static_cast<double>(times.size());
+  return {{"mean", mean}, {"p50", times[times.size() / 2]}, {"p95", times[times.size() * 95 / 100]}};
 }
 
 }  // namespace
@@ -138,7 +140,7 @@ void Metrics::finished(const char* reason, double took_s, std::int64_t prompt_to
 }
 
 Json Metrics::latency() const {
-  return {{"ttft_s", quantiles(first_token_)}, {"token_gap_s", quantiles(token_gap_)}};
+  return {{"ttft_s", summary(first_token_)}, {"token_gap_s", summary(token_gap_)}};
 }
 
 std::string Metrics::prometheus(const Json& cluster, const std::string& model, bool ready) const {

@@ -33,7 +33,8 @@ class Metrics {
   void abandoned(const char* reason) { ++abandoned_[reason]; }
   void responded(int status) { ++responses_[std::to_string(status)]; }
 
-  // {"ttft_s": {"p50", "p95"}, "token_gap_s": ...} of the latest tokens; null where there are none yet.
+  // {"ttft_s": {"mean", "p50", "p95"}, "token_gap_s": ...} of the latest tokens; null where there are none
+  // yet.
   [[nodiscard]] Json latency() const;
   // Prometheus's text format, for these and for `cluster`, which is Service::describe().
   [[nodiscard]] std::string prometheus(const Json& cluster, const std::string& model, bool ready) const;

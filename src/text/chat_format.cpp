@@ -73,6 +73,7 @@ ChatFormat choose_chat_format(const Tokenizer& tokenizer, const std::string& cho
     format.name = std::format("the {} chat format", name);
     format.source = built_in.source;
     format.stops = {std::string(built_in.stop)};
+    if (name == "plain") format.stops.emplace_back("\nAssistant:");
     format.reply_follows_space |= built_in.reply_follows_space;
     if (!tokenizer.adds_bos()) format.bos_token.clear();
     return format;

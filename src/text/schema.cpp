@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <array>
+#include <optional>
 
 #include "base/error.h"
 
@@ -59,6 +60,21 @@ void check_keywords(const Json& schema, const std::string& path) {
   }
 }
 
+// XGrammar's own formats allow the year 0, the 31st of February and a 61st second, which parsers refuse.
+std::optional<std::string> exact_pattern(const Json& format) {
+  const std::string year = R"((000[1-9]|00[1-9]\d|0[1-9]\d\d|[1-9]\d\d\d))";
+  const std::string day =
+      R"(((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))";
+  const std::string fours = "(0[48]|[2468][048]|[13579][26])";
+  const std::string date = std::format(R"(({0}-{1}|(\d\d{2}|{2}00)-02-29))", year, day, fours);
+  const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
+  const std::string time = minute + R"(:[0-5]\d(\.\d{1,6})?(Z|[+-])" + minute + ")";
+  if (format == "date") return date;
+  if (format == "time") return time;
+  if (format == "date-time") return date + "T" + time;
+  return std::nullopt;
+}
+
 void prepare(Json& schema, const std::string& path) {
   if (!schema.is_object()) return;
   check_keywords(schema, path);
@@ -68,6 +84,11 @@ void prepare(Json& schema, const std::string& path) {
     Json branches = std::move(schema["oneOf"]);
     schema.erase("oneOf");
     schema["anyOf"] = std::move(branches);
+  }
+  if (schema.contains("format")) {
+    const auto pattern = exact_pattern(schema["format"]);
+    if (pattern && !schema.contains("pattern")) schema["pattern"] = "^" + *pattern + "$";
+    if (schema.contains("pattern")) schema.erase("format");  // Given both, XGrammar would follow the format.
   }
   // XGrammar writes only the properties that are described.
   for (const Json& name : schema.value("required", Json::array())) {

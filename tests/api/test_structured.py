@@ -1,11 +1,12 @@
 """JSON schemas and tool calls. Under a grammar the scripted Service picks allowed tokens at random."""
 
+import datetime
 import json
 from typing import Annotated, Literal
 
 import jsonschema
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from tests import checkpoints
 from tests.api.scripted import HELLO, MODEL, Scripted
@@ -110,6 +111,23 @@ def test_every_reply_that_ends_validates(server, schema):
     for choice in choices:
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
     assert len({choice["message"]["content"] for choice in choices}) > 2
+
+
+def test_dates_and_times_exist(server):
+    kind = TypeAdapter(tuple[datetime.date, datetime.datetime, datetime.time])
+    schema = with_schema(kind.json_schema())
+    choices = server.chat(response_format=schema, n=64, seed=1).json()["choices"]
+    assert len({kind.validate_json(choice["message"]["content"]) for choice in choices}) == 64
+    for day, exists in {
+        "2024-02-29": True,
+        "2000-02-29": True,
+        "1900-02-29": False,
+        "2025-04-31": False,
+        "0000-01-01": False,
+    }.items():
+        server.script(reply=f'"{day}"')
+        reply = server.chat(response_format=with_schema({"type": "string", "format": "date"})).json()
+        assert (day in reply["choices"][0]["message"]["content"]) == exists
 
 
 def test_json_mode_gives_an_object(server):

@@ -48,3 +48,13 @@ def test_token_ids_match(model):
         reply = "".join(TEXTS[2:5])
         server.script(reply=reply)
         assert server.chat().json()["choices"][0]["message"]["content"] == reply
+
+
+@pytest.mark.parametrize("model", ["mistral", "qwen3", "gpt2", "llama-linear"])
+def test_a_long_run_of_one_character_is_tokenized(model):
+    """A regular expression engine that recurses would overflow its stack."""
+    runs = [character * 50_000 for character in "a 7!\n"]
+    with Scripted(model) as server:
+        server.script(context=200_000)
+        usage = server.complete(prompt=runs, max_tokens=1).json()["usage"]
+    assert usage["prompt_tokens"] == sum(len(checkpoints.tokenizer(model).encode(run)) for run in runs)

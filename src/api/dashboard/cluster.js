@@ -39,7 +39,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   }
 
   function drawSummary({ measured, predicted, latency, requests, nodes }) {
-    const timing = (label, times) => ({ label, value: duration(times?.p50), note: times ? `95% within ${duration(times.p95)}` : "" });
+    const timing = (label, times) => ({ label, value: duration(times?.mean), note: times ? `mean; 95% within ${duration(times.p95)}` : "" });
     draw("summary", { kind: "tiles", tiles: [
       { label: "Tokens/s now", value: measured?.decode_tokens_per_s, note: "decoded" },
       { label: "Tokens/s predicted", value: predicted?.decode_tokens_per_s, note: "at full load" },

@@ -75,9 +75,9 @@ std::string describe(const Json& cluster) {
       number(cluster, "/measured/decode_tokens_per_s"), number(cluster, "/predicted/decode_tokens_per_s"),
       number(cluster, "/requests/running"), number(cluster, "/requests/waiting"));
   if (at(cluster, "/latency/token_gap_s").is_object()) {
-    text += std::format("Median latency: {} to the first token, {} between tokens\n",
-                        format_seconds(number(cluster, "/latency/ttft_s/p50")),
-                        format_seconds(number(cluster, "/latency/token_gap_s/p50")));
+    text += std::format("Mean latency: {} to the first token, {} between tokens\n",
+                        format_seconds(number(cluster, "/latency/ttft_s/mean")),
+                        format_seconds(number(cluster, "/latency/token_gap_s/mean")));
   }
 
   std::vector<Row> workers = {
