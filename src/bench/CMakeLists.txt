@@ -1,3 +1,3 @@
 find_package(CURL REQUIRED)
-millrace_library(bench base)
+millrace_library(bench base sim)
 target_link_libraries(bench PRIVATE CURL::libcurl)

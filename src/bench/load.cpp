@@ -5,7 +5,6 @@
 #include <array>
 #include <cmath>
 
-#include "base/csv.h"
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/random.h"
@@ -14,6 +13,8 @@
 namespace millrace::bench {
 namespace {
 
+using sim::Lengths;
+
 // These ids are printable ASCII in byte-level and SentencePiece vocabularies alike.
 constexpr int kFirstToken = 36;
 constexpr int kTokenChoices = 54;
@@ -21,7 +22,6 @@ constexpr int kTokenChoices = 54;
 constexpr std::array kWords = {"the", "of",  "and", "to",  "in",  "is",  "it",  "for", "on",  "as",  "at",
                                "be",  "by",  "or",  "we",  "an",  "so",  "if",  "up",  "out", "one", "all",
                                "new", "day", "way", "man", "old", "see", "use", "now", "two", "can"};
-constexpr int kMaxTokens = 10'000'000;
 
 std::string request_body(const Load& load, const std::string& model, Lengths lengths, Random& random) {
   std::string prompt;
@@ -82,29 +82,6 @@ struct Watch {
 };
 
 }  // namespace
-
-std::vector<Lengths> read_lengths(const std::filesystem::path& path) {
-  const Csv::Names prompt_names = {"input_tokens", "prompt_tokens", "context_tokens"};
-  Csv csv(path);
-  const bool named = csv.find_header(prompt_names);
-  if (!named) csv.skip_titles();
-  const std::size_t prompt = named ? csv.column(prompt_names) : 0;
-  const std::size_t output =
-      named ? csv.column({"output_tokens", "generated_tokens", "completion_tokens"}) : 1;
-  std::vector<Lengths> all;
-  for (const Csv::Row& row : csv.rows()) {
-    const auto count = [&](std::size_t column) {
-      const double tokens = csv.number(row, column);
-      if (tokens < 1 || tokens > kMaxTokens || tokens != std::floor(tokens))
-        throw InputError("{}: a length must be a whole number from 1 to {}, not {}", csv.place(row),
-                         kMaxTokens, tokens);
-      return static_cast<int>(tokens);
-    };
-    all.push_back({count(prompt), count(output)});
-  }
-  if (all.empty()) throw InputError("{}: no rows of input_tokens and output_tokens", path.string());
-  return all;
-}
 
 Measurement run_load(Client& client, const Load& load) {
   Measurement total{.model = load.model.empty() ? client.first_model() : load.model};

@@ -1,22 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "bench/client.h"
+#include "sim/traces.h"
 
 namespace millrace::bench {
-
-struct Lengths {
-  int prompt_tokens = 64;
-  int output_tokens = 64;
-};
-
-// A table with columns such as input_tokens and output_tokens. Throws InputError.
-std::vector<Lengths> read_lengths(const std::filesystem::path& csv);
 
 struct Load {
   std::string model;  // If empty, the first that the server lists.
@@ -24,7 +16,7 @@ struct Load {
   int concurrency = 1;
   double requests_per_s = 0;  // If not 0, Poisson arrivals replace `concurrency`.
   int requests = 1;
-  std::vector<Lengths> lengths = {{}};  // Taken in order, and again from the top.
+  std::vector<sim::Lengths> lengths = {{64, 64}};  // Taken in order, and again from the top.
   double temperature = 0;
   std::uint64_t seed = 0;
 };

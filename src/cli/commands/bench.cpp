@@ -20,7 +20,7 @@ struct Flags {
 
 void run_bench(Flags flags) {
   bench::Load& load = flags.load;
-  if (!flags.lengths_csv.empty()) load.lengths = bench::read_lengths(flags.lengths_csv);
+  if (!flags.lengths_csv.empty()) load.lengths = sim::read_lengths(flags.lengths_csv);
   if (load.requests == 0) load.requests = std::max(16, 4 * load.concurrency);
   flags.address.timeout_s = parse_seconds(flags.timeout, "--timeout");
   bench::Client client(flags.address);
