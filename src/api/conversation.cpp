@@ -38,7 +38,8 @@ std::string read_content(const Field& content) {
 Json read_call(const Field& call) {
   const Field function = call["function"];
   Json arguments = Json::object();
-  if (const Field given = function["arguments"]; given && given.json() != "") {
+  if (const Field given = function["arguments"];
+      given && !(given.json().is_string() && given.text().empty())) {
     try {
       arguments = given.json().is_object() ? given.json() : parse_request_json(given.text(), "its text");
     } catch (const InputError& error) {

@@ -7,6 +7,7 @@
 #include <boost/asio/thread_pool.hpp>
 
 #include <optional>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -29,9 +30,9 @@ auto reporting(Socket::Done done) {
 class TcpSocket final : public Socket {
  public:
   TcpSocket(tcp::socket socket, asio::ssl::context* tls) : socket_(std::move(socket)) {
-    socket_.set_option(tcp::no_delay(true), ignored_);
-    socket_.set_option(tcp::socket::send_buffer_size(kSendBufferBytes), ignored_);
-    socket_.non_blocking(true, ignored_);
+    std::ignore = socket_.set_option(tcp::no_delay(true), ignored_);
+    std::ignore = socket_.set_option(tcp::socket::send_buffer_size(kSendBufferBytes), ignored_);
+    std::ignore = socket_.non_blocking(true, ignored_);
     if (tls != nullptr) tls_.emplace(socket_, *tls);
   }
 
@@ -55,8 +56,8 @@ class TcpSocket final : public Socket {
     return tls_ ? 0 : socket_.write_some(asio::buffer(bytes), ignored_);
   }
 
-  void stop_writing() override { socket_.shutdown(tcp::socket::shutdown_send, ignored_); }
-  void close() override { socket_.close(ignored_); }
+  void stop_writing() override { std::ignore = socket_.shutdown(tcp::socket::shutdown_send, ignored_); }
+  void close() override { std::ignore = socket_.close(ignored_); }
 
  private:
   tcp::socket socket_;
@@ -72,11 +73,11 @@ std::unique_ptr<asio::ssl::context> load_tls(const Options& options) {
   auto tls = std::make_unique<asio::ssl::context>(asio::ssl::context::tls_server);
   SSL_CTX_set_min_proto_version(tls->native_handle(), TLS1_2_VERSION);
   error_code error;
-  tls->use_certificate_chain_file(options.tls_certificate.string(), error);
+  std::ignore = tls->use_certificate_chain_file(options.tls_certificate.string(), error);
   if (error)
     throw InputError("{}: cannot use it as a PEM certificate: {}", options.tls_certificate.string(),
                      error.message());
-  tls->use_private_key_file(options.tls_key.string(), asio::ssl::context::pem, error);
+  std::ignore = tls->use_private_key_file(options.tls_key.string(), asio::ssl::context::pem, error);
   if (error || SSL_CTX_check_private_key(tls->native_handle()) != 1) {
     throw InputError("{}: cannot use it as the certificate's PEM key: {}", options.tls_key.string(),
                      error ? error.message() : "they do not match");
@@ -144,7 +145,7 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
   void stop() override {
     if (std::exchange(stopped_, true)) return;
     error_code ignored;
-    acceptor_.close(ignored);
+    std::ignore = acceptor_.close(ignored);
     timer_.cancel();
     for (asio::thread_pool* lane : {&quick_lane_, &slow_lane_}) {
       lane->stop();

@@ -66,9 +66,9 @@ std::optional<std::string> exact_pattern(const Json& format) {
   const std::string day =
       R"(((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))";
   const std::string fours = "(0[48]|[2468][048]|[13579][26])";
-  const std::string date = std::format(R"(({0}-{1}|(\d\d{2}|{2}00)-02-29))", year, day, fours);
+  std::string date = std::format(R"(({0}-{1}|(\d\d{2}|{2}00)-02-29))", year, day, fours);
   const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
-  const std::string time = minute + R"(:[0-5]\d(\.\d{1,6})?(Z|[+-])" + minute + ")";
+  std::string time = minute + R"(:[0-5]\d(\.\d{1,6})?(Z|[+-])" + minute + ")";
   if (format == "date") return date;
   if (format == "time") return time;
   if (format == "date-time") return date + "T" + time;

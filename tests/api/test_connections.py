@@ -1,6 +1,7 @@
 """Keys, TLS, limits, and clients that are slow or leave."""
 
 import base64
+import socket
 import ssl
 import subprocess
 import time
@@ -165,15 +166,20 @@ def test_health_answers_past_the_limit_on_connections():
         assert b"shutting_down" in read_all(held.pop())
 
 
-def test_unfinished_uploads_are_bounded_in_bytes_and_time():
-    with Scripted(buffered_body_bytes=1000, read_timeout_s=2) as server:
-        stalled = server.connect(
-            b"POST /v1/completions HTTP/1.1\r\nContent-Length: 990\r\nExpect: 100-continue\r\n\r\n"
-        )
+def test_unfinished_uploads_are_bounded():
+    with Scripted(buffered_body_bytes=1000) as server:
+        head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: 990\r\nExpect: 100-continue\r\n\r\n"
+        stalled = server.connect(head)
         assert b"Continue" in stalled.recv(100)
         assert server.complete().json()["error"]["code"] == "too_many_uploads"
+        stalled.shutdown(socket.SHUT_WR)
         assert read_all(stalled) == b""
         assert server.complete().status_code == 200
+
+
+def test_a_client_that_never_finishes_its_request_is_closed():
+    with Scripted(read_timeout_s=0.2) as server:
+        assert read_all(server.connect()) == b""
 
 
 @pytest.mark.parametrize("keep_alive", [True, False])
