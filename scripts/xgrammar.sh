@@ -22,14 +22,25 @@ if [[ $(cmake -E sha256sum "$archive") != "$sha256 "* ]]; then
   echo "error: $archive is not XGrammar $version; remove it and run make again" >&2 && exit 1
 fi
 
+mend() {
+  sed -i.orig "$2" "$1"
+  if cmp -s "$1" "$1.orig"; then echo "error: could not patch XGrammar's $1" >&2 && exit 1; fi
+}
+
 echo "Building XGrammar $version" >&2
 tar -xzf "$archive" -C "$scratch" --strip-components 1
 launcher=$(command -v ccache || true)
 (
   cd "$scratch"
-  # Upstream lets a string with a length limit hold raw control characters, which JSON forbids.
-  sed -i.orig "s/{'\\\\r', '\\\\r'}, {'\\\\n', '\\\\n'}}, true/{0, 31}}, true/" cpp/json_schema_converter.cc
-  if cmp -s cpp/json_schema_converter.cc{,.orig}; then echo "error: could not patch XGrammar" >&2 && exit 1; fi
+  # A string with a length limit could hold raw control characters, which JSON forbids.
+  mend cpp/json_schema_converter.cc "s/{'\\\\r', '\\\\r'}, {'\\\\n', '\\\\n'}}, true/{0, 31}}, true/"
+  # Skipping an optional group could enter a loop at either end of it, so that 1(\.\d+)? matched 123.
+  mend cpp/fsm.cc '/::Optional() const {/,/^}/ {
+    s/if (!ends_.empty()) {/auto from = fsm.AddState(), to = fsm.AddState(); for (auto end : ends_) {/
+    s/(start_, ends_.front());/(end, to);/
+    s/return .*/fsm.AddEpsilonEdge(from, start_); fsm.AddEpsilonEdge(from, to);\
+      return FSMWithStartEnd(fsm, from, {to});/
+  }'
   # LOG_CUSTOMIZE hands its warnings to src/text/grammar.cpp, which refuses what it would have ignored.
   # shellcheck disable=SC2086
   printf '%s\n' cpp/*.cc cpp/{converter_ext,support}/*.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \

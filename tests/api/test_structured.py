@@ -61,6 +61,7 @@ SCHEMAS = [
     {"type": "object", "required": ["undescribed"]},
     {"type": "string", "pattern": "^[a-z]{3}-[0-9]+$"},
     {"type": "string", "pattern": "^.{2}[^a]\\d$"},
+    {"type": "string", "pattern": r"^(a+b)?1(\.\d+)?Z$"},
     {"type": "string", "format": "email"},
     {"enum": ["é\n", 1, None, {"a": []}]},
 ]
