@@ -42,12 +42,11 @@ double number(const Json& value, double high, std::string_view place) {
   return in_range(value.get<double>(), 0, high, place);
 }
 
-const Json& rows_of(const Json& value, std::size_t width, std::string_view place) {
+void require_rows(const Json& value, std::size_t width, std::string_view place) {
   const auto is_row = [&](const Json& row) { return row.is_array() && row.size() == width; };
   if (!value.is_array() || value.size() > kMaxRows || !std::all_of(value.begin(), value.end(), is_row)) {
     throw InputError("{}: expected a list of at most {} rows of {} numbers", place, kMaxRows, width);
   }
-  return value;
 }
 
 void require_time(const Curve& curve, std::string_view place) {
@@ -140,7 +139,8 @@ Profile profile_from_json(const Json& json, std::string_view place) {
     const Json* value = find(key);
     if (value == nullptr) continue;
     std::vector<Curve::Point> points;
-    for (const Json& row : rows_of(*value, 2, at(key))) {
+    require_rows(*value, 2, at(key));
+    for (const Json& row : *value) {
       points.push_back(
           {std::round(number(row[0], kMaxCount, at(key))), number(row[1], kMaxSeconds, at(key))});
     }
@@ -150,7 +150,8 @@ Profile profile_from_json(const Json& json, std::string_view place) {
     if (const Json* value = find(key)) profile.*field = number(*value, kMaxSeconds, at(key));
   }
   if (const Json* value = find("limits")) {
-    for (const Json& row : rows_of(*value, 3, at("limits"))) {
+    require_rows(*value, 3, at("limits"));
+    for (const Json& row : *value) {
       const auto cell = [&](int column) { return number(row[column], kMaxCount, at("limits")); };
       profile.limits.push_back(limits_from(cell(0), cell(1), cell(2), at("limits")));
     }

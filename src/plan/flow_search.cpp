@@ -94,8 +94,10 @@ class FlowSearch {
 
   Layout run() {
     if (bound_ <= 0) return best_;
-    for (double share = 1; share > 1e-6 && best_flow_ < share * bound_; share *= 0.9) {
+    double share = 1;
+    while (share > 1e-6 && best_flow_ < share * bound_) {
       offer(fresh_genome(share * bound_), share * bound_);
+      share *= 0.9;
     }
     for (const Method method : {Method::kPetals, Method::kSwarm})
       offer(baseline_layout(costs_, {.method = method}));

@@ -53,7 +53,9 @@ Routes routes_along_flow(const Costs& costs, FlowGraph& graph) {
 // The tokens a second that a machine can take at the pace and round trip of `service`.
 double capacity_at(const Costs& costs, const StageCost& cost, const Service& service) {
   double batch = 0;
-  for (double step = cost.max_batch / 2; step > 1e-3; step /= 2) {
+  double step = cost.max_batch;
+  for (int i = 0; i < 20; ++i) {
+    step /= 2;
     if (cost.seconds(batch + step) <= service.pace_s) batch += step;
   }
   return costs.tokens_per_decode() *

@@ -65,9 +65,9 @@ std::string min_cut_text(const Costs& costs, const Plan& plan) {
 
 std::string throughput_limit_text(const Costs& costs, const Routes& routes) {
   const Service& service = routes.service;
-  const std::string pace = service.slowest == kCoordinator
-                               ? link_text(costs, routes.wires.busiest_from, routes.wires.busiest_to)
-                               : "compute on " + machine_text(costs, service.slowest);
+  std::string pace = service.slowest == kCoordinator
+                         ? link_text(costs, routes.wires.busiest_from, routes.wires.busiest_to)
+                         : "compute on " + machine_text(costs, service.slowest);
   if (!service.kv_bound) return pace;
   return std::format("KV room on {} admits {:.0f} requests at once, and {} sets their pace",
                      machine_text(costs, service.fullest), service.kv_requests, pace);
