@@ -44,7 +44,8 @@ Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline) {
 }
 
 Pacer::Batch Pacer::part(Demand demand, double prompt_tokens, int window) {
-  return {demand, std::max(1.0, static_cast<double>(demand.decodes) / window), prompt_tokens / window};
+  const double slice = prompt_tokens > 0 ? std::max(1.0, prompt_tokens / window) : 0;
+  return {demand, std::max(1.0, static_cast<double>(demand.decodes) / window), slice};
 }
 
 // A stage that only some routes pass sees its share of the batch, and at least one token if it sees any.

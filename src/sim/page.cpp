@@ -64,10 +64,10 @@ Json shares(std::string_view title, const plan::Problem& problem, const Result& 
   json["max"] = 100;
   for (const StageResult& stage : result.stages) {
     const cluster::Machine& machine = problem.cluster.machine(stage.machine);
-    json["bars"].push_back(
-        {{"label", machine.name},
-         {"value", 100 * (stage.*share)},
-         {"note", std::format("{}, layers [{}, {}]", machine.type, stage.layers.begin, stage.layers.end)}});
+    json["bars"].push_back({{"label", machine.name},
+                            {"value", 100 * (stage.*share)},
+                            {"note", std::format("{:.0f}%, {} [{}, {}]", 100 * (stage.*share), machine.type,
+                                                 stage.layers.begin, stage.layers.end)}});
   }
   return json;
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <span>
 
 #include "base/csv.h"
 #include "base/error.h"
@@ -14,6 +15,13 @@ namespace millrace::sim {
 namespace {
 
 constexpr double kMaxIntervals = 10'000'000;
+
+// The rows, less the total that a spreadsheet may have under them.
+std::span<const Csv::Row> records(const Csv& csv) {
+  const std::span<const Csv::Row> rows = csv.rows();
+  const std::string label = rows.empty() ? "" : lower(rows.back().cells.front());
+  return label.starts_with("total") || label == "sum" ? rows.first(rows.size() - 1) : rows;
+}
 
 // Seconds from a plain number, or from a date and time such as 2023-11-16 18:15:46.68.
 std::optional<double> parse_time(std::string_view text) {
@@ -36,7 +44,7 @@ std::optional<double> parse_time(std::string_view text) {
 
 std::vector<double> count_by_interval(const Csv& csv, std::size_t column) {
   std::vector<double> times;
-  for (const Csv::Row& row : csv.rows()) {
+  for (const Csv::Row& row : records(csv)) {
     const auto time = parse_time(csv.text(row, column));
     if (!time) {
       throw InputError("{}: '{}' is not a time; write seconds, or 2023-11-16 18:15:46", csv.place(row),
@@ -79,7 +87,7 @@ std::vector<Lengths> read_lengths(const fs::path& path) {
   };
   std::vector<Lengths> lengths;
   // A reply recorded as empty was a stop token, which still had to be computed.
-  for (const Csv::Row& row : csv.rows())
+  for (const Csv::Row& row : records(csv))
     lengths.push_back({tokens(row, prompt, 1), std::max(1, tokens(row, output, 0))});
   if (lengths.empty()) throw InputError("{}: there are no requests under the header", path.string());
   return lengths;
@@ -92,7 +100,7 @@ std::vector<double> read_arrivals(const fs::path& path) {
   }
   std::vector<double> counts;
   if (const auto column = csv.find_column({"requests"})) {
-    for (const Csv::Row& row : csv.rows()) {
+    for (const Csv::Row& row : records(csv)) {
       counts.push_back(csv.number(row, *column));
       if (counts.back() < 0 || counts.back() > 1e9) {
         throw InputError("{}: {} is not a number of requests", csv.place(row), counts.back());

@@ -247,8 +247,9 @@ class Schedule {
   void perform(const Emit& emit) {
     Client& client = clients_.at(emit.request);
     require(!client.ended && client.received < client.expected.size() &&
-                client.expected[client.received++] == emit.token,
+                client.expected[client.received] == emit.token,
             "a reply equals the undisturbed one");
+    ++client.received;
   }
 
   void perform(const Finish& finish) {

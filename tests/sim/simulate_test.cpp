@@ -178,7 +178,7 @@ fs::path file_of(std::string_view text) {
 TEST(Traces, ReadsAzuresOwnFormat) {
   const fs::path path = file_of(
       "\xEF\xBB\xBFTIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 23:59:58.68,374,44\r\n\r\n"
-      "2023-11-17 00:00:00.1,396,0\r\n2023-11-17T00:00:05Z, 879 ,55\r\n");
+      "2023-11-17 00:00:00.1,396,0\r\n2023-11-17T00:00:05Z, 879 ,55\r\nTotal,1649,99\r\n");
   EXPECT_THAT(read_lengths(path), ElementsAre(Lengths{374, 44}, Lengths{396, 1}, Lengths{879, 55}));
   EXPECT_THAT(read_arrivals(path), ElementsAre(2, 0, 1));
   fs::remove(path);

@@ -90,6 +90,10 @@ def test_our_scheduler_fills_kv_and_drops_nothing(helix, chain):
     assert max(node["peak_kv_share"] for node in partly["nodes"]) <= 0.85
 
 
+def test_slices_grow_where_small_ones_cost_as_much(helix, chain):
+    assert helix("single24", "llama2_70b", chain, "--bill-slices", 250)["decode_tokens_per_s"] > 380
+
+
 def test_our_scheduler_beats_helix_latency_at_its_online_load(helix, shared, chain):
     arrivals = shared / "helix" / "traces" / "azure_conv_arrivals.csv"
     result = helix(
