@@ -10,6 +10,8 @@ export PATH := $(ENV)/bin:$(PATH)
 export CC := $(ENV)/bin/cc
 export CXX := $(ENV)/bin/c++
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Another checkout of the same sources then hits the compiler cache.
+export CCACHE_BASEDIR := $(CURDIR)
 
 .PHONY: build environment test-environment configure build-all demo test lint format clean
 
