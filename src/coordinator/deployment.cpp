@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "coordinator/profiles.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -124,7 +125,7 @@ void Deployment::ask() {
                     .objective = options_.objective,
                     .forced = forced_,
                     .has_served = has_served_};
-  apply_measured_speeds(roster_, question.survey);
+  refine_profiles(roster_, question.survey);
   const int machines = question.survey.problem.cluster.size();
   question.one_pipeline = machines > 1 && machines == options_.local_workers &&
                           machines <= library_.shape().layers &&

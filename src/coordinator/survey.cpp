@@ -8,8 +8,6 @@ namespace {
 // Without --memory, a CPU worker takes no more than the whole model with KV for this many tokens: the prefix
 // cache fills whatever it is given, and main memory has other users.
 constexpr std::uint64_t kDefaultKvTokens = 65536;
-// Timing noise is not a reason to move layers.
-constexpr double kSpeedTolerance = 1.5;
 // What handling a message costs at its two ends, beyond what a ping shows.
 constexpr double kMessageS = 50e-6;
 
@@ -35,12 +33,6 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
   const LayerRange layers = member.serving->layers;
   return std::max(
       bytes, model.weight_bytes(layers) + member.serving->kv_blocks * member.kv_block_bytes * layers.size());
-}
-
-cluster::Curve slowed(const cluster::Curve& curve, double speed) {
-  std::vector<cluster::Curve::Point> points = curve.points();
-  for (auto& point : points) point.seconds /= speed;
-  return cluster::Curve(std::move(points));
 }
 
 cluster::Link with_handling(cluster::Link link) {
@@ -93,20 +85,6 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
     }
   }
   return survey;
-}
-
-void apply_measured_speeds(const Roster& roster, Survey& survey) {
-  for (int index = 0; index < survey.problem.cluster.size(); ++index) {
-    const double speed = roster.members().at(survey.members[index]).status.speed;
-    if (speed <= 0 || (speed < kSpeedTolerance && speed > 1 / kSpeedTolerance)) continue;
-    cluster::Machine& machine = survey.problem.cluster.machine(index);
-    cluster::Profile profile = *machine.profile;
-    for (cluster::Curve* curve : {&profile.decode, &profile.prompt, &profile.embedding, &profile.head}) {
-      *curve = slowed(*curve, speed);
-    }
-    profile.context_s_per_token /= speed;
-    machine.profile = std::make_shared<cluster::Profile>(std::move(profile));
-  }
 }
 
 bool covers(const plan::Layout& layout, int layers) {

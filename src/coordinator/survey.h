@@ -26,9 +26,6 @@ struct SurveyTerms {
 Survey take_survey(const Roster& roster, const SurveyTerms& terms,
                    const std::function<bool(const Member&)>& include);
 
-// Corrects the profiles of members that now run much faster or slower than they did on joining.
-void apply_measured_speeds(const Roster& roster, Survey& survey);
-
 // Whether every layer has a holder, linked or not.
 bool covers(const plan::Layout& layout, int layers);
 
