@@ -7,6 +7,8 @@ target_link_libraries(perplexity PRIVATE engine wire)
 add_executable(relay relay.cpp)
 target_link_libraries(relay PRIVATE Threads::Threads)
 
+add_executable(throttle throttle.cpp)
+
 # gpu/CMakeLists.txt builds the same program without the environment.
 add_executable(gpu_check gpu/gpu_check.cpp)
 target_include_directories(gpu_check PRIVATE ${PROJECT_SOURCE_DIR}/tests/engine)

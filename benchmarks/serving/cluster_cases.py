@@ -10,11 +10,9 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
-from benchmarks.serving.rig import Rig
+from benchmarks.serving.rig import SLOWED, Rig
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, one_worker, server_of, two_workers
 from tests.serving.cluster import import_model
-
-OLDER_KERNELS = ["env", "MILLRACE_KERNELS=avx2"]
 
 
 def scaling(rig: Rig) -> Iterator[Row]:
@@ -29,17 +27,16 @@ def scaling(rig: Rig) -> Iterator[Row]:
 
 
 def unequal(rig: Rig) -> Iterator[Row]:
-    """The slow worker runs AVX2 kernels, as an older machine would; the fast one needs AVX-512 VNNI."""
     gguf = rig.gguf
     layers = layers_of(gguf)
-    planned = two_workers(rig, gguf, second=OLDER_KERNELS)
+    planned = two_workers(rig, gguf, second=SLOWED)
     # The fast worker gets the head, which is the better of the two even splits.
     halves = new_cluster(rig).plan({"second": (0, layers // 2), "first": (layers // 2, layers)})
     clusters = {
         "planned": planned,
-        "even": two_workers(rig, gguf, [*PLAIN, "--plan", halves], second=OLDER_KERNELS),
+        "even": two_workers(rig, gguf, [*PLAIN, "--plan", halves], second=SLOWED),
         "fast": one_worker(rig, gguf, 1, rig.pin(0)),
-        "slow": one_worker(rig, gguf, 1, [*rig.pin(1), *OLDER_KERNELS]),
+        "slow": one_worker(rig, gguf, 1, [*rig.pin(1), *SLOWED]),
     }
     # A lone worker never idles, so one request a stream gives its rate.
     runs = rig.interleave(

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.cluster_cases import OLDER_KERNELS
 from benchmarks.serving.results import Row, rates, ratios, spread
-from benchmarks.serving.rig import LINK_BYTES_PER_S, ROUND_TRIP_S, Rig, Run
+from benchmarks.serving.rig import LINK_BYTES_PER_S, ROUND_TRIP_S, SLOWED, Rig, Run
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, server_of, two_workers
 from tests.serving.cluster import MILLRACE, Cluster
 
@@ -99,7 +98,7 @@ def predict_pair(rig: Rig, setting: str, slow_link: bool, second: Sequence[str])
 def prediction(rig: Rig) -> Iterator[Row]:
     yield from predict_pair(rig, "Two workers", False, ())
     yield from predict_pair(rig, "Two workers, 20 ms", True, ())
-    yield from predict_pair(rig, "Unequal workers", False, OLDER_KERNELS)
+    yield from predict_pair(rig, "Unequal workers", False, SLOWED)
 
 
 def imagined_profiles(rig: Rig, slowness: Mapping[str, float]) -> Path:

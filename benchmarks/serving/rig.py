@@ -17,6 +17,7 @@ from tests.serving.cluster import MILLRACE, Process, import_model
 
 BUILD = MILLRACE.parent.parent
 TOOLS = BUILD / "cmake" / "benchmarks" / "serving"
+SLOWED = [str(TOOLS / "throttle"), "3"]
 ROUND_TRIP_S = 0.020
 LINK_BYTES_PER_S = 125e6
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
