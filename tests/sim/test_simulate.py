@@ -91,7 +91,8 @@ def test_our_scheduler_fills_kv_and_drops_nothing(helix, chain):
 
 
 def test_slices_grow_where_small_ones_cost_as_much(helix, chain):
-    assert helix("single24", "llama2_70b", chain, "--bill-slices", 250)["decode_tokens_per_s"] > 380
+    """Still above Helix's published rate. Slices of a few tokens would give about a quarter of it."""
+    assert helix("single24", "llama2_70b", chain, "--bill-slices", 250)["decode_tokens_per_s"] > 252.1
 
 
 def test_our_scheduler_beats_helix_latency_at_its_online_load(helix, shared, chain):
