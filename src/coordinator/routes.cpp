@@ -59,6 +59,7 @@ std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& r
   plan::Outcome outcome = score_remains(survey.problem, survey.serving);
   if (auto* plan = std::get_if<plan::Plan>(&outcome)) {
     std::vector<StageId> ids;
+    ids.reserve(survey.members.size());
     for (const MemberId id : survey.members)
       ids.push_back(roster.members().at(id).serving.value_or(Stage{}).id);
     topology = sim::make_topology(survey.problem, *plan, ids);
