@@ -128,7 +128,12 @@ void Connection::stream(std::string_view events) {
     return site_.transport.defer([self = shared_from_this()] { self->close(); });
   }
   queue_events(events);
-  flush();
+  // A batch's tokens are written after the workers have been sent their next batch.
+  if (std::exchange(flush_deferred_, true)) return;
+  site_.transport.defer([this, self = shared_from_this()] {
+    flush_deferred_ = false;
+    if (state_ == State::kAnswering) flush();
+  });
 }
 
 void Connection::end_stream(std::string_view events) {

@@ -84,6 +84,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::string writing_;  // Not empty while a write is pending.
   std::size_t written_ = 0;
   bool overflowed_ = false;
+  bool flush_deferred_ = false;
   bool progressed_ = false;  // Whether the client has taken any bytes since the last tick.
   double quiet_since_s_ = 0;
 };
