@@ -31,10 +31,13 @@ struct Probe {
   std::vector<double> head_seconds;
 };
 
-// Disturbance only ever adds time, so this lies below the median.
+// The mean, since serving pays for slow batches too; but one stall among so few samples counts only in part.
 double typical(std::vector<double> seconds) {
   std::ranges::sort(seconds);
-  return seconds[(seconds.size() - 1) * 2 / 5];
+  const double most_s = 2 * seconds[(seconds.size() - 1) / 2];
+  double total_s = 0;
+  for (const double sample_s : seconds) total_s += std::min(sample_s, most_s);
+  return total_s / seconds.size();
 }
 
 class Trial {
