@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
-from benchmarks.serving.rig import SLOWED, Rig
+from benchmarks.serving.rig import CLOSE_CALL, SLOWED, Rig
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, one_worker, server_of, two_workers
 from tests.serving.cluster import import_model
 
@@ -19,7 +19,7 @@ def scaling(rig: Rig) -> Iterator[Row]:
     gguf = import_model("openai-community/gpt2", "q8_0")
     pair = two_workers(rig, gguf)
     servers = {"two": server_of(pair), "one": server_of(one_worker(rig, gguf, 1, rig.pin(0)))}
-    runs = rig.interleave({name: partial(server.load, 32, 4) for name, server in servers.items()})
+    runs = rig.interleave({name: partial(server.load, 32, 4) for name, server in servers.items()}, CLOSE_CALL)
     note = f"{cpu_note(runs['two'])}; layers {sorted(pair.layout().values())}"
     yield compare(
         "GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note

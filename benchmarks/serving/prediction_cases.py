@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving.results import Row, rates, ratios, spread
-from benchmarks.serving.rig import LINK_BYTES_PER_S, ROUND_TRIP_S, SLOWED, Rig, Run
+from benchmarks.serving.rig import CLOSE_CALL, LINK_BYTES_PER_S, ROUND_TRIP_S, SLOWED, Rig, Run
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, server_of, two_workers
 from tests.serving.cluster import MILLRACE, Cluster
 
@@ -88,7 +88,7 @@ def predict_pair(rig: Rig, setting: str, slow_link: bool, second: Sequence[str])
     cluster = two_workers(rig, rig.gguf, slow_link=slow_link, second=second)
     server = server_of(cluster)
     predicted, real = [], []
-    for _ in range(rig.repeats):
+    for _ in range(CLOSE_CALL * rig.repeats):
         profiles = profile(rig, {"first": rig.pin(0), "second": [*rig.pin(1), *second]})
         real.append(server.load(32))
         predicted.append(simulate(rig, cluster, profiles, SLOW_LINK if slow_link else LOOPBACK, 32, 2))

@@ -17,7 +17,9 @@ from tests.serving.cluster import MILLRACE, Process, import_model
 
 BUILD = MILLRACE.parent.parent
 TOOLS = BUILD / "cmake" / "benchmarks" / "serving"
-SLOWED = [str(TOOLS / "throttle"), "3"]
+# With what the stops themselves cost, this is about 3 times slower.
+SLOWED = [str(TOOLS / "throttle"), "2.3"]
+CLOSE_CALL = 3  # Times the rounds, where a target is nearer than one round's noise.
 ROUND_TRIP_S = 0.020
 LINK_BYTES_PER_S = 125e6
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -51,10 +53,10 @@ class Rig:
         self.stack.callback(process.kill)
         return process
 
-    def interleave(self, sides: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
-        """Runs each side once a round, in an order that alternates."""
+    def interleave(self, sides: Mapping[str, Callable[[], T]], times: int = 1) -> dict[str, list[T]]:
+        """Runs each side once a round, in an order that alternates, for `times` the usual rounds."""
         results: dict[str, list[T]] = {name: [] for name in sides}
-        for repeat in range(self.repeats):
+        for repeat in range(times * self.repeats):
             for name in list(sides)[:: -1 if repeat % 2 else 1]:
                 results[name].append(sides[name]())
         return results

@@ -15,7 +15,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kTurn = std::chrono::microseconds(500);
+constexpr auto kTurn = std::chrono::milliseconds(1);
 constexpr auto kLongestTurn = std::chrono::milliseconds(20);
 
 [[noreturn]] void hold_back(pid_t process, double factor) {
