@@ -80,7 +80,7 @@ Pacer::Times Pacer::times(const Batch& batch) const {
 // A soft maximum of the two bounds, because batches are never quite equal and so queue a little near the
 // point where they meet.
 double Pacer::loop_s(const Batch& batch, int window) const {
-  constexpr double kSharpness = 24;
+  constexpr double kSharpness = 10;
   const Times t = times(batch);
   if (window == 1) return t.trip_s;
   const auto [low, high] = std::minmax({t.trip_s, window * t.busiest_s});
