@@ -10,7 +10,7 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
-from benchmarks.serving.rig import CLOSE_CALL, SLOWED, Rig
+from benchmarks.serving.rig import CLOSE_CALL, SLOWED, Rig, Run
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, one_worker, server_of, two_workers
 from tests.serving.cluster import import_model
 
@@ -18,12 +18,20 @@ from tests.serving.cluster import import_model
 def scaling(rig: Rig) -> Iterator[Row]:
     gguf = import_model("openai-community/gpt2", "q8_0")
     pair = two_workers(rig, gguf)
-    servers = {"two": server_of(pair), "one": server_of(one_worker(rig, gguf, 1, rig.pin(0)))}
-    runs = rig.interleave({name: partial(server.load, 32, 4) for name, server in servers.items()}, CLOSE_CALL)
-    note = f"{cpu_note(runs['two'])}; layers {sorted(pair.layout().values())}"
-    yield compare(
-        "GPT-2, two workers, 32 streams", rates(runs["two"]), "one worker", rates(runs["one"]), 1.6, note
+    lone = [server_of(one_worker(rig, gguf, 1, rig.pin(core))) for core in range(2)]
+
+    def apart() -> list[Run]:
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda server: server.load(16, 4), lone))
+
+    split = server_of(pair)
+    runs = rig.interleave(
+        {"apart": apart, "one": lambda: [lone[0].load(32, 4)], "two": lambda: [split.load(32, 4)]}, CLOSE_CALL
     )
+    ceiling, one, two = ([sum(rates(together)) for together in side] for side in runs.values())
+    note = f"{cpu_note([run for (run,) in runs['two']])}; layers {sorted(pair.layout().values())}"
+    yield compare("GPT-2, two workers, 32 streams", two, "one worker", one, 1.6, note)
+    yield compare("GPT-2, two separate servers, 16 streams each", ceiling, "one worker", one, None)
 
 
 def unequal(rig: Rig) -> Iterator[Row]:
