@@ -17,6 +17,7 @@ struct StageCost {
   double max_batch = 0;
   double single_token_s = 0;  // One stream's decode pass, plus that token's share of the prompt.
   double single_decode_s = 0;
+  double head_share = 0;  // Of a full batch's time.
   int layers = 0;
   const double* layer_s = nullptr;  // Both by decode passes in the batch.
   const double* once_s = nullptr;
