@@ -66,8 +66,8 @@ Json shares(std::string_view title, const plan::Problem& problem, const Result& 
     const cluster::Machine& machine = problem.cluster.machine(stage.machine);
     json["bars"].push_back({{"label", machine.name},
                             {"value", 100 * (stage.*share)},
-                            {"note", std::format("{:.0f}%, {} [{}, {}]", 100 * (stage.*share), machine.type,
-                                                 stage.layers.begin, stage.layers.end)}});
+                            {"note", std::format("{:.0f}%, {}, {}–{}", 100 * (stage.*share), machine.type,
+                                                 stage.layers.begin, stage.layers.end - 1)}});
   }
   return json;
 }
