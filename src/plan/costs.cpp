@@ -96,7 +96,10 @@ StageCost Costs::cost_of(const Kind& kind, int machine, int count, int ends) con
         cost.single_decode_s + count * profile.prompt.at(workload.prompt_tokens) / workload.output_tokens;
     const double batch = std::min(cost.max_batch, cost.kv_requests);
     cost.capacity = batch * tokens_per_decode_ / std::max(cost.seconds(batch), 1e-9);
-    if ((ends & 2) != 0) cost.head_share = profile.head.at(batch) / std::max(cost.seconds(batch), 1e-9);
+    if ((ends & 2) != 0) {
+      const double prompt_share = workload.prompt_tokens / (workload.prompt_tokens + workload.output_tokens);
+      cost.swing = std::min(prompt_share, 0.5) * profile.head.at(batch) / std::max(cost.seconds(batch), 1e-9);
+    }
   }
   if (!problem_.capacities.empty()) cost.capacity = listed_capacity(problem_.capacities, holder, count);
   if (holder.nic_bytes_per_s && ends != 3)

@@ -17,7 +17,10 @@ struct StageCost {
   double max_batch = 0;
   double single_token_s = 0;  // One stream's decode pass, plus that token's share of the prompt.
   double single_decode_s = 0;
-  double head_share = 0;  // Of a full batch's time.
+  // Only decodes use the head, and their share of a batch rises and falls as prompts come and go. A stage
+  // that is mostly head is then too slow half the time, and idle the rest. This is the share of its time that
+  // varies so.
+  double swing = 0;
   int layers = 0;
   const double* layer_s = nullptr;  // Both by decode passes in the batch.
   const double* once_s = nullptr;

@@ -14,9 +14,6 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // that lengthens the round trip; they are fitted to the simulator.
 constexpr double kQueueingOnReplicas = 5;
 constexpr double kQueueingOnLinks = 2;
-// Only decodes use the head, and their share of a batch swings as prompts come and go. A stage that is mostly
-// head is then too slow half the time, and idle the rest.
-constexpr double kHeadSwing = 0.5;
 
 void time_batch(std::span<const Part> parts, const Wires& wires, Service& service) {
   service.pace_s = std::max(wires.busiest_s * service.batch, 1e-12);
@@ -31,8 +28,8 @@ void time_batch(std::span<const Part> parts, const Wires& wires, Service& servic
     const double busy_s = part.cost->seconds(decodes);
     service.round_trip_s += part.share * (decodes < 1 ? part.cost->seconds(1) : busy_s);
     uneven_s2 += part.share * (1 - part.share) * busy_s * busy_s;
-    decode_heavy_s = std::max(decode_heavy_s, busy_s * (1 + kHeadSwing * part.cost->head_share));
-    prompt_heavy_s = std::max(prompt_heavy_s, busy_s * (1 - kHeadSwing * part.cost->head_share));
+    decode_heavy_s = std::max(decode_heavy_s, busy_s * (1 + part.cost->swing));
+    prompt_heavy_s = std::max(prompt_heavy_s, busy_s * (1 - part.cost->swing));
     if (busy_s <= service.pace_s) continue;
     service.pace_s = busy_s;
     service.slowest = part.machine;

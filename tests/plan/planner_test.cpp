@@ -29,6 +29,16 @@ TEST(Planner, ASlowMachineAddsNearlyAllOfItsRate) {
   EXPECT_GT(rate(planned(small_problem({fast, slow}, 30))), 0.95 * added);
 }
 
+TEST(Planner, TheHeadStaysOffASlowMachineWhenPromptsComeAndGo) {
+  for (const int slow : {0, 1}) {
+    std::vector machines = {processor("fast", 1, kPlenty, 10), processor("slow", 3, kPlenty, 10)};
+    std::swap(machines[slow], machines[1]);
+    Problem problem = small_problem(machines, 30);
+    problem.workload = {.prompt_tokens = 64, .output_tokens = 64};
+    EXPECT_EQ(planned(problem, {.one_pipeline = true}).nodes[slow].layers.begin, 0);
+  }
+}
+
 TEST(Planner, OnePipelineUsesEvenAUselessMachineButNoEmptyStage) {
   const std::vector machines = {processor("a", 1, kPlenty), processor("b", 1000, kPlenty),
                                 processor("c", 1, kPlenty)};
