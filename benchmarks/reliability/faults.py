@@ -17,7 +17,7 @@ def main() -> int:
     faults = parser.parse_args().fault or FAULTS
     model = import_model("distilbert/distilgpt2", "f32")
     passed = True
-    print("| Fault | Stage | Phase | Streams resumed | Same text | Noticed (s) | Longest pause (s) |")
+    print("| Fault | Stage | Phase | Resumptions | Same text | Noticed (s) | Longest pause (s) |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, Network() as network, Cluster(Path(folder)) as cluster:
         rig = FaultRig(cluster, network, model)
