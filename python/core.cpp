@@ -68,7 +68,18 @@ struct PythonBubble {
   std::optional<double> seconds;
 };
 
+// A plain CPython method: nanobind would pack the three unused arguments first, which doubles a mark's cost.
+PyObject* exit_bubble(PyObject* self, PyObject* const* /*arguments*/, Py_ssize_t /*count*/) {
+  if (nb::inst_ready(self)) nb::inst_ptr<PythonBubble>(self)->stage->end();
+  Py_RETURN_NONE;
+}
+
 void bind(nb::module_& module) {
+  static PyMethodDef bubble_methods[] = {
+      {"__exit__", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(exit_bubble)), METH_FASTCALL,
+       nullptr},
+      {}};
+  const PyType_Slot bubble_slots[] = {{Py_tp_methods, bubble_methods}, {}};
   nb::class_<SideTaskStatus>(module, "SideTaskStatus")
       .def_ro("name", &SideTaskStatus::name)
       .def_ro("state", &SideTaskStatus::state)
@@ -78,9 +89,9 @@ void bind(nb::module_& module) {
       .def_ro("bubble_s", &StageActivity::bubble_s)
       .def_ro("harvested_s", &StageActivity::harvested_s)
       .def_ro("tasks", &StageActivity::tasks);
-  nb::class_<PythonBubble>(module, "Bubble")
-      .def("__enter__", [](const PythonBubble& bubble) { bubble.stage->begin(bubble.label, bubble.seconds); })
-      .def("__exit__", [](const PythonBubble& bubble, const nb::args&) { bubble.stage->end(); });
+  nb::class_<PythonBubble>(module, "Bubble", nb::type_slots(bubble_slots))
+      .def("__enter__",
+           [](const PythonBubble& bubble) { bubble.stage->begin(bubble.label, bubble.seconds); });
   nb::class_<PythonStage>(module, "Stage")
       .def("__init__",
            [](PythonStage* self, int index, const std::string& device, const std::string& job,

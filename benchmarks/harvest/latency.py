@@ -2,7 +2,9 @@
 
 import json
 import sys
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks.harvest.host import BUILT_BENCHMARKS, Host, check_targets, last_json, print_table, until
@@ -11,29 +13,31 @@ PROGRAM = BUILT_BENCHMARKS / "harvest_latency"
 BUBBLES = 600
 
 
+def time_with(context: Callable[[str], Any]) -> dict[str, dict[str, float]]:
+    """Both edges of a `with` statement."""
+    begin_s: list[float] = []
+    end_s: list[float] = []
+    for _ in range(BUBBLES):
+        before_s = time.perf_counter()
+        with context("wait"):
+            begin_s.append(time.perf_counter() - before_s)
+            time.sleep(0.003)
+            before_s = time.perf_counter()
+        end_s.append(time.perf_counter() - before_s)
+        time.sleep(0.002)
+    times = {"begin_s": sorted(begin_s), "end_s": sorted(end_s)}
+    return {name: {"p50": one[BUBBLES // 2], "p99": one[BUBBLES * 99 // 100]} for name, one in times.items()}
+
+
 def python_stage(device: str) -> None:
     from millrace import harvest
 
-    begin_s: list[float] = []
-    end_s: list[float] = []
     with harvest.Stage(device=device, slowdown_budget=1) as stage:
         until(lambda: stage.activity().tasks, "the task")
-        for _ in range(BUBBLES):
-            before_s = time.perf_counter()
-            with stage.bubble("wait"):
-                begin_s.append(time.perf_counter() - before_s)
-                time.sleep(0.003)
-                before_s = time.perf_counter()
-            end_s.append(time.perf_counter() - before_s)
-            time.sleep(0.002)
+        times = time_with(stage.bubble)
         if stage.activity().tasks[0].steps < BUBBLES:
             raise RuntimeError("the task missed most bubbles, so these marks woke nobody")
-    times = {"begin_s": sorted(begin_s), "end_s": sorted(end_s)}
-    print(
-        json.dumps(
-            {name: {"p50": one[BUBBLES // 2], "p99": one[BUBBLES * 99 // 100]} for name, one in times.items()}
-        )
-    )
+    print(json.dumps(times))
 
 
 def measure(language: str, device: str) -> Any:
@@ -50,6 +54,7 @@ def main() -> int:
         for language in ("C++", "Python")
         for device in ("cpu", "emulated:0")
     }
+    control = {("Python, a free lock instead", "-"): time_with({"wait": threading.Lock()}.get)}
 
     def cell(times: Any) -> str:
         return f"{1e6 * times['p50']:.1f} ({1e6 * times['p99']:.0f})" if times else "-"
@@ -59,7 +64,7 @@ def main() -> int:
         ["Stage", "Device", "Begin mark", "End mark", "From the mark to the task's step"],
         (
             [*key, *(cell(times.get(name)) for name in ("begin_s", "end_s", "start_s"))]
-            for key, times in results.items()
+            for key, times in (results | control).items()
         ),
     )
     marks = [times[name]["p50"] for times in results.values() for name in ("begin_s", "end_s")]
