@@ -1,12 +1,23 @@
 #pragma once
 
+#include <span>
+
 #include "coordinator/survey.h"
 
 namespace millrace::coordinator {
 
-// Gives the planner better costs than each worker's one second of timing. Workers of one kind get the mean of
-// their profiles, since what sets those apart is noise, which would tilt an even split. A worker that now
-// runs much faster or slower than it did on joining is corrected by its measured speed instead.
+// What is known of one worker's costs.
+struct Timing {
+  const cluster::Profile* profile = nullptr;  // From its one second of timing on joining.
+  double speed = 1;                           // Of its recent real work, against that profile.
+  std::string kind;                           // Equal for workers that should be equally fast; may be empty.
+};
+
+// The profile corrected by the measured speed. Workers of one kind and about one speed get their mean, since
+// what sets those apart is noise, which would tilt an even split.
+std::shared_ptr<const cluster::Profile> refined_profile(const Timing& own, std::span<const Timing> all);
+
+// Gives the planner each member's refined profile.
 void refine_profiles(const Roster& roster, Survey& survey);
 
 }  // namespace millrace::coordinator
