@@ -1,7 +1,3 @@
-#define TOML_ENABLE_FORMATTERS 0
-// Some of toml++'s assertions fail on bad input, such as "[#]", which it otherwise reports as an error.
-#define TOML_ASSERT(condition) static_cast<void>(0)
-#include <toml++/toml.h>
 #include <nlohmann/json.hpp>
 
 #include <cmath>
@@ -14,6 +10,7 @@
 #include "cluster/files.h"
 #include "cluster/names.h"
 #include "cluster/readers.h"
+#include "cluster/toml.h"
 
 namespace millrace::cluster {
 namespace {

@@ -111,6 +111,7 @@ def test_files_read_the_same_however_they_are_saved(plan, tmp_path, way):
             'cluster.toml:9: unknown machine, group or region "gpu1"',
         ),
         ("cluster.toml", "= 2", "= 1000000000", "cluster.toml:8: count"),
+        ("cluster.toml", '"1ms"', "été", "cluster.toml:3: not valid TOML at `latency = été`"),
         ("cluster.toml", "[network]", "[#]", "cluster.toml:1: not valid TOML"),
         ("cluster.toml", "[network]", "[" + "a." * 5000 + "a]", "keys nest more than"),
         ("cluster.toml", "[network]", "version = 2\n[network]", "reads version 1"),
