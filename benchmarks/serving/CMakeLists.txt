@@ -5,9 +5,10 @@ add_executable(perplexity perplexity.cpp)
 target_link_libraries(perplexity PRIVATE engine wire)
 
 add_executable(relay relay.cpp)
-target_link_libraries(relay PRIVATE Threads::Threads)
+target_link_libraries(relay PRIVATE wire Threads::Threads)
 
 add_executable(throttle throttle.cpp)
+target_link_libraries(throttle PRIVATE wire)
 
 # gpu/CMakeLists.txt builds the same program without the environment.
 add_executable(gpu_check gpu/gpu_check.cpp)

@@ -11,6 +11,8 @@
 #include <cstdlib>
 #include <thread>
 
+#include "wire/loop.h"
+
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -21,6 +23,7 @@ constexpr auto kLongestTurn = std::chrono::milliseconds(20);
 [[noreturn]] void hold_back(pid_t process, double factor) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   prctl(PR_SET_TIMERSLACK, 1);
+  millrace::wire::wake_promptly();
   while (getppid() == process) {
     const Clock::time_point start = Clock::now();
     kill(process, SIGCONT);
