@@ -48,7 +48,7 @@ def unequal(rig: Rig) -> Iterator[Row]:
     }
     # A lone worker never idles, so one request a stream gives its rate.
     runs = rig.interleave(
-        {name: partial(server_of(c).load, 32, len(c.workers)) for name, c in clusters.items()}
+        {name: partial(server_of(c).load, 32, len(c.workers)) for name, c in clusters.items()}, CLOSE_CALL
     )
     ours, even, fast, slow = (rates(runs[name]) for name in clusters)
     setting = f"One worker {statistics.median(ratios(fast, slow)):.1f} times slower, 32 streams"

@@ -145,13 +145,14 @@ def rehearsal(rig: Rig) -> Iterator[Row]:
 
 
 def coordinator(rig: Rig) -> Iterator[Row]:
-    """Timed workers leave the cores to the coordinator."""
+    """Timed workers compute nothing, so that 20 fit beside the coordinator."""
     half = layers_of(rig.gguf) // 2
     clusters = {
         count: timed_cluster(rig, imagined_profiles(rig, {"timed": 1}), count, half) for count in (2, 20)
     }
     runs = rig.interleave(
-        {str(count): partial(server_of(c).load, 256, 1, 16, 128) for count, c in clusters.items()}
+        {str(count): partial(server_of(c).load, 256, 1, 16, 128) for count, c in clusters.items()},
+        CLOSE_CALL,
     )
     few, many = ([1e6 * run.front_cpu_s / run.summary["output_tokens"] for run in runs[key]] for key in runs)
     for count, costs in zip(clusters, (few, many), strict=True):

@@ -17,7 +17,7 @@
 #include <string>
 #include <thread>
 
-#include "wire/loop.h"
+#include "punctual.h"
 
 namespace {
 
@@ -55,14 +55,13 @@ class Direction {
 
 Direction directions[2];
 
-// Both threads wake promptly, or waiting for a core that is computing would add milliseconds to the link.
 void carry(int from, int to, Direction& direction) {
-  millrace::wire::wake_promptly();
+  be_punctual();
   std::mutex mutex;
   std::condition_variable arrived;
   std::deque<std::pair<Clock::time_point, std::string>> pieces;  // An empty one is the end.
   std::thread deliver([&] {
-    millrace::wire::wake_promptly();
+    be_punctual();
     while (true) {
       std::unique_lock lock(mutex);
       arrived.wait(lock, [&] { return !pieces.empty(); });

@@ -18,7 +18,7 @@ from tests.serving.cluster import MILLRACE, Process, import_model
 BUILD = MILLRACE.parent.parent
 TOOLS = BUILD / "cmake" / "benchmarks" / "serving"
 # With what the stops themselves cost, this is about 3 times slower.
-SLOWED = [str(TOOLS / "throttle"), "2.3"]
+SLOWED = [str(TOOLS / "throttle"), "2.5"]
 CLOSE_CALL = 3  # Times the rounds, where a target is nearer than one round's noise.
 ROUND_TRIP_S = 0.020
 LINK_BYTES_PER_S = 125e6

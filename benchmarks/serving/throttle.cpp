@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "wire/loop.h"
+#include "punctual.h"
 
 namespace {
 
@@ -22,8 +22,7 @@ constexpr auto kLongestTurn = std::chrono::milliseconds(20);
 
 [[noreturn]] void hold_back(pid_t process, double factor) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  prctl(PR_SET_TIMERSLACK, 1);
-  millrace::wire::wake_promptly();
+  be_punctual();
   while (getppid() == process) {
     const Clock::time_point start = Clock::now();
     kill(process, SIGCONT);
