@@ -67,6 +67,7 @@ void Coordinator::handle(Member& member, wire::Message& message) {
     case wire::Body::Measured:
       return roster_.measured(member, *message.AsMeasured());
     case wire::Body::Probed: {
+      if (link_review_.take(member, *message.AsProbed())) return review_links();
       const MemberId peer = message.AsProbed()->peer;
       if (!roster_.probed(member, *message.AsProbed())) return;
       const bool carries_routes = member.serving && (peer == 0 || roster_.members().at(peer).serving);
@@ -131,6 +132,11 @@ void Coordinator::remove(MemberId id, const std::string& kind, const std::string
   deployment_.cluster_changed();
 }
 
+void Coordinator::review_links() {
+  if (!deployment_.flow() || roster_.is_settling() || requests_.scheduler().counters().running > 0) return;
+  if (link_review_.advance(*deployment_.flow())) deployment_.cluster_changed();
+}
+
 void Coordinator::tick() {
   if (++ticks_ % kTicksPerProbe == 0) roster_.probe_broken_links();
   if (ticks_ % kTicksToForgiveAFailure == 0) {
@@ -138,6 +144,7 @@ void Coordinator::tick() {
   }
   recent_decodes_.emplace_back(monotonic_seconds(), requests_.decoded_tokens());
   if (recent_decodes_.size() > kTicksPerRate) recent_decodes_.pop_front();
+  review_links();
   deployment_.tick();
   ticker_.after(kTickS, [this] { tick(); });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "coordinator/deployment.h"
+#include "coordinator/link_review.h"
 #include "coordinator/reception.h"
 #include "coordinator/service.h"
 
@@ -35,11 +36,13 @@ class Coordinator final : public Service {
   void stage_failed(Member& member, const wire::StageFailedT& failed);
   void expel(Member& member, const std::string& cause);
   void remove(MemberId id, const std::string& kind, const std::string& cause);
+  void review_links();
   void tick();
 
   Options options_;
   Library library_;
   Roster roster_;
+  LinkReview link_review_{roster_};
   Requests requests_;
   Deployment deployment_;
   Reception reception_;

@@ -27,6 +27,7 @@ struct Stage {
 struct MeasuredLink {
   cluster::Link link;  // Does not exist while it is broken.
   std::string error;
+  bool reviewed = false;  // See LinkReview.
 };
 
 // What the coordinator knows of one connected worker.

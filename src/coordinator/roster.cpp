@@ -19,6 +19,13 @@ constexpr double kMeasuringPatienceS = 30;
 
 }  // namespace
 
+std::optional<cluster::Link> link_in(const wire::ProbedT& probed) {
+  const bool sensible = std::isnormal(probed.bytes_per_s) && probed.bytes_per_s > 0 &&
+                        probed.latency_s >= 0 && probed.latency_s < 60;
+  if (!probed.error.empty() || !sensible) return std::nullopt;
+  return cluster::Link{probed.bytes_per_s, probed.latency_s};
+}
+
 bool Roster::name_is_taken(const std::string& name) const {
   return lower(name) == "coordinator" || std::ranges::any_of(members_, [&](const auto& entry) {
            return lower(entry.second.name) == lower(name);
@@ -110,12 +117,13 @@ void Roster::set_serving(Member& member, std::optional<Stage> stage) {
 
 void Roster::measured(Member& member, const wire::MeasuredT& measured) {
   if (measured.kv_block_bytes < kKvBlockTokens || measured.kv_block_bytes > 1 << 30 ||
-      measured.max_batch_tokens < 1) {
+      measured.max_batch_tokens < 1 || !(measured.jitter >= 0 && measured.jitter <= cluster::kMaxJitter)) {
     throw Error("it reported impossible limits");
   }
   const std::string place = "its profile";
-  member.profile = std::make_shared<cluster::Profile>(
-      cluster::profile_from_json(parse_json(measured.profile, place), place));
+  cluster::Profile profile = cluster::profile_from_json(parse_json(measured.profile, place), place);
+  profile.jitter = measured.jitter;
+  member.profile = std::make_shared<cluster::Profile>(std::move(profile));
   member.kv_block_bytes = measured.kv_block_bytes;
   member.max_batch_tokens = measured.max_batch_tokens;
   probe(member, 0, true);
@@ -136,9 +144,8 @@ bool Roster::probed(Member& member, const wire::ProbedT& probed) {
   if (member.probing.erase(probed.peer) == 0) return false;
   const bool awaited = member.unsettled.erase(probed.peer) > 0;
   MeasuredLink& measured = member.links[probed.peer];
-  if (probed.error.empty() && std::isnormal(probed.bytes_per_s) && probed.bytes_per_s > 0 &&
-      probed.latency_s >= 0 && probed.latency_s < 60) {
-    measured = {{probed.bytes_per_s, probed.latency_s}};
+  if (const auto link = link_in(probed)) {
+    measured = {*link};
     return true;
   }
   measured = {.error = probed.error.empty() ? "the measurement made no sense" : probed.error};

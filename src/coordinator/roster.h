@@ -13,6 +13,9 @@ struct Event {
   std::string detail;
 };
 
+// Empty if the measurement failed or makes no sense.
+std::optional<cluster::Link> link_in(const wire::ProbedT& probed);
+
 // Who is in the cluster, and how they are linked.
 class Roster {
  public:
@@ -30,6 +33,7 @@ class Roster {
 
   // Stores the member's costs and has its links measured. Throws Error if they make no sense.
   void measured(Member& member, const wire::MeasuredT& measured);
+  void probe(Member& from, MemberId to, bool planning_waits);
   // Whether planning has something new to consider.
   bool probed(Member& member, const wire::ProbedT& probed);
   void link_broke(Member& from, const Member& to, const std::string& error);
@@ -43,7 +47,6 @@ class Roster {
  private:
   [[nodiscard]] bool name_is_taken(const std::string& name) const;
   [[nodiscard]] std::optional<wire::RefusedT> objection(const wire::JoinT& join) const;
-  void probe(Member& from, MemberId to, bool planning_waits);
 
   std::map<MemberId, Member> members_;
   std::map<StageId, MemberId> holders_;
