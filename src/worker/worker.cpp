@@ -1,5 +1,7 @@
 #include "worker/worker.h"
 
+#include <future>
+
 #include "base/log.h"
 #include "base/system.h"
 #include "wire/activations.h"
@@ -10,6 +12,7 @@ namespace {
 
 constexpr double kStatusIntervalS = 0.5;
 constexpr double kDrainLimitS = 60;
+constexpr auto kHandOverWait = std::chrono::microseconds(300);
 constexpr int kMaxRefusals = 8;  // Long enough for the coordinator to notice that a namesake is dead.
 
 }  // namespace
@@ -27,13 +30,7 @@ Worker::Worker(wire::Loop& loop, Options options, const wire::Key& key, std::fun
                   [this](StageId stage, const std::string& error) {
                     send(wire::encode(wire::LinkLostT{.stage = stage, .error = error}));
                   }}),
-      compute_(options_,
-               [this](StageId to, wire::Frame frame) {
-                 loop_.post([this, to, frame = std::move(frame)]() mutable {
-                   if (!joined_) return;
-                   to == schedule::kCoordinator ? send(std::move(frame)) : peers_.send(to, std::move(frame));
-                 });
-               }),
+      compute_(options_, [this](StageId to, wire::Frame frame) { hand_over(to, std::move(frame)); }),
       loader_(loop, options_, key, compute_, [this](wire::Frame frame) { send(std::move(frame)); }) {
   log::info("{} offers {} ({}) with {} thread(s); kernels: {}", options_.name, options_.device.name,
             options_.device.description, options_.threads, options_.device.kernels);
@@ -190,6 +187,19 @@ void Worker::finish() {
   retry_.cancel();
   ticker_.cancel();
   if (const auto on_finished = std::exchange(on_finished_, {})) on_finished();
+}
+
+// Where the two threads share a core, the kernel may let the next batch or a side task run for milliseconds
+// before the frame leaves, while the next stage idles. So a thread that computes steps aside until it has
+// left.
+void Worker::hand_over(StageId to, wire::Frame frame) {
+  const auto sent = std::make_shared<std::promise<void>>();
+  const std::future<void> left = sent->get_future();
+  loop_.post([this, to, sent, frame = std::move(frame)]() mutable {
+    if (joined_) to == schedule::kCoordinator ? send(std::move(frame)) : peers_.send(to, std::move(frame));
+    sent->set_value();
+  });
+  if (!options_.device.gpu && options_.timed_profile.empty()) left.wait_for(kHandOverWait);
 }
 
 void Worker::send(wire::Frame frame) {

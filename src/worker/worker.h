@@ -30,6 +30,7 @@ class Worker {
   void probe(const wire::ProbeT& probe);
   void tick();
   void finish();
+  void hand_over(StageId to, wire::Frame frame);  // On the compute thread.
   void send(wire::Frame frame);
   // Throws from the loop itself: a channel takes an Error in its handlers for a broken link.
   void give_up(const std::string& cause);
