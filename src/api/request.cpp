@@ -53,7 +53,8 @@ void refuse_unsupported(const Field& body, Endpoint endpoint) {
 }
 
 std::uint64_t read_seed(const Field& seed) {
-  if (!seed) return (std::uint64_t{std::random_device()()} << 32) | std::random_device()();
+  thread_local std::random_device device;  // In a virtual machine, opening one takes tens of microseconds.
+  if (!seed) return (std::uint64_t{device()} << 32) | device();
   if (!seed.json().is_number_integer()) seed.refuse("must be a whole number of 64 bits");
   return seed.json().get<std::uint64_t>();
 }
