@@ -112,6 +112,7 @@ Json profile_to_json(const Profile& profile) {
       json[key].push_back({point.tokens, point.seconds});
   }
   for (const auto& [key, field] : kTimes) json[key] = profile.*field;
+  if (profile.jitter > 0) json["jitter"] = profile.jitter;
   for (const StageLimits& row : profile.limits) {
     json["limits"].push_back({row.kv_blocks, row.prompt_max_requests, row.decode_max_tokens});
   }
@@ -149,6 +150,7 @@ Profile profile_from_json(const Json& json, std::string_view place) {
   for (const auto& [key, field] : kTimes) {
     if (const Json* value = find(key)) profile.*field = number(*value, kMaxSeconds, at(key));
   }
+  if (const Json* value = find("jitter")) profile.jitter = number(*value, kMaxJitter, at("jitter"));
   if (const Json* value = find("limits")) {
     require_rows(*value, 3, at("limits"));
     for (const Json& row : *value) {

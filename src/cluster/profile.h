@@ -57,10 +57,12 @@ struct Profile {
   double batch_overhead_s = 0;  // Once a batch on every stage.
   double copy_s_per_byte = 0;   // On every stage, for each byte of activations in the batch.
   std::vector<StageLimits> limits;  // limits[k - 1] is for k layers. If any, they replace memory sizes.
+  double jitter = 0;                // The standard deviation of a batch's time, as a share of its mean.
   bool operator==(const Profile&) const = default;
 };
 
 inline constexpr int kProfileVersion = 1;
+inline constexpr double kMaxJitter = 1;
 inline constexpr std::string_view kProfileFile = "profile.json";
 
 Json profile_to_json(const Profile& profile);

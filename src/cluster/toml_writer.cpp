@@ -53,6 +53,7 @@ std::string profile_table(const Profile& profile) {
       "context_s_per_token = {}\nprompt_context_s = {}\nbatch_overhead_s = {}\ncopy_s_per_byte = {}\n",
       profile.context_s_per_token, profile.prompt_context_s, profile.batch_overhead_s,
       profile.copy_s_per_byte);
+  if (profile.jitter > 0) text += std::format("jitter = {}\n", profile.jitter);
   if (profile.limits.empty()) return text;
   text += "limits = [";
   for (const StageLimits& row : profile.limits) {

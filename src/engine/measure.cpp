@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <tuple>
 
 #include "base/random.h"
 #include "base/system.h"
@@ -21,6 +23,12 @@ constexpr std::int64_t kHeadBytes = 16'000'000;
 constexpr std::int64_t kKvBytes = 26'000'000;
 constexpr int kGpuFactor = 12;
 constexpr int kContextSequences = 8;
+constexpr int kMostSmallTokens = 8;  // Up to here a batch is bound by memory, not by arithmetic.
+constexpr double kTimeSliceS = 0.003;
+// As shares of the time allowed: the longest batch worth timing, and a turn of the small batches or the
+// large.
+constexpr double kLongestBatch = 1.0 / 30;
+constexpr double kTurn = 1.0 / 10;
 
 // One kind of batch, and how long it took each time.
 struct Probe {
@@ -29,15 +37,32 @@ struct Probe {
   int context = 0;
   std::vector<double> layer_seconds;
   std::vector<double> head_seconds;
+  double spent_s = 0;
 };
 
-// The mean, since serving pays for slow batches too; but one stall among so few samples counts only in part.
-double typical(std::vector<double> seconds) {
+// Serving pays for slow batches too, and for other programs' turns on its cores; but one long stall among so
+// few samples counts only in part.
+std::vector<double> capped(std::vector<double> seconds) {
   std::ranges::sort(seconds);
-  const double most_s = 2 * seconds[(seconds.size() - 1) / 2];
-  double total_s = 0;
-  for (const double sample_s : seconds) total_s += std::min(sample_s, most_s);
-  return total_s / seconds.size();
+  const double most_s = 2 * seconds[(seconds.size() - 1) / 2] + kTimeSliceS;
+  for (double& sample_s : seconds) sample_s = std::min(sample_s, most_s);
+  return seconds;
+}
+
+double typical(const std::vector<double>& seconds) {
+  const std::vector<double> samples = capped(seconds);
+  return std::accumulate(samples.begin(), samples.end(), 0.0) / samples.size();
+}
+
+double jitter_of(const std::vector<Probe>& probes) {
+  double squares = 0;
+  std::size_t freedom = 0;
+  for (const Probe& probe : probes) {
+    const double mean_s = typical(probe.layer_seconds);
+    for (const double sample_s : capped(probe.layer_seconds)) squares += std::pow(sample_s / mean_s - 1, 2);
+    freedom += probe.layer_seconds.size() - 1;
+  }
+  return std::sqrt(squares / std::max<std::size_t>(1, freedom));
 }
 
 class Trial {
@@ -64,6 +89,11 @@ class Trial {
   static constexpr int kMostHeadRows = 32;
 
   [[nodiscard]] int blocks() const { return blocks_; }
+  // For one layer, and for the whole head.
+  [[nodiscard]] double layer_s(const Probe& probe) const { return typical(probe.layer_seconds) / layers_; }
+  [[nodiscard]] double head_s(const Probe& probe) const {
+    return typical(probe.head_seconds) * shape_.vocabulary / vocabulary_;
+  }
 
   void run(Probe& probe) {
     std::vector<Entry> batch;
@@ -83,12 +113,13 @@ class Trial {
     const double start = monotonic_seconds();
     stage_->run(batch, {});
     const double middle = monotonic_seconds();
-    probe.layer_seconds.push_back((middle - start) / layers_);
+    probe.layer_seconds.push_back(middle - start);
+    probe.spent_s += middle - start;
     if (probe.tokens == 1 && probe.sequences <= kMostHeadRows) {
       stage_->run_head(
           std::span(hidden_).first(probe.sequences * shape_.width),
           [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
-      probe.head_seconds.push_back((monotonic_seconds() - middle) * shape_.vocabulary / vocabulary_);
+      probe.head_seconds.push_back(monotonic_seconds() - middle);
     }
     for (const Entry& entry : batch) stage_->release(entry.sequence);
   }
@@ -121,16 +152,37 @@ double read_curve(const std::vector<Timing>& curve, int tokens) {
                    static_cast<double>(tokens - below.tokens) / (above->tokens - below.tokens));
 }
 
+// A larger batch cannot take less time, so points that say it does give way to their mean.
 void add_point(std::vector<Timing>& curve, int tokens, double seconds) {
-  curve.push_back({tokens, curve.empty() ? seconds : std::max(seconds, curve.back().seconds)});
+  curve.push_back({tokens, seconds});
+  auto first = curve.end() - 1;
+  double total_s = seconds;
+  const auto mean_s = [&] { return total_s / static_cast<double>(curve.end() - first); };
+  while (first != curve.begin() && (first - 1)->seconds > mean_s()) total_s += (--first)->seconds;
+  for (Timing& point : std::span(first, curve.end())) point.seconds = mean_s();
 }
 
 // Runs each probe once, in order, leaving out the rest once one takes longer than `limit_s`. Two always run.
 void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
   for (std::size_t i = 0; i < probes.size(); ++i) {
-    const double start = monotonic_seconds();
     trial.run(probes[i]);
-    if (i > 0 && monotonic_seconds() - start > limit_s) probes.resize(i + 1);
+    if (i > 0 && probes[i].layer_seconds.back() > limit_s) probes.resize(i + 1);
+  }
+}
+
+// Interleaves the probes, so that a slow moment cannot spoil every sample of one. Small and large batches
+// take turns by the clock: processes that measure at once then compete for memory as they would in one
+// pipeline.
+void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, double deadline) {
+  const auto samples = [](const Probe* probe) { return probe->layer_seconds.size(); };
+  const auto enough = static_cast<std::size_t>(std::max(2.0, 9 * seconds));
+  for (double now = monotonic_seconds(); now < deadline + seconds; now = monotonic_seconds()) {
+    if (samples(std::ranges::min(probes, {}, samples)) >= (now < deadline ? enough : 2)) break;
+    const bool small_turn = std::fmod(now / (kTurn * seconds), 2) < 1;
+    trial.run(*std::ranges::min(probes, {}, [&](const Probe* probe) {
+      const bool small = probe->sequences * probe->tokens <= kMostSmallTokens;
+      return std::tuple(small != small_turn, samples(probe) >= enough, samples(probe) >= 2, probe->spent_s);
+    }));
   }
 }
 
@@ -153,8 +205,8 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   for (const int tokens : {8, 16, 32, 64, 128, 256}) {
     if (tokens <= room) prompts.push_back({1, tokens});
   }
-  run_while_quick(trial, decodes, options.seconds / 25);
-  run_while_quick(trial, prompts, options.seconds / 25);
+  run_while_quick(trial, decodes, kLongestBatch * options.seconds);
+  run_while_quick(trial, prompts, kLongestBatch * options.seconds);
 
   // The cost of context is the difference from the same batch without any.
   const auto with_context = [&](const Probe& plain) {
@@ -169,24 +221,21 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   std::vector<Probe> long_probes{with_context(short_decode), with_context(short_prompt)};
   run_while_quick(trial, long_probes, 0);
 
-  // Rounds interleave the probes, so that a slow moment cannot spoil every sample of one.
-  const int most_rounds = std::max(1, static_cast<int>(9 * options.seconds));
-  for (int round = 1; round < most_rounds && monotonic_seconds() < deadline; ++round) {
-    for (auto* probes : {&decodes, &prompts, &long_probes}) {
-      for (Probe& probe : *probes) trial.run(probe);
-    }
+  std::vector<Probe*> all;
+  for (auto* probes : {&decodes, &prompts, &long_probes}) {
+    for (Probe& probe : *probes) all.push_back(&probe);
   }
+  run_in_turns(trial, all, options.seconds, deadline);
 
-  Costs costs{.embedding_s = trial.embedding_seconds()};
-  const auto layer = [&](const Probe& probe) { return typical(probe.layer_seconds); };
+  Costs costs{.embedding_s = trial.embedding_seconds(), .jitter = jitter_of(decodes)};
   for (const Probe& probe : decodes) {
-    add_point(costs.decode, probe.sequences, layer(probe));
-    if (!probe.head_seconds.empty()) add_point(costs.head, probe.sequences, typical(probe.head_seconds));
+    add_point(costs.decode, probe.sequences, trial.layer_s(probe));
+    if (!probe.head_seconds.empty()) add_point(costs.head, probe.sequences, trial.head_s(probe));
   }
   costs.prompt.push_back(costs.decode[0]);
-  for (const Probe& probe : prompts) add_point(costs.prompt, probe.tokens, layer(probe));
+  for (const Probe& probe : prompts) add_point(costs.prompt, probe.tokens, trial.layer_s(probe));
   const auto per_cached_token = [&](const Probe& longer, const Probe& plain) {
-    return std::max(0.0, layer(longer) - layer(plain)) /
+    return std::max(0.0, trial.layer_s(longer) - trial.layer_s(plain)) /
            std::max(1, longer.sequences * longer.tokens * longer.context);
   };
   costs.decode_context_s = per_cached_token(long_probes[0], short_decode);

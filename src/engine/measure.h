@@ -20,6 +20,7 @@ struct Costs {
   double decode_context_s = 0;  // Added in each layer for each cached token that a decoding token attends to.
   double prompt_context_s = 0;  // The same for each token of a prompt slice.
   double embedding_s = 0;       // For each token that enters at layer 0.
+  double jitter = 0;            // The standard deviation of a batch's time, as a share of its mean.
 };
 
 struct MeasureOptions {

@@ -1,6 +1,8 @@
 #include "sim/costs.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 #include "base/error.h"
 #include "cluster/costs.h"
@@ -59,6 +61,13 @@ double StageCosts::helix_layer_s(const schedule::Load& load, std::span<const Sli
     attending += slice.continues ? 1 : 0;
   }
   return load.decodes > 0 ? seconds + decode_.at(std::max(2.0, attending)) : std::max(seconds, decode_.at(2));
+}
+
+double draw_slowness(double jitter, Random& random) {
+  const double radius = std::sqrt(-2 * std::log1p(-random.uniform()));
+  const double normal = radius * std::cos(2 * std::numbers::pi * random.uniform());
+  const double variance = std::log1p(jitter * jitter);
+  return std::exp(std::sqrt(variance) * normal - variance / 2);
 }
 
 }  // namespace millrace::sim

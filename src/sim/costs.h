@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "base/random.h"
 #include "plan/problem.h"
 #include "schedule/topology.h"
 
@@ -37,5 +38,8 @@ class StageCosts {
   double copy_s_;  // For each token.
   double billed_slice_tokens_;
 };
+
+// What one run takes, as a multiple of its mean: log-normal, with a standard deviation of `jitter`.
+double draw_slowness(double jitter, Random& random);
 
 }  // namespace millrace::sim

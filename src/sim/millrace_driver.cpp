@@ -35,6 +35,7 @@ struct Worker {
   LayerRange layers;
   StageCosts costs;
   schedule::BatchLimits limits;
+  double jitter = 0;
   schedule::StageQueue<Message*> queue{limits};
   std::vector<Message*> running;
   std::vector<int> next;  // The stages that it may send to.
@@ -60,6 +61,7 @@ class Driver {
       : problem_(problem),
         options_(options),
         clients_(problem.workload, options),
+        random_(mix(options.seed)),
         scheduler_(options.scheduler),
         workers_(plan.nodes.size()),
         wires_(plan.nodes.size() + 1),
@@ -74,7 +76,8 @@ class Driver {
       const auto machine = static_cast<int>(stage.id);
       const StageCosts costs(problem, machine, stage.layers, options.billed_slice_tokens);
       stage.seconds = std::bind_front(&StageCosts::seconds, costs);
-      workers_[machine].emplace(Worker{stage.layers, costs, stage.limits});
+      workers_[machine].emplace(
+          Worker{stage.layers, costs, stage.limits, problem.cluster.machine(machine).profile->jitter});
     }
     std::erase_if(topology.edges, [](const schedule::Edge& edge) { return edge.flow <= 0; });
     for (const schedule::Edge& edge : topology.edges) {
@@ -279,6 +282,7 @@ class Driver {
       if (layers > 0) seconds += layers * worker.costs.layer_s(load, slices_);
     }
     seconds += worker.costs.once_s(load);
+    if (worker.jitter > 0) seconds *= draw_slowness(worker.jitter, random_);
     recorder_.run(machine, seconds, static_cast<int>(load.decodes), static_cast<int>(load.prompt_tokens));
     agenda_.add(agenda_.now() + seconds, {Event::kRunEnds, machine});
   }
@@ -329,6 +333,7 @@ class Driver {
   const plan::Problem& problem_;
   const Options& options_;
   Clients clients_;
+  Random random_;
   schedule::Scheduler scheduler_;
   std::vector<std::optional<Worker>> workers_;
   std::vector<std::map<int, Wire>> wires_;  // From the coordinator, then from each machine.

@@ -22,7 +22,8 @@ cluster::Profile profile_of(const engine::Costs& costs) {
           .context_s_per_token = costs.decode_context_s,
           .prompt_context_s = costs.prompt_context_s,
           .embedding = curve_of({{1, costs.embedding_s}}),
-          .head = curve_of(costs.head)};
+          .head = curve_of(costs.head),
+          .jitter = std::min(costs.jitter, cluster::kMaxJitter)};
 }
 
 double batch_seconds(const cluster::Profile& profile, LayerRange layers, int model_layers,

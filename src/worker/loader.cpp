@@ -106,9 +106,12 @@ void Loader::welcome(wire::WelcomeT welcome) {
 
 void Loader::report_profile() {
   const model::Shape& shape = model_->metadata.shape();
-  reply_(wire::encode(wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(*model_->profile)),
+  cluster::Profile profile = *model_->profile;
+  const double jitter = std::exchange(profile.jitter, 0);
+  reply_(wire::encode(wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(profile)),
                                       .kv_block_bytes = engine::kv_block_bytes(shape, model_->kv_type),
-                                      .max_batch_tokens = engine::max_batch_tokens(shape)}));
+                                      .max_batch_tokens = engine::max_batch_tokens(shape),
+                                      .jitter = jitter}));
 }
 
 void Loader::assign(wire::AssignT assign) {

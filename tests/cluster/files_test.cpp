@@ -21,7 +21,8 @@ Profile measured() {
           .embedding = Curve({{1, 1e-6}}),
           .head = Curve({{1, 2e-3}}),
           .batch_overhead_s = 5e-5,
-          .limits = {{100000, 2, 64}}};
+          .limits = {{100000, 2, 64}},
+          .jitter = 0.125};
 }
 
 class ClusterFiles : public testing::Test {
@@ -122,6 +123,8 @@ TEST_F(ClusterFiles, AWrongProfileIsRefusedWithItsCause) {
       {R"({"version": 1, "decode": [[1, -1]], "prompt": [[1, 1]]})", "decode: -1 is not between"},
       {R"({"version": 1, "decode": [[1]], "prompt": [[1, 1]]})", "rows of 2 numbers"},
       {R"({"version": 1, "decode": [[1, "1"]], "prompt": [[1, 1]]})", "expected a number"},
+      {R"({"version": 1, "decode": [[1, 1]], "prompt": [[1, 1]], "jitter": 15})",
+       "jitter: 15 is not between 0 and 1"},
       {R"({"version": 1, "decode": [[1, 1]], "promt": [[1, 1]]})", "did you mean \"prompt\""}};
   for (const auto& [text, cause] : cases) {
     write_file(folder_ / kProfileFile, text);

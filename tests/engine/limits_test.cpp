@@ -130,6 +130,7 @@ TEST(Measure, GivesRisingCurvesForEachKindFromTheShapeAlone) {
       EXPECT_TRUE(std::ranges::is_sorted(curve, {}, &Timing::seconds));
     }
     EXPECT_DOUBLE_EQ(layer_seconds(costs, {.decode_tokens = 4}), costs.decode[1].seconds);
+    EXPECT_GT(costs.jitter, 0);
   }
 }
 

@@ -78,6 +78,20 @@ TEST(Simulate, TwoWorkersServeMuchMoreThanOneEvenOverSlowLinks) {
   EXPECT_GT(Case({1, 1}, 0.010).run(streams(32)).decode_tokens_per_s, 1.3 * one);
 }
 
+TEST(Simulate, JitterKeepsAWorkersMeanButLeavesAPipelineIdle) {
+  const auto share_kept = [](const std::vector<int>& replicas) {
+    Case shaky(replicas, 5e-5);
+    const double steady = shaky.run(streams(32)).decode_tokens_per_s;
+    cluster::Profile profile = core_profile();
+    profile.jitter = 0.3;
+    for (int i = 0; i < shaky.problem.cluster.size(); ++i)
+      shaky.problem.cluster.machine(i).profile = std::make_shared<const cluster::Profile>(profile);
+    return shaky.run(streams(32)).decode_tokens_per_s / steady;
+  };
+  EXPECT_NEAR(share_kept({1}), 1, 0.03);
+  EXPECT_LT(share_kept({1, 1}), 0.95);
+}
+
 TEST(Simulate, LongPromptsKeepOtherStreamsGapsUnderThreeTimesTheMedian) {
   for (const int concurrency : {4, 16, 32}) {
     Options options = streams(concurrency);
