@@ -12,6 +12,7 @@ if(EXISTS "${MILLRACE_GGML}/lib/cmake/ggml")
   block(SCOPE_FOR VARIABLES)
     list(PREPEND CMAKE_PREFIX_PATH "${tuned_prefix}")
     find_package(ggml REQUIRED)
+    include(${CMAKE_CURRENT_LIST_DIR}/ggml_gpu.cmake)
   endblock()
   # Not a system path, so that its headers come before the environment's.
   get_directory_property(imported IMPORTED_TARGETS)

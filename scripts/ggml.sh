@@ -57,8 +57,12 @@ fi
 options=(-DBUILD_SHARED_LIBS=OFF -DGGML_NATIVE=ON -DGGML_METAL=OFF)
 case $gpu in
   none) ;;
-  # ggml sets its architectures before CMake would read $CUDAARCHS.
-  cuda) options+=(-DGGML_CUDA=ON ${CUDAARCHS:+"-DCMAKE_CUDA_ARCHITECTURES=$CUDAARCHS"}) ;;
+  cuda)
+    # A stage has one device, so NCCL is of no use, and ggml's package would not link it.
+    options+=(-DGGML_CUDA=ON -DGGML_CUDA_GRAPHS=ON -DGGML_CUDA_NCCL=OFF)
+    # ggml sets its architectures before CMake would read $CUDAARCHS.
+    options+=(${CUDAARCHS:+"-DCMAKE_CUDA_ARCHITECTURES=$CUDAARCHS"})
+    ;;
   vulkan) options+=(-DGGML_VULKAN=ON) ;;
   metal) options+=(-DGGML_METAL=ON) ;;
   *) echo "error: GPU must be cuda, vulkan or metal, not '$gpu'" >&2 && exit 2 ;;

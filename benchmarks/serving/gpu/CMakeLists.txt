@@ -6,6 +6,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(ggml REQUIRED)
 
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
+include(${root}cmake/ggml_gpu.cmake)
 file(GLOB_RECURSE engine CONFIGURE_DEPENDS ${root}src/engine/*.cpp)
 list(FILTER engine EXCLUDE REGEX "/(load|measure|timed)\\.cpp$")
 set(base error system text units)
