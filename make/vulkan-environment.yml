@@ -6,5 +6,8 @@ channels:
 dependencies:
   - libvulkan-headers=1.4
   - libvulkan-loader=1.4
+  # These three go together: an older optimiser refuses shaders that a newer compiler accepts.
+  - glslang=16.3
   - shaderc=2026.2
+  - spirv-tools=2026.2
   - spirv-headers=1.4
