@@ -80,7 +80,7 @@ void Loader::cancel() {
 }
 
 void Loader::fail(const std::string& error) {
-  if (!pending_) throw Error("{}", error);  // It cannot even measure the model, so it is of no use here.
+  if (!pending_) throw UselessDevice(options_.device.name, error);
   log::error("cannot load layers [{}, {}): {}", pending_->assign.begin, pending_->assign.end, error);
   reply_(wire::encode(wire::PreparedT{
       .stage = pending_->assign.stage, .readiness = wire::Readiness::Failed, .error = error}));

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "base/error.h"
 #include "model/model_file.h"
 #include "wire/loop.h"
 #include "wire/secret.h"
@@ -9,6 +10,13 @@
 #include "worker/weights.h"
 
 namespace millrace::worker {
+
+// Comes out of the loop when a device cannot even measure the model.
+struct UselessDevice : Error {
+  UselessDevice(std::string name, const std::string& cause) : Error("{}", cause), device(std::move(name)) {}
+
+  std::string device;
+};
 
 // Measures the device for the coordinator's model, and loads and unloads the stages that the coordinator
 // assigns. Slow work runs on a thread of its own; use the class on its loop's thread only.

@@ -122,7 +122,7 @@ void time_decoding(const Device& device, bool small) {
                  small ? 2.0 : 32.0);
   const double bandwidth = bytes_per_s(device.name, small ? 1 << 25 : 1 << 29);
   std::cout << std::format(
-      "Llama 3 8B's shape{}, {} layers, random Q8_0 weights, {} tokens of context; {:.0f} GB/s\n",
+      "Llama 3 8B's shape{}, {} layers, random Q8_0 weights, {} tokens of context; {:.1f} GB/s\n",
       small ? " at an eighth of the width" : "", layers, kContext, bandwidth / 1e9);
 
   Stage stage(stand_in_weights(shape, layers, shape.vocabulary), {{0, layers}, device.name, 1, blocks});
@@ -146,7 +146,7 @@ bool check(std::vector<std::string> arguments) {
   const bool small = std::erase(arguments, "--small") > 0;
   const Device device = arguments.empty() ? list_devices().front() : find_device(arguments[0]);
   if (arguments.empty() && !device.gpu) throw Error("this build finds no GPU on this machine");
-  std::cout << std::format("{}: {} ({})\n", device.name, device.description, device.kernels);
+  std::cout << std::format("{}: {} ({})\n", device.name, device.description, device.kernels) << std::flush;
   const bool passed = check_logits(device.name);
   time_decoding(device, small);
   return passed;

@@ -1,7 +1,8 @@
 #include <csignal>
-#include <list>
+#include <map>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "base/units.h"
 #include "cli/program.h"
@@ -61,23 +62,31 @@ std::vector<worker::Options> options_by_device(const Flags& flags) {
 }
 
 void work(const Flags& flags) {
-  std::vector<worker::Options> devices = options_by_device(flags);
+  const std::vector<worker::Options> devices = options_by_device(flags);
   const wire::Key key = wire::stretch(wire::require_token());
   wire::Loop loop;
-  std::list<worker::Worker> workers;
+  std::map<std::string, worker::Worker> workers;  // By device.
   std::size_t running = devices.size();
-  for (worker::Options& options : devices) {
-    workers.emplace_back(loop, std::move(options), key, [&] {
+  for (const worker::Options& options : devices) {
+    workers.try_emplace(options.device.name, loop, options, key, [&] {
       if (--running == 0) loop.stop();
     });
   }
   bool draining = false;
   loop.on_signals({SIGINT, SIGTERM}, [&](int) {
     if (std::exchange(draining, true)) return loop.stop();
-    for (worker::Worker& worker : workers) worker.drain();
+    for (auto& [device, worker] : workers) worker.drain();
   });
   wire::wake_promptly();
-  loop.run();
+  for (std::size_t useful = workers.size();; --useful) {
+    try {
+      return loop.run();
+    } catch (const worker::UselessDevice& useless) {
+      if (useful == 1) throw;
+      log::error("{}; going on with the other devices", useless.what());
+      workers.at(useless.device).drain();
+    }
+  }
 }
 
 void add_flags(CLI::App& app, Flags& flags) {

@@ -1,0 +1,42 @@
+"""Serving on a GPU. It skips unless the build finds one; docs/gpu.md says how to use a software driver."""
+
+import subprocess
+
+import pytest
+
+from tests.serving.cluster import MILLRACE, Cluster, import_model, wait_until
+from tests.serving.streams import prompts, results, stream_all
+
+
+@pytest.fixture
+def gpu(exact_model):
+    command = [MILLRACE, "profile", exact_model, "--device", "none"]
+    devices = subprocess.run(command, capture_output=True, text=True).stderr.rsplit("has: ", 1)[1].strip()
+    if devices == "cpu":
+        pytest.skip("this build finds no GPU")
+    return devices.split(", ")[0]
+
+
+def test_one_command_offers_the_gpu_and_the_cpu_for_what_does_not_fit(gpu, cluster, tmp_path):
+    model = import_model("distilbert/distilgpt2", "f16")
+    with Cluster(tmp_path / "reference") as reference:
+        reference.serve(model)
+        reference.worker("alone", "--device", "cpu", "--model", model)
+        expected = results(stream_all(reference, prompts(4), 12))
+
+    layout = {f"box/{gpu}": (2, 6), "box/cpu": (0, 2)}
+    cluster.serve(model, "--context", 128, "--plan", cluster.plan(layout))
+    cluster.worker("box", "--memory", "400MB", "--model", model)
+    cluster.wait_for_layout(layout)
+    assert results(stream_all(cluster, prompts(4), 12)) == expected
+
+
+def test_a_gpu_that_cannot_run_the_model_leaves_the_cpu_serving(gpu, cluster, exact_model):
+    """The F32 head is larger than the 128 MiB that a shader may read on the software driver."""
+    cluster.serve(exact_model, "--context", 128)
+    worker = cluster.worker("box", "--memory", "600MB", "--model", exact_model)
+    if "llvmpipe" not in wait_until(lambda: "joined" in worker.log and worker.log, "the worker to join"):
+        pytest.skip("a real GPU can run it")
+    cluster.wait_for_layout({"box/cpu": (0, 6)})
+    assert f"device {gpu} cannot run this model" in worker.log
+    assert cluster.complete("The old mill", 4)
