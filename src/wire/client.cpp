@@ -43,8 +43,13 @@ Message Client::receive_message(Body expected) {
 }
 
 LinkSpeed measure_link(Client& client) {
+  // A few milliseconds may be the link's, or a busy processor's at either end. Only more pings can tell.
+  constexpr double kSurelyNearS = 0.3e-3;
+  constexpr double kPingingS = 0.15;
+  const double end_s = monotonic_seconds() + kPingingS;
   double round_trip_s = time_ping(client, 0);
-  for (int i = 0; i < 3; ++i) round_trip_s = std::min(round_trip_s, time_ping(client, 0));
+  for (int pings = 1; pings < 4 || (round_trip_s > kSurelyNearS && monotonic_seconds() < end_s); ++pings)
+    round_trip_s = std::min(round_trip_s, time_ping(client, 0));
   // Slow start and a busy CPU only ever make a burst look slower, so the best one is kept.
   double bytes_per_s = 0;
   for (std::size_t bytes = 64 << 10; bytes <= 1 << 20; bytes *= 4) {
