@@ -49,9 +49,12 @@ def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: 
     description, lengths = cluster.folder / "cluster.toml", cluster.folder / "lengths.csv"
     description.write_text(f"network = {network}\nmachines = [{', '.join(machines)}]\n")
     lengths.write_text("input_tokens,output_tokens\n64,64\n")
+    layout = cluster.folder / "layout.json"
+    placements = [{key: node[key] for key in ("name", "layers", "pipeline")} for node in nodes.values()]
+    layout.write_text(json.dumps({"version": 1, "nodes": placements}))
     flags = {
         "model": rig.gguf,
-        "plan": cluster.plan({name: node["layers"] for name, node in nodes.items()}),
+        "plan": layout,
         "profiles": profiles,
         "lengths": lengths,
         "context": 512,
@@ -136,12 +139,13 @@ def timed_cluster(rig: Rig, profiles: Path, each: int, most_layers: int) -> Clus
 
 def rehearsal(rig: Rig) -> Iterator[Row]:
     profiles = imagined_profiles(rig, {"fast": 10, "middling": 20, "slow": 40})
-    cluster = timed_cluster(rig, profiles, 8, layers_of(rig.gguf) // 5)
-    real = server_of(cluster).load(64, 1)
-    predicted = simulate(rig, cluster, profiles, LOOPBACK, 64, 1)
-    yield from accuracy(
-        f"Timed rehearsal, {len(cluster.layout())} of 24 workers serving", [predicted], [real], False
-    )
+    predicted, real, serving = [], [], []
+    for _ in range(rig.repeats):  # Each start measures the links anew, and so may choose another plan.
+        with timed_cluster(rig, profiles, 8, layers_of(rig.gguf) // 5) as cluster:
+            real.append(server_of(cluster).load(64, 1))
+            predicted.append(simulate(rig, cluster, profiles, LOOPBACK, 64, 1))
+            serving.append(len(cluster.layout()))
+    yield from accuracy(f"Timed rehearsal, {min(serving)} of 24 workers serving", predicted, real, False)
 
 
 def coordinator(rig: Rig) -> Iterator[Row]:

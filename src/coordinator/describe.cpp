@@ -56,6 +56,7 @@ Json describe_nodes(const Roster& roster, const Deployment& deployment, const Re
     Json& node = nodes.emplace_back();
     node["name"] = member.name;
     node["layers"] = stage.layers.empty() ? Json() : Json::array({stage.layers.begin, stage.layers.end});
+    node["pipeline"] = stage.pipeline;
     node["state"] = state_of(member);
     node["reason"] = stage.layers.empty() ? member.left_out : "";
     node["tokens_processed"] = status.tokens_processed;
