@@ -107,7 +107,7 @@ def run_block(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--seconds", type=float, default=2, help="of arrivals, in each block")
     parser.add_argument(
         "--load-of",
