@@ -176,7 +176,8 @@ void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
 void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, double deadline) {
   const auto samples = [](const Probe* probe) { return probe->layer_seconds.size(); };
   const auto enough = static_cast<std::size_t>(std::max(2.0, 9 * seconds));
-  for (double now = monotonic_seconds(); now < deadline + seconds; now = monotonic_seconds()) {
+  while (monotonic_seconds() < deadline + seconds) {
+    const double now = monotonic_seconds();
     if (samples(std::ranges::min(probes, {}, samples)) >= (now < deadline ? enough : 2)) break;
     const bool small_turn = std::fmod(now / (kTurn * seconds), 2) < 1;
     trial.run(*std::ranges::min(probes, {}, [&](const Probe* probe) {

@@ -83,7 +83,7 @@ void work(const Flags& flags) {
       return loop.run();
     } catch (const worker::UselessDevice& useless) {
       if (useful == 1) throw;
-      log::error("{}; going on with the other devices", useless.what());
+      log::error("going on without {}: {}", useless.device, useless.what());
       workers.at(useless.device).drain();
     }
   }
