@@ -22,7 +22,7 @@ struct Place {
 
 std::vector<Place> places() {
   std::vector<Place> found;
-  for (const char* kernels : {"avx512", "avxvnni", "avx2", "portable", "ggml"})
+  for (const char* kernels : {"avx512", "avx512bw", "avxvnni", "avx2", "portable", "ggml"})
     found.push_back({"cpu", kernels});
   for (const Device& device : list_devices()) {
     if (device.gpu) found.push_back({device.name, "ggml"});

@@ -13,9 +13,10 @@ namespace millrace::engine::cpu {
 const Kernels* chosen_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> usable;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    usable.emplace_back("avx512", &kAvx512Kernels);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512vnni")) usable.emplace_back("avx512", &kAvx512Kernels);
+    usable.emplace_back("avx512bw", &kAvx512BwKernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     unsigned features[4] = {};

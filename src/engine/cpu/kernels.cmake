@@ -10,6 +10,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   millrace_kernel_options(avx2.cpp ${avx2})
   millrace_kernel_options(avx_vnni.cpp ${avx2} -mavxvnni)
   # GCC's own AVX-512 headers trip its warnings about uninitialised values.
-  millrace_kernel_options(avx512.cpp ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
-                          -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq -Wno-uninitialized
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  millrace_kernel_options(avx512_bw.cpp ${avx512})
+  millrace_kernel_options(avx512.cpp ${avx512} -mavx512vnni)
 endif()

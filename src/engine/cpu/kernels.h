@@ -104,6 +104,7 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvxVnniKernels;
+extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;
 
 }  // namespace millrace::engine::cpu

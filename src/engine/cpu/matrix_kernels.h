@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/cpu/byte_products.h"
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
@@ -13,30 +14,6 @@ constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kQuantizedTile = kLanes == 16 ? 6 : 4;  // Tokens.
 constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
 constexpr int kInputCacheBytes = 384 * 1024;  // The tokens multiplied in one sweep stay in the L2 cache.
-
-// Adds to each lane the products of its four weights, which have 128 added, with four inputs.
-#if defined(__AVX512VNNI__)
-constexpr bool kCorrected = true;
-static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
-}
-#elif defined(__AVXVNNI__)
-constexpr bool kCorrected = true;
-static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
-  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
-}
-#else
-// The 16-bit sums would saturate with the offset, so it is removed and the weights' signs move to the inputs.
-constexpr bool kCorrected = false;
-static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
-  const auto centred = __m256i(weights ^ 0x80808080);
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs), centred));
-  sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  asm("" : "+x"(sum));  // Or the compiler regroups a tile's additions and runs out of registers.
-  return sum;
-}
-#endif
 
 #if defined(__AVX512F__)
 static inline void put_bytes(std::int8_t* to, Ints values) {
@@ -65,7 +42,7 @@ static void quantize(const float* in, QuantizedGroup* out, int groups) {
       put_bytes(out[g].values + i, values);
       sum += values;
     }
-    if constexpr (kCorrected) out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
+    out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
   }
 }
 
@@ -116,13 +93,12 @@ static inline void finish(const Product& product, const Tile& tile,
   }
 }
 
-// Weights 4 * step to 4 * step + 3 of each row. A Q4_0 nibble goes in the top half of its byte, where it has
-// the same offset as a Q8_0 weight and 16 times its value.
+// Weights 4 * step to 4 * step + 3 of each row, a byte each.
 template <Format kFormat>
 static inline Words load_weights(const std::byte* bytes, int step) {
   if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
   const auto both = load<Words>(bytes + step % 4 * kPanelRows * 4);
-  return (step < 4 ? both << 4 : both) & 0xf0f0f0f0;
+  return nibbles(both, step >= 4);
 }
 
 template <Format kFormat, int kTokens>
@@ -138,8 +114,7 @@ static void multiply_quantized(const Product& product, Tile& tile) {
     prefetch(ahead, tile.lines);
     Ints dots[kTokens][kTileVectors];
 #pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t)
-      dots[t][0] = dots[t][1] = (kCorrected ? input[t * groups].correction : 0) + Ints{};
+    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum<kFormat>(input[t * groups]);
 #pragma GCC unroll 8
     for (int step = 0; step < kGroup / 4; ++step) {
       const Words low = load_weights<kFormat>(bytes, step);
@@ -147,8 +122,8 @@ static void multiply_quantized(const Product& product, Tile& tile) {
 #pragma GCC unroll 8
       for (int t = 0; t < kTokens; ++t) {
         const Ints four = load<std::int32_t>(input[t * groups].values + step * 4) + Ints{};
-        dots[t][0] = add_products(dots[t][0], low, four);
-        dots[t][1] = add_products(dots[t][1], high, four);
+        dots[t][0] = add_products<kFormat>(dots[t][0], low, four);
+        dots[t][1] = add_products<kFormat>(dots[t][1], high, four);
       }
     }
 #pragma GCC unroll 2
@@ -157,7 +132,8 @@ static void multiply_quantized(const Product& product, Tile& tile) {
       if constexpr (kFormat == Format::kQ4) scale *= 1.0F / 16;
 #pragma GCC unroll 8
       for (int t = 0; t < kTokens; ++t) {
-        sums[t][v] = fused(to_floats(dots[t][v]), scale * input[t * groups].scale, sums[t][v]);
+        const Ints dot = whole_sum<kFormat>(dots[t][v], input[t * groups]);
+        sums[t][v] = fused(to_floats(dot), scale * input[t * groups].scale, sums[t][v]);
       }
     }
   }
