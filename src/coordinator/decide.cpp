@@ -1,5 +1,6 @@
 #include "coordinator/decide.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -61,6 +62,16 @@ ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape)
     if (!layout[index].layers.empty()) forced[lower(trim(machines[index].name))] = layout[index];
   }
   return forced;
+}
+
+bool have_drifted(const Conditions& before, const Conditions& now) {
+  // One worker that slows and another that speeds up, each by this much, make up the least gain.
+  const auto differ = [](double a, double b) { return std::abs(a - b) > kLeastGain / 2 * a; };
+  return differ(before.workload.prompt_tokens, now.workload.prompt_tokens) ||
+         differ(before.workload.output_tokens, now.workload.output_tokens) ||
+         std::ranges::any_of(now.speeds, [&](const auto& entry) {
+           return !before.speeds.contains(entry.first) || differ(before.speeds.at(entry.first), entry.second);
+         });
 }
 
 plan::Outcome decide(const Question& question) {

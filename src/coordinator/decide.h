@@ -18,6 +18,15 @@ struct Question {
   bool has_served = false;
 };
 
+// The inputs of a plan that drift while the workers and links stay the same.
+struct Conditions {
+  plan::Workload workload;
+  std::map<MemberId, double> speeds;
+};
+
+// Whether they differ enough that a plan which did not pay before might pay now.
+bool have_drifted(const Conditions& before, const Conditions& now);
+
 // The plan that the surveyed members should serve. That is the forced layout while its workers cover the
 // model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about a second, on
 // any thread.

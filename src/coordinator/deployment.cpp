@@ -10,6 +10,8 @@ namespace millrace::coordinator {
 namespace {
 
 constexpr double kReviewIntervalS = 30;
+// With nothing new to go on, a search can only make up for one that ran out of time.
+constexpr double kSteadyReviewIntervalS = 600;
 // Workers of an earlier coordinator all retry within this time.
 constexpr double kRejoinS = 3;
 // Requests wait this long for a worker that was only restarted, before they are told that the model does not
@@ -68,14 +70,24 @@ void Deployment::reconsider() {
   ask();
 }
 
+Conditions Deployment::conditions() const {
+  Conditions now{.workload = requests_.workload()};
+  for (const auto& [id, member] : roster_.members()) now.speeds[id] = member.status.speed;
+  return now;
+}
+
+bool Deployment::is_review_due(double now_s) const {
+  if (now_s <= asked_s_ + kReviewIntervalS || requests_.decoded_tokens() == asked_tokens_) return false;
+  return now_s > asked_s_ + kSteadyReviewIntervalS || have_drifted(asked_conditions_, conditions());
+}
+
 void Deployment::tick() {
   const double now_s = monotonic_seconds();
-  // The requests' lengths and the workers' speeds drift, and a flapping worker earns trust again.
+  // A flapping worker earns trust again.
   const bool trust_due = std::ranges::any_of(roster_.members(), [&](const auto& entry) {
     return entry.second.trusted_s > asked_s_ && entry.second.trusted_s <= now_s;
   });
-  if (trust_due || (now_s > asked_s_ + kReviewIntervalS && requests_.decoded_tokens() != asked_tokens_))
-    stale_ = true;
+  if (trust_due || is_review_due(now_s)) stale_ = true;
   ask();
   if (unfit_ && now_s > unrouted_s_ + kLossGraceS)
     requests_.set_unavailable(roster_.is_settling() ? std::nullopt : unfit_);
@@ -114,6 +126,7 @@ void Deployment::ask() {
   asking_ = true;
   asked_s_ = now_s;
   asked_tokens_ = requests_.decoded_tokens();
+  asked_conditions_ = conditions();
 
   const bool short_handed = !flow_ || std::ranges::any_of(roster_.members(), [](const auto& entry) {
     return entry.second.draining;

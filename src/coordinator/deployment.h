@@ -28,6 +28,8 @@ class Deployment {
 
  private:
   void reroute();
+  [[nodiscard]] Conditions conditions() const;
+  [[nodiscard]] bool is_review_due(double now_s) const;
   // What the first plan is still waiting for, if anything.
   [[nodiscard]] std::optional<std::string> awaited() const;
   void ask();
@@ -52,6 +54,7 @@ class Deployment {
   bool asking_ = false;
   double asked_s_ = 0;
   std::uint64_t asked_tokens_ = 0;
+  Conditions asked_conditions_;
   double unrouted_s_ = 0;  // When the last route was lost.
   StageId next_stage_;
   wire::Background planner_;

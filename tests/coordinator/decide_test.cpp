@@ -65,6 +65,15 @@ TEST(Decide, FollowsAForcedLayoutOnlyWhileItCoversTheModel) {
   EXPECT_TRUE(covers(std::get<plan::Plan>(decide(question)).layout(), kLayers));
 }
 
+TEST(Conditions, DriftWithLengthsAndSpeedsButNotWithNoise) {
+  const Conditions before{{200, 100}, {{1, 1.0}, {2, 0.5}}};
+  EXPECT_FALSE(have_drifted(before, {{205, 97}, {{1, 0.97}, {2, 0.51}}}));
+  EXPECT_TRUE(have_drifted(before, {{230, 100}, before.speeds}));
+  EXPECT_TRUE(have_drifted(before, {{200, 85}, before.speeds}));
+  EXPECT_TRUE(have_drifted(before, {before.workload, {{1, 1.0}, {2, 0.46}}}));
+  EXPECT_TRUE(have_drifted(before, {before.workload, {{1, 1.0}, {3, 0.5}}}));
+}
+
 TEST(Roster, TellsAWorkerOfAnotherProtocolBothVersions) {
   wire::Loop loop;
   Roster roster;
