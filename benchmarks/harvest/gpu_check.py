@@ -6,7 +6,9 @@ while the host runs ahead. `--device cpu` rehearses this script without a GPU, a
 
 import argparse
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ from benchmarks.harvest.host import Host, check_targets, last_json, print_table
 
 NETWORKS = ("resnet18", "resnet50", "vgg19")
 FORWARD_S, BACKWARD_S = 0.15, 0.25
+DRAIN_S = 0.5  # For the kernels that a stopped task has already queued.
 MPS_CONTROL = "nvidia-cuda-mps-control"
 
 
@@ -38,8 +41,24 @@ def lines_in(path: Path) -> int:
     return len(path.read_bytes()) if path.exists() else 0
 
 
+@contextmanager
+def stopped(processes: list[int]) -> Iterator[None]:
+    for process in processes:
+        os.kill(process, signal.SIGSTOP)
+    time.sleep(DRAIN_S)
+    try:
+        yield
+    finally:
+        for process in processes:
+            os.kill(process, signal.SIGCONT)
+
+
 def run_stage(device: str, steps: int, harvested: bool, progress: Path) -> None:
-    """Times `steps` steps alone, and then beside each network that standard input names."""
+    """Times `steps` steps beside each network that standard input names, and as many without it.
+
+    The two kinds alternate, since a device's speed drifts by more than the cost being measured. A harvested
+    task sits out a step that has no marks. A co-located one, whose process id follows its name, is stopped.
+    """
     import torch
     from millrace import harvest
 
@@ -55,34 +74,38 @@ def run_stage(device: str, steps: int, harvested: bool, progress: Path) -> None:
     wait = calibrated(getattr(torch.cuda, "_sleep"), 10**9, finish) if on_gpu else time.sleep  # noqa: B009
     stage = harvest.Stage(device=device, stage_count=1) if harvested else None
 
-    def step() -> None:
+    def step(marker: harvest.Stage | None) -> float:
+        start_s = time.perf_counter()
         compute(4 * FORWARD_S)
         for place, seconds in enumerate([3 * BACKWARD_S, FORWARD_S, FORWARD_S, FORWARD_S]):
-            if stage:
-                stage.begin_bubble(f"await-gradient#{place}")
+            if marker:
+                marker.begin_bubble(f"await-gradient#{place}")
             wait(seconds)
-            if stage:
-                stage.end_bubble()
+            if marker:
+                marker.end_bubble()
             compute(BACKWARD_S)
         finish()
-
-    def timed() -> float:
-        start_s = time.perf_counter()
-        for _ in range(steps):
-            step()
         return time.perf_counter() - start_s
 
-    alone_s = timed()
+    for _ in range(steps):
+        step(stage)
     marked_s = stage.activity().bubble_s if stage else 0
     print("ready", flush=True)
     results = {}
-    for network in sys.stdin:
-        file = progress / network.strip()
+    for line in sys.stdin:
+        network, *processes = line.split()
+        file = progress / network
         for _ in range(20):
             if lines_in(file) < 3:
-                step()
+                step(stage)
         before = lines_in(file)
-        results[network.strip()] = {"increase": timed() / alone_s - 1, "steps": lines_in(file) - before}
+        alone_s = beside_s = 0.0
+        for _ in range(steps):
+            with stopped(list(map(int, processes))):
+                alone_s += step(None)
+            time.sleep(DRAIN_S)  # Both kinds of step start after the same rest.
+            beside_s += step(stage)
+        results[network] = {"increase": beside_s / alone_s - 1, "steps": lines_in(file) - before}
         print("ready", flush=True)
     marked = marked_s / (steps * 3 * (BACKWARD_S + FORWARD_S))
     print(json.dumps({"tasks": results, "marked": marked, "intact": torch.equal(product, expected)}))
@@ -134,7 +157,7 @@ def measure(options: argparse.Namespace, harvested: bool, mps: bool) -> Any:
         for network in options.networks:
             words = [*command, f"--role={network}"]
             task = host.submit(*words, step_limit="30s") if harvested else host.spawn(*words)
-            print(network, file=stage.stdin, flush=True)
+            print(network, "" if isinstance(task, int) else task.pid, file=stage.stdin, flush=True)
             await_stage()
             if isinstance(task, int):
                 print(f"{network}: {host.task(task)}", file=sys.stderr)
