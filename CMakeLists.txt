@@ -6,7 +6,6 @@ endif()
 project(millrace VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MILLRACE_TESTS "Build the tests, examples and benchmarks" ON)
-set(MILLRACE_GGML "" CACHE PATH "Where the tuned ggml is installed (see scripts/ggml.sh)")
 set(MILLRACE_BIN "${CMAKE_BINARY_DIR}/bin" CACHE PATH "Where the programs go")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -31,7 +30,7 @@ if(MILLRACE_TESTS)
   find_package(rapidcheck REQUIRED)
 endif()
 include(cmake/folders.cmake)
-include(cmake/ggml.cmake)
+include(cmake/llama.cmake)
 
 add_custom_target(programs)
 file(GLOB folders CONFIGURE_DEPENDS src/*/CMakeLists.txt python/CMakeLists.txt)

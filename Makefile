@@ -6,6 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := $(CURDIR)/build
 ENV := $(BUILD)/env
 PYTHON := $(ENV)/bin/python
+LLAMA_SOURCE := $(BUILD)/deps/llama.cpp
 export PATH := $(ENV)/bin:$(PATH)
 export CC := $(ENV)/bin/cc
 export CXX := $(ENV)/bin/c++
@@ -13,7 +14,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Another checkout of the same sources then hits the compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: build environment test-environment configure build-all demo test lint format clean
+.PHONY: build environment test-environment llama configure build-all demo test lint format clean
 
 build: configure
 	@cmake --build $(BUILD)/cmake --target programs
@@ -25,10 +26,13 @@ environment:
 test-environment: environment
 	@scripts/environment.sh $(ENV) tests/environment.yml tests/requirements.txt
 
-configure: environment
-	@scripts/ggml.sh $(BUILD)/ggml-$(GPU) $(BUILD)/deps $(GPU)
+llama: environment
+	@scripts/llama_source.sh $(BUILD)/deps
+	@scripts/llama.sh $(BUILD)/llama $(LLAMA_SOURCE) $(GPU) llama
+
+configure: llama
 	@cmake -S . -B $(BUILD)/cmake -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH=$(realpath $(ENV)) \
-	  -DMILLRACE_GGML=$(BUILD)/ggml-$(GPU) -DMILLRACE_BIN=$(BUILD)/bin
+	  -DMILLRACE_BIN=$(BUILD)/bin
 
 build-all: configure
 	@cmake --build $(BUILD)/cmake

@@ -11,7 +11,6 @@ dependencies:
   - ccache
   - python=3.13
   - pip
-  - llama.cpp=9222=cpu_*
   - highs=1.15.1
   - libboost-headers=1.91.0
   - openssl=3.6

@@ -6,7 +6,8 @@ test-environment: test-tools
 xgrammar: environment
 	@scripts/xgrammar.sh $(BUILD)/deps
 
-test-tools: environment
+test-tools: llama
+	@scripts/llama.sh $(BUILD)/llama $(LLAMA_SOURCE) $(GPU) llama-quantize llama-gguf-split
 	@scripts/test_tools.sh $(BUILD)/deps
 
 # The latest clients, in an environment that borrows the rest from build/env.

@@ -6,7 +6,7 @@ FUZZ := $(BUILD)/fuzz
 
 fuzz-build: test-environment configure
 	@cmake -S . -B $(FUZZ) -G Ninja --log-level=WARNING --toolchain tests/fuzz/toolchain.cmake \
-	  -DCMAKE_PREFIX_PATH=$(realpath $(ENV)) -DMILLRACE_GGML=$(BUILD)/ggml-$(GPU)
+	  -DCMAKE_PREFIX_PATH=$(realpath $(ENV))
 	@cmake --build $(FUZZ) --target $(FUZZERS:%=%_fuzz)
 
 fuzz: $(FUZZERS:%=fuzz-%)

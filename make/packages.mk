@@ -1,8 +1,6 @@
 PREFIX ?= $(HOME)/.local
-PORTABLE_GGML := $(BUILD)/ggml-portable-$(GPU)
-GGML_VERSION = $(shell sed -n 's/^version=//p' scripts/ggml.sh)
 
-.PHONY: package-environment install package check-packages pip-wheel
+.PHONY: package-environment install portable-cpu package check-packages pip-wheel
 
 package-environment: environment
 	@scripts/environment.sh $(ENV) scripts/packages/environment.yml
@@ -11,11 +9,11 @@ package-environment: environment
 install: package-environment build
 	@$(PYTHON) -m scripts.packages install "$(DESTDIR)$(PREFIX)"
 
+portable-cpu: llama
+	@scripts/packages/portable_cpu.sh $(BUILD)/llama-portable $(LLAMA_SOURCE)
+
 # For any processor of this architecture, in build/dist.
-package: package-environment build
-	@scripts/packages/portable_ggml.sh $(PORTABLE_GGML) $(BUILD)/deps/ggml-$(GGML_VERSION) $(GPU)
-	@cmake $(BUILD)/cmake --log-level=WARNING -DMILLRACE_PORTABLE_GGML=$(PORTABLE_GGML)
-	@cmake --build $(BUILD)/cmake --target portable-worker
+package: package-environment build portable-cpu
 	@rm -rf $(BUILD)/dist
 	@$(PYTHON) -m scripts.packages package $(BUILD)/dist
 

@@ -1,4 +1,4 @@
-# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue.
+# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue experts.
 PLAN_TABLES ?=
 
 .PHONY: bench-plan

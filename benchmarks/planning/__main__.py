@@ -265,8 +265,39 @@ def catalogue() -> None:
     )
 
 
+def experts() -> None:
+    cluster = cases.HELIX.parent / "cases" / "planning" / "two-boxes.toml"
+    inputs = [cluster, "--model", "qwen3-235b-a22b", "--quantize", "q4_0", "--context", 40000]
+    plan = OUTPUT / "two-boxes.json"
+    run("plan", *inputs, "-o", plan)
+
+    def measure(users: int) -> list[float]:
+        """Tokens a second and the median first token, for us and then for Helix's scheduler."""
+        flags = [*inputs, "--plan", plan, "--concurrency", users, "--policy"]
+        both = [run("simulate", *flags, policy) for policy in ("millrace", "helix")]
+        return [figure for one in both for figure in (one["decode_tokens_per_s"], one["ttft_s"]["p50"])]
+
+    rows = dict(zip(range(1, 65), two_at_a_time(measure, range(1, 65)), strict=True))
+    table(
+        "Qwen3-235B-A22B on two boxes",
+        ["Users", "Tokens/s", "First token, s", "Helix's scheduler: tokens/s", "First token, s"],
+        [[users, *rows[users]] for users in (1, 2, 3, 4, 8, 16, 32, 64)],
+    )
+    step = min(rows[users + 1][0] / rows[users][0] for users in range(1, 64))
+    rate = min(row[0] / row[2] for row in rows.values())
+    wait = max(row[1] / row[3] for row in rows.values())
+    table(
+        "The worst ratios from 1 to 64 users",
+        ["Tokens/s, over one user fewer", "Tokens/s, over Helix's", "First token, over Helix's"],
+        [[goal(f"{step:.4f}", step >= 1), goal(f"{rate:.4f}", rate >= 1), goal(f"{wait:.2f}", wait <= 1.5)]],
+    )
+
+
 def main() -> int:
-    tables = {one.__name__: one for one in (published, flow, served, baselines, ablations, scale, catalogue)}
+    tables = {
+        one.__name__: one
+        for one in (published, flow, served, baselines, ablations, scale, catalogue, experts)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", choices=list(tables), help="default: all")
     chosen = parser.parse_args().tables or list(tables)

@@ -14,16 +14,23 @@ from benchmarks.serving import cluster_cases, peer_cases, prediction_cases, qual
 from benchmarks.serving.results import HEADER, Row, plot
 from benchmarks.serving.rig import BUILD, Rig
 
-PEER_CASES = [peer_cases.single, peer_cases.rpc, peer_cases.slow_link, peer_cases.one_stream]
+PEER_CASES = [
+    peer_cases.single,
+    peer_cases.rpc,
+    peer_cases.slow_link,
+    peer_cases.one_stream,
+    quality_cases.perplexity,
+    quality_cases.real,
+]
 OWN_CASES = [
     cluster_cases.scaling,
     cluster_cases.unequal,
     cluster_cases.long_prompt,
     cluster_cases.memory,
+    cluster_cases.large,
     prediction_cases.prediction,
     prediction_cases.rehearsal,
     prediction_cases.coordinator,
-    quality_cases.perplexity,
 ]
 CASES = {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
 
@@ -32,7 +39,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="imported as Q8_0")
-    parser.add_argument("--llama-cpp", type=Path, help="a folder with your own llama-server and rpc-server")
+    parser.add_argument("--llama-cpp", type=Path, help="a folder with your own build of llama.cpp's programs")
     parser.add_argument(
         "--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2], metavar="N"
     )

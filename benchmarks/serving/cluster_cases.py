@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -10,9 +11,9 @@ from functools import partial
 from itertools import pairwise
 
 from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
-from benchmarks.serving.rig import CLOSE_CALL, SLOWED, Rig, Run
+from benchmarks.serving.rig import CLOSE_CALL, SLOWED, TOOLS, Rig, Run
 from benchmarks.serving.servers import PLAIN, layers_of, new_cluster, one_worker, server_of, two_workers
-from tests.serving.cluster import import_model
+from tests.serving.cluster import import_model, wait_until
 
 
 def scaling(rig: Rig) -> Iterator[Row]:
@@ -112,3 +113,26 @@ def memory(rig: Rig) -> Iterator[Row]:
     excess = max(peak - budget for peak, budget in zip(peaks, budgets, strict=True))
     setting = "A worker's peak memory above its layers and KV budget, MB"
     yield Row(setting, f"{spread(peaks)} MB", f"layers and KV: {spread(budgets)}", [excess], at_most=150)
+
+
+def large(rig: Rig) -> Iterator[Row]:
+    """gpt-oss-20b's shape with random weights, over two workers that may each use 60% of its size."""
+    gguf = rig.folder() / "gpt-oss-20b.gguf"
+    subprocess.run([TOOLS / "random_model", "gpt-oss-20b", gguf], check=True)
+    size = gguf.stat().st_size
+    cluster = new_cluster(rig)
+    cluster.serve(gguf, "--wait-for", 2)
+    for index in range(2):
+        flags = ["--device", "cpu", "--memory", f"{size * 6 // 10}B", "--model", gguf]
+        cluster.worker(f"worker-{index}", *flags, prefix=rig.pin(index))
+    wait_until(cluster.healthy, "the workers to load", 600)
+    run = server_of(cluster).load(32, 1, 512, 16)
+    for name, node in cluster.nodes().items():
+        peak, plan = cluster.workers[name].memory_bytes("VmHWM"), node["weight_bytes"] + node["kv_bytes"]
+        setting = f"Peak memory with layers {node['layers']} of a {size / 1e9:.1f} GB expert model"
+        note = (
+            f"{node['weight_bytes'] / 1e9:.2f} GB of weights; {run.summary['duration_s']:.0f} s for the load"
+        )
+        yield Row(
+            setting, f"{peak / 1e9:.2f} GB", f"its plan: {plan / 1e9:.2f} GB", [peak / plan], 0.9, 1.1, note
+        )

@@ -15,7 +15,9 @@ namespace {
 constexpr int kSteps = 15;
 constexpr int kMostStreams = 32;
 
-double median_seconds(engine::Engine& engine, const std::vector<engine::Entry>& batch) {
+// Each step goes back to the same place.
+double median_seconds(engine::Engine& engine, std::vector<engine::Entry> batch) {
+  for (engine::Entry& entry : batch) entry.snapshots[kDraftSnapshot] = entry.position;
   std::vector<double> seconds;
   for (int step = 0; step < kSteps; ++step) {
     const double start = monotonic_seconds();
@@ -31,10 +33,11 @@ double median_seconds(engine::Engine& engine, const std::vector<engine::Entry>& 
 void report(const model::ModelFile& model, const std::string& device, int threads, int context) {
   const int layers = model.shape().layers;
   const double start = monotonic_seconds();
-  const engine::Costs costs = engine::measure(model, {device, threads});
+  const engine::Costs costs = engine::measure(model.shape(), {device, threads});
   const double measured = monotonic_seconds();
-  const auto engine =
-      engine::load(model, {{0, layers}, device, threads, (kMostStreams + 1) * (context / 16 + 16)});
+  const auto engine = engine::load(
+      model,
+      {{0, layers}, device, threads, (kMostStreams + 1) * (context / 16 + 16), {}, 0, kMostStreams + 1});
   std::cout << std::format("{}; measured in {:.2f} s, loaded in {:.2f} s\n", engine->kernels(),
                            measured - start, monotonic_seconds() - measured);
   const auto print = [&](const std::string& what, const std::vector<engine::Entry>& batch,

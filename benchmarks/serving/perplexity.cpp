@@ -1,5 +1,6 @@
 // Usage: perplexity GGUF STAGES ACTIVATION_BITS KV_TYPE <TOKEN_IDS
-// Prints the perplexity of the tokens, in windows of 512, with the wire's codec between the stages.
+// Prints the perplexity of the tokens, with the wire's codec between the stages. As llama-perplexity does, it
+// takes windows of 512 and scores the second half of each.
 #include <algorithm>
 #include <cmath>
 #include <iostream>
@@ -13,6 +14,7 @@ namespace millrace {
 namespace {
 
 constexpr int kWindow = 512;
+constexpr int kScored = kWindow / 2 - 1;
 
 double surprise(std::span<const float> logits, Token next) {
   const float top = std::ranges::max(logits);
@@ -31,18 +33,19 @@ double perplexity(const model::ModelFile& model, int count, int bits, engine::Kv
   }
   double total = 0;
   int predicted = 0;
-  for (; tokens.size() > kWindow; tokens = tokens.subspan(kWindow), predicted += kWindow) {
+  for (; tokens.size() >= kWindow; tokens = tokens.subspan(kWindow), predicted += kScored) {
     std::vector<float> received;
     for (const auto& stage : stages) {
-      const engine::Entry entry{1,        0,      kWindow, stage->layers().begin, tokens.first(kWindow),
-                                received, kWindow};
+      const engine::Entry entry{1,        0,          kWindow, stage->layers().begin, tokens.first(kWindow),
+                                received, kScored + 1};
       const auto sent = stage->run({&entry, 1}, [&](std::size_t, int row, std::span<float> logits) {
-        total += surprise(logits, tokens[row + 1]);
+        if (row < kScored) total += surprise(logits, tokens[kWindow - kScored + row]);
       })[0];
       if (sent.empty()) break;
       std::vector<std::uint8_t> bytes;
-      wire::pack_activations(sent, shape.width, bits, bytes);
-      received = wire::unpack_activations(bytes, shape.width, bits);
+      const int width = stage->row_values(stage->layers().end);
+      wire::pack_activations(sent, width, bits, bytes);
+      received = wire::unpack_activations(bytes, width, bits);
     }
   }
   return std::exp(total / predicted);
@@ -56,7 +59,7 @@ int main(int argc, char** argv) {
   if (argc != 5) return 2;
   const std::vector<Token> tokens(std::istream_iterator<Token>(std::cin), {});
   std::cout << perplexity(model::ModelFile(argv[1]), std::stoi(argv[2]), std::stoi(argv[3]),
-                          engine::parse_kv_type(argv[4]), tokens)
+                          model::parse_kv_type(argv[4]), tokens)
             << '\n';
   return 0;
 }

@@ -1,35 +1,86 @@
-"""What 8-bit activations and KV cost in perplexity."""
+"""What 8-bit activations and KV cost in perplexity, and a real model in the format that people run."""
 
 import json
+import re
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.serving.results import Row
 from benchmarks.serving.rig import BUILD, TOOLS, Rig
+from benchmarks.serving.servers import two_workers
+from tests.serving.cluster import import_model
 
-TOKENS = 8 * 512 + 1
+# A part of Python's language reference, which every Python carries.
+TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
+WINDOWS = 8
 STAGES = 4
+REAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def perplexity(rig: Rig) -> Iterator[Row]:
-    """The text is a part of Python's language reference, which every Python carries."""
-    gguf = str(rig.gguf)
-    text = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
+def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str) -> float:
     tokenize = [
-        str(BUILD / "env" / "bin" / "llama-tokenize"),
+        rig.llama_cpp / "llama-tokenize",
         "-m",
         gguf,
         "--stdin",
         "--ids",
+        "--no-escape",
         "--log-disable",
     ]
-    ids = " ".join(map(str, json.loads(subprocess.check_output(tokenize, input=text, text=True))[:TOKENS]))
+    ids = json.loads(subprocess.check_output(list(map(str, tokenize)), input=TEXT, text=True))[
+        : WINDOWS * 512
+    ]
+    command = [TOOLS / "perplexity", gguf, stages, activation_bits, kv_type]
+    return float(subprocess.check_output(list(map(str, command)), input=" ".join(map(str, ids)), text=True))
 
+
+def their_perplexity(rig: Rig, gguf: Path) -> float:
+    text = rig.folder() / "text"
+    text.write_text(TEXT)
+    command = [rig.llama_cpp / "llama-perplexity", "-m", gguf, "-f", text, "--no-escape", "-c", 512, "-t", 1]
+    output = subprocess.check_output(
+        [*map(str, command), "--chunks", str(WINDOWS)], stderr=subprocess.STDOUT, text=True
+    )
+    return float(re.findall(r"PPL = ([\d.]+)", output)[-1])
+
+
+def real(rig: Rig) -> Iterator[Row]:
+    gguf = BUILD / "bench" / "real-Q4_K_M.gguf"
+    if not gguf.exists():
+        unfinished = gguf.with_suffix(".unfinished")
+        command = [rig.llama_cpp / "llama-quantize", import_model(REAL_MODEL, "f16"), unfinished, "Q4_K_M"]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        unfinished.rename(gguf)
+    cluster = two_workers(rig, gguf, [])
+    question = {"role": "user", "content": "What is the capital of France?"}
+    with cluster.open(
+        "/v1/chat/completions", {"model": cluster.model, "messages": [question], "temperature": 0}
+    ) as response:
+        reply = json.load(response)["choices"][0]["message"]["content"]
+    if "Paris" not in reply:
+        raise RuntimeError(f"two workers answered {reply!r}")
+    with ThreadPoolExecutor() as pool:
+        theirs = pool.submit(their_perplexity, rig, gguf)
+        ours = our_perplexity(rig, gguf, 2, 32, "f16")
+    change = 100 * (ours / theirs.result() - 1)
+    setting = "Change in perplexity, %, SmolLM2-1.7B in Q4_K_M, 2 stages"
+    yield Row(
+        setting,
+        f"{ours:.3f}",
+        f"llama.cpp: {theirs.result():.3f}",
+        [change],
+        -0.5,
+        0.5,
+        f"two workers said {reply!r}",
+    )
+
+
+def perplexity(rig: Rig) -> Iterator[Row]:
     def measure(setting: tuple[int, str]) -> float:
-        command = [str(TOOLS / "perplexity"), gguf, str(STAGES), *map(str, setting)]
-        return float(subprocess.check_output(command, input=ids, text=True))
+        return our_perplexity(rig, rig.gguf, STAGES, *setting)
 
     settings = {"16-bit activations": (16, "f16"), "8-bit activations": (8, "f16"), "Q8_0 KV": (32, "q8_0")}
     with ThreadPoolExecutor(len(rig.cores)) as pool:

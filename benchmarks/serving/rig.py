@@ -70,9 +70,9 @@ def free_port() -> int:
 class Link:
     """A relay in front of a port. It forwards at once until slow_down()."""
 
-    def __init__(self, rig: Rig, port: int) -> None:
+    def __init__(self, stack: ExitStack, port: int) -> None:
         command = [str(TOOLS / "relay"), str(port)]
-        self.relay = rig.stack.enter_context(
+        self.relay = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         )
         assert self.relay.stdout
@@ -116,6 +116,7 @@ class Server:
             "requests": streams * waves,
             "prompt-tokens": prompt_tokens,
             "output-tokens": output_tokens,
+            "timeout": "20min",
         }
         command = [str(MILLRACE), "bench", "--json", *(f"--{name}={value}" for name, value in flags.items())]
         before, front_before_s = os.times(), self.front.cpu_s()

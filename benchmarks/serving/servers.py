@@ -1,13 +1,13 @@
 """Starts Millrace and llama.cpp, alone or split over two one-core workers."""
 
+import json
 import socket
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf import GGUFReader
-
 from benchmarks.serving.rig import DIRECT, Link, Rig, Server, free_port
-from tests.serving.cluster import Cluster, wait_until
+from tests.serving.cluster import MILLRACE, Cluster, wait_until
 
 # Random prompts make a small model repeat itself, which would flatter speculation.
 # They share no prefix either, so neither side keeps a cache of them.
@@ -15,11 +15,7 @@ PLAIN = ("--context", "512", "--no-speculation", "--no-prefix-cache")
 
 
 def layers_of(gguf: Path) -> int:
-    return next(
-        int(field.contents())
-        for key, field in GGUFReader(gguf).fields.items()
-        if key.endswith(".block_count")
-    )
+    return int(json.loads(subprocess.check_output([MILLRACE, "import", gguf, "--json"]))["layers"])
 
 
 def new_cluster(rig: Rig) -> Cluster:
@@ -50,20 +46,20 @@ def two_workers(
         own = ["--max-layers", most_layers, "--device", "cpu", "--model", gguf]
         if slow_link:
             port = free_port()
-            own += ["--join", Link(rig, int(cluster.address.rsplit(":", 1)[1])).slow_down().address]
-            own += ["--listen", f"127.0.0.1:{port}", "--advertise", Link(rig, port).slow_down().address]
+            own += ["--join", Link(rig.stack, int(cluster.address.rsplit(":", 1)[1])).slow_down().address]
+            own += ["--listen", f"127.0.0.1:{port}", "--advertise", Link(rig.stack, port).slow_down().address]
         cluster.worker(name, *own, prefix=[*rig.pin(index), *(second if index else ())])
     cluster.wait_healthy()
     wait_until(lambda: len(cluster.layout()) == 2, "both workers to serve")
     return cluster
 
 
-def llama_cpp(rig: Rig, streams: int, *flags: object) -> Server:
+def llama_cpp(rig: Rig, streams: int, *flags: object, gguf: Path | None = None) -> Server:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     settings = ["--host", "127.0.0.1", "--port", port, "--threads", len(rig.cores), "--parallel", streams]
     settings += ["--ctx-size", 512 * streams, "--cache-ram", 0, "--offline", "--log-verbosity", 1]
-    process = rig.start(rig.llama_cpp / "llama-server", "--model", rig.gguf, *settings, *flags)
+    process = rig.start(rig.llama_cpp / "llama-server", "--model", gguf or rig.gguf, *settings, *flags)
 
     def healthy() -> bool:
         if process.popen.poll() is not None:
@@ -91,7 +87,7 @@ def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = Fals
                 return probe.connect_ex(("127.0.0.1", port)) == 0
 
         wait_until(listening, "the RPC server")
-    links = [Link(rig, port) for port in ports if slow_link]
+    links = [Link(rig.stack, port) for port in ports if slow_link]
     addresses = [link.address for link in links] or [f"127.0.0.1:{port}" for port in ports]
     server = llama_cpp(
         rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags

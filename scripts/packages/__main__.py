@@ -1,4 +1,4 @@
-"""Run by `make install`, `make package` and `make pip-wheel`."""
+"""Run by `make install`, `make package`, `make pip-wheel` and `make gpu-bundle`."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ from scripts.packages import conda, tree, wheels
 
 def installation(scratch: Path) -> Path:
     staged = tree.stage(scratch / "installation", "serve", "worker", "harvest", "development")
+    tree.add_llama(staged, portable=False)
     tree.bundle(staged)
     return staged
 
@@ -30,7 +31,8 @@ def install(scratch: Path, prefix: Path) -> None:
 
 def worker_archive(scratch: Path, folder: Path) -> Path:
     name = f"millrace-worker-{tree.version()}-linux-{platform.machine()}"
-    staged = tree.stage(scratch / name, "portable-worker")
+    staged = tree.stage(scratch / name, "worker")
+    tree.add_llama(staged, portable=True)
     tree.bundle(staged)
     return Path(shutil.make_archive(str(folder / name), "gztar", scratch, name, owner="root", group="root"))
 
@@ -49,8 +51,24 @@ def pip_wheel(scratch: Path, folder: Path) -> None:
     wheels.build(scratch, folder, installation(scratch))
 
 
+def gpu_programs(_scratch: Path, folder: Path) -> None:
+    """What `make gpu-check` runs, for a machine that can build nothing but its GPU's back end."""
+    shutil.rmtree(folder, ignore_errors=True)
+    tree.stage(folder, "serve", "worker")
+    for program in (
+        "cmake/benchmarks/serving/random_model",
+        "cmake/tests/architectures/write_models",
+        "cmake/tests/architectures/compare_cuts",
+        "llama/bin/llama-server",
+    ):
+        tree.add(tree.BUILD / program, folder / "bin" / Path(program).name)
+    tree.add_llama(folder, portable=True)
+    shutil.rmtree(folder / tree.OWN_LIBRARIES / "gpu", ignore_errors=True)
+    tree.bundle(folder)
+
+
 def main() -> None:
-    actions = {"install": install, "package": package, "pip-wheel": pip_wheel}
+    actions = {"install": install, "package": package, "pip-wheel": pip_wheel, "gpu-programs": gpu_programs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=actions)
     parser.add_argument("folder", type=Path)

@@ -23,16 +23,15 @@ def requirements(staged: Path) -> list[str]:
 
 
 def build(scratch: Path, channel: Path) -> Path:
-    staged = tree.stage(scratch / "conda", "serve", "portable-worker", "harvest", "development")
+    staged = tree.stage(scratch / "conda", "serve", "worker", "harvest", "development")
+    tree.add_llama(staged, portable=True)
     site = tree.stage(staged / f"lib/python3.{sys.version_info.minor}/site-packages", "python")
     tree.add_licences(staged)
     manager = site / "millrace" / "bin" / "millrace-harvest"
     manager.unlink()
     manager.symlink_to("../../../../../bin/millrace-harvest")
     for binary in tree.binaries(staged):
-        # `millrace` runs on the environment's ggml, whose files have the same names as the worker's.
-        own = [] if binary.name == "millrace" else [staged / tree.OWN_LIBRARIES]
-        tree.search_in(binary, *own, staged / "lib")
+        tree.search_in(binary, staged / tree.OWN_LIBRARIES, staged / "lib")
 
     recipe = {
         "package": {"name": "millrace", "version": tree.version()},

@@ -55,11 +55,11 @@ def binaries(tree: Path) -> list[Path]:
     ]
 
 
-def borrowed_libraries(tree: Path) -> set[str]:
-    """The libraries of the environment that the tree's binaries name, and the tree does not hold."""
+def borrowed_libraries(tree: Path, folder: Path = ENV / "lib") -> set[str]:
+    """The libraries in `folder` that the tree's binaries name, and the tree does not hold."""
     files = binaries(tree)
     needed = {name for path in files for name in output("patchelf", "--print-needed", path).split()}
-    return {name for name in needed if (ENV / "lib" / name).exists()} - {path.name for path in files}
+    return {name for name in needed if (folder / name).exists()} - {path.name for path in files}
 
 
 def search_in(binary: Path, *folders: Path) -> None:
@@ -70,15 +70,36 @@ def search_in(binary: Path, *folders: Path) -> None:
         output("patchelf", "--force-rpath", "--set-rpath", paths, binary)
 
 
+def cut_loose(binary: Path) -> None:
+    output(next(ENV.glob("bin/*-strip"), "strip"), "--strip-unneeded", binary)
+    search_in(binary)
+
+
 def stage(tree: Path, *components: str) -> Path:
     """Adds CMake's install components to `tree`, stripped, and cut loose from the build's folders."""
     before = binaries(tree)
     for component in components:
         output("cmake", "--install", BUILD / "cmake", "--prefix", tree, "--component", component)
     for binary in set(binaries(tree)) - set(before):
-        output(next(ENV.glob("bin/*-strip"), "strip"), "--strip-unneeded", binary)
-        search_in(binary)
+        cut_loose(binary)
     return tree
+
+
+def add(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    cut_loose(Path(shutil.copy(source, target)))
+
+
+def add_llama(tree: Path, portable: bool) -> None:
+    """llama.cpp's libraries that the tree's programs name, and its back ends, which they load."""
+    built = BUILD / "llama" / "bin"
+    while missing := borrowed_libraries(tree, built):
+        for name in missing:
+            add(built / name, tree / OWN_LIBRARIES / name)
+    for back_end in (BUILD / "llama-portable" / "variants" if portable else built).glob("libggml-cpu*.so"):
+        add(back_end, tree / OWN_LIBRARIES / back_end.name)
+    for back_end in built.glob("gpu/*.so"):
+        add(back_end, tree / OWN_LIBRARIES / "gpu" / back_end.name)
 
 
 def add_licences(tree: Path) -> None:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace millrace {
@@ -19,6 +20,15 @@ struct LayerRange {
 
 // The unit in which the scheduler counts KV memory: this many tokens, in every layer that a stage holds.
 inline constexpr int kKvBlockTokens = 16;
+
+// The most that one stage holds, running and cached together. It is llama.cpp's limit.
+inline constexpr int kMaxStageSequences = 256;
+
+// A window or a recurrent state cannot be cut back to an earlier token, so a sequence of such a model keeps a
+// snapshot of it at a few positions: where its prompt parted from an earlier one, near its prompt's end, and
+// before its latest drafts.
+enum SnapshotKind : std::uint8_t { kBranchSnapshot, kPromptSnapshot, kDraftSnapshot, kSnapshotKinds };
+using Snapshots = std::array<int, kSnapshotKinds>;  // Each one's position; 0 for none.
 
 // For std::visit.
 template <typename... Handlers>

@@ -42,9 +42,10 @@ struct ProblemFlags {
     const auto quantization =
         quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize));
     const model::Shape shape = import::find_shape(model, quantization);
-    Inputs inputs{plan::read_problem(files, plan::footprint_of(shape)), {}};
+    const int tokens = context > 0 ? context : std::min(plan::Problem().context_tokens, shape.context);
+    Inputs inputs{plan::read_problem(files, cluster::footprint_of(shape, model::KvType::kF16, tokens)), {}};
     plan::Problem& problem = inputs.problem;
-    problem.context_tokens = context > 0 ? context : std::min(problem.context_tokens, shape.context);
+    problem.context_tokens = tokens;
     if (!lengths.empty()) {
       inputs.lengths = sim::read_lengths(lengths);
       problem.workload = sim::workload_of(inputs.lengths);

@@ -16,6 +16,14 @@ inline constexpr int kMaxMachines = 2000;
 // Stands for the coordinator wherever a machine's index is expected.
 inline constexpr int kCoordinator = -1;
 
+// The main memory beside a GPU, where experts go that the GPU has no room for.
+struct Host {
+  std::uint64_t memory_bytes = 0;
+  double bytes_per_s = 50e9;
+
+  auto operator<=>(const Host&) const = default;
+};
+
 struct Machine {
   std::string name;
   std::string type;  // A device of the catalogue, or the name of a profile.
@@ -26,6 +34,7 @@ struct Machine {
   std::optional<double> nic_bytes_per_s;   // Each way, over all its links.
   std::shared_ptr<const Profile> profile;  // Null while its costs are not known.
   std::string place;                       // Where a file defines it, for messages.
+  Host host;
 };
 
 // One direction between two machines.

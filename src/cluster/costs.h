@@ -2,18 +2,36 @@
 
 #include <cmath>
 
-#include "cluster/profile.h"
+#include "cluster/cluster.h"
 
 namespace millrace::cluster {
 
-// One layer's time for a batch, on a measured or catalogue profile. Both curves include reading the weights,
-// which a mixed batch does once. A context is the cached tokens attended to, summed over the batch's tokens.
-inline double layer_seconds(const Profile& profile, double decodes, double prompt_tokens,
-                            double decode_context, double prompt_context) {
+// The mean layer's time for a batch, on a measured or catalogue profile. Both curves include reading the
+// weights, which a mixed batch does once.
+inline double layer_seconds(const Profile& profile, double decodes, double prompt_tokens) {
   const double tokens = decodes + prompt_tokens;
-  if (tokens <= 0) return 0;
-  return std::lerp(profile.decode.at(tokens), profile.prompt.at(tokens), prompt_tokens / tokens) +
-         profile.context_s_per_token * decode_context + profile.prompt_context_s * prompt_context;
+  return tokens <= 0
+             ? 0
+             : std::lerp(profile.decode.at(tokens), profile.prompt.at(tokens), prompt_tokens / tokens);
+}
+
+// What context adds to that. A context is the cached tokens attended to, summed over the batch's tokens.
+inline double context_seconds(const Profile& profile, double decode_context, double prompt_context) {
+  return profile.context_s_per_token * decode_context + profile.prompt_context_s * prompt_context;
+}
+
+// What each byte of experts in a GPU's host adds to a batch. The host multiplies a small batch itself, at the
+// speed of its memory. For a larger one, ggml sends the chosen experts to the GPU.
+inline double host_expert_seconds(const Host& host, const Arithmetic& model, double tokens) {
+  constexpr double kSentTokens = 32;
+  constexpr double kBusBytesPerS = 20e9;
+  return model.read_share(tokens) /
+         (tokens < kSentTokens ? host.bytes_per_s : std::min(host.bytes_per_s, kBusBytesPerS));
+}
+
+// Of the range's last `count` layers.
+inline std::uint64_t last_experts(const Footprint& model, LayerRange range, int count) {
+  return count == 0 ? 0 : model.totals({std::max(range.begin, range.end - count), range.end}).expert_bytes;
 }
 
 }  // namespace millrace::cluster

@@ -90,7 +90,8 @@ std::optional<Device> find_device(std::string_view name, const std::vector<Devic
   return several;
 }
 
-Profile roofline(const Device& device, const Footprint& model) {
+Profile roofline(const Device& device, const Footprint& footprint) {
+  const Arithmetic& model = footprint.arithmetic;
   const double bytes_per_s = device.count * device.memory_bytes_per_s * device.memory_efficiency;
   const double flops = device.count * device.flops * device.compute_efficiency;
   // Reading weights and multiplying overlap, but not perfectly: the roofline's corner is rounded.
@@ -98,23 +99,23 @@ Profile roofline(const Device& device, const Footprint& model) {
     return std::hypot(bytes / bytes_per_s, operations / flops);
   };
   const auto layer_s = [&](double tokens) {
-    // In a mixture of experts, a small batch reads only the experts that its tokens choose.
-    const double read_share = 1 - std::pow(1 - model.active_share, tokens);
     const double exchange_s =
-        2.0 * (device.count - 1) * tokens * model.activation_bytes / device.interconnect_bytes_per_s;
-    return product_s(model.layer_bytes * read_share, 2 * model.layer_parameters * tokens) + exchange_s;
+        2.0 * (device.count - 1) * tokens * footprint.activation_bytes() / device.interconnect_bytes_per_s;
+    return product_s(model.dense_bytes + model.expert_bytes * model.read_share(tokens),
+                     2 * model.parameters * tokens) +
+           exchange_s;
   };
   std::vector<Curve::Point> decode;
   std::vector<Curve::Point> head;
   for (int tokens = 1; tokens <= 1024; tokens *= 2) {
-    decode.push_back({1.0 * tokens, layer_s(tokens)});
+    decode.push_back({1.0 * tokens, layer_s(tokens) + tokens * model.state_bytes / bytes_per_s});
     head.push_back({1.0 * tokens, product_s(model.head_bytes, 2 * model.head_parameters * tokens)});
   }
   std::vector<Curve::Point> prompt;
   for (int tokens = 1; tokens <= 131072; tokens *= 2) {
     prompt.push_back({1.0 * tokens, layer_s(tokens) + 2.0 * tokens * tokens * model.attention_width / flops});
   }
-  return {.model = model.name,
+  return {.model = footprint.name,
           .device = device.name,
           .decode = Curve(std::move(decode)),
           .prompt = Curve(std::move(prompt)),

@@ -170,6 +170,8 @@ Machine read_machine(const Table& table) {
   }
   if (table.has("region")) machine.region = table.text("region");
   if (table.has("memory")) machine.memory_bytes = table.bytes("memory");
+  if (table.has("host_memory")) machine.host.memory_bytes = table.bytes("host_memory");
+  if (table.has("host_bandwidth")) machine.host.bytes_per_s = table.rate("host_bandwidth");
   if (table.has("max_layers")) machine.max_layers = table.integer("max_layers", 0, 100'000);
   if (table.has("price_per_hour")) machine.price_per_hour = table.number("price_per_hour", 0, 1e9);
   if (table.has("nic")) machine.nic_bytes_per_s = table.rate("nic");
@@ -205,8 +207,9 @@ class Endpoints {
 
 std::vector<Machine> read_machines(const Table& file, Endpoints& endpoints) {
   std::vector<Machine> machines;
-  for (const Table& table : file.tables("machines", {"device", "name", "count", "region", "memory",
-                                                     "max_layers", "price_per_hour", "nic", "profile"})) {
+  for (const Table& table :
+       file.tables("machines", {"device", "name", "count", "region", "memory", "host_memory",
+                                "host_bandwidth", "max_layers", "price_per_hour", "nic", "profile"})) {
     const Machine group = read_machine(table);
     const int count = table.has("count") ? table.integer("count", 0, kMaxMachines) : 1;
     if (std::ssize(machines) + count > kMaxMachines) {

@@ -67,6 +67,10 @@ std::string machine_table(const Machine& machine) {
   if (!machine.type.empty()) text += std::format("device = {}\n", quote(machine.type));
   if (!machine.region.empty()) text += std::format("region = {}\n", quote(machine.region));
   if (machine.memory_bytes > 0) text += std::format("memory = \"{}B\"\n", machine.memory_bytes);
+  if (machine.host.memory_bytes > 0) {
+    text += std::format("host_memory = \"{}B\"\nhost_bandwidth = \"{}B/s\"\n", machine.host.memory_bytes,
+                        machine.host.bytes_per_s);
+  }
   if (machine.max_layers) text += std::format("max_layers = {}\n", *machine.max_layers);
   if (machine.price_per_hour) text += std::format("price_per_hour = {}\n", *machine.price_per_hour);
   if (machine.nic_bytes_per_s) text += std::format("nic = \"{}B/s\"\n", *machine.nic_bytes_per_s);

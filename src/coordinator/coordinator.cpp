@@ -55,7 +55,8 @@ void Coordinator::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join
   member->send(wire::WelcomeT{.name = member->name,
                               .model_hash = library_.hash(),
                               .metadata = library_.metadata(),
-                              .kv_type = options_.kv_type});
+                              .kv_type = options_.kv_type,
+                              .context = options_.context_tokens});
 }
 
 void Coordinator::handle(Member& member, wire::Message& message) {

@@ -55,7 +55,8 @@ ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape)
       if (node.contains("name") && node["name"].is_string()) machines.push_back({.name = node["name"]});
     }
   }
-  const plan::Problem problem{.cluster = cluster::Cluster(machines), .model = plan::footprint_of(shape)};
+  const plan::Problem problem{.cluster = cluster::Cluster(machines),
+                              .model = cluster::footprint_of(shape, model::KvType::kAuto, 1)};
   const plan::Layout layout = plan::read_layout(path, problem);
   ForcedLayout forced;
   for (std::size_t index = 0; index < layout.size(); ++index) {

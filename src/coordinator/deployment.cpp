@@ -27,14 +27,16 @@ Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& 
       library_(library),
       roster_(roster),
       requests_(requests),
+      model_(cluster::footprint_of(library.shape(), model::parse_kv_type(options.kv_type),
+                                   options.context_tokens)),
       // Random, so that a late batch meant for an earlier coordinator's stage finds none.
       next_stage_(1 + wire::random_id() % (1U << 31)) {
   if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, library.shape());
 }
 
 Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {
-  return take_survey(
-      roster_, {library_.shape(), library_.hash(), options_.context_tokens, requests_.workload()}, include);
+  return take_survey(roster_, {model_, library_.hash(), options_.context_tokens, requests_.workload()},
+                     include);
 }
 
 void Deployment::cluster_changed() {
@@ -141,7 +143,7 @@ void Deployment::ask() {
   refine_profiles(roster_, question.survey);
   const int machines = question.survey.problem.cluster.size();
   question.one_pipeline = machines > 1 && machines == options_.local_workers &&
-                          machines <= library_.shape().layers &&
+                          machines < std::ssize(model_.cuts()) &&
                           options_.objective != plan::Objective::kLatency;
   planner_.post([this, question = std::move(question)] {
     plan::Outcome outcome;
@@ -194,13 +196,18 @@ void Deployment::prepare(Member& member, const plan::Node& node) {
                  .layers = node.layers,
                  .pipeline = node.pipeline,
                  .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
+                 .sequences = std::min(node.sequences, kMaxStageSequences),
+                 .host_expert_layers = node.host_expert_layers,
                  .weight_bytes = library_.shape().weight_bytes(node.layers)};
+  member.next->cache_bytes = model_.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
   wire::AssignT assign;
   assign.stage = member.next->id;
   assign.begin = node.layers.begin;
   assign.end = node.layers.end;
   assign.kv_blocks = member.next->kv_blocks;
   assign.weight_bytes = member.next->weight_bytes;
+  assign.sequences = member.next->sequences;
+  assign.host_expert_layers = node.host_expert_layers;
   assign.parts = library_.parts(node.layers);
   member.send(std::move(assign));
 }

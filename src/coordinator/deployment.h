@@ -44,6 +44,7 @@ class Deployment {
   const Library& library_;
   Roster& roster_;
   Requests& requests_;
+  cluster::Footprint model_;
   ForcedLayout forced_;
 
   std::optional<Flow> flow_;

@@ -72,7 +72,9 @@ Json describe_nodes(const Roster& roster, const Deployment& deployment, const Re
     node["memory_bytes"] = member.join.memory_bytes;
     node["weight_bytes"] = stage.weight_bytes;
     node["fetched_bytes"] = member.fetched_bytes;
-    node["kv_bytes"] = stage.kv_blocks * member.kv_block_bytes * stage.layers.size();
+    node["kv_bytes"] = stage.cache_bytes;
+    node["sequences"] = stage.sequences;
+    node["host_expert_layers"] = stage.host_expert_layers;
     node["kv_blocks"] = stage.kv_blocks;
     node["kv_blocks_used"] = use.used_blocks;
     node["kv_blocks_cached"] = use.cached_blocks;

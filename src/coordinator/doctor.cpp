@@ -26,12 +26,12 @@ Finding check_version(const wire::InspectionT& inspection) {
 Finding check_model(const fs::path& path, const std::vector<std::string>& hashes) {
   try {
     const model::ModelFile model(path);
-    const std::vector<model::Part> parts = model::parts_for(model.shape(), {0, model.shape().layers});
+    const std::vector<model::Part> parts = model.shape().parts({0, model.shape().layers});
     for (std::size_t i = 0; i < std::min(parts.size(), hashes.size()); ++i) {
       const std::string hash = model.part_sha256(parts[i]);
       if (hash == hashes[i]) continue;
-      throw Error("{}: its {} has the hash {}, and the cluster's has {}", path.string(), parts[i].name(),
-                  hash, hashes[i]);
+      throw Error("{}: its {} has the hash {}, and the cluster's has {}", path.string(),
+                  model.shape().name_of(parts[i]), hash, hashes[i]);
     }
     return {true, "model", path.string() + " is the cluster's model"};
   } catch (const Error& error) {

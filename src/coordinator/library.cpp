@@ -8,7 +8,7 @@
 namespace millrace::coordinator {
 
 Library::Library(model::ModelFile model) : model_(std::move(model)) {
-  const std::vector<model::Part> all = model::parts_for(shape(), {0, shape().layers});
+  const std::vector<model::Part> all = shape().parts({0, shape().layers});
   Progress progress("Hashing the model");
   for (const model::Part& part : all) {
     hashes_[part] = model_.part_sha256(part);
@@ -20,14 +20,13 @@ Library::Library(model::ModelFile model) : model_(std::move(model)) {
 
 std::vector<std::string> Library::part_hashes() const {
   std::vector<std::string> hashes;
-  for (const model::Part& part : model::parts_for(shape(), {0, shape().layers}))
-    hashes.push_back(hashes_.at(part));
+  for (const model::Part& part : shape().parts({0, shape().layers})) hashes.push_back(hashes_.at(part));
   return hashes;
 }
 
 std::vector<std::unique_ptr<wire::PartT>> Library::parts(LayerRange layers) const {
   std::vector<std::unique_ptr<wire::PartT>> parts;
-  for (const model::Part& part : model::parts_for(shape(), layers)) {
+  for (const model::Part& part : shape().parts(layers)) {
     parts.push_back(std::make_unique<wire::PartT>(
         wire::PartT{.sha256 = hashes_.at(part), .bytes = model_.part_bytes(part)}));
   }

@@ -16,7 +16,7 @@ class Library {
   [[nodiscard]] const model::Shape& shape() const { return model_.shape(); }
   [[nodiscard]] const std::string& hash() const { return hash_; }  // Of all the parts' hashes.
   [[nodiscard]] const std::vector<std::uint8_t>& metadata() const { return metadata_; }
-  [[nodiscard]] std::vector<std::string> part_hashes() const;  // In the order of model::parts_for().
+  [[nodiscard]] std::vector<std::string> part_hashes() const;  // In the order of Shape::parts().
   [[nodiscard]] std::vector<std::unique_ptr<wire::PartT>> parts(LayerRange layers) const;
 
   // A Chunk, or a Refused that says why there is none.

@@ -20,7 +20,10 @@ struct Stage {
   LayerRange layers;
   int pipeline = 0;
   int kv_blocks = 0;
+  int sequences = 0;
+  int host_expert_layers = 0;
   std::uint64_t weight_bytes = 0;
+  std::uint64_t cache_bytes = 0;
   std::optional<wire::Readiness> readiness;  // Empty while the worker is at it.
 };
 
@@ -42,7 +45,7 @@ struct Member {
   int failures = 0;
 
   std::shared_ptr<const cluster::Profile> profile;
-  std::uint64_t kv_block_bytes = 0;  // In one layer.
+  double host_bytes_per_s = 0;
   int max_batch_tokens = 0;
   std::map<MemberId, MeasuredLink> links;  // From it.
   std::set<MemberId> probing;              // Links from it that are being measured,

@@ -123,6 +123,7 @@ void Requests::send(schedule::Dispatch& dispatch) {
     sent.samples = pass.samples;
     sent.drafts.assign(pass.tokens.end() - pass.drafts, pass.tokens.end());
     sent.run_ahead = pass.run_ahead;
+    if (pass.snapshots != Snapshots{}) sent.snapshots.assign(pass.snapshots.begin(), pass.snapshots.end());
     if (pass.opens) sent.opening = opening(pass);
     const auto active = active_.find(pass.request);
     if (!pass.samples || active == active_.end() || !active->second->generation.constraint) continue;

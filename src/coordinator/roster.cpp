@@ -116,15 +116,14 @@ void Roster::set_serving(Member& member, std::optional<Stage> stage) {
 }
 
 void Roster::measured(Member& member, const wire::MeasuredT& measured) {
-  if (measured.kv_block_bytes < kKvBlockTokens || measured.kv_block_bytes > 1 << 30 ||
-      measured.max_batch_tokens < 1 || !(measured.jitter >= 0 && measured.jitter <= cluster::kMaxJitter)) {
+  if (measured.max_batch_tokens < 1 ||
+      !(measured.host_bytes_per_s >= 0 && measured.host_bytes_per_s < 1e15)) {
     throw Error("it reported impossible limits");
   }
   const std::string place = "its profile";
-  cluster::Profile profile = cluster::profile_from_json(parse_json(measured.profile, place), place);
-  profile.jitter = measured.jitter;
-  member.profile = std::make_shared<cluster::Profile>(std::move(profile));
-  member.kv_block_bytes = measured.kv_block_bytes;
+  member.profile = std::make_shared<cluster::Profile>(
+      cluster::profile_from_json(parse_json(measured.profile, place), place));
+  member.host_bytes_per_s = measured.host_bytes_per_s;
   member.max_batch_tokens = measured.max_batch_tokens;
   probe(member, 0, true);
   for (auto& [id, other] : members_) {

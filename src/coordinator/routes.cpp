@@ -55,7 +55,8 @@ void tell_peers(const schedule::Topology& topology, const std::optional<Flow>& f
 
 std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& roster, Requests& requests) {
   std::optional<Flow> flow;
-  schedule::Topology topology{.layers = survey.problem.model.layers};
+  schedule::Topology topology{.layers = survey.problem.model.layers,
+                              .needs_snapshots = survey.problem.model.needs_snapshots};
   plan::Outcome outcome = score_remains(survey.problem, survey.serving);
   if (auto* plan = std::get_if<plan::Plan>(&outcome)) {
     std::vector<StageId> ids;
@@ -77,6 +78,7 @@ std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& r
           stage, {.id = member.serving->id, .layers = member.serving->layers, .seconds = seconds});
     }
     stage->kv_blocks = member.serving->kv_blocks;
+    stage->sequences = member.serving->sequences;
     stage->limits.tokens = std::min(stage->limits.tokens, member.max_batch_tokens);
     stage->limits.decodes = std::min(stage->limits.decodes, member.max_batch_tokens);
   }

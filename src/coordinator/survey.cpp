@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cluster/costs.h"
+
 namespace millrace::coordinator {
 namespace {
 
@@ -10,29 +12,66 @@ namespace {
 constexpr std::uint64_t kDefaultKvTokens = 65536;
 // What handling a message costs at its two ends, beyond what a ping shows.
 constexpr double kMessageS = 50e-6;
+constexpr int kDefaultSequences = 16;  // Where each has a state.
+
+// The members, itself among them, that share its machine and pass `test`.
+template <typename Test>
+std::vector<const wire::JoinT*> neighbours(const wire::JoinT& own, const Roster& roster, const Test& test) {
+  std::vector<const wire::JoinT*> found;
+  for (const auto& [id, member] : roster.members()) {
+    const wire::JoinT& other = member.join;
+    // Machines can share a name, but hardly a name and an address.
+    if (other.host == own.host && !other.timed && test(other) &&
+        wire::Address::parse(other.peer_address, "").host ==
+            wire::Address::parse(own.peer_address, "").host) {
+      found.push_back(&other);
+    }
+  }
+  return found;
+}
+
+// Main memory that a GPU may put experts in. GPUs that were not told how much share what is free.
+std::uint64_t host_memory_of(const wire::JoinT& join, const Roster& roster, const cluster::Footprint& model) {
+  if (join.timed || join.host_memory_bytes == 0) return 0;
+  const auto shares = [](const wire::JoinT& other) {
+    return other.host_memory_bytes > 0 && !other.host_memory_is_chosen;
+  };
+  const std::uint64_t parts = join.host_memory_is_chosen ? 1 : neighbours(join, roster, shares).size();
+  return std::min(join.host_memory_bytes / parts, model.totals({0, model.layers}).expert_bytes);
+}
 
 std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::Problem& problem) {
   const cluster::Footprint& model = problem.model;
-  std::uint64_t bytes = member.join.memory_bytes;
-  if (!member.join.memory_is_chosen && !member.join.timed) {
-    bytes /= std::ranges::count_if(roster.members(), [&](const auto& entry) {
-      const wire::JoinT& other = entry.second.join;
-      return other.host == member.join.host && other.device == member.join.device &&
-             other.memory_is_chosen == member.join.memory_is_chosen && other.timed == member.join.timed &&
-             // Machines can share a name, but hardly a name and an address.
-             wire::Address::parse(other.peer_address, "").host ==
-                 wire::Address::parse(member.join.peer_address, "").host;
-    });
-    const std::uint64_t kv_tokens = std::max<std::uint64_t>(kDefaultKvTokens, 4ULL * problem.context_tokens);
-    if (member.join.device == "cpu") {
-      bytes =
-          std::min(bytes, model.weight_bytes({0, model.layers}) + kv_tokens * model.kv_bytes * model.layers);
+  const wire::JoinT& join = member.join;
+  std::uint64_t bytes = join.memory_bytes;
+  if (!join.memory_is_chosen && !join.timed) {
+    // Main memory is offered once, and a GPU that can use it has the first call.
+    for (const wire::JoinT* gpu : neighbours(
+             join, roster, [&](const auto& other) { return join.device == "cpu" && other.device != "cpu"; }))
+      bytes -= std::min(bytes, gpu->unified ? gpu->memory_bytes : host_memory_of(*gpu, roster, model));
+    bytes /= neighbours(join, roster, [&](const auto& other) {
+               return other.device == join.device && !other.memory_is_chosen;
+             }).size();
+    if (join.device == "cpu") {
+      const LayerRange all{0, model.layers};
+      const std::uint64_t kv_tokens =
+          std::max<std::uint64_t>(kDefaultKvTokens, 4ULL * problem.context_tokens);
+      bytes = std::min(bytes, model.weight_bytes(all) +
+                                  model.cache_bytes(all, kv_tokens / kKvBlockTokens, kDefaultSequences));
     }
   }
   if (!member.serving) return bytes;
-  const LayerRange layers = member.serving->layers;
-  return std::max(
-      bytes, model.weight_bytes(layers) + member.serving->kv_blocks * member.kv_block_bytes * layers.size());
+  const Stage& stage = *member.serving;
+  return std::max(bytes, stage.weight_bytes + stage.cache_bytes -
+                             last_experts(model, stage.layers, stage.host_expert_layers));
+}
+
+cluster::Host host_of(const Member& member, const Roster& roster, const cluster::Footprint& model) {
+  if (member.host_bytes_per_s == 0) return {};
+  const Stage stage = member.serving.value_or(Stage{});
+  return {std::max(host_memory_of(member.join, roster, model),
+                   last_experts(model, stage.layers, stage.host_expert_layers)),
+          member.host_bytes_per_s};
 }
 
 cluster::Link with_handling(cluster::Link link) {
@@ -46,21 +85,21 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
                    const std::function<bool(const Member&)>& include) {
   Survey survey;
   plan::Problem& problem = survey.problem;
-  problem.model = plan::footprint_of(terms.shape);
+  problem.model = terms.model;
   problem.context_tokens = terms.context_tokens;
   problem.workload = terms.workload;
 
   std::vector<cluster::Machine> machines;
   for (const auto& [id, member] : roster.members()) {
     if (!member.is_measured() || !include(member)) continue;
-    problem.model.kv_bytes = (member.kv_block_bytes + kKvBlockTokens - 1) / kKvBlockTokens;
     survey.members.push_back(id);
     machines.push_back(
         {.name = member.name,
          .type = member.name,
          .memory_bytes = std::max<std::uint64_t>(1, memory_of(member, roster, problem)),
          .max_layers = member.join.max_layers > 0 ? std::optional(member.join.max_layers) : std::nullopt,
-         .profile = member.profile});
+         .profile = member.profile,
+         .host = host_of(member, roster, problem.model)});
     const auto placement = [](const std::optional<Stage>& stage) {
       return stage ? plan::Placement{stage->layers, stage->pipeline} : plan::Placement{};
     };
@@ -68,7 +107,7 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
     survey.held.push_back(placement(member.next ? member.next : member.serving));
     const LayerRange kept{member.join.held_begin, member.join.held_end};
     if (survey.held.back().layers.empty() && member.join.held_model == terms.model_hash && kept.begin >= 0 &&
-        !kept.empty() && kept.end <= terms.shape.layers) {
+        !kept.empty() && kept.end <= terms.model.layers) {
       survey.held.back().layers = kept;
     }
   }

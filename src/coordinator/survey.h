@@ -16,7 +16,7 @@ struct Survey {
 };
 
 struct SurveyTerms {
-  const model::Shape& shape;
+  const cluster::Footprint& model;
   std::string model_hash;
   int context_tokens = 0;
   plan::Workload workload;

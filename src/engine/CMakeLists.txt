@@ -1,2 +1,2 @@
-millrace_library(engine model_tuned sample)
+millrace_library(engine cluster llama model sample)
 include(cpu/kernels.cmake)

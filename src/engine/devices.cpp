@@ -3,12 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
 #include "base/text.h"
-#include "engine/backend.h"
 #include "engine/cpu/choice.h"
-#include "engine/host_memory.h"
+#include "engine/free_memory.h"
+#include "llama/runtime.h"
 
 namespace millrace::engine {
 namespace {
@@ -18,24 +16,13 @@ struct Known {
   ggml_backend_dev_t handle;
 };
 
-void forward_log(ggml_log_level level, const char* text, void* /*user*/) {
-  if (level == GGML_LOG_LEVEL_ERROR) return log::error("ggml: {}", trim(text));
-  log::debug("ggml: {}", trim(text));
-}
-
-// A portable build has no backend linked in. ggml's own search would try the current folder too.
-void load_backends() {
-  const std::filesystem::path folder = sibling_program("millrace-worker").parent_path();
-  for (const auto& place : {folder, folder / "../lib/millrace", folder / "../lib"}) {
-    ggml_backend_load_all_from_path(place.c_str());
-    if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) != nullptr) return;
-  }
-  throw Error("none of ggml's CPU backends was found in {} or its ../lib", folder.string());
+Known cpu_device() {
+  llama::start();
+  return {"cpu", ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)};
 }
 
 std::vector<Known> discover() {
-  ggml_log_set(forward_log, nullptr);
-  if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) == nullptr) load_backends();
+  llama::start_gpus();
   std::vector<Known> known;
   for (std::size_t r = 0; r < ggml_backend_reg_count(); ++r) {
     ggml_backend_reg_t registry = ggml_backend_reg_get(r);
@@ -47,7 +34,7 @@ std::vector<Known> discover() {
       known.push_back({std::format("{}:{}", kind == "mtl" ? "metal" : kind, i), device});
     }
   }
-  known.push_back({"cpu", ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)});
+  known.push_back(cpu_device());
   return known;
 }
 
@@ -56,8 +43,9 @@ const std::vector<Known>& known_devices() {
   return known;
 }
 
-const Known& known_device(std::string_view name) {
+Known known_device(std::string_view name) {
   const std::string wanted = lower(trim(name));
+  if (wanted == "cpu") return cpu_device();
   std::vector<std::string> names;
   for (const Known& known : known_devices()) {
     if (known.name == wanted || known.name == wanted + ":0") return known;
@@ -69,7 +57,8 @@ const Known& known_device(std::string_view name) {
 
 std::string cpu_kernel_names(ggml_backend_dev_t device) {
   std::string names;
-  const auto features = backend_function<ggml_backend_get_features_t>(device, "ggml_backend_get_features");
+  const auto features =
+      llama::backend_function<ggml_backend_get_features_t>(device, "ggml_backend_get_features");
   for (const auto* feature = features(ggml_backend_dev_backend_reg(device)); feature->name != nullptr;
        ++feature) {
     constexpr std::string_view kShown[] = {"AVX",         "AVX2",     "AVX_VNNI", "AVX512",
@@ -77,29 +66,21 @@ std::string cpu_kernel_names(ggml_backend_dev_t device) {
                                            "MATMUL_INT8", "SVE",      "VSX",      "RISCV_V"};
     if (std::ranges::count(kShown, feature->name) > 0) names += std::format(" {}", feature->name);
   }
-  if (names.empty()) names = " without vector kernels";
   if (const cpu::Kernels* own = cpu::chosen_kernels()) names += std::format(", Millrace {}", own->name);
   return names;
 }
 
 Device describe(const Known& known) {
-  std::size_t free_bytes = 0;
-  std::size_t total_bytes = 0;
-  ggml_backend_dev_memory(known.handle, &free_bytes, &total_bytes);
-  Device device{known.name,
-                std::string(trim(ggml_backend_dev_description(known.handle))),
-                std::format("ggml {}", ggml_version()),
-                known.name != "cpu",
-                free_bytes,
-                total_bytes};
-  if (device.gpu) {
-    device.kernels += std::format(" {}", ggml_backend_reg_name(ggml_backend_dev_backend_reg(known.handle)));
-    device.free_bytes -= std::min<std::uint64_t>(device.free_bytes / 6, 1'500'000'000);  // Working memory.
-  } else {
-    device.kernels += cpu_kernel_names(known.handle);
-    limit_to_available(device.free_bytes, device.total_bytes);
-  }
-  return device;
+  const bool gpu = known.name != "cpu";
+  const std::string back_end = ggml_backend_reg_name(ggml_backend_dev_backend_reg(known.handle));
+  return {.name = known.name,
+          .description = std::string(trim(ggml_backend_dev_description(known.handle))),
+          .kernels = std::format("llama.cpp {}{}", llama::version(),
+                                 gpu ? ' ' + back_end : cpu_kernel_names(known.handle)),
+          .gpu = gpu,
+          .unified = ggml_backend_dev_type(known.handle) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
+                     known.name.starts_with("metal"),
+          .handle = known.handle};
 }
 
 }  // namespace
@@ -110,8 +91,17 @@ std::vector<Device> list_devices() {
   return devices;
 }
 
-Device find_device(std::string_view name) { return describe(known_device(name)); }
-
-ggml_backend_dev_t device_named(std::string_view name) { return known_device(name).handle; }
+Device find_device(std::string_view name) {
+  Device device = describe(known_device(name));
+  std::size_t free_bytes = 0;
+  std::size_t total_bytes = 0;
+  ggml_backend_dev_memory(device.handle, &free_bytes, &total_bytes);
+  device.free_bytes = free_bytes;
+  device.total_bytes = total_bytes;
+  if (!device.gpu || device.unified) limit_to_available(device.free_bytes, device.total_bytes);
+  if (device.gpu)
+    device.free_bytes -= std::min<std::uint64_t>(device.free_bytes / 6, 1'500'000'000);  // Working memory.
+  return device;
+}
 
 }  // namespace millrace::engine

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ggml-backend.h>
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -10,16 +12,19 @@ namespace millrace::engine {
 struct Device {
   std::string name;         // cpu, cuda:0, vulkan:1, metal:0
   std::string description;  // The maker's name for it.
-  std::string kernels;      // Such as "ggml 0.27.0 AVX2 AVX512, Millrace AVX-512 VNNI".
+  std::string kernels;      // Such as "llama.cpp 1.0.0 AVX2 AVX512, Millrace AVX-512 VNNI".
   bool gpu = false;
+  bool unified = false;          // A GPU whose memory is the main memory.
   std::uint64_t free_bytes = 0;  // For the CPU, within the control group's limit.
   std::uint64_t total_bytes = 0;
+  ggml_backend_dev_t handle = nullptr;
 };
 
-// The GPUs that this build can use, then the CPU.
+// The GPUs that this build can use, then the CPU. Their memory is not looked at, which would take some of it.
 std::vector<Device> list_devices();
 
-// Throws InputError, naming those there are, if there is no such device.
+// Throws InputError, naming those there are, if there is no such device. Only a GPU's name starts any
+// GPU's driver.
 Device find_device(std::string_view name);
 
 }  // namespace millrace::engine

@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <future>
 #include <numeric>
 #include <tuple>
 
 #include "base/random.h"
 #include "base/system.h"
+#include "cluster/footprint.h"
 #include "engine/devices.h"
-#include "engine/stage.h"
+#include "engine/runner_settings.h"
 #include "engine/stand_in.h"
-#include "model/model_file.h"
 #include "sample/sampler.h"
 
 namespace millrace::engine {
@@ -23,11 +25,13 @@ constexpr std::int64_t kHeadBytes = 16'000'000;
 constexpr std::int64_t kKvBytes = 26'000'000;
 constexpr int kGpuFactor = 12;
 constexpr int kContextSequences = 8;
+constexpr int kMostPromptTokens = 512;
 constexpr int kMostSmallTokens = 8;  // Up to here a batch is bound by memory, not by arithmetic.
 constexpr double kTimeSliceS = 0.003;
 // As shares of the time allowed: the longest batch worth timing, and a turn of the small batches or the
 // large.
 constexpr double kLongestBatch = 1.0 / 30;
+constexpr double kLongestExpertBatch = 1.0 / 4;  // Their cost for each token falls until batches are large.
 constexpr double kTurn = 1.0 / 10;
 
 // One kind of batch, and how long it took each time.
@@ -65,80 +69,126 @@ double jitter_of(const std::vector<Probe>& probes) {
   return std::sqrt(squares / std::max<std::size_t>(1, freedom));
 }
 
+// Layers that stand for the model: the lightest with a growing cache, and then those that follow, up to
+// `bytes`.
+LayerRange sample_layers(const cluster::Footprint& model, std::uint64_t bytes) {
+  const std::vector<int>& cuts = model.cuts();
+  const auto rank = [&](std::size_t i) {
+    const LayerRange range{cuts[i], cuts[i + 1]};
+    const cluster::Totals held = model.totals(range);
+    return std::tuple(range.end == model.layers, held.attention < 1e-9, range.begin == 0 && model.layers > 2,
+                      held.expert_bytes == 0, model.weight_bytes(range) / bytes);
+  };
+  std::size_t first = 0;
+  for (std::size_t i = 1; i + 1 < cuts.size(); ++i) first = rank(i) < rank(first) ? i : first;
+  std::size_t end = first + 1;
+  while (end + 2 < cuts.size() && model.weight_bytes({cuts[first], cuts[end + 1]}) <= bytes) ++end;
+  return {cuts[first], cuts[end]};
+}
+
 class Trial {
  public:
-  Trial(const model::Shape& shape, const MeasureOptions& options) : shape_(shape) {
-    const int factor = find_device(options.device).gpu ? kGpuFactor : 1;
-    const std::int64_t layer_bytes = std::max<std::int64_t>(1, shape.layer_bytes[shape.layers / 2]);
-    layers_ = std::clamp<std::int64_t>(factor * kLayerBytes / layer_bytes, 1, std::min(shape.layers, 64));
-    const double head_bytes = shape.tied_head ? shape.embedding_bytes : shape.head_bytes;
-    vocabulary_ = std::min(1.0, factor * kHeadBytes / head_bytes) * shape.vocabulary;
-    vocabulary_ = std::min(shape.vocabulary, (vocabulary_ / 64 + 1) * 64);
-    blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (kv_block_bytes(shape, options.kv_type) * layers_),
-                                       32, 512);
-    stage_.emplace(stand_in_weights(shape, layers_, vocabulary_),
-                   Options{{0, layers_}, options.device, options.threads, blocks_, options.kv_type});
-
-    Random random(1);
-    tokens_.resize(max_batch_tokens(shape));
-    for (Token& token : tokens_) token = static_cast<Token>(random.below(vocabulary_));
-    hidden_.resize(kMostHeadRows * shape.width);
-    for (float& value : hidden_) value = static_cast<float>(random.uniform() - 0.5);
-  }
-
+  static constexpr int kMostSequences = 128;
   static constexpr int kMostHeadRows = 32;
 
+  Trial(const model::Shape& shape, const MeasureOptions& options) : shape_(shape) {
+    const int factor = find_device(options.device).gpu ? kGpuFactor : 1;
+    const cluster::Footprint model = cluster::footprint_of(shape, options.kv_type, kMostContext);
+    layers_ = sample_layers(model, factor * kLayerBytes);
+    held_ = model.totals(layers_);
+    blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (held_.kv_bytes * kKvBlockTokens + 1), 32,
+                                       kMostContext / kKvBlockTokens);
+    sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
+                                          kContextSequences, std::min(kMostSequences, blocks_));
+    body_.emplace(shape.outline, shape.anatomy,
+                  runner_settings(shape, {layers_, options.device, options.threads, blocks_, options.kv_type,
+                                          kMostContext, sequences_}),
+                  random_weights(shape));
+    body_->touch_caches();
+
+    const double share = std::min(1.0, 1.0 * factor * kHeadBytes / head_matrix(shape).bytes);
+    head_shape_ = head_stand_in(
+        shape, std::min(shape.vocabulary, (static_cast<int>(share * shape.vocabulary) / 64 + 1) * 64));
+    head_.emplace(
+        head_shape_.outline, head_shape_.anatomy,
+        runner_settings(head_shape_, {{0, 1}, options.device, options.threads, kMostHeadRows, KvType::kF16}),
+        random_weights(head_shape_));
+
+    int widest = 0;
+    for (const llama::Layer& layer : shape.anatomy.layers) widest = std::max(widest, layer.crossing_values());
+    in_.resize(std::size_t{kMostPromptTokens} * widest);
+    out_.resize(in_.size());
+    Random random(1);
+    for (float& value : in_) value = static_cast<float>(random.uniform() - 0.5);
+  }
+
   [[nodiscard]] int blocks() const { return blocks_; }
-  // For one layer, and for the whole head.
-  [[nodiscard]] double layer_s(const Probe& probe) const { return typical(probe.layer_seconds) / layers_; }
+  [[nodiscard]] int sequences() const { return sequences_; }
+  [[nodiscard]] bool has_experts() const { return held_.expert_bytes > 0; }
+  // For the model's mean layer, and for the whole head.
+  [[nodiscard]] double layer_s(const Probe& probe) const { return typical(probe.layer_seconds) / held_.work; }
+  [[nodiscard]] double context_s(const Probe& longer, const Probe& plain) const {
+    const double added_s = std::max(0.0, typical(longer.layer_seconds) - typical(plain.layer_seconds));
+    return held_.attention > 1e-9 ? added_s / held_.attention : 0;
+  }
   [[nodiscard]] double head_s(const Probe& probe) const {
-    return typical(probe.head_seconds) * shape_.vocabulary / vocabulary_;
+    return typical(probe.head_seconds) * shape_.vocabulary / head_shape_.vocabulary;
   }
 
   void run(Probe& probe) {
-    std::vector<Entry> batch;
-    for (int i = 0; i < probe.sequences; ++i) {
-      const SequenceId sequence = i;
-      for (int done = 0; done < probe.context; done = stage_->length(sequence)) {
-        const auto ids =
-            std::span(tokens_).first(std::min<std::size_t>(tokens_.size(), probe.context - done));
-        stage_->grow_without_computing({sequence, done, static_cast<int>(ids.size()), 0, ids});
+    // The first run builds the graph, which a real stage mostly has.
+    for (int runs = 2; runs > 0; --runs) {
+      for (int slot = 0; slot < probe.sequences; ++slot) {
+        for (int done = 0; done < probe.context; done += kMostPromptTokens)
+          body_->pretend(
+              rows_of({slot, slot + 1}, done, std::min(kMostPromptTokens, probe.context - done), false));
       }
-      batch.push_back(
-          {sequence, probe.context, probe.tokens, 0, std::span(tokens_).subspan(i, probe.tokens)});
+      const auto rows = rows_of({0, probe.sequences}, probe.context, probe.tokens, false);
+      const double body_s = timed(*body_, rows, layers_.begin);
+      const bool samples = probe.tokens == 1 && probe.sequences <= kMostHeadRows;
+      const double head_s = samples ? timed(*head_, rows_of({0, probe.sequences}, 0, 1, true), 0) : 0;
+      const double rest_s = samples ? timed(*head_, rows_of({0, probe.sequences}, 0, 1, false), 0) : 0;
+      if (runs > 1 && body_s < kLongRunS) continue;
+      probe.layer_seconds.push_back(body_s);
+      probe.spent_s += body_s;
+      if (samples) probe.head_seconds.push_back(std::max(head_s - rest_s, head_s / 10));
+      return;
     }
-    // Whatever was just written leaves the caches, and the graph is built, as between a real stage's batches.
-    if (probe.context > 0 || probe.layer_seconds.empty()) stage_->run(batch, {});
-
-    const double start = monotonic_seconds();
-    stage_->run(batch, {});
-    const double middle = monotonic_seconds();
-    probe.layer_seconds.push_back(middle - start);
-    probe.spent_s += middle - start;
-    if (probe.tokens == 1 && probe.sequences <= kMostHeadRows) {
-      stage_->run_head(
-          std::span(hidden_).first(probe.sequences * shape_.width),
-          [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
-      probe.head_seconds.push_back(monotonic_seconds() - middle);
-    }
-    for (const Entry& entry : batch) stage_->release(entry.sequence);
-  }
-
-  double embedding_seconds() {
-    const double start = monotonic_seconds();
-    std::vector<float> row(shape_.width);
-    for (const Token token : tokens_) stage_->weights().embed(token, 0, row);
-    return (monotonic_seconds() - start) / tokens_.size();
   }
 
  private:
+  static constexpr int kMostContext = 8192;
+  static constexpr double kLongRunS = 0.05;  // Building a graph is nothing beside it.
+
+  [[nodiscard]] std::vector<llama::Row> rows_of(std::pair<int, int> slots, int position, int tokens,
+                                                bool logits) const {
+    std::vector<llama::Row> rows;
+    for (int slot = slots.first; slot < slots.second; ++slot) {
+      for (int i = position; i < position + tokens; ++i)
+        rows.push_back({static_cast<Token>(mix(rows.size()) % head_shape_.vocabulary), i, slot, logits});
+    }
+    return rows;
+  }
+
+  double timed(llama::Runner& runner, std::span<const llama::Row> rows, int layer) {
+    const double start = monotonic_seconds();
+    runner.run(rows, layer, in_, out_,
+               [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
+    const double seconds = monotonic_seconds() - start;
+    for (int slot = 0; slot <= rows.back().slot; ++slot) runner.clear(slot);
+    return seconds;
+  }
+
   const model::Shape& shape_;
-  int layers_;
-  int vocabulary_;
+  LayerRange layers_;
+  cluster::Totals held_;
   int blocks_;
-  std::optional<Stage> stage_;
-  std::vector<Token> tokens_;
-  std::vector<float> hidden_;
+  int sequences_;
+  model::Shape head_shape_;
+  std::optional<llama::Runner> body_;
+  std::optional<llama::Runner> head_;
+  std::vector<float> in_;
+  std::vector<float> out_;
 };
 
 // Straight lines between the points, and in proportion beyond the last.
@@ -189,25 +239,22 @@ void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, 
 
 }  // namespace
 
-Costs measure(const model::ModelFile& model, const MeasureOptions& options) {
-  return measure(model.shape(), options);
-}
-
 Costs measure(const model::Shape& shape, const MeasureOptions& options) {
-  const double deadline = monotonic_seconds() + options.seconds;
   Trial trial(shape, options);
-  const int room = std::min({trial.blocks() * kKvBlockTokens, shape.context, max_batch_tokens(shape) / 2});
+  const double deadline = monotonic_seconds() + options.seconds;
+  const int room = std::min({trial.blocks() * kKvBlockTokens, shape.context, kMostPromptTokens});
 
   std::vector<Probe> decodes;
   for (const int sequences : {1, 4, 8, 16, 32, 64, 128}) {
-    if (sequences <= trial.blocks()) decodes.push_back({sequences, 1});
+    if (sequences <= trial.sequences()) decodes.push_back({sequences, 1});
   }
   std::vector<Probe> prompts;
-  for (const int tokens : {8, 16, 32, 64, 128, 256}) {
+  for (const int tokens : {8, 16, 32, 64, 128, 256, 512}) {
     if (tokens <= room) prompts.push_back({1, tokens});
   }
-  run_while_quick(trial, decodes, kLongestBatch * options.seconds);
-  run_while_quick(trial, prompts, kLongestBatch * options.seconds);
+  const double longest_s = (trial.has_experts() ? kLongestExpertBatch : kLongestBatch) * options.seconds;
+  run_while_quick(trial, decodes, longest_s);
+  run_while_quick(trial, prompts, longest_s);
 
   // The cost of context is the difference from the same batch without any.
   const auto with_context = [&](const Probe& plain) {
@@ -228,7 +275,7 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   }
   run_in_turns(trial, all, options.seconds, deadline);
 
-  Costs costs{.embedding_s = trial.embedding_seconds(), .jitter = jitter_of(decodes)};
+  Costs costs{.jitter = jitter_of(decodes)};
   for (const Probe& probe : decodes) {
     add_point(costs.decode, probe.sequences, trial.layer_s(probe));
     if (!probe.head_seconds.empty()) add_point(costs.head, probe.sequences, trial.head_s(probe));
@@ -236,12 +283,29 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   costs.prompt.push_back(costs.decode[0]);
   for (const Probe& probe : prompts) add_point(costs.prompt, probe.tokens, trial.layer_s(probe));
   const auto per_cached_token = [&](const Probe& longer, const Probe& plain) {
-    return std::max(0.0, trial.layer_s(longer) - trial.layer_s(plain)) /
-           std::max(1, longer.sequences * longer.tokens * longer.context);
+    return trial.context_s(longer, plain) / std::max(1, longer.sequences * longer.tokens * longer.context);
   };
   costs.decode_context_s = per_cached_token(long_probes[0], short_decode);
   costs.prompt_context_s = per_cached_token(long_probes[1], short_prompt);
   return costs;
+}
+
+double measure_main_memory(int threads) {
+  constexpr std::size_t kBytes = 256 << 20;
+  const std::vector<char> ones(kBytes, 1);
+  const std::size_t share = kBytes / threads;
+  double best_s = std::numeric_limits<double>::infinity();
+  for (int round = 0; round < 3; ++round) {
+    const double start = monotonic_seconds();
+    std::vector<std::future<const void*>> searches;
+    searches.reserve(threads);
+    for (int i = 0; i < threads; ++i)
+      searches.push_back(
+          std::async(std::launch::async, [&, i] { return std::memchr(&ones[i * share], 0, share); }));
+    searches.clear();
+    best_s = std::min(best_s, monotonic_seconds() - start);
+  }
+  return kBytes / best_s;
 }
 
 // The weights are read once for both kinds of token, so a mixed batch lies between the two curves.

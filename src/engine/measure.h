@@ -14,12 +14,11 @@ struct Timing {
 
 // What a batch costs on one device. Each curve has rising token counts, starting at 1.
 struct Costs {
-  std::vector<Timing> decode;   // One layer; one token of each of this many sequences, with no context.
+  std::vector<Timing> decode;   // The mean layer; one token of each of this many sequences, with no context.
   std::vector<Timing> prompt;   // One layer; the first tokens of one sequence, their attention included.
   std::vector<Timing> head;     // The output head and sampling, for this many logit rows.
   double decode_context_s = 0;  // Added in each layer for each cached token that a decoding token attends to.
   double prompt_context_s = 0;  // The same for each token of a prompt slice.
-  double embedding_s = 0;       // For each token that enters at layer 0.
   double jitter = 0;            // The standard deviation of a batch's time, as a share of its mean.
 };
 
@@ -30,10 +29,12 @@ struct MeasureOptions {
   double seconds = 1;  // About how long to spend; a layer too slow for that gets fewer points.
 };
 
-// Times stand-in weights of the model's shape and types, so only its metadata is read. They are given more
-// memory than the processor's caches hold, as a real stage has, but at most about 110 MB or one layer.
-Costs measure(const model::ModelFile& model, const MeasureOptions& options);
+// Times some of the model's own layers with random weights. They are given more memory than the processor's
+// caches hold, as a real stage has, but at most about 110 MB or the fewest layers that can be cut out.
 Costs measure(const model::Shape& shape, const MeasureOptions& options);
+
+// Bytes a second that so many threads read from main memory.
+double measure_main_memory(int threads);
 
 // One layer's time for a batch, and the head's, read off the curves. `context` counts cached tokens attended
 // to, summed over the tokens.

@@ -1,11 +1,19 @@
 #pragma once
 
-#include "engine/weights.h"
+#include "llama/runner.h"
+#include "model/shape.h"
 
+// What is timed in place of a model's real weights.
 namespace millrace::engine {
 
-// Random weights for a model like `real`, cut down to `layers` layers and `vocabulary` tokens. They are
-// finite and small, and the types are those that the real sizes imply.
-WeightSource stand_in_weights(const model::Shape& real, int layers, int vocabulary);
+// Small random values in each tensor's own type. The shape must outlive it.
+llama::ReadWeight random_weights(const model::Shape& shape);
+
+// A model that is all head: the first `vocabulary` rows of the real one's, behind one layer of almost no
+// size.
+model::Shape head_stand_in(const model::Shape& real, int vocabulary);
+
+// The matrix that turns the last layer's output into logits.
+const model::Tensor& head_matrix(const model::Shape& shape);
 
 }  // namespace millrace::engine

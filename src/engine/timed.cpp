@@ -6,22 +6,24 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "engine/paged_engine.h"
+#include "engine/counting_engine.h"
 
 namespace millrace::engine {
 namespace {
 
-class TimedEngine final : public PagedEngine {
+class TimedEngine final : public CountingEngine {
  public:
   explicit TimedEngine(TimedOptions options)
-      : PagedEngine({options.layers, options.width, kAny, kAny, kBatchTokens, options.kv_blocks}),
+      : CountingEngine({options.layers, options.row_values, kAny, kAny, kBatchTokens, options.kv_blocks,
+                        options.sequences}),
         options_(std::move(options)),
         logits_(options_.vocabulary) {}
 
   std::vector<std::span<const float>> run(std::span<const Entry> batch,
                                           const LogitsHandler& on_logits) override {
     const auto start = std::chrono::steady_clock::now();
-    admit(batch);
+    check(batch);
+    for (const Entry& entry : batch) count(entry);
     std::this_thread::sleep_until(start + std::chrono::duration<double>(options_.batch_seconds(batch)));
 
     std::vector<std::span<const float>> outputs(batch.size());
@@ -43,7 +45,7 @@ class TimedEngine final : public PagedEngine {
   static constexpr int kBatchTokens = 1 << 16;
 
   [[nodiscard]] std::size_t values_in(const Entry& entry) const {
-    return static_cast<std::size_t>(entry.tokens) * options_.width;
+    return static_cast<std::size_t>(entry.tokens) * options_.row_values.back();
   }
 
   // One token stands out. It depends on the position alone, and repeats too rarely to reward speculation.
@@ -63,8 +65,9 @@ class TimedEngine final : public PagedEngine {
 }  // namespace
 
 std::unique_ptr<Engine> make_timed(TimedOptions options) {
-  if (options.width < 1 || options.vocabulary < 1 || options.layers.empty() || !options.batch_seconds) {
-    throw InputError("a timed engine needs layers, a width, a vocabulary and a profile");
+  if (std::ssize(options.row_values) != options.layers.size() + 1 || options.vocabulary < 1 ||
+      options.layers.empty() || !options.batch_seconds) {
+    throw InputError("a timed engine needs layers, widths, a vocabulary and a profile");
   }
   return std::make_unique<TimedEngine>(std::move(options));
 }

@@ -10,9 +10,10 @@ namespace millrace::engine {
 struct TimedOptions {
   LayerRange layers;
   int model_layers = 0;
-  int width = 0;       // Of the activations it takes and gives; may be less than the model's.
-  int vocabulary = 0;  // Of the logits it gives; may be less than the model's.
+  std::vector<int> row_values;  // At each of its layers and the one after; may be less than the model's.
+  int vocabulary = 0;           // Of the logits it gives; may be less than the model's.
   int kv_blocks = 0;
+  int sequences = kMaxStageSequences;
   std::function<double(std::span<const Entry> batch)> batch_seconds;
 };
 

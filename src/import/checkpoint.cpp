@@ -9,13 +9,13 @@
 #include "base/text.h"
 #include "import/safetensors.h"
 #include "import/tokenizer.h"
-#include "model/shape_metadata.h"
+#include "model/hyperparameters.h"
 
 namespace millrace::import {
 namespace {
 
 using model::Dims;
-using model::Shape;
+using model::Hyperparameters;
 
 bool consume(std::string_view& text, std::string_view prefix) {
   if (!text.starts_with(prefix)) return false;
@@ -111,11 +111,18 @@ ValueSource interleaved(ValueSource source, std::int64_t run, int head_size) {
 // Gathers the stored tensors under their GGUF names.
 class Gatherer {
  public:
-  explicit Gatherer(const Shape& shape) : shape_(shape) {}
+  Gatherer(const Hyperparameters& model, const model::Metadata& keys)
+      : model_(model), possible_(model::possible_tensors(keys, model.vocabulary)) {}
+
+  // Empty if the model has no such tensor.
+  [[nodiscard]] std::optional<Dims> dims_of(const std::string& name) const {
+    const auto found = possible_.find(name);
+    return found == possible_.end() ? std::nullopt : std::optional(found->second);
+  }
 
   void add(const StoredTensor& stored) {
-    const std::optional<Target> target = target_of(*shape_.family, stored.name);
-    if (!target) refuse(stored, std::format("has no place in a {} model", shape_.family->name));
+    const std::optional<Target> target = target_of(*model_.family, stored.name);
+    if (!target) refuse(stored, std::format("has no place in a {} model", model_.family->name));
     if (!stored.holds_floats())
       refuse(stored, std::format("is {}; only F32, F16 and BF16 can be imported", stored.type));
     constexpr std::string_view kFused = "gate_up_exps.weight";
@@ -129,7 +136,7 @@ class Gatherer {
   }
 
   std::map<std::string, std::vector<Slice>> finish() {
-    if (shape_.tied_head) {
+    if (model_.tied_head) {
       // Either name may be the one that was saved.
       if (auto head = slices_.extract("output.weight"))
         slices_.try_emplace("token_embd.weight", head.mapped());
@@ -138,7 +145,7 @@ class Gatherer {
   }
 
   [[nodiscard]] bool is_transposed(const std::string& name, const Dims& dims) const {
-    return shape_.family->transposed_layers && name.starts_with("blk.") && dims[1] > 1;
+    return model_.family->transposed_layers && name.starts_with("blk.") && dims[1] > 1;
   }
 
  private:
@@ -149,7 +156,7 @@ class Gatherer {
 
   // Each of the stored matrices is `shares` of the target's on top of each other; this takes one of them.
   void place(const StoredTensor& stored, const Target& target, int share, int shares) {
-    const std::optional<Dims> dims = model::expected_dims(shape_, target.name);
+    const std::optional<Dims> dims = dims_of(target.name);
     if (!dims || target.expert.value_or(0) >= (*dims)[2])
       refuse(stored, "has no place in the model that config.json describes");
     Dims wanted{(*dims)[0], (*dims)[1] * shares, target.expert ? 1 : (*dims)[2], 1};
@@ -170,16 +177,16 @@ class Gatherer {
     }
   }
 
-  const Shape& shape_;
+  const Hyperparameters& model_;
+  std::map<std::string, Dims> possible_;
   std::map<std::string, std::vector<Slice>> slices_;
 };
 
-void add_tensors(Conversion& conversion, const fs::path& folder, model::Quantization quantization) {
-  const Shape& shape = conversion.shape;
+void add_tensors(Conversion& conversion, const Hyperparameters& parameters, const fs::path& folder) {
   std::vector<StoredTensor> stored;
   for (const fs::path& file : weight_files(folder))
     std::ranges::move(read_safetensors(file), std::back_inserter(stored));
-  Gatherer gatherer(shape);
+  Gatherer gatherer(parameters, conversion.metadata);
   for (const StoredTensor& tensor : stored) {
     if (!is_buffer(tensor.name)) gatherer.add(tensor);
   }
@@ -187,17 +194,23 @@ void add_tensors(Conversion& conversion, const fs::path& folder, model::Quantiza
     if (std::ranges::count(slices, nullptr, &Slice::stored) > 0) {
       throw InputError("{}: some experts of tensor {} are missing", folder.string(), name);
     }
-    const Dims dims = model::expected_dims(shape, name).value();
+    const Dims dims = gatherer.dims_of(name).value();
     ValueSource source = joined(slices, dims[0] * dims[1]);
     if (gatherer.is_transposed(name, dims)) source = transposed(std::move(source), dims);
     const bool rotated =
         name.find(".attn_q.") != std::string::npos || name.find(".attn_k.") != std::string::npos;
-    if (rotated && shape.family->traits.positions == model::Positions::kRopeAdjacent) {
-      source = interleaved(std::move(source), name.ends_with(".bias") ? 1 : dims[0], shape.head_size);
+    if (rotated && parameters.family->interleaves_rope) {
+      source = interleaved(std::move(source), name.ends_with(".bias") ? 1 : dims[0], parameters.head_size);
     }
-    conversion.tensors.push_back(model::plan_tensor(shape, name, dims, quantization));
-    conversion.sources.push_back(std::move(source));
+    conversion.tensors.push_back(model::make_tensor(name, model::kF32, dims));
+    conversion.sources.emplace_back(std::move(source));
   }
+  const std::vector<float>& factors = parameters.rope.frequency_factors;
+  if (factors.empty()) return;
+  conversion.tensors.push_back(
+      model::make_tensor("rope_freqs.weight", model::kF32, {std::ssize(factors), 1, 1, 1}));
+  conversion.sources.emplace_back(ValueSource(
+      [factors](std::int64_t, std::span<float> out) { std::ranges::copy(factors, out.begin()); }));
 }
 
 }  // namespace
@@ -217,22 +230,26 @@ const std::vector<std::string>& checkpoint_side_files() {
   return kNames;
 }
 
+Hyperparameters importable_hyperparameters(const fs::path& folder) {
+  model::require_unquantized(model::Config(folder / "config.json"));
+  return model::read_hyperparameters(folder / "config.json");
+}
+
 Conversion convert_checkpoint(const fs::path& folder, const std::string& name,
                               model::Quantization quantization) {
-  Conversion conversion{model::shape_from_config(folder / "config.json", quantization),
-                        model::Metadata(folder.string())};
-  Shape& shape = conversion.shape;
-  shape.name = name;
-  model::write_shape(shape, conversion.metadata);
-  add_tensors(conversion, folder, quantization);
-
-  std::map<model::Part, std::vector<const model::Tensor*>> parts;
-  for (const model::Tensor& tensor : conversion.tensors)
-    parts[model::part_of(tensor.name).value()].push_back(&tensor);
-  for (const model::Part& part : model::parts_for(shape, {0, shape.layers})) {
-    model::check_part(shape, part, parts[part], folder.string());
-  }
-  write_tokenizer(folder, shape, conversion.metadata);
+  Hyperparameters parameters = importable_hyperparameters(folder);
+  parameters.name = name;
+  Conversion conversion{model::gguf_keys(parameters, folder.string())};
+  add_tensors(conversion, parameters, folder);
+  // llama.cpp would let the embedding stand in for it.
+  if (!parameters.tied_head &&
+      std::ranges::count(conversion.tensors, "output.weight", &model::Tensor::name) == 0)
+    throw InputError("{}: tensor output.weight is missing", folder.string());
+  const model::Shape shape =
+      quantized(model::examine(conversion.metadata, conversion.tensors, parameters.vocabulary), quantization);
+  for (model::Tensor& tensor : conversion.tensors)
+    tensor = *std::ranges::lower_bound(shape.tensors, tensor.name, {}, &model::Tensor::name);
+  write_tokenizer(folder, parameters, conversion.metadata);
   return conversion;
 }
 

@@ -23,29 +23,22 @@ namespace {
 constexpr std::int64_t kChunkValues = 1 << 20;
 constexpr float kLargestF16 = 65504;
 
-void add_rope_factors(Conversion& conversion) {
-  const std::vector<float>& factors = conversion.shape.rope.frequency_factors;
-  if (factors.empty()) return;
-  conversion.tensors.push_back({.name = "rope_freqs.weight",
-                                .type = model::kF32,
-                                .dims = {std::ssize(factors), 1, 1, 1},
-                                .bytes = factors.size() * sizeof(float)});
-  conversion.sources.emplace_back(
-      [factors](std::int64_t, std::span<float> out) { std::ranges::copy(factors, out.begin()); });
-}
-
 std::string encode_rows(const Conversion& conversion, std::size_t index, std::int64_t first_row,
                         std::int64_t rows) {
   const model::Tensor& tensor = conversion.tensors[index];
+  std::string bytes(model::bytes_of(tensor.type, rows * tensor.dims[0]), '\0');
+  if (const auto* copy = std::get_if<ByteSource>(&conversion.sources[index])) {
+    (*copy)(model::bytes_of(tensor.type, first_row * tensor.dims[0]), bytes);
+    return bytes;
+  }
   std::vector<float> values(rows * tensor.dims[0]);
-  conversion.sources[index](first_row * tensor.dims[0], values);
+  std::get<ValueSource>(conversion.sources[index])(first_row * tensor.dims[0], values);
   const float limit = tensor.type == model::kF32 ? std::numeric_limits<float>::max() : kLargestF16;
   const auto bad = std::ranges::find_if(values, [=](float value) { return !(std::abs(value) <= limit); });
   if (bad != values.end()) {
     throw InputError("{}: tensor {} holds the value {}; {}", conversion.metadata.file(), tensor.name, *bad,
                      std::isfinite(*bad) ? "only --quantize f32 can store it" : "the weights are corrupt");
   }
-  std::string bytes(model::bytes_of(tensor.type, std::ssize(values)), '\0');
   ggml_quantize_chunk(static_cast<ggml_type>(tensor.type), values.data(), bytes.data(), 0, rows,
                       tensor.dims[0], nullptr);
   return bytes;
@@ -57,14 +50,14 @@ void write_gguf(Conversion conversion, model::Quantization quantization, const f
   constexpr std::array kFileTypes{0, 1, 7, 2};  // llama_ftype, for each Quantization.
   conversion.metadata.set_integer("general.file_type", kFileTypes[static_cast<int>(quantization)]);
   conversion.metadata.set_integer("general.quantization_version", GGML_QNT_VERSION);
-  add_rope_factors(conversion);
   const std::string header = model::encode_gguf_header(conversion.metadata, conversion.tensors);
   const std::uint64_t total =
       conversion.tensors.back().offset + model::padded(conversion.tensors.back().bytes);
   require_room(path, total);
 
   AtomicFile file(path);
-  Progress progress(std::format("Importing {} as {}", conversion.shape.name, name_of(quantization)));
+  Progress progress(std::format("Importing {} as {}", conversion.metadata.text("general.name", "the model"),
+                                name_of(quantization)));
   std::uint64_t written = 0;
   const auto write = [&](const std::string& bytes) {
     file.write(bytes);

@@ -83,8 +83,7 @@ void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
     return !repository.has(file) || (superseded && repository.has("tokenizer.json"));
   });
   repository.fetch(files);
-  // An unknown family is refused before its weights are downloaded.
-  model::shape_from_config(repository.snapshot() / "config.json");
+  importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
   if (repository.has(kShardIndex) && !repository.has("model.safetensors")) {
     return repository.fetch(shard_names(repository.snapshot() / kShardIndex));
   }
@@ -104,6 +103,7 @@ fs::path prepare_gguf(const fs::path& path, Wanted wanted) {
 
 fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wanted wanted) {
   const Quantization quantization = wanted.value_or(Quantization::kF16);
+  importable_hyperparameters(folder);
   std::vector<fs::path> sources = weight_files(folder);
   for (const std::string& file : checkpoint_side_files()) {
     if (fs::exists(folder / file)) sources.push_back(folder / file);
@@ -115,8 +115,7 @@ fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wan
 }
 
 model::Shape requantized(model::Shape shape, Wanted wanted) {
-  if (needs_requantizing(shape, wanted)) measure_weights(shape, plan_tensors(shape, *wanted));
-  return shape;
+  return needs_requantizing(shape, wanted) ? quantized(std::move(shape), *wanted) : shape;
 }
 
 }  // namespace
@@ -140,16 +139,17 @@ model::Shape find_shape(const std::string& model, Wanted quantization) {
   const Quantization imported_as = quantization.value_or(Quantization::kF16);
   if (const std::optional<LocalModel> local = find_local(model, quantization)) {
     if (local->gguf) return requantized(model::ModelFile(local->path).shape(), quantization);
-    return model::shape_from_config(local->path / "config.json", imported_as);
+    return shape_of(model::read_hyperparameters(local->path / "config.json"), imported_as);
   }
-  if (std::optional<model::Shape> shape = model::builtin_shape(model, imported_as)) return *shape;
+  if (std::optional<model::Shape> shape = model::builtin_shape(model, quantization)) return *shape;
   const HubName name = hub_name(model, true);
   const HubRepository repository(name);
   if (const std::optional<std::string> gguf = choose_file(repository, name, quantization)) {
     return requantized(remote_gguf_shape(repository, *gguf), quantization);
   }
   repository.fetch({"config.json"});
-  model::Shape shape = model::shape_from_config(repository.snapshot() / "config.json", imported_as);
+  model::Shape shape =
+      shape_of(model::read_hyperparameters(repository.snapshot() / "config.json"), imported_as);
   shape.name = name.repository;
   return shape;
 }

@@ -30,7 +30,7 @@ class ScratchFolder {
   std::string path_;
 };
 
-// A sparse file of the right size, with only what ModelFile reads on opening filled in.
+// A sparse file of the right size, with only the header filled in.
 void copy_outline(const RemoteFile& remote, const fs::path& path) {
   write_file(path, "");
   fs::resize_file(path, remote.bytes);
@@ -43,11 +43,7 @@ void copy_outline(const RemoteFile& remote, const fs::path& path) {
   for (std::uint64_t have = 0, want = 1 << 20;; have = want, want *= 4) {
     copy(have, want - have);
     try {
-      const model::GgufHeader header = model::read_gguf_header(model::InputFile(path));
-      for (const model::Tensor& tensor : header.tensors) {
-        if (tensor.name == "rope_freqs.weight")
-          copy(tensor.offset, std::min(tensor.bytes, model::kChunkBytes));
-      }
+      model::read_gguf_header(model::InputFile(path));
       return;
     } catch (const InputError&) {
       if (want >= std::min<std::uint64_t>(remote.bytes, 64 << 20)) throw;

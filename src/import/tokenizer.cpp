@@ -33,7 +33,8 @@ void add_listed_tokens(const fs::path& folder, const Config& settings, Vocabular
   }
 }
 
-Vocabulary read_vocabulary(const fs::path& folder, const Config& settings, const model::Shape& shape) {
+Vocabulary read_vocabulary(const fs::path& folder, const Config& settings,
+                           const model::Hyperparameters& parameters) {
   if (fs::exists(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
   Vocabulary vocabulary;
   if (fs::exists(folder / "tokenizer.model")) {
@@ -42,7 +43,8 @@ Vocabulary read_vocabulary(const fs::path& folder, const Config& settings, const
     if (!vocabulary.space_prefix.empty())
       vocabulary.space_prefix = settings.flag("legacy", false) ? "always" : "first";
   } else if (fs::exists(folder / "vocab.json")) {
-    vocabulary = read_vocab_and_merges(folder, shape.family->name.starts_with("qwen") ? "qwen2" : "gpt-2");
+    vocabulary =
+        read_vocab_and_merges(folder, parameters.family->name.starts_with("qwen") ? "qwen2" : "gpt-2");
   } else {
     throw InputError(
         "{} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json with merges.txt",
@@ -72,12 +74,12 @@ std::vector<Piece> fit_pieces(const Vocabulary& vocabulary, int rows) {
 
 class TokenizerWriter {
  public:
-  TokenizerWriter(const fs::path& folder, const model::Shape& shape, model::Metadata& metadata)
+  TokenizerWriter(const fs::path& folder, const model::Hyperparameters& parameters, model::Metadata& metadata)
       : folder_(folder),
         metadata_(metadata),
         settings_(Config::if_present(folder / "tokenizer_config.json")),
-        vocabulary_(read_vocabulary(folder, settings_, shape)),
-        pieces_(fit_pieces(vocabulary_, shape.vocabulary)) {
+        vocabulary_(read_vocabulary(folder, settings_, parameters)),
+        pieces_(fit_pieces(vocabulary_, parameters.vocabulary)) {
     for (std::size_t id = 0; id < pieces_.size(); ++id) ids_.emplace(pieces_[id].text, static_cast<int>(id));
   }
 
@@ -198,9 +200,10 @@ class TokenizerWriter {
 
 }  // namespace
 
-void write_tokenizer(const fs::path& folder, const model::Shape& shape, model::Metadata& metadata) {
-  TokenizerWriter(folder, shape, metadata).write();
-  model::check_tokenizer(metadata, shape.vocabulary);
+void write_tokenizer(const fs::path& folder, const model::Hyperparameters& parameters,
+                     model::Metadata& metadata) {
+  TokenizerWriter(folder, parameters, metadata).write();
+  model::check_tokenizer(metadata, parameters.vocabulary);
 }
 
 }  // namespace millrace::import

@@ -9,18 +9,19 @@
 namespace millrace::model {
 namespace {
 
-[[noreturn]] void refuse_family(std::string_view name, std::string_view file) {
-  std::vector<std::string> known;
-  for (const Family& family : families()) known.emplace_back(family.name);
-  throw InputError("{}: unknown model family '{}'; the supported families are {}", file,
-                   printable(name.substr(0, 80)), join(known, ", "));
+[[noreturn]] void ask_for_gguf(const Config& config, std::string_view cause) {
+  throw InputError(
+      "{}: {}, so this model needs a GGUF. Name a .gguf file, or a repository of them and a quantization, as "
+      "in "
+      "owner/model-GGUF:Q4_K_M",
+      config.file(), cause);
 }
 
 }  // namespace
 
-const Family& family_named(std::string_view name, std::string_view file) {
+const Family& family_named(std::string_view name) {
   const auto found = std::ranges::find(families(), name, &Family::name);
-  if (found == families().end()) refuse_family(name, file);
+  MILLRACE_CHECK(found != families().end());
   return *found;
 }
 
@@ -32,7 +33,17 @@ const Family& family_of(const Config& config) {
       return family;
     }
   }
-  refuse_family(name, config.file());
+  std::vector<std::string> known;
+  for (const Family& family : families()) known.emplace_back(family.name);
+  ask_for_gguf(config, std::format("safetensors are imported only for the families {}, and not for '{}'",
+                                   join(known, ", "), printable(name.substr(0, 80))));
+}
+
+void require_unquantized(const Config& config) {
+  if (!config.has("quantization_config")) return;
+  const std::string method = config.section("quantization_config").text("quant_method", "an unnamed method");
+  ask_for_gguf(config, std::format("its weights are quantized with {}, which cannot be imported",
+                                   printable(method.substr(0, 80))));
 }
 
 }  // namespace millrace::model

@@ -23,10 +23,10 @@ std::vector<float> llama3_factors(const Config& scaling, const Rope& rope) {
   return factors;
 }
 
-void read_yarn(const Config& scaling, Shape& shape) {
+void read_yarn(const Config& scaling, Hyperparameters& model) {
   if (!scaling.flag("truncate", true)) scaling.refuse("truncate", "is false, which is not supported");
-  Rope& rope = shape.rope;
-  const double factor = scaling.number("factor", 1.0 * shape.context / rope.original_context);
+  Rope& rope = model.rope;
+  const double factor = scaling.number("factor", 1.0 * model.context / rope.original_context);
   if (factor < 1) scaling.refuse("factor", "must be at least 1");
   const auto gain = [&](double weight) { return 1 + 0.1 * weight * std::log(factor); };
   const double weight = scaling.number("mscale", 0);
@@ -38,20 +38,20 @@ void read_yarn(const Config& scaling, Shape& shape) {
   rope.attention_factor = static_cast<float>(scaling.number("attention_factor", implied) / gain(1));
   rope.beta_fast = static_cast<float>(scaling.number("beta_fast", rope.beta_fast));
   rope.beta_slow = static_cast<float>(scaling.number("beta_slow", rope.beta_slow));
-  shape.context = std::max(shape.context, static_cast<int>(std::min(factor * rope.original_context, 1e9)));
+  model.context = std::max(model.context, static_cast<int>(std::min(factor * rope.original_context, 1e9)));
 }
 
-void read_rope(const Config& config, Shape& shape) {
+void read_rope(const Config& config, Hyperparameters& model) {
   const Config scaling = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
   const auto setting = [&](std::string_view key, double fallback) {
     return scaling.number(key, config.section("rope_parameters").number(key, config.number(key, fallback)));
   };
   if (setting("partial_rotary_factor", 1) != 1) config.refuse("partial_rotary_factor", "is not supported");
-  Rope& rope = shape.rope;
-  rope.dimensions = shape.head_size;
+  Rope& rope = model.rope;
+  rope.dimensions = model.head_size;
   rope.base = static_cast<float>(setting("rope_theta", rope.base));
-  rope.original_context = scaling.integer("original_max_position_embeddings", shape.context);
-  check_dimensions(shape, config.file());
+  rope.original_context = scaling.integer("original_max_position_embeddings", model.context);
+  check_dimensions(model, config.file());
 
   const std::string type = scaling.text("rope_type", scaling.text("type", "default"));
   if (type == "linear") {
@@ -59,7 +59,7 @@ void read_rope(const Config& config, Shape& shape) {
   } else if (type == "llama3") {
     rope.frequency_factors = llama3_factors(scaling, rope);
   } else if (type == "yarn") {
-    read_yarn(scaling, shape);
+    read_yarn(scaling, model);
   } else if (type != "default" && type != "dynamic") {  // Dynamic scaling only begins past the context.
     scaling.refuse("rope_type", std::format("'{}' is not supported; linear, llama3 and yarn are", type));
   }
@@ -67,24 +67,24 @@ void read_rope(const Config& config, Shape& shape) {
 
 }  // namespace
 
-void read_llama_config(const Config& config, Shape& shape) {
+void read_llama_config(const Config& config, Hyperparameters& model) {
   if (const std::string activation = config.text("hidden_act", "silu"); activation != "silu") {
     config.refuse("hidden_act", std::format("'{}' is not supported; silu is", activation));
   }
-  shape.layers = config.integer("num_hidden_layers");
-  shape.width = config.integer("hidden_size");
-  shape.heads = config.integer("num_attention_heads");
-  shape.kv_heads = config.integer("num_key_value_heads", shape.heads);
-  shape.head_size = config.integer("head_dim", shape.width / std::max(shape.heads, 1));
-  shape.feed_forward = config.integer("intermediate_size");
-  shape.vocabulary = config.integer("vocab_size");
-  shape.context = config.integer("max_position_embeddings", 2048);
-  shape.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
-  shape.tied_head = config.flag("tie_word_embeddings", false);
-  read_rope(config, shape);
-  // Within its first window, sliding attention is plain attention.
+  model.layers = config.integer("num_hidden_layers");
+  model.width = config.integer("hidden_size");
+  model.heads = config.integer("num_attention_heads");
+  model.kv_heads = config.integer("num_key_value_heads", model.heads);
+  model.head_size = config.integer("head_dim", model.width / std::max(model.heads, 1));
+  model.feed_forward = config.integer("intermediate_size");
+  model.vocabulary = config.integer("vocab_size");
+  model.context = config.integer("max_position_embeddings", 2048);
+  model.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
+  model.tied_head = config.flag("tie_word_embeddings", false);
+  read_rope(config, model);
+  // llama.cpp computes no window for these families. Within the first one, that makes no difference.
   const bool slides = config.flag("use_sliding_window", config.text("model_type", "") == "mistral");
-  if (slides) shape.context = std::min(shape.context, config.integer("sliding_window", shape.context));
+  if (slides) model.context = std::min(model.context, config.integer("sliding_window", model.context));
 }
 
 Family llama_style(std::string_view name, const ModuleNames& more_layer_modules) {

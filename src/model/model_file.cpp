@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "model/digest.h"
 #include "model/gguf.h"
-#include "model/shape_metadata.h"
 #include "model/tokenizer_check.h"
 #include "model/types.h"
 
@@ -16,7 +15,9 @@ namespace millrace::model {
 namespace {
 
 // Part of the key of remembered hashes: raise it when the bytes of any part change.
-constexpr int kHashesVersion = 1;
+constexpr int kHashesVersion = 2;
+constexpr int kPartVersion = 2;
+constexpr std::int64_t kMaxVocabulary = 1 << 22;
 
 // Where things are in the GGUF file that a part is sent as.
 struct PartLayout {
@@ -25,6 +26,42 @@ struct PartLayout {
   std::vector<std::uint64_t> offsets;
   std::uint64_t bytes = 0;
 };
+
+constexpr std::size_t kTensorNumbers = 5;  // The type and the dimensions.
+
+// The keys, and a list of the whole model's tensors.
+Metadata metadata_part(const Shape& shape) {
+  Metadata part = shape.keys;
+  std::vector<std::string> names;
+  std::vector<std::uint64_t> numbers;
+  for (const Tensor& tensor : shape.tensors) {
+    names.push_back(tensor.name);
+    numbers.push_back(tensor.type);
+    numbers.insert(numbers.end(), tensor.dims.begin(), tensor.dims.end());
+  }
+  part.set_integer("millrace.part.version", kPartVersion);
+  part.set_integer("millrace.part.vocabulary", shape.vocabulary);
+  part.set_texts("millrace.part.tensors", names);
+  part.set_sizes("millrace.part.tensor_shapes", numbers);
+  return part;
+}
+
+Shape read_metadata_part(const Metadata& part) {
+  if (part.integer("millrace.part.version") != kPartVersion)
+    part.refuse("millrace.part.version", "is unknown; run the same version of Millrace on every machine");
+  const std::vector<std::string_view> names = part.texts("millrace.part.tensors");
+  const std::vector<std::uint64_t> numbers = part.sizes("millrace.part.tensor_shapes");
+  std::vector<Tensor> tensors;
+  for (const std::string_view name : names) {
+    const std::size_t at = tensors.size() * kTensorNumbers;
+    if (numbers.size() != names.size() * kTensorNumbers || !weight_type_info(numbers[at]))
+      part.refuse("millrace.part.tensor_shapes", "does not match the tensors");
+    Dims dims;
+    std::copy_n(&numbers[at + 1], dims.size(), dims.begin());
+    tensors.push_back(make_tensor(std::string(name), static_cast<int>(numbers[at]), dims));
+  }
+  return examine_again(part, std::move(tensors), part.integer("millrace.part.vocabulary"));
+}
 
 }  // namespace
 
@@ -61,44 +98,38 @@ struct ModelFile::Contents {
     }
   }
 
-  // What the metadata leaves to the tensors.
-  void complete_shape() {
-    const auto named = [&](std::string_view name) { return std::ranges::find(tensors, name, &Tensor::name); };
-    const auto embedding = named("token_embd.weight");
-    if (embedding == tensors.end())
-      throw InputError("{}: tensor token_embd.weight is missing", metadata.file());
-    shape.vocabulary = static_cast<int>(std::min<std::int64_t>(embedding->dims[1], 1 << 30));
-    shape.tied_head = named("output.weight") == tensors.end();
-    const auto factors = named("rope_freqs.weight");
-    if (factors == tensors.end()) return;
-    if (factors->type != kF32 || factors->bytes > kChunkBytes) {
-      throw InputError("{}: tensor rope_freqs.weight must be a short f32 vector", metadata.file());
-    }
-    shape.rope.frequency_factors.resize(factors->bytes / sizeof(float));
-    files[factors->file].read(factors->offset,
-                              {reinterpret_cast<char*>(shape.rope.frequency_factors.data()), factors->bytes});
-    tensors.erase(factors);
-  }
-
-  void index_parts() {
+  void sort_tensors() {
     std::ranges::sort(tensors, {}, &Tensor::name);
     if (const auto twice = std::ranges::adjacent_find(tensors, {}, &Tensor::name); twice != tensors.end()) {
       throw InputError("{}: tensor {} is there twice", paths[twice->file].string(), printable(twice->name));
     }
-    // check_part refuses a name that belongs to no part, wherever it is put.
-    for (const Tensor& tensor : tensors)
-      parts[part_of(tensor.name).value_or(Part{})].tensors.push_back(&tensor);
-    for (const auto& [part, layout] : parts) check_part(shape, part, layout.tensors, metadata.file());
+  }
+
+  [[nodiscard]] int vocabulary() const {
+    const auto embedding = std::ranges::find(tensors, "token_embd.weight", &Tensor::name);
+    if (embedding == tensors.end())
+      throw InputError("{}: tensor token_embd.weight is missing", metadata.file());
+    const std::string tokens = "tokenizer.ggml.tokens";
+    const std::int64_t count = metadata.has(tokens)
+                                   ? static_cast<std::int64_t>(metadata.values().at(tokens).count)
+                                   : embedding->dims[1];
+    if (count > kMaxVocabulary)
+      throw InputError("{}: the vocabulary has {} tokens; the limit is {}", metadata.file(), count,
+                       kMaxVocabulary);
+    return static_cast<int>(count);
   }
 
   void lay_out_parts() {
     parts.try_emplace(Part{});
+    for (const Tensor& tensor : tensors) {
+      if (const std::optional<Part> part = shape.part_of(tensor.name))
+        parts[*part].tensors.push_back(&tensor);
+    }
     for (auto& [part, layout] : parts) {
       std::vector<Tensor> placed;
       placed.reserve(layout.tensors.size());
       for (const Tensor* tensor : layout.tensors) placed.push_back(*tensor);
-      layout.header =
-          encode_gguf_header(part == Part{} ? metadata_part(metadata, shape) : Metadata(), placed);
+      layout.header = encode_gguf_header(part == Part{} ? metadata_part(shape) : Metadata(), placed);
       layout.bytes =
           placed.empty() ? layout.header.size() : placed.back().offset + padded(placed.back().bytes);
       for (const Tensor& tensor : placed) layout.offsets.push_back(tensor.offset);
@@ -107,24 +138,26 @@ struct ModelFile::Contents {
 
   [[nodiscard]] const PartLayout& layout(Part part) const {
     const auto found = parts.find(part);
-    if (found == parts.end()) throw InputError("{} has no {}", metadata.file(), part.name());
+    if (found == parts.end()) throw InputError("{} has no {}", metadata.file(), shape.name_of(part));
     return found->second;
   }
 };
 
 ModelFile::ModelFile(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 
-ModelFile::ModelFile(const fs::path& gguf) {
+ModelFile::ModelFile(const fs::path& gguf, const Shape* expected) {
   auto contents = std::make_shared<Contents>();
-  Shape& shape = contents->shape;
   contents->add_splits(gguf);
-  shape = read_shape(contents->metadata);
-  contents->complete_shape();
-  check_dimensions(shape, contents->metadata.file());
-  for (const Part& part : parts_for(shape, {0, shape.layers})) contents->parts.try_emplace(part);
-  contents->index_parts();
-  check_tokenizer(contents->metadata, shape.vocabulary);
-  measure_weights(shape, contents->tensors);
+  contents->sort_tensors();
+  const Metadata& metadata = contents->metadata;
+  const int vocabulary = contents->vocabulary();
+  check_tokenizer(metadata, vocabulary);
+  if (expected != nullptr &&
+      outline_of(metadata, contents->tensors, vocabulary).header != expected->outline.header)
+    throw InputError("{} is another model", metadata.file());
+  contents->shape = expected != nullptr ? *expected : examine(metadata, contents->tensors, vocabulary);
+  for (const Part& part : contents->shape.parts({0, contents->shape.layers}))
+    contents->parts.try_emplace(part);
   contents->lay_out_parts();
   contents_ = std::move(contents);
 }
@@ -136,7 +169,7 @@ ModelFile ModelFile::from_parts(const std::vector<fs::path>& parts) {
   }
   if (contents->metadata.values().empty()) throw InputError("the model's metadata is not among its parts");
   contents->shape = read_metadata_part(contents->metadata);
-  contents->index_parts();
+  contents->sort_tensors();
   contents->lay_out_parts();
   return ModelFile(std::shared_ptr<const Contents>(std::move(contents)));
 }
@@ -156,7 +189,7 @@ std::string ModelFile::identity() const {
 
 bool ModelFile::holds(LayerRange range) const {
   if (range.begin < 0 || range.end > shape().layers) return false;
-  return std::ranges::all_of(parts_for(shape(), range),
+  return std::ranges::all_of(shape().parts(range),
                              [&](Part part) { return contents_->parts.contains(part); });
 }
 
@@ -188,12 +221,12 @@ std::size_t ModelFile::read_part(Part part, std::uint64_t offset, std::span<char
 }
 
 std::string ModelFile::part_sha256(Part part) const {
-  const fs::path note =
-      hashes_directory() / sha256_of(std::format("{}\n{}{}", kHashesVersion, identity(), part.name()));
+  const fs::path note = hashes_directory() /
+                        sha256_of(std::format("{}\n{}{}", kHashesVersion, identity(), shape().name_of(part)));
   try {
     if (std::string known = read_text(note); is_hex(known, 64)) return known;
   } catch (const Error&) {
-    log::debug("hashing the model's {}", part.name());
+    log::debug("hashing the model's {}", shape().name_of(part));
   }
   Digest digest;
   std::string chunk(kChunkBytes, '\0');

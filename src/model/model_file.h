@@ -15,11 +15,12 @@
 namespace millrace::model {
 
 // A checked view of a model's GGUF files, which stay open. Copies are cheap and any thread may call it.
-// A truncated or corrupt file, a missing or misshapen tensor and an unknown family throw InputError.
+// A truncated or corrupt file, and a model that llama.cpp cannot run, throw InputError.
 class ModelFile {
  public:
-  // A whole model. For one that is split, name any of its files.
-  explicit ModelFile(const fs::path& gguf);
+  // A whole model. For one that is split, name any of its files. If it can only be of use with an `expected`
+  // shape, that spares examining it.
+  explicit ModelFile(const fs::path& gguf, const Shape* expected = nullptr);
   // Some parts of a model, in any order; the metadata must be among them. shape() describes the whole model.
   static ModelFile from_parts(const std::vector<fs::path>& parts);
 
@@ -31,7 +32,6 @@ class ModelFile {
   // Whether every part that `range` needs is here.
   [[nodiscard]] bool holds(LayerRange range) const;
 
-  // Without rope_freqs.weight, which is in shape().rope.
   [[nodiscard]] const std::vector<Tensor>& tensors() const;
   [[nodiscard]] std::vector<const Tensor*> tensors(Part part) const;
   [[nodiscard]] const Tensor* find(std::string_view name) const;  // Null if absent.

@@ -1,108 +1,169 @@
 #include "model/shape.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
+#include <format>
 
 #include "base/error.h"
-#include "base/text.h"
-#include "model/config.h"
-#include "model/tensors.h"
+#include "llama/runtime.h"
+#include "model/gguf.h"
 
 namespace millrace::model {
 namespace {
 
-constexpr std::array<std::string_view, 4> kQuantizationNames{"f32", "f16", "q8_0", "q4_0"};
+constexpr int kMistralWindow = 4096;
 
-std::uint64_t parameters_with(const Shape& shape, std::uint64_t experts) {
-  const std::uint64_t matrices = shape.family->traits.activation == Activation::kGatedSilu ? 3 : 2;
-  const std::uint64_t attention = 2ULL * (shape.heads + shape.kv_heads) * shape.head_size;
-  const std::uint64_t hidden = shape.experts > 0 ? experts * shape.expert_feed_forward : shape.feed_forward;
-  return shape.width * (attention + matrices * hidden + shape.experts);
+Metadata graph_keys(const Metadata& all) {
+  Metadata keys(all.file());
+  for (const auto& [key, value] : all.values()) {
+    if (key.starts_with("tokenizer.") || key.starts_with("split.") || key.starts_with("millrace.")) continue;
+    if (key != "general.alignment") keys.set(key, value);
+  }
+  return keys;
+}
+
+// Converters dropped the window of Mistral 7B v0.1 and of its fine-tunes. Later versions have another RoPE
+// base.
+bool is_first_mistral(const Metadata& keys) {
+  constexpr std::pair<const char*, float> kTraits[] = {{"llama.block_count", 32},
+                                                       {"llama.embedding_length", 4096},
+                                                       {"llama.feed_forward_length", 14336},
+                                                       {"llama.context_length", 32768},
+                                                       {"llama.attention.head_count_kv", 8}};
+  const auto has = [&](const auto& trait) {
+    return keys.has(trait.first) && !keys.values().at(trait.first).list &&
+           keys.number(trait.first) == trait.second;
+  };
+  return std::ranges::all_of(kTraits, has) && keys.number("llama.rope.freq_base", 10000) == 10000 &&
+         keys.integer("llama.expert_count", 0) == 0;
+}
+
+// Within its first window, sliding attention is plain attention.
+int correct_context(const Metadata& keys, const llama::Anatomy& anatomy) {
+  const std::string key = anatomy.architecture + ".attention.sliding_window";
+  const int window =
+      anatomy.computes_window ? 0 : keys.integer(key, is_first_mistral(keys) ? kMistralWindow : 0);
+  return window > 0 ? std::min(window, anatomy.context) : anatomy.context;
+}
+
+void measure_weights(Shape& shape) {
+  shape.layer_bytes.assign(shape.layers, 0);
+  std::map<std::vector<int>, SharedWeights> shared;
+  std::map<int, std::uint64_t> bytes_by_type{{kF32, 0}};
+  for (const Tensor& tensor : shape.tensors) {
+    const auto found = shape.anatomy.weights.find(tensor.name);
+    if (found == shape.anatomy.weights.end()) continue;
+    const llama::Weight& weight = found->second;
+    if (weight.layer >= 0) {
+      shape.layer_bytes[weight.layer] += tensor.bytes;
+      bytes_by_type[tensor.type] += tensor.bytes;
+    } else if (!weight.users.empty()) {
+      SharedWeights& group = shared.try_emplace(weight.users, tensor.name, weight.users).first->second;
+      group.bytes += tensor.bytes;
+      if (tensor.name == "token_embd.weight") group.name = "embedding";
+      if (tensor.name.starts_with("output") && group.name != "embedding") group.name = "head";
+    }
+  }
+  shape.shared.clear();
+  for (auto& entry : shared) shape.shared.push_back(std::move(entry.second));
+  const auto commonest =
+      std::ranges::max_element(bytes_by_type, {}, [](const auto& entry) { return entry.second; });
+  shape.weight_type = weight_type_info(commonest->first)->name;
+}
+
+int stored_type(const Shape& shape, const Tensor& tensor, Quantization quantization) {
+  const auto weight = shape.anatomy.weights.find(tensor.name);
+  if (weight == shape.anatomy.weights.end() || !weight->second.any_type || tensor.dims[1] == 1 ||
+      tensor.type == kI32) {
+    return tensor.type;
+  }
+  if (tensor.name == "position_embd.weight" || tensor.name.ends_with("ffn_gate_inp.weight")) return kF32;
+  int type = type_of(quantization);
+  // Four bits in the head cost far more quality than they save room.
+  if (type == kQ4_0 && weight->second.layer < 0 && weight->second.multiplied_share > 0) type = kQ8_0;
+  return tensor.dims[0] % weight_type_info(type)->block_values == 0 ? type : kF16;
 }
 
 }  // namespace
 
-Quantization parse_quantization(std::string_view text) {
-  const auto* found = std::ranges::find(kQuantizationNames, lower(trim(text)));
-  if (found == kQuantizationNames.end()) {
-    throw InputError("unknown quantization '{}'; choose f32, f16, q8_0 or q4_0", printable(text));
-  }
-  return static_cast<Quantization>(found - kQuantizationNames.begin());
+bool SharedWeights::is_needed_by(LayerRange range) const {
+  const auto user = std::ranges::lower_bound(users, range.begin);
+  return user != users.end() && *user < range.end;
 }
 
-std::string_view name_of(Quantization quantization) {
-  return kQuantizationNames[static_cast<int>(quantization)];
+std::vector<Part> Shape::parts(LayerRange range) const {
+  std::vector<Part> parts{{Part::Kind::kMetadata}};
+  for (int i = 0; i < std::ssize(shared); ++i) {
+    if (shared[i].is_needed_by(range)) parts.push_back({Part::Kind::kShared, i});
+  }
+  for (int layer = range.begin; layer < range.end; ++layer) parts.push_back({Part::Kind::kLayer, layer});
+  return parts;
+}
+
+std::optional<Part> Shape::part_of(const std::string& tensor) const {
+  const auto weight = anatomy.weights.find(tensor);
+  if (weight == anatomy.weights.end()) return std::nullopt;
+  if (weight->second.layer >= 0) return Part{Part::Kind::kLayer, weight->second.layer};
+  const auto group = std::ranges::find(shared, weight->second.users, &SharedWeights::users);
+  if (group == shared.end()) return std::nullopt;
+  return Part{Part::Kind::kShared, static_cast<int>(group - shared.begin())};
+}
+
+std::string Shape::name_of(Part part) const {
+  if (part.kind == Part::Kind::kLayer) return std::format("layer {}", part.index);
+  return part.kind == Part::Kind::kShared ? shared.at(part.index).name : "metadata";
 }
 
 std::uint64_t Shape::weight_bytes(LayerRange range) const {
-  if (range.empty()) return 0;
   std::uint64_t bytes = 0;
-  for (const Part& part : parts_for(*this, range)) {
-    if (part.kind == Part::Kind::kEmbedding) bytes += embedding_bytes;
-    if (part.kind == Part::Kind::kLayer) bytes += layer_bytes.at(part.layer);
-    if (part.kind == Part::Kind::kHead) bytes += head_bytes;
+  for (const Part& part : parts(range)) {
+    if (part.kind == Part::Kind::kShared) bytes += shared[part.index].bytes;
+    if (part.kind == Part::Kind::kLayer) bytes += layer_bytes.at(part.index);
   }
   return bytes;
 }
 
-std::uint64_t Shape::layer_parameters() const { return parameters_with(*this, experts); }
-std::uint64_t Shape::active_layer_parameters() const { return parameters_with(*this, active_experts); }
-std::uint64_t Shape::head_parameters() const { return 1ULL * width * vocabulary; }
-std::uint64_t Shape::active_parameters() const {
-  return layers * active_layer_parameters() + head_parameters();
-}
-std::uint64_t Shape::kv_bytes_per_token_layer() const { return 2ULL * kv_heads * head_size * 2; }
-
-void check_dimensions(const Shape& shape, std::string_view source) {
-  // The upper limits are far past any model's, and keep every size within 64 bits.
-  const auto within = [&](std::string_view what, double value, double least, double most) {
-    if (value >= least && value <= most) return;
-    throw InputError("{}: {} is {}, but must be from {} to {}", source, what, value, least, most);
-  };
-  within("the number of layers", shape.layers, 1, 1024);
-  within("the width", shape.width, 1, 1 << 17);
-  within("the number of heads", shape.heads, 1, 1024);
-  within("the number of KV heads", shape.kv_heads, 1, shape.heads);
-  within("the head size", shape.head_size, 1, 1024);
-  within("the feed-forward size", shape.feed_forward, shape.experts > 0 ? 0 : 1, 1 << 20);
-  within("the number of experts", shape.experts, 0, 1024);
-  within("the vocabulary size", shape.vocabulary, 1, 1 << 22);
-  within("the context length", shape.context, 1, 1 << 30);
-  within("the norm epsilon", shape.norm_epsilon, 0, 1);
-  if (shape.heads % shape.kv_heads != 0) {
-    throw InputError("{}: {} heads cannot share {} KV heads evenly", source, shape.heads, shape.kv_heads);
-  }
-  if (shape.experts > 0) {
-    within("the number of active experts", shape.active_experts, 1, shape.experts);
-    within("the experts' feed-forward size", shape.expert_feed_forward, 1, 1 << 20);
-  }
-  if (shape.family->traits.positions == Positions::kLearned) return;
-
-  const Rope& rope = shape.rope;
-  within("the number of RoPE dimensions", rope.dimensions, 2, shape.head_size);
-  if (rope.dimensions % 2 != 0 || shape.head_size % 2 != 0) {
-    throw InputError("{}: RoPE needs an even head size and an even number of dimensions", source);
-  }
-  within("the RoPE base", rope.base, 2, 1e15);
-  within("RoPE's original context length", rope.original_context, 1, 1 << 30);
-  for (const float value : {rope.frequency_scale, rope.attention_factor, rope.beta_fast, rope.beta_slow}) {
-    within("a RoPE scaling setting", value, 1e-6, 1e6);
-  }
-  for (const float factor : rope.frequency_factors) within("a RoPE frequency factor", factor, 1e-6, 1e6);
-  if (!rope.frequency_factors.empty() && std::ssize(rope.frequency_factors) != rope.dimensions / 2) {
-    throw InputError("{}: there are {} RoPE frequency factors for {} dimensions", source,
-                     rope.frequency_factors.size(), rope.dimensions);
-  }
+llama::Outline outline_of(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary) {
+  Metadata own = graph_keys(keys);
+  own.set_text("tokenizer.ggml.model", "none");
+  if (const std::string key = keys.text("general.architecture") + ".vocab_size"; !own.has(key))
+    own.set_integer(key, vocabulary);
+  std::ranges::sort(tensors, {}, &Tensor::name);
+  llama::Outline outline{keys.file(), encode_gguf_header(own, tensors), 0, vocabulary};
+  outline.file_bytes =
+      tensors.empty() ? outline.header.size() : tensors.back().offset + padded(tensors.back().bytes);
+  return outline;
 }
 
-Shape shape_from_config(const fs::path& config_json, Quantization quantization) {
-  const Config config(config_json);
-  Shape shape{.name = fs::absolute(config_json).lexically_normal().parent_path().filename(),
-              .family = &family_of(config)};
-  shape.family->read_config(config, shape);
-  check_dimensions(shape, config.file());
-  measure_weights(shape, plan_tensors(shape, quantization));
+Shape examine_again(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary) {
+  std::ranges::sort(tensors, {}, &Tensor::name);
+  Shape shape{
+      .vocabulary = vocabulary, .keys = graph_keys(keys), .outline = outline_of(keys, tensors, vocabulary)};
+  shape.tensors = std::move(tensors);
+  shape.anatomy = llama::inspect(shape.outline);
+  shape.name = keys.text("general.name", shape.anatomy.architecture);
+  shape.layers = static_cast<int>(shape.anatomy.layers.size());
+  shape.context = correct_context(keys, shape.anatomy);
+  if (shape.context < 1) keys.refuse(shape.anatomy.architecture + ".context_length", "must be above zero");
+  measure_weights(shape);
+  return shape;
+}
+
+Shape examine(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary) {
+  llama::require_survival(keys.file(), [&] { examine_again(keys, tensors, vocabulary); });
+  return examine_again(keys, std::move(tensors), vocabulary);
+}
+
+std::map<std::string, Dims> possible_tensors(const Metadata& keys, int vocabulary) {
+  const llama::Outline outline = outline_of(keys, {}, vocabulary);
+  llama::require_survival(keys.file(), [&] { llama::possible_tensors(outline); });
+  return llama::possible_tensors(outline);
+}
+
+Shape quantized(Shape shape, Quantization quantization) {
+  for (Tensor& tensor : shape.tensors)
+    tensor = make_tensor(tensor.name, stored_type(shape, tensor, quantization), tensor.dims);
+  shape.outline = outline_of(shape.keys, shape.tensors, shape.vocabulary);
+  measure_weights(shape);
   return shape;
 }
 

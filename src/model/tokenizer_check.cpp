@@ -13,10 +13,8 @@ void check_tokenizer(const Metadata& metadata, int vocabulary) {
     if (!metadata.has(prefix + name)) return;
     const std::uint64_t count = metadata.value(prefix + name, type, true).count;
     if (count == static_cast<std::uint64_t>(vocabulary)) return;
-    metadata.refuse(prefix + name,
-                    std::format("has {} items, but the embedding has {} rows", count, vocabulary));
+    metadata.refuse(prefix + name, std::format("has {} items, but there are {} tokens", count, vocabulary));
   };
-  one_for_each_token("tokens", ValueType::kText);
   one_for_each_token("scores", ValueType::kF32);
   one_for_each_token("token_type", ValueType::kI32);
   if (metadata.has(prefix + "merges"))

@@ -11,7 +11,17 @@ inline constexpr int kF32 = 0;
 inline constexpr int kF16 = 1;
 inline constexpr int kQ4_0 = 2;
 inline constexpr int kQ8_0 = 8;
+inline constexpr int kI32 = 26;
 inline constexpr int kBf16 = 30;
+inline constexpr int kMxfp4 = 39;
+
+// How imported matrices are stored.
+enum class Quantization { kF32, kF16, kQ8_0, kQ4_0 };
+
+// "f32", "f16", "q8_0" or "q4_0", in any letter case. Throws InputError otherwise.
+Quantization parse_quantization(std::string_view text);
+std::string_view name_of(Quantization quantization);
+int type_of(Quantization quantization);
 
 struct TypeInfo {
   std::string_view name;

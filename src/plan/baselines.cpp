@@ -20,8 +20,8 @@ class Baselines {
     for (int i = 0; i < costs.machines(); ++i) {
       int& most = most_[i] = costs.max_layers(i);
       if (limited_by_memory(problem, i)) {
-        const double fitting =
-            weight_share * problem.cluster.machine(i).memory_bytes / problem.model.layer_bytes;
+        const double fitting = weight_share * problem.cluster.machine(i).memory_bytes * total_ /
+                               problem.model.totals({0, total_}).weight_bytes;
         most = static_cast<int>(std::min<double>(most, std::max(fitting, 1.0)));
       }
       while (most > 0 && !(holds(i, {0, most}) && holds(i, {total_ - most, total_}))) --most;

@@ -22,78 +22,108 @@ double listed_capacity(const Capacities& capacities, const cluster::Machine& mac
 
 Costs::Costs(const Problem& problem)
     : problem_(problem),
-      token_bytes_(problem.model.activation_bytes + kTokenBytes),
       tokens_per_decode_(1 + problem.workload.prompt_tokens / problem.workload.output_tokens) {
-  std::map<std::tuple<const void*, std::string, std::uint64_t, int, double>, int> known;
+  for (int cut = 0; cut <= layers(); ++cut)
+    token_bytes_.push_back(problem.model.activation_bytes(cut) + kTokenBytes);
+  std::map<std::tuple<const void*, std::string, std::uint64_t, int, double, cluster::Host>, int> known;
   for (int i = 0; i < machines(); ++i) {
     const cluster::Machine& machine = problem.cluster.machine(i);
-    const auto [entry, added] =
-        known.try_emplace({machine.profile.get(), lower(machine.type), machine.memory_bytes,
-                           machine.max_layers.value_or(-1), machine.nic_bytes_per_s.value_or(0)},
-                          static_cast<int>(kinds_.size()));
+    const auto [entry, added] = known.try_emplace(
+        {machine.profile.get(), lower(machine.type), machine.memory_bytes, machine.max_layers.value_or(-1),
+         machine.nic_bytes_per_s.value_or(0), machine.host},
+        static_cast<int>(kinds_.size()));
     kind_of_.push_back(entry->second);
     if (!added) continue;
     Kind& kind = kinds_.emplace_back();
-    if (machine.profile) tabulate_batches(kind, *machine.profile);
-    for (int ends = 0; ends < 4; ++ends) {
-      kind.stages[ends].resize(layers() + 2);
-      // Counts that leave no room for the ends that it lacks, or that do not span both that it has, stay
-      // zero.
-      const int most = layers() - (ends == 3 ? 0 : ends == 0 ? 2 : 1);
-      for (int count = ends == 3 ? layers() : 1; count <= std::min(most, machine.max_layers.value_or(most));
-           ++count) {
-        kind.stages[ends][count] = cost_of(kind, i, count, ends);
-        if (kind.stages[ends][count].capacity > 0) kind.max_layers = std::max(kind.max_layers, count);
-      }
+    if (machine.profile) tabulate_batches(kind, machine);
+    tabulate_stages(kind, i);
+  }
+}
+
+void Costs::tabulate_stages(Kind& kind, int machine) const {
+  const cluster::Footprint& model = problem_.model;
+  kind.stages.resize(std::max(4, layers() + 1));
+  kind.best_capacities.resize(layers() + 1);
+  const int most = std::min(layers(), problem_.cluster.machine(machine).max_layers.value_or(layers()));
+  for (int count = 1; count <= most; ++count) {
+    for (int begin = 0; begin + count <= layers(); ++begin) {
+      if (model.is_uniform() && begin > 1) begin = layers() - count;
+      const LayerRange range{begin, begin + count};
+      if (!model.may_cut(range.begin) || !model.may_cut(range.end)) continue;
+      const StageCost cost = cost_of(kind, machine, range);
+      if (cost.capacity == 0) continue;
+      std::vector<StageCost>& row = kind.stages[row_of(range)];
+      row.resize(count);
+      row.push_back(cost);
+      kind.best_capacities[count] = std::max(kind.best_capacities[count], cost.capacity);
+      kind.max_layers = count;
     }
   }
 }
 
-void Costs::tabulate_batches(Kind& kind, const cluster::Profile& profile) const {
+void Costs::tabulate_batches(Kind& kind, const cluster::Machine& machine) const {
+  const cluster::Profile& profile = *machine.profile;
   const Workload& workload = problem_.workload;
   const cluster::Curve decode = profile.decode.monotone();
   const cluster::Curve head = profile.head.monotone();
   const double whole_prompt_s = profile.prompt.at(workload.prompt_tokens);
   const int largest =
       profile.limits.empty() ? std::clamp(problem_.max_batch, 1, kLargestBatch) : kLargestBatch;
-  kind.layer_s.assign(largest + 1, 0);
+  kind.batches.resize(largest + 1);
   for (auto& table : kind.once_s) table.assign(largest + 1, 0);
   for (int decodes = 1; decodes <= largest; ++decodes) {
     const double tokens = decodes * tokens_per_decode_;
     const double slice = tokens - decodes;
-    // In Helix's profiles, a slice costs at least its share of the whole prompt.
-    kind.layer_s[decodes] =
-        profile.limits.empty()
-            ? cluster::layer_seconds(profile, decodes, slice, decodes * workload.resident(),
-                                     slice * workload.prompt_tokens / 2)
-            : decode.at(decodes) +
-                  std::max(profile.prompt.at(slice), whole_prompt_s * decodes / workload.output_tokens);
+    BatchCost& batch = kind.batches[decodes];
+    if (profile.limits.empty()) {
+      batch = {layer_seconds(profile, decodes, slice),
+               context_seconds(profile, decodes * workload.resident(), slice * workload.prompt_tokens / 2),
+               host_expert_seconds(machine.host, problem_.model.arithmetic, tokens)};
+    } else {
+      // In Helix's profiles, a slice costs at least its share of the whole prompt.
+      batch.layer_s = decode.at(decodes) +
+                      std::max(profile.prompt.at(slice), whole_prompt_s * decodes / workload.output_tokens);
+    }
     for (int ends = 0; ends < 4; ++ends) {
       kind.once_s[ends][decodes] =
-          profile.batch_overhead_s + profile.copy_s_per_byte * tokens * problem_.model.activation_bytes +
+          profile.batch_overhead_s + profile.copy_s_per_byte * tokens * problem_.model.activation_bytes() +
           ((ends & 1) != 0 ? profile.embedding.at(tokens) : 0) + ((ends & 2) != 0 ? head.at(decodes) : 0);
     }
   }
 }
 
-StageCost Costs::cost_of(const Kind& kind, int machine, int count, int ends) const {
+StageCost Costs::cost_of(const Kind& kind, int machine, LayerRange range) const {
   const cluster::Machine& holder = problem_.cluster.machine(machine);
-  const int begin = (ends & 1) != 0 ? 0 : (ends & 2) != 0 ? layers() - count : 1;
-  const double kv_tokens = 1.0 * kKvBlockTokens * kv_blocks(problem_, machine, {begin, begin + count});
-  StageCost cost{.layers = count, .layer_s = kind.layer_s.data(), .once_s = kind.once_s[ends].data()};
+  const int count = range.size();
+  const int ends = ends_of(range);
+  const Holding holding = holding_of(problem_, machine, range);
+  const double kv_tokens = 1.0 * kKvBlockTokens * holding.kv_blocks;
+  const cluster::Totals held = problem_.model.totals(range);
+  StageCost cost{.work = held.work,
+                 .attention = held.attention,
+                 .host_expert_bytes =
+                     static_cast<double>(last_experts(problem_.model, range, holding.host_expert_layers)),
+                 .batches = kind.batches.data(),
+                 .once_s = kind.once_s[ends].data()};
   if (holder.profile && kv_tokens >= std::max(problem_.context_tokens, 1)) {
     const cluster::Profile& profile = *holder.profile;
     const Workload& workload = problem_.workload;
-    cost.kv_requests = std::max(1.0, kKvFill * kv_tokens / workload.resident());
-    cost.max_batch = static_cast<double>(kind.layer_s.size() - 1);
+    cost.kv_requests = std::clamp<double>(kKvFill * kv_tokens / workload.resident(), 1, holding.sequences);
+    cost.max_batch = static_cast<double>(kind.batches.size() - 1);
     if (!profile.limits.empty())
       cost.max_batch = std::min<double>(cost.max_batch, profile.limits[count - 1].decode_max_tokens);
     const double one_pass_s =
         profile.decode.at(std::max(1.0, profile.decode.empty() ? 1 : profile.decode.points()[0].tokens));
     cost.single_decode_s =
-        count * (one_pass_s + profile.context_s_per_token * workload.resident()) + cost.once_s[1];
+        cost.work * one_pass_s + cost.attention * profile.context_s_per_token * workload.resident() +
+        cost.host_expert_bytes * host_expert_seconds(holder.host, problem_.model.arithmetic, 1) +
+        cost.once_s[1];
     cost.single_token_s =
-        cost.single_decode_s + count * profile.prompt.at(workload.prompt_tokens) / workload.output_tokens;
+        cost.single_decode_s +
+        (cost.work * profile.prompt.at(workload.prompt_tokens) +
+         cost.host_expert_bytes *
+             host_expert_seconds(holder.host, problem_.model.arithmetic, workload.prompt_tokens)) /
+            workload.output_tokens;
     const double batch = std::min(cost.max_batch, cost.kv_requests);
     cost.capacity = batch * tokens_per_decode_ / std::max(cost.seconds(batch), 1e-9);
     if ((ends & 2) != 0) {
@@ -103,15 +133,10 @@ StageCost Costs::cost_of(const Kind& kind, int machine, int count, int ends) con
   }
   if (!problem_.capacities.empty()) cost.capacity = listed_capacity(problem_.capacities, holder, count);
   if (holder.nic_bytes_per_s && ends != 3)
-    cost.capacity = std::min(cost.capacity, *holder.nic_bytes_per_s / token_bytes_);
+    cost.capacity = std::min(cost.capacity, *holder.nic_bytes_per_s /
+                                                std::max(token_bytes_[range.begin], token_bytes_[range.end]));
   if (cost.capacity == 0) cost.kv_requests = 0;
   return cost;
-}
-
-double Costs::best_capacity(int machine, int count) const {
-  double best = 0;
-  for (const auto& stages : kinds_[kind_of_[machine]].stages) best = std::max(best, stages[count].capacity);
-  return best;
 }
 
 }  // namespace millrace::plan

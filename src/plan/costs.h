@@ -9,6 +9,12 @@
 
 namespace millrace::plan {
 
+struct BatchCost {
+  double layer_s = 0;
+  double context_s = 0;
+  double host_expert_s = 0;
+};
+
 // What one machine does with one range of layers, under the problem's workload.
 struct StageCost {
   double capacity = 0;  // Its arc in the flow graph, in tokens a second. 0: it may not hold the range.
@@ -21,15 +27,23 @@ struct StageCost {
   // that is mostly head is then too slow half the time, and idle the rest. This is the share of its time that
   // varies so.
   double swing = 0;
-  int layers = 0;
-  const double* layer_s = nullptr;  // Both by decode passes in the batch.
+  // A batch's time has a part that is paid once, and one for each unit of these three.
+  double work = 0;
+  double attention = 0;
+  double host_expert_bytes = 0;
+  const BatchCost* batches = nullptr;  // By decode passes.
   const double* once_s = nullptr;
 
   // A batch of decode passes, with the slice of a prompt that keeps prompts and outputs in step.
   [[nodiscard]] double seconds(double decodes) const {
+    const auto at = [&](int whole) {
+      const BatchCost& batch = batches[whole];
+      return work * batch.layer_s + attention * batch.context_s + host_expert_bytes * batch.host_expert_s +
+             once_s[whole];
+    };
     const int below = static_cast<int>(std::min(decodes, max_batch - 1));
-    const double low = layers * layer_s[below] + once_s[below];
-    return low + (layers * layer_s[below + 1] + once_s[below + 1] - low) * (decodes - below);
+    const double low = at(below);
+    return low + (at(below + 1) - low) * (decodes - below);
   }
 };
 
@@ -46,20 +60,29 @@ class Costs {
   // Machines of one kind differ only in their links.
   [[nodiscard]] int kind(int machine) const { return kind_of_[machine]; }
 
-  [[nodiscard]] const StageCost& stage(int machine, int layers, bool first, bool last) const {
-    return kinds_[kind_of_[machine]].stages[(first ? 1 : 0) + (last ? 2 : 0)][layers];
-  }
+  // `range` lies within the model.
   [[nodiscard]] const StageCost& stage(int machine, LayerRange range) const {
-    return stage(machine, range.size(), range.begin == 0, range.end == layers());
+    const std::vector<StageCost>& row = kinds_[kind_of_[machine]].stages[row_of(range)];
+    return range.size() < std::ssize(row) ? row[range.size()] : impossible_;
+  }
+  // In a uniform model, where only these matter.
+  [[nodiscard]] const StageCost& stage(int machine, int count, bool first, bool last) const {
+    const int begin = first ? 0 : last ? layers() - count : 1;
+    const bool possible =
+        begin + count <= layers() && (begin == 0) == first && (begin + count == layers()) == last;
+    return possible && begin >= 0 ? stage(machine, {begin, begin + count}) : impossible_;
   }
   // Its capacity with this many layers, where in the model that is highest.
-  [[nodiscard]] double best_capacity(int machine, int count) const;
+  [[nodiscard]] double best_capacity(int machine, int count) const {
+    return kinds_[kind_of_[machine]].best_capacities[count];
+  }
   [[nodiscard]] int max_layers(int machine) const { return kinds_[kind_of_[machine]].max_layers; }
 
-  // Tokens a second, prompt and decode together.
-  [[nodiscard]] double link_capacity(int from, int to) const {
+  // Tokens a second, prompt and decode together, where the model is cut before layer `cut`; 0 is a usual
+  // place.
+  [[nodiscard]] double link_capacity(int from, int to, int cut = 0) const {
     const bool ids_only = from == cluster::kCoordinator || to == cluster::kCoordinator;
-    return problem_.cluster.link(from, to).bytes_per_s / (ids_only ? kTokenBytes : token_bytes_);
+    return problem_.cluster.link(from, to).bytes_per_s / (ids_only ? kTokenBytes : token_bytes_[cut]);
   }
   // Prompt and decode tokens for each decode token.
   [[nodiscard]] double tokens_per_decode() const { return tokens_per_decode_; }
@@ -68,17 +91,26 @@ class Costs {
   static constexpr double kTokenBytes = 2;
 
   struct Kind {
-    std::vector<double> layer_s;
-    std::array<std::vector<double>, 4> once_s;  // By the ends of the model that it holds.
-    std::array<std::vector<StageCost>, 4> stages;
+    std::vector<BatchCost> batches;
+    std::array<std::vector<double>, 4> once_s;   // By the ends of the model that it holds.
+    std::vector<std::vector<StageCost>> stages;  // By row_of(), then by size.
+    std::vector<double> best_capacities;
     int max_layers = 0;
   };
 
-  void tabulate_batches(Kind& kind, const cluster::Profile& profile) const;
-  [[nodiscard]] StageCost cost_of(const Kind& kind, int machine, int count, int ends) const;
+  [[nodiscard]] int ends_of(LayerRange range) const {
+    return (range.begin == 0 ? 1 : 0) + (range.end == layers() ? 2 : 0);
+  }
+  [[nodiscard]] int row_of(LayerRange range) const {
+    return problem_.model.is_uniform() ? ends_of(range) : range.begin;
+  }
+  void tabulate_batches(Kind& kind, const cluster::Machine& machine) const;
+  void tabulate_stages(Kind& kind, int machine) const;
+  [[nodiscard]] StageCost cost_of(const Kind& kind, int machine, LayerRange range) const;
 
   const Problem& problem_;
-  double token_bytes_;
+  std::vector<double> token_bytes_;  // By cut.
+  StageCost impossible_;
   double tokens_per_decode_;
   std::deque<Kind> kinds_;
   std::vector<int> kind_of_;

@@ -40,8 +40,8 @@ void time_batch(std::span<const Part> parts, const Wires& wires, Service& servic
 
 }  // namespace
 
-double Wires::add(const Costs& costs, int from, int to, double share) {
-  const double capacity = costs.link_capacity(from, to);
+double Wires::add(const Costs& costs, int from, int to, int cut, double share) {
+  const double capacity = costs.link_capacity(from, to, cut);
   if (capacity <= 0) {
     missing += share;
     return 0;
@@ -83,10 +83,13 @@ Service serve(std::span<const Part> parts, const Wires& wires) {
 
 Service StagedEstimator::estimate(std::span<const Stage> stages) {
   parts_.clear();
+  LayerRange range;
   for (const Stage& stage : stages) {
+    range = {range.end, range.end + stage.layers};
+    if (range.end > costs_.layers() || (range.end == costs_.layers()) != (&stage == &stages.back()))
+      return {};
     for (const int machine : stage.machines) {
-      const StageCost& cost =
-          costs_.stage(machine, stage.layers, &stage == &stages.front(), &stage == &stages.back());
+      const StageCost& cost = costs_.stage(machine, range);
       if (cost.kv_requests == 0) return {};
       parts_.push_back({machine, &cost, 1.0 / stage.machines.size()});
     }
@@ -110,18 +113,20 @@ Wires StagedEstimator::connect(std::span<const Stage> stages) {
   link_s_.assign(parts_.size(), 0);
   std::size_t previous = 0;
   std::size_t begin = 0;
+  int cut = 0;
   for (const Stage& stage : stages) {
     for (std::size_t to = begin; to < begin + stage.machines.size(); ++to) {
       const Part& part = parts_[to];
-      if (begin == 0) wires.add(costs_, kCoordinator, part.machine, part.share);
-      if (&stage == &stages.back()) wires.add(costs_, part.machine, kCoordinator, part.share);
+      if (begin == 0) wires.add(costs_, kCoordinator, part.machine, 0, part.share);
+      if (&stage == &stages.back()) wires.add(costs_, part.machine, kCoordinator, 0, part.share);
       for (std::size_t from = previous; from < begin; ++from) {
         const double seconds =
-            wires.add(costs_, parts_[from].machine, part.machine, parts_[from].share * part.share);
+            wires.add(costs_, parts_[from].machine, part.machine, cut, parts_[from].share * part.share);
         link_s_[from] = std::max(link_s_[from], seconds);
         link_s_[to] = std::max(link_s_[to], seconds);
       }
     }
+    cut += stage.layers;
     previous = begin;
     begin += stage.machines.size();
   }

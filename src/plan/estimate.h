@@ -31,7 +31,7 @@ struct Wires {
   double missing = 0;  // The share of requests, summed over hops, that need a link which is not there.
 
   // Returns what the link adds to total_s.
-  double add(const Costs& costs, int from, int to, double share);
+  double add(const Costs& costs, int from, int to, int cut, double share);
 };
 
 struct Service {

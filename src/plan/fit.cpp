@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 #include <limits>
+#include <utility>
 
 #include "base/text.h"
 #include "base/units.h"
@@ -15,29 +16,48 @@ constexpr std::size_t kMachinesToEnlarge = 16;
 // The layers that a machine can hold in each place in a pipeline.
 struct Room {
   int machine = 0;
+  std::uint64_t memory_bytes = 0;
+  int limit = 0;
   int middle = 0;
   int first = 0;
   int last = 0;
   bool whole = false;
 };
 
+constexpr std::size_t kMostToPermute = 5;
+
 std::uint64_t bytes_per_layer(const Problem& problem) {
-  const std::uint64_t blocks = (std::max(problem.context_tokens, 1) + kKvBlockTokens - 1) / kKvBlockTokens;
-  return std::max<std::uint64_t>(problem.model.layer_bytes + blocks * kKvBlockTokens * problem.model.kv_bytes,
-                                 1);
+  return std::max<std::uint64_t>(bytes_needed(problem, {0, problem.model.layers}) / problem.model.layers, 1);
+}
+
+bool holds(const Problem& problem, const Room& room, LayerRange range) {
+  return range.size() <= room.limit &&
+         (!limited_by_memory(problem, room.machine) ||
+          bytes_needed(problem, range, problem.cluster.machine(room.machine).host) <= room.memory_bytes);
+}
+
+// The last cut that the machine reaches from `begin`.
+int reach(const Problem& problem, const Room& room, int begin) {
+  const std::vector<int>& cuts = problem.model.cuts();
+  return *(std::partition_point(std::ranges::upper_bound(cuts, begin), cuts.end(),
+                                [&](int end) { return holds(problem, room, {begin, end}); }) -
+           1);
 }
 
 Room room_of(const Problem& problem, int machine, std::uint64_t extra_bytes) {
-  const cluster::Footprint& model = problem.model;
-  const std::uint64_t memory = problem.cluster.machine(machine).memory_bytes + extra_bytes;
-  const int limit = layer_limit(problem, machine);
-  const auto beside = [&](std::uint64_t end_bytes) {
-    if (!limited_by_memory(problem, machine)) return limit;
-    if (memory < end_bytes) return 0;
-    return static_cast<int>(std::min<std::uint64_t>((memory - end_bytes) / bytes_per_layer(problem), limit));
-  };
-  return {machine, beside(0), beside(model.embedding_bytes), beside(model.head_bytes),
-          beside(model.embedding_bytes + model.head_bytes - model.tied_bytes) == model.layers};
+  const int layers = problem.model.layers;
+  const std::vector<int>& cuts = problem.model.cuts();
+  Room room{machine, problem.cluster.machine(machine).memory_bytes + extra_bytes,
+            layer_limit(problem, machine)};
+  room.first = reach(problem, room, 0);
+  room.last = layers - *std::partition_point(cuts.begin(), cuts.end() - 1, [&](int begin) {
+                return !holds(problem, room, {begin, layers});
+              });
+  room.whole = room.first == layers;
+  room.middle = std::max(room.first, room.last);
+  for (const int begin : {cuts[1], cuts[(cuts.size() - 1) / 2]})
+    room.middle = std::max(room.middle, reach(problem, room, begin) - begin);
+  return room;
 }
 
 // Those that can hold a layer, and the one being enlarged, the roomiest first.
@@ -51,19 +71,16 @@ std::vector<Room> rooms_of(const Problem& problem, int enlarged = -1, std::uint6
   return rooms;
 }
 
-// Puts at the two ends the machines that lose the fewest layers there, and returns the layers that all then
-// hold.
-int arrange(std::vector<Room>& rooms, int layers) {
+// Puts at the two ends the machines that lose the fewest layers there.
+void choose_ends(std::vector<Room>& rooms) {
   if (const auto whole = std::ranges::find_if(rooms, &Room::whole); whole != rooms.end()) {
     rooms = {Room(*whole)};
-    return layers;
+    return;
   }
-  int total = 0;
   int least_loss = std::numeric_limits<int>::max();
   std::size_t first = 0;
   std::size_t last = 0;
   for (std::size_t a = 0; a < rooms.size(); ++a) {
-    total += rooms[a].middle;
     for (std::size_t b = 0; b < rooms.size() && least_loss > 0; ++b) {
       const int loss = rooms[a].middle - rooms[a].first + rooms[b].middle - rooms[b].last;
       if (a == b || rooms[a].first == 0 || rooms[b].last == 0 || loss >= least_loss) continue;
@@ -72,23 +89,40 @@ int arrange(std::vector<Room>& rooms, int layers) {
       last = b;
     }
   }
-  if (first == last || layers == 1) return 0;
+  if (first == last) return;
   std::swap(rooms[first], rooms.front());
   std::swap(rooms[last == 0 ? first : last], rooms.back());
-  return total - least_loss;
+}
+
+// Orders the machines, and drops those of no use, so that they hold the model. False if no such order is
+// found.
+bool arrange(const Problem& problem, std::vector<Room>& rooms) {
+  const auto works = [&] {
+    std::vector<Room> chain;
+    int at = 0;
+    for (const Room& room : rooms) {
+      const int end = reach(problem, room, at);
+      if (std::exchange(at, end) < end) chain.push_back(room);
+    }
+    if (at == problem.model.layers) rooms = std::move(chain);
+    return at == problem.model.layers;
+  };
+  choose_ends(rooms);
+  if (works()) return true;
+  if (problem.model.is_uniform() || rooms.size() > kMostToPermute) return false;
+  std::ranges::sort(rooms, {}, &Room::machine);
+  do {
+    if (works()) return true;
+  } while (std::ranges::next_permutation(rooms, {}, &Room::machine).found);
+  return false;
 }
 
 bool fits(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes = 0) {
   std::vector<Room> rooms = rooms_of(problem, enlarged, extra_bytes);
-  return arrange(rooms, problem.model.layers) >= problem.model.layers;
+  return arrange(problem, rooms);
 }
 
 }  // namespace
-
-std::uint64_t bytes_needed(const Problem& problem, LayerRange layers) {
-  return problem.model.weight_bytes(layers) +
-         layers.size() * (bytes_per_layer(problem) - problem.model.layer_bytes);
-}
 
 bool limited_by_memory(const Problem& problem, int machine) {
   const auto& profile = problem.cluster.machine(machine).profile;
@@ -103,7 +137,8 @@ int layer_limit(const Problem& problem, int machine) {
     if (rows == problem.capacities.end()) return 0;
     while (limit > 0 && !rows->second.contains(limit)) --limit;
   } else if (!limited_by_memory(problem, machine)) {
-    while (limit > 0 && kv_blocks(problem, machine, {0, limit}) * kKvBlockTokens < problem.context_tokens)
+    while (limit > 0 &&
+           holding_of(problem, machine, {0, limit}).kv_blocks * kKvBlockTokens < problem.context_tokens)
       --limit;
   }
   return limit;
@@ -111,8 +146,7 @@ int layer_limit(const Problem& problem, int machine) {
 
 std::vector<int> roomiest_chain(const Problem& problem) {
   std::vector<Room> rooms = rooms_of(problem);
-  arrange(rooms, problem.model.layers);
-  while (std::ssize(rooms) > std::max(problem.model.layers, 2)) rooms.erase(rooms.end() - 2);
+  arrange(problem, rooms);
   std::vector<int> chain(rooms.size());
   std::ranges::transform(rooms, chain.begin(), &Room::machine);
   return chain;

@@ -14,9 +14,6 @@ std::optional<NoFit> find_shortage(const Problem& problem);
 // An order of machines in which one pipeline holds the most layers.
 std::vector<int> roomiest_chain(const Problem& problem);
 
-// The memory that holding `layers` takes: the weights, and KV for one full context.
-std::uint64_t bytes_needed(const Problem& problem, LayerRange layers);
-
 // The most layers that `machine` may hold however much memory it has, and whether memory limits it too.
 int layer_limit(const Problem& problem, int machine);
 bool limited_by_memory(const Problem& problem, int machine);

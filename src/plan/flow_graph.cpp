@@ -67,7 +67,7 @@ bool pour(const FlowGraph& graph, MaxFlow& network, MaxFlow::Amount portion) {
 
 FlowGraph::FlowGraph(const Costs& costs, const Layout& layout, bool overlap) : nodes(layout.size()) {
   const auto connect = [&](int from, int to) {
-    const double capacity = costs.link_capacity(from, to);
+    const double capacity = costs.link_capacity(from, to, from == kCoordinator ? 0 : layout[from].layers.end);
     if (capacity > 0) edges.push_back({.from = from, .to = to, .capacity_tokens_per_s = capacity});
   };
   std::vector<int> used;

@@ -49,7 +49,7 @@ class Decoder {
     };
     const auto first = std::ranges::find_if(waiting_, linked);
     if (first == waiting_.end() || gene.layers == 0) return {};
-    const LayerRange range{first->layer, std::min(first->layer + gene.layers, costs_.layers())};
+    const LayerRange range{first->layer, costs_.problem().model.cut_after(first->layer + gene.layers - 1)};
     const bool last = range.end == costs_.layers();
     double capacity = costs_.stage(gene.machine, range).capacity;
     if (last) capacity = std::min(capacity, costs_.link_capacity(gene.machine, kCoordinator));
@@ -60,8 +60,8 @@ class Decoder {
     for (; flow != waiting_.end() && carried < capacity &&
            flow->layer < (overlap_ ? range.end : range.begin + 1);
          ++flow) {
-      const double taken =
-          std::min({flow->amount, capacity - carried, costs_.link_capacity(flow->machine, gene.machine)});
+      const double taken = std::min(
+          {flow->amount, capacity - carried, costs_.link_capacity(flow->machine, gene.machine, flow->layer)});
       flow->amount -= taken;
       carried += taken;
     }

@@ -22,12 +22,19 @@ class PipelineJudge {
   // Adds or takes away layers until the stages hold the model, evening out their times while leaving each KV
   // for `requests` where that can be done. False if they cannot hold it.
   bool balance(Pipeline& pipeline, double requests);
+  // Moves the fewest layers that the cuts allow from one stage to another. False if it has none to spare.
+  bool shift(Pipeline& pipeline, std::size_t from, std::size_t to) const;
   // Sets its score, which is zero if a machine cannot hold its stage. Missing links and weights to load lower
   // it.
   void score(Pipeline& pipeline);
 
  private:
-  [[nodiscard]] double strain(const Pipeline& pipeline, std::size_t stage, int layers, double requests) const;
+  // `cost_on` gives what the stage costs on each of its machines.
+  template <typename CostOn>
+  [[nodiscard]] double strain(const Pipeline& pipeline, std::size_t stage, double requests,
+                              const CostOn& cost_on) const;
+  bool balance_equal_layers(Pipeline& pipeline, double requests);
+  bool balance_unequal_layers(Pipeline& pipeline, double requests) const;
 
   const Costs& costs_;
   const Options& options_;

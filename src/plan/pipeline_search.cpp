@@ -123,10 +123,7 @@ class PipelineSearch {
     const auto high = stages.begin() + std::max(a, b) + 1;
     const std::size_t move = below(10);
     if (move < 3) {
-      if (a == b || stages[a].layers == 1) return false;
-      --stages[a].layers;
-      ++stages[b].layers;
-      return rescore(pipeline);
+      return a != b && judge_.shift(pipeline, a, b) && rescore(pipeline);
     }
     if (move < 6) {
       if (move == 3) std::reverse(low, high);

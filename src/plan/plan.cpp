@@ -78,7 +78,11 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
     options.objective = Objective::kFlow;
     const MilpResult result = solve_milp(costs, options);
     consider(without_idle_machines(costs, result.layout));
-    for (Plan& plan : plans) plan.optimal = plan.optimal || result.proven;
+    // The program takes every cut to be as wide as a usual one.
+    const bool even = std::ranges::all_of(problem.model.cuts(), [&](int cut) {
+      return problem.model.activation_bytes(cut) == problem.model.activation_bytes();
+    });
+    for (Plan& plan : plans) plan.optimal = plan.optimal || (result.proven && even);
     failure = {.message =
                    "the solver found no layout with any flow; try a longer time limit, less pruning or a "
                    "warm start"};

@@ -24,6 +24,8 @@ struct Node {
   double route_share = 0;  // The share of all requests that should pass through it.
   bool in_min_cut = false;
   std::string left_out;
+  int sequences = kMaxStageSequences;  // The most that it holds, running and cached.
+  int host_expert_layers = 0;          // So many of its last layers keep their experts in its host's memory.
 };
 
 // A link that the layout can use. `to` runs the layers from `from`'s end to its own end, which may be fewer
@@ -36,6 +38,11 @@ struct Edge {
   double route_share = 0;        // The routing weight: the share of all requests that should take it.
   bool in_min_cut = false;
 };
+
+// The layer before which the edge crosses the model; 0 if it leaves the coordinator.
+inline int cut_of(const std::vector<Node>& nodes, const Edge& edge) {
+  return edge.from == cluster::kCoordinator ? 0 : nodes[edge.from].layers.end;
+}
 
 struct Prediction {
   double decode_tokens_per_s = 0;  // Under saturating load.

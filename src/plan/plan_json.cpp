@@ -16,6 +16,8 @@ Json node_json(const cluster::Machine& machine, const Node& node) {
   json["pipeline"] = node.pipeline;
   json["weight_bytes"] = node.weight_bytes;
   json["kv_tokens"] = node.kv_blocks * kKvBlockTokens;
+  if (node.sequences < kMaxStageSequences) json["sequences"] = node.sequences;
+  if (node.host_expert_layers > 0) json["host_expert_layers"] = node.host_expert_layers;
   return json;
 }
 

@@ -68,6 +68,11 @@ std::string machine_table(const Problem& problem, const Plan& plan) {
                   format_bytes(node.weight_bytes), std::to_string(node.kv_blocks * kKvBlockTokens),
                   std::format("{:.0f}%", 100 * node.route_share)});
   }
+  for (const int i : used) {
+    if (plan.nodes[i].host_expert_layers == 0) continue;
+    text += std::format("{} keeps the experts of {} layers in its host's memory.\n",
+                        printable(problem.cluster.name(i)), plan.nodes[i].host_expert_layers);
+  }
   return text;
 }
 

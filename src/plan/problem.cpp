@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <ranges>
 
 #include "base/csv.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "cluster/costs.h"
 #include "cluster/files.h"
-#include "model/shape.h"
 
 namespace millrace::plan {
 namespace {
@@ -34,39 +36,70 @@ Capacities read_capacities(const fs::path& path) {
   return capacities;
 }
 
-}  // namespace
+// One to serve, and the earlier one whose prefix it takes over.
+constexpr int kLeastSequences = 2;
+// Where sequences have states, memory is divided as if each used this share of the context.
+constexpr double kUsualContextShare = 0.25;
 
-cluster::Footprint footprint_of(const model::Shape& shape) {
-  const int last = shape.layers - 1;
-  // What the last stage loads besides layers includes its own copy of a tied embedding.
-  const std::uint64_t head = shape.weight_bytes({last, last + 1}) - shape.layer_bytes[last];
-  return {.name = shape.name,
-          .layers = shape.layers,
-          .layer_bytes = std::ranges::max(shape.layer_bytes),
-          .embedding_bytes = shape.embedding_bytes,
-          .head_bytes = head,
-          .tied_bytes = head - shape.head_bytes,
-          .kv_bytes = shape.kv_bytes_per_token_layer(),
-          .activation_bytes = 2ULL * shape.width,
-          .layer_parameters = static_cast<double>(shape.active_layer_parameters()),
-          .active_share = static_cast<double>(shape.active_layer_parameters()) / shape.layer_parameters(),
-          .head_parameters = static_cast<double>(shape.head_parameters()),
-          .attention_width = shape.heads * shape.head_size};
+std::int64_t context_blocks(const Problem& problem) {
+  return (std::max(problem.context_tokens, 1) + kKvBlockTokens - 1) / kKvBlockTokens;
 }
 
-std::int64_t kv_blocks(const Problem& problem, int machine, LayerRange layers) {
+// The fewest of the range's last layers whose experts come to `bytes`, or the most that the host can hold.
+int layers_to_spill(const cluster::Footprint& model, LayerRange layers, const cluster::Host& host,
+                    std::uint64_t bytes) {
+  if (host.memory_bytes == 0 || model.arithmetic.expert_bytes == 0) return 0;
+  const auto counts = std::views::iota(0, layers.size());
+  return static_cast<int>(std::ranges::partition_point(counts,
+                                                       [&](int count) {
+                                                         return last_experts(model, layers, count) < bytes &&
+                                                                last_experts(model, layers, count + 1) <=
+                                                                    host.memory_bytes;
+                                                       }) -
+                          counts.begin());
+}
+
+}  // namespace
+
+std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Host& host) {
+  const cluster::Footprint& model = problem.model;
+  return model.weight_bytes(layers) + model.cache_bytes(layers, context_blocks(problem), kLeastSequences) -
+         last_experts(model, layers, layers_to_spill(model, layers, host, host.memory_bytes));
+}
+
+Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
   const cluster::Machine& holder = problem.cluster.machine(machine);
-  if (layers.empty()) return 0;
+  if (layers.empty()) return {};
   if (holder.profile && !holder.profile->limits.empty()) {
     const auto& limits = holder.profile->limits;
-    return layers.size() <= std::ssize(limits) ? limits[layers.size() - 1].kv_blocks : 0;
+    return {layers.size() <= std::ssize(limits) ? limits[layers.size() - 1].kv_blocks : 0,
+            std::numeric_limits<int>::max()};
   }
-  const std::uint64_t weights = problem.model.weight_bytes(layers);
-  if (weights >= holder.memory_bytes) return 0;
-  const std::uint64_t block_bytes =
-      std::max<std::uint64_t>(problem.model.kv_bytes, 1) * kKvBlockTokens * layers.size();
-  return static_cast<std::int64_t>(
-      std::min<std::uint64_t>((holder.memory_bytes - weights) / block_bytes, kMaxKvBlocks));
+  const cluster::Footprint& model = problem.model;
+  Holding holding{.sequences = kMaxStageSequences};
+  std::uint64_t used = model.weight_bytes(layers) + model.cache_bytes(layers, 0, kLeastSequences);
+  const cluster::Totals held = model.totals(layers);
+  const std::uint64_t block_bytes = std::max<std::uint64_t>(held.kv_bytes, 1) * kKvBlockTokens;
+  const std::uint64_t context_bytes = context_blocks(problem) * block_bytes;
+  if (used + context_bytes > holder.memory_bytes) {
+    holding.host_expert_layers = layers_to_spill(
+        model, layers, holder.host, used + kLeastSequences * context_bytes - holder.memory_bytes);
+    used -= last_experts(model, layers, holding.host_expert_layers);
+  }
+  if (used >= holder.memory_bytes) return {};
+  std::uint64_t room = holder.memory_bytes - used;
+  if (held.state_bytes > 0) {
+    const double each =
+        static_cast<double>(held.state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
+    const double more = static_cast<double>(room - std::min(room, kLeastSequences * context_bytes)) / each;
+    holding.sequences = static_cast<int>(std::min<double>(kLeastSequences + more, kMaxStageSequences));
+    room -= (holding.sequences - kLeastSequences) * held.state_bytes;
+  }
+  holding.kv_blocks = static_cast<std::int64_t>(std::min<std::uint64_t>(room / block_bytes, kMaxKvBlocks));
+  // No sequence is longer than the context, so where states limit them, further blocks would never be used.
+  if (held.state_bytes > 0)
+    holding.kv_blocks = std::min(holding.kv_blocks, holding.sequences * context_blocks(problem));
+  return holding;
 }
 
 Problem read_problem(const ProblemFiles& files, const cluster::Footprint& model) {

@@ -10,10 +10,6 @@
 #include "cluster/cluster.h"
 #include "cluster/footprint.h"
 
-namespace millrace::model {
-struct Shape;
-}
-
 namespace millrace::plan {
 
 // The requests to plan for, as means.
@@ -40,14 +36,20 @@ struct Problem {
   Capacities capacities;  // If any, they replace the flow graph's node capacities and the memory limits.
 };
 
-// With 16-bit KV and activations; a caller that uses other sizes changes those two fields.
-cluster::Footprint footprint_of(const model::Shape& shape);
-
 // Keeps a stage's KV tokens within an int.
 inline constexpr std::int64_t kMaxKvBlocks = 1 << 26;
 
-// The KV blocks left on a machine that holds `layers`; 0 if the weights alone do not fit.
-std::int64_t kv_blocks(const Problem& problem, int machine, LayerRange layers);
+// How a machine that holds some layers uses its memory.
+struct Holding {
+  std::int64_t kv_blocks = 0;  // 0 if the layers do not fit.
+  int sequences = 0;
+  int host_expert_layers = 0;  // So many of the last layers keep their experts in the host's memory.
+};
+Holding holding_of(const Problem& problem, int machine, LayerRange layers);
+
+// The least of a machine's own memory that the layers take, with the caches of one request as long as the
+// context.
+std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Host& host = {});
 
 // What `plan` and `simulate` take on the command line. Empty paths are not given.
 struct ProblemFiles {

@@ -44,7 +44,7 @@ Routes routes_along_flow(const Costs& costs, FlowGraph& graph) {
   for (const Edge& edge : graph.edges) {
     if (edge.flow_tokens_per_s <= 0) continue;
     routes.edges.push_back({.from = edge.from, .to = edge.to, .route_share = edge.flow_tokens_per_s / flow});
-    routes.wires.add(costs, edge.from, edge.to, routes.edges.back().route_share);
+    routes.wires.add(costs, edge.from, edge.to, cut_of(graph.nodes, edge), routes.edges.back().route_share);
   }
   routes.service = serve(routes.parts, routes.wires);
   return routes;

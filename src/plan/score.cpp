@@ -35,12 +35,17 @@ std::optional<NoFit> find_overload(const Costs& costs, int machine, LayerRange r
     return NoFit{.message = std::format("{}: the model has {}", holding, costs.layers())};
   }
   if (costs.stage(machine, range).capacity > 0) return std::nullopt;
+  for (const int cut : {range.begin, range.end}) {
+    if (problem.model.may_cut(cut)) continue;
+    return NoFit{.message = std::format("{}: the model cannot be cut before layer {}, because {}", holding,
+                                        cut, problem.model.why_no_cut(cut))};
+  }
   if (const int limit = layer_limit(problem, machine); range.size() > limit) {
     return NoFit{.short_layers = range.size() - limit,
                  .message = std::format("{}: its max layers is {}", holding, limit)};
   }
   const std::uint64_t memory = problem.cluster.machine(machine).memory_bytes;
-  const std::uint64_t needed = bytes_needed(problem, range);
+  const std::uint64_t needed = bytes_needed(problem, range, problem.cluster.machine(machine).host);
   if (limited_by_memory(problem, machine) && needed > memory) {
     return NoFit{.short_bytes = needed - memory,
                  .message = std::format("{} and KV for a context of {} tokens: short by {}", holding,
@@ -117,7 +122,9 @@ void add_routes(const Costs& costs, const std::vector<Routes>& pipelines, Object
     for (const Part& part : routes.parts) plan.nodes[part.machine].route_share = share * part.share;
     for (const Edge& edge : routes.edges) {
       const auto [entry, added] = known.emplace(std::pair(edge.from, edge.to), plan.edges.size());
-      if (added) plan.edges.push_back({edge.from, edge.to, costs.link_capacity(edge.from, edge.to)});
+      if (added)
+        plan.edges.push_back(
+            {edge.from, edge.to, costs.link_capacity(edge.from, edge.to, cut_of(plan.nodes, edge))});
       plan.edges[entry->second].route_share = share * edge.route_share;
     }
   }
@@ -166,7 +173,10 @@ Outcome score(const Costs& costs, const Layout& layout, Objective objective, dou
   plan.bottleneck = plan.min_cut = min_cut_text(costs, plan);
   for (int i = 0; i < costs.machines(); ++i) {
     Node& node = plan.nodes[i];
-    node.kv_blocks = kv_blocks(costs.problem(), i, node.layers);
+    const Holding holding = holding_of(costs.problem(), i, node.layers);
+    node.kv_blocks = holding.kv_blocks;
+    node.sequences = holding.sequences;
+    node.host_expert_layers = holding.host_expert_layers;
     node.weight_bytes = costs.problem().model.weight_bytes(node.layers);
     if (node.layers.empty()) node.left_out = reason_left_out(costs, i, objective);
   }

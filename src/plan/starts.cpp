@@ -103,7 +103,8 @@ class Starts {
     for (const Chain& chain : chains) {
       Pipeline& pipeline = pipelines.emplace_back();
       for (const int machine : chain) {
-        if (std::ssize(pipeline.stages) < costs_.layers()) pipeline.stages.push_back({{machine}, 1});
+        if (pipeline.stages.size() + 1 < costs_.problem().model.cuts().size())
+          pipeline.stages.push_back({{machine}, 1});
       }
     }
     add(pipelines);
@@ -111,7 +112,9 @@ class Starts {
 
   // Tries the split for several amounts of KV room.
   Pipeline best_split(const Pipeline& given) {
-    Pipeline best;
+    Pipeline best = given;
+    best.score = 0;
+    if (!given.stages.empty() && !costs_.problem().model.is_uniform()) judge_.score(best);
     for (int requests = 1; requests < 100'000; requests *= 2) {
       Pipeline trial = given;
       if (!judge_.balance(trial, requests)) break;

@@ -17,6 +17,9 @@ constexpr double kLongPromptS = 2;
 constexpr std::size_t kMostOvertaking = 4;
 constexpr double kMostDraftCost = 0.6;
 constexpr double kLeastDraftCost = 0.02;
+// With snapshots, drafts also cost a copy of the state, and a second run of those before a rejected one.
+constexpr double kSnapshotDraftFactor = 1.5;
+constexpr double kLeastSnapshotDraftCost = 0.05;
 constexpr double kLeastShortcut = 0.005;      // As a share of the loop: for one stream,
 constexpr double kLeastBatchShortcut = 0.08;  // and for a batch of them.
 constexpr int kBatchStepsAhead = 4;
@@ -32,6 +35,17 @@ bool may_overtake(const Lane& lane, int prompt_tokens) {
   const Pace& pace = *lane.pace;
   const int ahead = unsent(*lane.prefilling.front());
   return prompt_tokens <= ahead / 4 && ahead * pace.loop_s > kLongPromptS * pace.slice_tokens * pace.window;
+}
+
+// All batches go round at the pace of the largest. So where each stream costs much, as with experts, it is
+// better that the few which the window does not divide take turns to wait.
+int decodes_per_batch(const Lane& lane) {
+  const Pace& pace = *lane.pace;
+  const double even_share = static_cast<double>(lane.decoding) / pace.window;
+  const double whole = std::floor(even_share);
+  if (whole >= 1 && whole < even_share && whole * (1 + pace.decode_cost) > even_share)
+    return static_cast<int>(whole);
+  return static_cast<int>(std::max(std::ceil(even_share), even_share * pace.decode_slack));
 }
 
 bool streams_run_alone(const Lane& lane) { return lane.decoding <= lane.pace->window; }
@@ -77,6 +91,13 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
   lane.peak_pending = std::max(lane.peak_pending, pending);
   if (lane.decoding == 0) {
     lane.pace = lane.pacer.prefill_pace(demand.position, lane.peak_pending);
+    return;
+  }
+
+  // Small slices of an expert model read the experts again and again. That delays the prompt, and takes more
+  // from the other streams in all than a few long gaps do.
+  if (const auto pace = lane.pacer.large_slice_pace(demand)) {
+    lane.pace = pace;
     return;
   }
 
@@ -142,9 +163,7 @@ bool Scheduler::State::has_time(const Link& link, int prompt_tokens) const {
 // True if anything changed.
 bool Scheduler::State::send_batch(Lane& lane) {
   const BatchLimits& limits = lane.pacer.limits();
-  const double even_share = static_cast<double>(lane.decoding) / lane.pace->window;
-  const int wanted = static_cast<int>(std::max(std::ceil(even_share), even_share * lane.pace->decode_slack));
-  const int quota = std::min({wanted, limits.decodes, limits.tokens});
+  const int quota = std::min({decodes_per_batch(lane), limits.decodes, limits.tokens});
   int spare_tokens = limits.tokens;
   bool changed = false;
   batch.reserve(quota + lane.prefilling.size());
@@ -183,6 +202,13 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
     return false;
   }
   Flight flight{.position = request.length - 1, .count = 1, .samples = true};
+  if (sequence.overshot) {
+    // The tokens that were accepted run again, along with the new one.
+    flight.position = sequence.snapshots[kDraftSnapshot];
+    flight.count = request.length - flight.position;
+    add_pass(sequence, std::move(flight));
+    return true;
+  }
   const Pace& pace = *lane.pace;
   const int steps_left = request.max_length - request.length - 1;
   // Guesses take time and blocks, which requests that are waiting have more use for.
@@ -190,8 +216,10 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
     if (options.max_drafts > 0 && !request.tokens.empty() && pace.draft_cost < kMostDraftCost) {
       request.drafter.follow(request.tokens, request.prompt_length, odds);
       const int most = std::min({options.max_drafts, steps_left, spare_tokens - 1, sequence.most_tokens - 1});
-      flight.drafts =
-          request.drafter.propose(request.tokens, most, std::max(pace.draft_cost, kLeastDraftCost), odds);
+      const double cost = needs_snapshots
+                              ? kSnapshotDraftFactor * std::max(pace.draft_cost, kLeastSnapshotDraftCost)
+                              : std::max(pace.draft_cost, kLeastDraftCost);
+      flight.drafts = request.drafter.propose(request.tokens, most, cost, odds);
       if (!grow(sequence, request.length + static_cast<int>(flight.drafts.size()))) flight.drafts.clear();
       if (!flight.drafts.empty()) request.undrafted = 0;
       counters.drafted_tokens += flight.drafts.size();
@@ -223,6 +251,12 @@ void Scheduler::State::add_pass(Sequence& sequence, Flight flight) {
   pass.opens = !std::exchange(sequence.opened, true);
   if (pass.opens && sequence.parent) pass.parent = sequence.parent->id;
   pass.route = sequence.route;
+  if (needs_snapshots && pass.drafts > 0)
+    pass.snapshots[kDraftSnapshot] = sequence.snapshots[kDraftSnapshot] = pass.position;
+  for (const SnapshotKind kind : {kBranchSnapshot, kPromptSnapshot}) {
+    const int position = sequence.snapshots[kind];
+    if (position >= pass.position && position < pass.position + pass.count) pass.snapshots[kind] = position;
+  }
   sequence.flights.push_back(std::move(flight));
   batch_sequences.push_back(&sequence);
 }
@@ -233,7 +267,7 @@ void Scheduler::State::send(Lane& lane) {
   for (const Pass& pass : batch) tokens += pass.count;
   for (std::size_t i = 0; i < batch.size(); ++i) {
     batch[i].batch = id;
-    batch[i].batch_tokens = tokens;
+    batch[i].batch_tokens = lane.pace->loose ? 2 * tokens : tokens;
     // A lone stream that runs ahead holds no place in the window, or a new prompt would wait for all its
     // steps.
     Flight& flight = batch_sequences[i]->flights.back();

@@ -33,10 +33,12 @@ struct Pass {
   int run_ahead = 0;
 
   // Set on a sequence's first pass, and remembered by its stages. If `parent` is set too, the sequence starts
-  // as the first `position` tokens (whole blocks) of that one, which has the same route.
+  // as the first `position` tokens of that one, which has the same route.
   bool opens = false;
   SequenceId parent = 0;
   std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.
+
+  Snapshots snapshots{};  // For every stage to take, each just before the token with that position.
 };
 
 // Events.

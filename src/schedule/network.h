@@ -31,6 +31,7 @@ struct Node : Resource {
   int leaving = 0;  // Sequences without a request whose blocks will be free, or cached, shortly.
 
   [[nodiscard]] int available_blocks() const { return capacity_blocks - use.used_blocks; }
+  [[nodiscard]] int available_sequences() const { return stage.sequences - use.running - leaving; }
   [[nodiscard]] int free_blocks() const { return available_blocks() - use.cached_blocks; }
 };
 

@@ -9,7 +9,11 @@ namespace {
 
 constexpr std::size_t kMaxRemembered = 2048;
 constexpr int kMaxWindow = 1024;
-constexpr int kMaxSliceTokens = 512;  // Larger ones gain nothing, and keep arrivals and cancels waiting.
+// Larger slices keep arrivals and cancels waiting, so they are used only if they cost each token clearly
+// less.
+constexpr int kLargeSliceTokens = 512;
+constexpr double kClearlyCheaper = 1.25;
+constexpr double kFarDearer = 2;
 
 // Keeps the highest `bits` bits, rounding to the nearest.
 int rounded(double value, int bits) {
@@ -32,7 +36,7 @@ typename Map::mapped_type remembered(Map& map, const typename Map::key_type& key
 
 }  // namespace
 
-Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline) {
+Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_slice_(kLargeSliceTokens) {
   if (pipeline.nodes.empty()) return;
   double tokens = 1e6;
   double decodes = 1e6;
@@ -41,6 +45,10 @@ Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline) {
     decodes = std::min(decodes, node->stage.limits.decodes / node->share);
   }
   limits_ = {static_cast<int>(std::lround(tokens)), static_cast<int>(std::lround(decodes))};
+  const auto run_s = [&](int slice) { return times({{}, 0, static_cast<double>(slice)}).busiest_s; };
+  while (2 * largest_slice_ <= limits_.tokens &&
+         2 * run_s(largest_slice_) > kClearlyCheaper * run_s(2 * largest_slice_))
+    largest_slice_ *= 2;
 }
 
 Pacer::Batch Pacer::part(Demand demand, double prompt_tokens, int window) {
@@ -90,7 +98,7 @@ double Pacer::loop_s(const Batch& batch, int window) const {
 Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
   const double least =
       std::max({static_cast<double>(demand.decodes) / limits_.decodes,
-                (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / kMaxSliceTokens, 1.0});
+                (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / largest_slice_, 1.0});
   const int first = static_cast<int>(std::ceil(std::min<double>(least, kMaxWindow)));
   const int last = std::clamp(demand.decodes + static_cast<int>(prompt_tokens), first, kMaxWindow);
   const auto cut = [&](int window) {
@@ -111,6 +119,18 @@ Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
     consider(centre + step);
   }
   return best;
+}
+
+// The scheduler knows an expert model by its costs: a small slice takes far longer a token than a large one.
+bool Pacer::has_experts(Batch batch) const {
+  const auto run_s = [&](int slice) {
+    batch.prompt_tokens = slice;
+    return times(batch).busiest_s;
+  };
+  batch.decodes = 1;
+  const double bare_s = run_s(0);
+  return (run_s(kKvBlockTokens) - bare_s) / kKvBlockTokens >
+         kFarDearer * (run_s(largest_slice_) - bare_s) / largest_slice_;
 }
 
 std::vector<int> Pacer::allowance(const Batch& batch) const {
@@ -148,11 +168,21 @@ std::shared_ptr<const Pace> Pacer::pace(Demand demand, double prompt_tokens) {
     Batch more = batch;
     more.decodes *= 2;
     const double growth = times(more).busiest_s / times(batch).busiest_s - 1;
-    pace->decode_slack = 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
+    pace->decode_slack = has_experts(batch) ? 1 : 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
+
+    more.decodes = std::floor(batch.decodes);
+    const double fewer_s = loop_s(more, cut.window);
+    ++more.decodes;
+    pace->decode_cost = loop_s(more, cut.window) / fewer_s - 1;
 
     more = batch;
     more.drafts = 4;
     pace->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
+
+    // One batch of two would set the pace of all the batches of one.
+    pace->loose =
+        prompt == 0 && cut.window < demand.decodes && demand.decodes < 2 * cut.window && has_experts(batch);
+    if (pace->loose) pace->window = demand.decodes;
     return pace;
   });
 }
@@ -175,6 +205,16 @@ double Pacer::prompt_budget(Demand demand, double stretch) {
   });
 }
 
+std::shared_ptr<const Pace> Pacer::large_slice_pace(Demand demand) {
+  demand = rounded(demand);
+  return remembered(large_slice_paces_, demand, [&]() -> std::shared_ptr<const Pace> {
+    if (pipeline_->nodes.empty() || !has_experts({demand})) return nullptr;
+    auto large = std::make_shared<Pace>(*pace(demand, 0));
+    large->slice_tokens = std::min(largest_slice_, limits_.tokens);
+    return large;
+  });
+}
+
 std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_tokens) {
   const Demand demand = rounded(Demand{0, 0, position});
   const int total = rounded(std::min(prompt_tokens, 1e5), 3);
@@ -182,7 +222,7 @@ std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_toke
     auto pace = std::make_shared<Pace>();
     if (pipeline_->nodes.empty()) return pace;
     double best_s = std::numeric_limits<double>::infinity();
-    for (int slice = kKvBlockTokens; slice <= kMaxSliceTokens; slice *= 2) {
+    for (int slice = kKvBlockTokens; slice <= largest_slice_; slice *= 2) {
       const Times t = times({demand, 0, static_cast<double>(std::min(slice, total))});
       const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
       if (seconds > 0.98 * best_s) continue;

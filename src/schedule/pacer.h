@@ -25,6 +25,8 @@ struct Pace {
   double decode_slack = 1;     // A batch may hold this many times its even share of decodes at no real cost.
   double loop_s = 1;           // The time from one token of a stream to its next.
   double draft_cost = 1;       // The share by which one more draft on every stream lengthens the loop.
+  double decode_cost = 0;      // The same for one more stream in a batch.
+  bool loose = false;          // Each stream travels alone, and two that wait for a stage may run together.
   std::vector<int> allowance;  // By Resource::index: the prompt tokens of one batch that it has time for.
 };
 
@@ -44,6 +46,9 @@ class Pacer {
   std::shared_ptr<const Pace> pace(Demand demand, double prompt_tokens);
   // The prompt tokens in each loop that make it `stretch` times as long as it is with the decodes alone.
   double prompt_budget(Demand demand, double stretch);
+  // With slices so large that a still larger one would cost each token about the same. Null if a small one
+  // does.
+  std::shared_ptr<const Pace> large_slice_pace(Demand demand);
   // For `prompt_tokens` in all, while nothing decodes.
   std::shared_ptr<const Pace> prefill_pace(int position, double prompt_tokens);
 
@@ -68,12 +73,15 @@ class Pacer {
   [[nodiscard]] Times times(const Batch& batch) const;
   [[nodiscard]] double loop_s(const Batch& batch, int window) const;
   [[nodiscard]] Cut best_cut(Demand demand, double prompt_tokens) const;
+  [[nodiscard]] bool has_experts(Batch batch) const;
   [[nodiscard]] std::vector<int> allowance(const Batch& batch) const;
 
   const Pipeline* pipeline_;
   BatchLimits limits_;
+  int largest_slice_;
   std::map<std::pair<Demand, int>, std::shared_ptr<const Pace>> paces_;
   std::map<std::pair<Demand, int>, double> budgets_;
+  std::map<Demand, std::shared_ptr<const Pace>> large_slice_paces_;
 };
 
 }  // namespace millrace::schedule

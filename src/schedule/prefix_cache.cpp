@@ -1,6 +1,7 @@
 #include "schedule/prefix_cache.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/random.h"
 
@@ -19,10 +20,11 @@ std::uint64_t chain(std::uint64_t hash, std::span<const Token> block) {
 void PrefixCache::add(SequenceId sequence, std::span<const Token> tokens) {
   if (tokens.size() < kKvBlockTokens) return;
   Entry& entry = entries_[sequence];
-  while (entry.tokens.size() + kKvBlockTokens <= tokens.size()) {
-    const auto block = tokens.subspan(entry.tokens.size(), kKvBlockTokens);
+  if (tokens.size() > entry.tokens.size())
+    entry.tokens.insert(entry.tokens.end(), tokens.begin() + std::ssize(entry.tokens), tokens.end());
+  while ((entry.hashes.size() + 1) * kKvBlockTokens <= tokens.size()) {
+    const auto block = tokens.subspan(entry.hashes.size() * kKvBlockTokens, kKvBlockTokens);
     entry.hashes.push_back(chain(entry.hashes.empty() ? 0 : entry.hashes.back(), block));
-    entry.tokens.insert(entry.tokens.end(), block.begin(), block.end());
     index_.emplace(entry.hashes.back(), sequence);
   }
 }
@@ -52,6 +54,35 @@ std::vector<PrefixCache::Match> PrefixCache::find(std::span<const Token> tokens)
       matches.push_back({it->second, static_cast<int>(length)});
     }
   }
+  return matches;
+}
+
+void PrefixCache::add_fork_point(SequenceId sequence, int tokens) {
+  const auto found = entries_.find(sequence);
+  if (found != entries_.end() && tokens >= kKvBlockTokens && tokens <= std::ssize(found->second.tokens))
+    found->second.fork_points.insert(tokens);
+}
+
+std::vector<PrefixCache::Match> PrefixCache::find_fork_points(std::span<const Token> tokens) const {
+  std::vector<std::uint64_t> hashes;
+  for (auto rest = tokens; rest.size() >= kKvBlockTokens; rest = rest.subspan(kKvBlockTokens))
+    hashes.push_back(chain(hashes.empty() ? 0 : hashes.back(), rest.first(kKvBlockTokens)));
+  std::vector<Match> matches;
+  for (const auto& [sequence, entry] : std::views::reverse(entries_)) {
+    for (const int length : entry.fork_points) {
+      const int block = length / kKvBlockTokens - 1;
+      if (length <= std::ssize(tokens) && hashes[block] == entry.hashes[block])
+        matches.push_back({sequence, length});
+    }
+  }
+  std::ranges::stable_sort(matches, std::greater{}, &Match::tokens);
+  int kept = 0;
+  std::erase_if(matches, [&](const Match& match) {
+    const auto known = std::span(entries_.at(match.sequence).tokens).first(match.tokens);
+    const bool keeps = kept < kMaxMatches && std::ranges::equal(tokens.first(match.tokens), known);
+    kept += keeps ? 1 : 0;
+    return !keeps;
+  });
   return matches;
 }
 

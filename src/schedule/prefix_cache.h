@@ -10,7 +10,7 @@
 
 namespace millrace::schedule {
 
-// Finds the sequences whose KV begins with the same whole blocks as a prompt.
+// Finds the sequences whose KV begins with the same tokens as a prompt.
 class PrefixCache {
  public:
   struct Match {
@@ -23,13 +23,20 @@ class PrefixCache {
   void remove(SequenceId sequence);
   [[nodiscard]] bool contains(SequenceId sequence) const { return entries_.contains(sequence); }
 
-  // A few of the longest matches, the newest first.
+  // A few of the longest matches in whole blocks, the newest first.
   [[nodiscard]] std::vector<Match> find(std::span<const Token> tokens) const;
+
+  // For a model that needs snapshots: the sequence can be forked at this length, if add() has given that
+  // many.
+  void add_fork_point(SequenceId sequence, int tokens);
+  // A few of the longest matches that end at such a point, the longest first.
+  [[nodiscard]] std::vector<Match> find_fork_points(std::span<const Token> tokens) const;
 
  private:
   struct Entry {
     std::vector<Token> tokens;
     std::vector<std::uint64_t> hashes;  // Each covers one more block.
+    std::set<int> fork_points;
   };
 
   std::map<SequenceId, Entry> entries_;

@@ -109,7 +109,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
   Lane& lane = lanes[sequence.lane];
   if (sequence.phase == Phase::kPrefilled) {
     set_phase(sequence, Phase::kDecoding);
-    if (options.prefix_cache) prefixes.add(sequence.id, request.tokens);
+    offer_prefix(sequence, request.length);
   }
   for (std::size_t i = 0; i < done.tokens.size(); ++i) {
     if (i > 0) {
@@ -117,6 +117,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
       ++sequence.computed;
       ++counters.accepted_drafts;
     }
+    sequence.overshot = needs_snapshots && i < flight.drafts.size();
     const Token token = done.tokens[i];
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
@@ -148,11 +149,13 @@ void Scheduler::State::on(SetTopology& event) {
   std::set<StageId> kept;
   for (const Stage& stage : event.topology.stages) {
     const Node* known = network.find(stage.id);
-    if (known && known->stage.layers == stage.layers && known->stage.kv_blocks <= stage.kv_blocks) {
+    if (known && known->stage.layers == stage.layers && known->stage.kv_blocks <= stage.kv_blocks &&
+        known->stage.sequences <= stage.sequences) {
       kept.insert(stage.id);
     }
   }
   abandon([&](const Node& node) { return !kept.contains(node.stage.id); });
+  needs_snapshots = event.topology.needs_snapshots;
   network.replace(std::move(event.topology), options.kv_fill);
   rebuild_lanes();
 
@@ -234,7 +237,7 @@ void Scheduler::State::audit() const {
   MILLRACE_CHECK(std::cmp_equal(running, counters.running) && running + waiting.size() <= requests.size());
   for (const auto& [id, node] : network.nodes()) {
     MILLRACE_CHECK(uses[id] == node.use);
-    MILLRACE_CHECK(node.free_blocks() >= 0);
+    MILLRACE_CHECK(node.free_blocks() >= 0 && node.use.sequences <= node.stage.sequences);
   }
   for (std::size_t i = 0; i < lanes.size(); ++i) {
     MILLRACE_CHECK(lanes[i].weight == weights[i]);

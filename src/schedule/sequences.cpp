@@ -14,6 +14,7 @@ constexpr std::size_t kMaxCachedSequences = 1024;
 constexpr std::size_t kMaxPrefilling = 64;  // In one lane, where the prefix cache is the reason to go there.
 constexpr double kThrottledShare = 0.05;    // Prompts slow down as this last share of a stage's KV fills.
 constexpr int kDecodesPerStall = 16;  // While fewer than one in this many stall, they wait for an ending.
+constexpr int kReplyOpeningTokens = 12;
 
 // What admission may take: running sequences keep a little to grow into.
 int admissible_blocks(const Node& node) { return node.available_blocks() - (node.use.running + 1) / 2; }
@@ -45,19 +46,24 @@ bool Scheduler::State::admit(Request& request) {
   const int blocks = blocks_for(request.length);
   const int most_blocks = blocks_for(request.max_length);
   const auto has_room = [&](const Node* node, int needed) {
-    return admissible_blocks(*node) >= needed && lanes[node->pipeline].stalled.empty();
+    return admissible_blocks(*node) >= needed && node->available_sequences() > 0 &&
+           lanes[node->pipeline].stalled.empty();
   };
   // A fork is counted in full, since an engine may copy the blocks, and its parent cannot be evicted
   // meanwhile.
   const auto can_fork = [&](const Sequence& parent) {
     const int needed = blocks + (parent.phase == Phase::kCached ? parent.blocks : 0);
     return std::ranges::all_of(parent.nodes, [&](const Node* node) {
-      return node->active && node->capacity_blocks >= most_blocks && has_room(node, needed);
+      return node->active && node->capacity_blocks >= most_blocks && has_room(node, needed) &&
+             (parent.phase != Phase::kCached || node->available_sequences() > 1);
     });
   };
 
   std::vector<PrefixCache::Match> matches;
-  if (!request.tokens.empty()) matches = prefixes.find(std::span(request.tokens).first(request.length - 1));
+  if (!request.tokens.empty()) {
+    const auto shareable = std::span(request.tokens).first(request.length - 1);
+    matches = needs_snapshots ? prefixes.find_fork_points(shareable) : prefixes.find(shareable);
+  }
   std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences.at(match.sequence)); });
   for (const auto& match : matches) {
     Sequence& parent = sequences.at(match.sequence);
@@ -104,8 +110,11 @@ void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence
     sequence.sent = shared_tokens;
     counters.cached_tokens += shared_tokens;
   }
+  plan_snapshots(sequence);
   place(sequence);
   count(sequence, 1);
+  for (Node* node : sequence.nodes)
+    evict(*node, [&] { return node->use.sequences <= node->stage.sequences; });
   const bool fits = grow(sequence, request.length);
   MILLRACE_CHECK(fits);
 
@@ -118,6 +127,36 @@ void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence
   }
   lane.kv_room += (std::max(0.0, free_share) / kThrottledShare - lane.kv_room) / 3;
   allot(lane);
+}
+
+// The next turn of a chat repeats this prompt, except perhaps for the last few tokens, which open the reply.
+// And where this prompt parts from an earlier one, others will: they share a system prompt.
+void Scheduler::State::plan_snapshots(Sequence& sequence) const {
+  const Request& request = *sequence.request;
+  if (!needs_snapshots || !options.prefix_cache || request.tokens.empty()) return;
+  const int near_end = std::max(sequence.sent, request.length - kReplyOpeningTokens);
+  if (near_end >= kKvBlockTokens) sequence.snapshots[kPromptSnapshot] = near_end;
+  const auto common = prefixes.find(std::span(request.tokens).first(near_end));
+  // It keeps the point that it starts from too, so that the point outlives the parent.
+  const int branch = std::max(sequence.sent, common.empty() ? 0 : common[0].tokens);
+  if (branch >= kKvBlockTokens && branch < near_end) sequence.snapshots[kBranchSnapshot] = branch;
+}
+
+// Lets later requests share the first `tokens` of a sequence that still has its request.
+void Scheduler::State::offer_prefix(const Sequence& sequence, int tokens) {
+  if (!options.prefix_cache || sequence.request->tokens.empty()) return;
+  prefixes.add(sequence.id, std::span(sequence.request->tokens).first(tokens));
+  for (const SnapshotKind kind : {kBranchSnapshot, kPromptSnapshot}) {
+    if (sequence.snapshots[kind] < tokens) prefixes.add_fork_point(sequence.id, sequence.snapshots[kind]);
+  }
+}
+
+// Releases the stage's cached sequences, the least recently used first, until that is enough.
+void Scheduler::State::evict(const Node& node, const std::function<bool()>& enough) {
+  for (auto oldest = cached.begin(); !enough();) {
+    Sequence& victim = *(oldest++)->second;
+    if (passes(victim, &node)) release(victim, false);
+  }
 }
 
 // Ties the sequence to the network as it is now.
@@ -148,10 +187,7 @@ bool Scheduler::State::grow(Sequence& sequence, int tokens) {
     return false;
   }
   for (Node* node : sequence.nodes) {
-    for (auto oldest = cached.begin(); node->free_blocks() < more;) {
-      Sequence& victim = *(oldest++)->second;
-      if (passes(victim, node)) release(victim, false);
-    }
+    evict(*node, [&] { return node->free_blocks() >= more; });
     node->use.used_blocks += more;
   }
   sequence.blocks += more;
@@ -200,9 +236,10 @@ void Scheduler::State::detach(Sequence& sequence) {
   } else if (sequence.flights.empty() && lane.stalled.erase(request.arrival) == 0) {
     std::erase(lane.ready, &sequence);
   }
-  if (options.prefix_cache && !request.tokens.empty()) {
-    prefixes.add(sequence.id, std::span(request.tokens).first(sequence.computed));
-  }
+  offer_prefix(sequence, sequence.computed);
+  if (sequence.flights.empty())
+    prefixes.add_fork_point(sequence.id,
+                            sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
   set_phase(sequence, Phase::kLeaving);
   if (!sequence.opened) unpin_parent(sequence);
   request.sequence = nullptr;

@@ -73,6 +73,10 @@ struct Sequence {
   Sequence* parent = nullptr;  // Until its first pass is back.
   int forks = 0;               // Sequences whose `parent` it is.
   std::uint64_t cached_at = 0;
+  // For a model that needs snapshots.
+  Snapshots snapshots{};  // Each is taken by the pass that holds its position.
+  bool overshot =
+      false;  // Its stages have run rejected drafts, and must go back to the snapshot before them.
 };
 
 // The work of one pipeline.
@@ -115,7 +119,10 @@ class Scheduler::State {
   bool admit();
   bool admit(Request& request);
   void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
+  void plan_snapshots(Sequence& sequence) const;
+  void offer_prefix(const Sequence& sequence, int tokens);
   void place(Sequence& sequence);
+  void evict(const Node& node, const std::function<bool()>& enough);
   bool grow(Sequence& sequence, int tokens);
   void relieve(Lane& lane);
   void restart(Sequence& sequence);
@@ -138,6 +145,7 @@ class Scheduler::State {
   void send(Lane& lane);
 
   Options options;
+  bool needs_snapshots = false;
   Network network;
   std::vector<Lane> lanes;  // One for each of the network's pipelines.
   std::map<RequestId, Request> requests;

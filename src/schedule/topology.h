@@ -46,6 +46,7 @@ struct Stage {
   // Seconds for one run through all its layers, with the embedding and the head if it holds them.
   std::function<double(const Load&)> seconds;
   BatchLimits limits;
+  int sequences = kMaxStageSequences;  // The most that it holds, running and cached.
 };
 
 // From the coordinator to a stage that holds layer 0, from a stage that holds the last layer to the
@@ -66,6 +67,7 @@ struct Topology {
   std::vector<Edge> edges;
   // From last stages to other first stages, where run-ahead may be used. A stage can always return to itself.
   std::vector<Edge> returns;
+  bool needs_snapshots = false;  // A sequence can be forked, or go back, only at its end or at one.
 };
 
 struct Hop {

@@ -23,14 +23,17 @@ const std::shared_ptr<const cluster::Profile>& profile_of(const cluster::Machine
 StageCosts::StageCosts(const plan::Problem& problem, int machine, LayerRange layers, int billed_slice_tokens)
     : profile_(profile_of(problem.cluster.machine(machine))),
       decode_(profile_->decode.monotone()),
+      model_(std::make_shared<cluster::Footprint>(problem.model)),
+      host_(problem.cluster.machine(machine).host),
       layers_(layers),
+      first_host_layer_(layers.end - plan::holding_of(problem, machine, layers).host_expert_layers),
       last_(layers.end == problem.model.layers),
-      copy_s_(profile_->copy_s_per_byte * static_cast<double>(problem.model.activation_bytes)),
+      copy_s_(profile_->copy_s_per_byte * static_cast<double>(problem.model.activation_bytes())),
       billed_slice_tokens_(billed_slice_tokens) {}
 
 double StageCosts::seconds(const schedule::Load& load) const {
   const Slice slice{load.prompt_tokens, load.prompt_tokens, true};
-  return layers_.size() * layer_s(load, std::span(&slice, load.prompt_tokens > 0 ? 1 : 0)) + once_s(load);
+  return layers_s(layers_, load, std::span(&slice, load.prompt_tokens > 0 ? 1 : 0)) + once_s(load);
 }
 
 double StageCosts::once_s(const schedule::Load& load) const {
@@ -40,12 +43,20 @@ double StageCosts::once_s(const schedule::Load& load) const {
   return seconds;
 }
 
-double StageCosts::layer_s(const schedule::Load& load, std::span<const Slice> slices) const {
-  if (!profile_->limits.empty()) return helix_layer_s(load, slices);
+double StageCosts::layers_s(LayerRange range, const schedule::Load& load,
+                            std::span<const Slice> slices) const {
+  const cluster::Totals held = model_->totals(range);
+  if (!profile_->limits.empty()) return held.work * helix_layer_s(load, slices);
   double prompt = 0;
   for (const Slice& slice : slices)
     prompt += std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
-  return cluster::layer_seconds(*profile_, load.decodes, prompt, load.decode_context, load.prompt_context);
+  double seconds = held.work * layer_seconds(*profile_, load.decodes, prompt) +
+                   held.attention * context_seconds(*profile_, load.decode_context, load.prompt_context);
+  if (range.end > first_host_layer_) {
+    seconds += static_cast<double>(last_experts(*model_, range, range.end - first_host_layer_)) *
+               host_expert_seconds(host_, model_->arithmetic, load.tokens());
+  }
+  return seconds;
 }
 
 // Helix's profiles measure whole prompts of 250 tokens or more, and ignore context. These rules keep a slice

@@ -24,8 +24,9 @@ class StageCosts {
   // A run through all the layers, as the scheduler expects it: the prompt tokens are one slice.
   [[nodiscard]] double seconds(const schedule::Load& load) const;
 
-  // The two parts of a run: each layer, and what is paid once.
-  [[nodiscard]] double layer_s(const schedule::Load& load, std::span<const Slice> slices) const;
+  // The two parts of a run: some of its layers, and what is paid once.
+  [[nodiscard]] double layers_s(LayerRange range, const schedule::Load& load,
+                                std::span<const Slice> slices) const;
   [[nodiscard]] double once_s(const schedule::Load& load) const;
 
  private:
@@ -33,7 +34,10 @@ class StageCosts {
 
   std::shared_ptr<const cluster::Profile> profile_;
   cluster::Curve decode_;  // Monotone.
+  std::shared_ptr<const cluster::Footprint> model_;
+  cluster::Host host_;
   LayerRange layers_;
+  int first_host_layer_;
   bool last_;
   double copy_s_;  // For each token.
   double billed_slice_tokens_;

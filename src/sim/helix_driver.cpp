@@ -4,6 +4,7 @@
 #include <deque>
 #include <utility>
 
+#include "cluster/costs.h"
 #include "sim/clients.h"
 #include "sim/drivers.h"
 #include "sim/helix_router.h"
@@ -206,12 +207,19 @@ class Driver {
 
     const cluster::Profile& profile = *problem_.cluster.machine(index).profile;
     const bool helix_profile = !profile.limits.empty();
-    double seconds = profile.prompt.at(prompt_tokens) + profile.context_s_per_token * context +
-                     profile.decode.at(decodes) * (decodes == 1 && helix_profile ? 2 : 1);
     const int layer = node.layers.begin + static_cast<int>(machine.cursor);
+    const cluster::Totals size = problem_.model.totals({layer, layer + 1});
+    double seconds = size.work * (profile.prompt.at(prompt_tokens) +
+                                  profile.decode.at(decodes) * (decodes == 1 && helix_profile ? 2 : 1)) +
+                     size.attention * profile.context_s_per_token * context;
+    if (layer >= node.layers.end - node.host_expert_layers) {
+      seconds += static_cast<double>(size.expert_bytes) *
+                 host_expert_seconds(problem_.cluster.machine(index).host, problem_.model.arithmetic,
+                                     prompt_tokens + decodes);
+    }
     if (machine.cursor == 0) {
       const auto bytes =
-          static_cast<double>(std::exchange(machine.uncopied_tokens, 0) * problem_.model.activation_bytes);
+          static_cast<double>(std::exchange(machine.uncopied_tokens, 0) * problem_.model.activation_bytes());
       seconds += profile.batch_overhead_s + profile.copy_s_per_byte * bytes;
     }
     if (layer == 0) seconds += profile.embedding.at(prompt_tokens + decodes);

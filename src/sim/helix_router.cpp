@@ -48,6 +48,7 @@ HelixRouter::HelixRouter(const plan::Problem& problem, const plan::Plan& plan, c
     const auto& rows = problem.cluster.machine(static_cast<int>(stage.id)).profile->limits;
     HelixNode& node = nodes_[stage.id];
     node.layers = stage.layers;
+    node.host_expert_layers = plan.nodes[stage.id].host_expert_layers;
     node.limits = {stage.kv_blocks, 1, stage.limits.decodes};
     node.prompt_max_tokens = rows.empty() ? kMaxRequestTokens : stage.limits.tokens;
     if (!rows.empty()) node.limits = rows[std::min<std::size_t>(stage.layers.size(), rows.size()) - 1];
@@ -93,7 +94,9 @@ void HelixRouter::set_rates(const plan::Problem& problem) {
                               card(link.to) * link.flow / in_flow[link.to + 1]})
                   : std::min(line.bytes_per_s, card(link.from) / static_cast<double>(links.size()));
       const bool inner = link.from != cluster::kCoordinator && link.to != cluster::kCoordinator;
-      const double bytes = kTokenBytes + (inner ? static_cast<double>(problem.model.activation_bytes) : 0);
+      const double bytes =
+          kTokenBytes +
+          (inner ? static_cast<double>(problem.model.activation_bytes(nodes_[link.from].layers.end)) : 0);
       link.wire = {line.latency_s, bytes / rate};
     }
   }

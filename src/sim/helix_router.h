@@ -21,6 +21,7 @@ struct HelixLink {
 
 struct HelixNode {
   LayerRange layers;
+  int host_expert_layers = 0;
   cluster::StageLimits limits;
   int prompt_max_tokens = 0;
   double kv_capacity = 0;  // In entries: one token in one layer.

@@ -238,7 +238,7 @@ class Driver {
     if (from != to) {
       const auto [entry, is_new] = wires_[from + 1].try_emplace(to);
       if (is_new) {
-        const schedule::Edge edge = make_edge(problem_, from, to);
+        const schedule::Edge edge = make_edge(problem_, from, to, message->layer);
         const bool returns = from != cluster::kCoordinator && message->layer == 0;
         entry->second = {edge.latency_s, returns ? 0 : edge.token_s};
       }
@@ -277,9 +277,9 @@ class Driver {
       const Message& message = *by_layer_[i];
       load += message.load;
       slices_.insert(slices_.end(), message.slices.begin(), message.slices.end());
-      const int layers =
-          (i + 1 < by_layer_.size() ? by_layer_[i + 1]->layer : worker.layers.end) - message.layer;
-      if (layers > 0) seconds += layers * worker.costs.layer_s(load, slices_);
+      const LayerRange layers{message.layer,
+                              i + 1 < by_layer_.size() ? by_layer_[i + 1]->layer : worker.layers.end};
+      if (!layers.empty()) seconds += worker.costs.layers_s(layers, load, slices_);
     }
     seconds += worker.costs.once_s(load);
     if (worker.jitter > 0) seconds *= draw_slowness(worker.jitter, random_);

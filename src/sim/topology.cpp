@@ -20,7 +20,7 @@ schedule::BatchLimits limits_of(const plan::Problem& problem, int machine, Layer
 
 }  // namespace
 
-schedule::Edge make_edge(const plan::Problem& problem, int from, int to) {
+schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut) {
   const cluster::Link& link = problem.cluster.link(from, to);
   double bytes_per_s = link.bytes_per_s;
   for (const int end : {from, to}) {
@@ -28,7 +28,7 @@ schedule::Edge make_edge(const plan::Problem& problem, int from, int to) {
     bytes_per_s = std::min(bytes_per_s, problem.cluster.machine(end).nic_bytes_per_s.value_or(bytes_per_s));
   }
   const bool carries_ids = from == cluster::kCoordinator || to == cluster::kCoordinator;
-  const auto bytes = static_cast<double>(carries_ids ? sizeof(Token) : problem.model.activation_bytes);
+  const auto bytes = static_cast<double>(carries_ids ? sizeof(Token) : problem.model.activation_bytes(cut));
   return {.from = static_cast<schedule::StageId>(from),
           .to = static_cast<schedule::StageId>(to),
           .latency_s = link.latency_s,
@@ -41,7 +41,8 @@ schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan&
     return machine == cluster::kCoordinator || ids.empty() ? static_cast<schedule::StageId>(machine)
                                                            : ids[machine];
   };
-  schedule::Topology topology{problem.model.layers};
+  schedule::Topology topology{.layers = problem.model.layers,
+                              .needs_snapshots = problem.model.needs_snapshots};
   std::vector<int> firsts;
   std::vector<int> lasts;
   for (int i = 0; i < std::ssize(plan.nodes); ++i) {
@@ -50,12 +51,12 @@ schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan&
     const auto blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 26));
     auto seconds = std::bind_front(&StageCosts::seconds, StageCosts(problem, i, node.layers));
     topology.stages.push_back(
-        {id(i), node.layers, blocks, std::move(seconds), limits_of(problem, i, node.layers)});
+        {id(i), node.layers, blocks, std::move(seconds), limits_of(problem, i, node.layers), node.sequences});
     if (node.layers.begin == 0) firsts.push_back(i);
     if (node.layers.end == topology.layers) lasts.push_back(i);
   }
   for (const plan::Edge& planned : plan.edges) {
-    const schedule::Edge edge = make_edge(problem, planned.from, planned.to);
+    const schedule::Edge edge = make_edge(problem, planned.from, planned.to, cut_of(plan.nodes, planned));
     topology.edges.push_back(
         {id(planned.from), id(planned.to), planned.route_share, edge.latency_s, edge.token_s});
   }

@@ -14,6 +14,6 @@ schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan&
                                  std::span<const schedule::StageId> ids = {});
 
 // The link between two machines, or a machine and the coordinator, as an edge with their indices for stages.
-schedule::Edge make_edge(const plan::Problem& problem, int from, int to);
+schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut);
 
 }  // namespace millrace::sim

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "llama/runtime.h"
 
 namespace millrace::text {
 namespace {
@@ -17,26 +18,21 @@ namespace {
 constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>",
                                                              "<think>", "</think>"};
 
-thread_local std::string first_llama_error;
-
-void keep_errors(ggml_log_level level, const char* message, void* /*user*/) {
-  if (level == GGML_LOG_LEVEL_ERROR && first_llama_error.empty()) first_llama_error = message;
-}
-
 llama_model* load_vocabulary(const std::filesystem::path& gguf, bool without_space_prefix) {
-  llama_log_set(keep_errors, nullptr);
-  first_llama_error.clear();
+  llama::start();
+  llama::take_logged_error();
   std::array<ggml_backend_dev_t, 1> no_devices{};
   llama_model_params params = llama_model_default_params();
   params.vocab_only = true;
-  params.use_mmap = false;
+  params.load_mode = LLAMA_LOAD_MODE_NONE;
   params.devices = no_devices.data();
   const std::array<llama_model_kv_override, 2> overrides = {
       {{.tag = LLAMA_KV_OVERRIDE_TYPE_BOOL, .key = "tokenizer.ggml.add_space_prefix", .val_bool = false}}};
   if (without_space_prefix) params.kv_overrides = overrides.data();
   llama_model* model = llama_model_load_from_file(gguf.c_str(), params);
   if (model == nullptr)
-    throw InputError("{}: cannot read its tokenizer: {}", gguf.string(), printable(trim(first_llama_error)));
+    throw InputError("{}: cannot read its tokenizer: {}", gguf.string(),
+                     printable(llama::take_logged_error()));
   return model;
 }
 

@@ -1,1 +1,1 @@
-millrace_library(worker cluster engine harvest_client model_tuned sample schedule wire)
+millrace_library(worker cluster engine harvest_client model sample schedule wire)

@@ -21,12 +21,11 @@ cluster::Profile profile_of(const engine::Costs& costs) {
           .prompt = curve_of(costs.prompt),
           .context_s_per_token = costs.decode_context_s,
           .prompt_context_s = costs.prompt_context_s,
-          .embedding = curve_of({{1, costs.embedding_s}}),
           .head = curve_of(costs.head),
           .jitter = std::min(costs.jitter, cluster::kMaxJitter)};
 }
 
-double batch_seconds(const cluster::Profile& profile, LayerRange layers, int model_layers,
+double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
                      std::span<const engine::Entry> batch) {
   double decodes = 0;
   double prompt_tokens = 0;
@@ -41,11 +40,15 @@ double batch_seconds(const cluster::Profile& profile, LayerRange layers, int mod
     samples += entry.logit_rows;
     first_layer = std::min(first_layer, entry.layer);
   }
-  const double layer_s =
-      cluster::layer_seconds(profile, decodes, prompt_tokens, decode_context, prompt_context);
-  return profile.batch_overhead_s + (layers.end - first_layer) * layer_s +
+  const cluster::Profile& profile = costs.profile;
+  const LayerRange run{std::max(first_layer, layers.begin), layers.end};
+  const cluster::Totals held = costs.model.totals(run);
+  return profile.batch_overhead_s + held.work * layer_seconds(profile, decodes, prompt_tokens) +
+         held.attention * context_seconds(profile, decode_context, prompt_context) +
+         static_cast<double>(last_experts(costs.model, run, host_expert_layers)) *
+             host_expert_seconds(costs.host, costs.model.arithmetic, decodes + prompt_tokens) +
          (first_layer == 0 ? profile.embedding.at(decodes + prompt_tokens) : 0) +
-         (layers.end == model_layers ? profile.head.at(samples) : 0);
+         (layers.end == costs.model.layers ? profile.head.at(samples) : 0);
 }
 
 }  // namespace millrace::worker

@@ -1,16 +1,21 @@
 #pragma once
 
-#include <span>
-
-#include "cluster/profile.h"
+#include "cluster/cluster.h"
 #include "engine/measure.h"
 
 namespace millrace::worker {
 
 cluster::Profile profile_of(const engine::Costs& costs);
 
-// What `profile` says a batch takes on a stage that holds `layers` of `model_layers`.
-double batch_seconds(const cluster::Profile& profile, LayerRange layers, int model_layers,
+// What a worker has measured for one model.
+struct Costs {
+  cluster::Footprint model;
+  cluster::Profile profile;
+  cluster::Host host;
+};
+
+// How long a stage of these layers should take for the batch.
+double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
                      std::span<const engine::Entry> batch);
 
 }  // namespace millrace::worker

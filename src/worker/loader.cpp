@@ -4,8 +4,8 @@
 
 #include "base/log.h"
 #include "base/units.h"
+#include "cluster/costs.h"
 #include "engine/timed.h"
-#include "worker/costs.h"
 
 namespace millrace::worker {
 namespace {
@@ -13,28 +13,48 @@ namespace {
 constexpr double kShareOfFreeMemory = 0.85;
 constexpr int kTimedVocabulary = 256;
 
-std::shared_ptr<const cluster::Profile> measure(const model::ModelFile& metadata, engine::KvType kv_type,
-                                                const Options& options) {
-  if (!options.timed_profile.empty()) {
-    return std::make_shared<cluster::Profile>(cluster::read_profile(options.timed_profile));
-  }
-  cluster::Profile profile = profile_of(engine::measure(
-      metadata, {.device = options.device.name, .threads = options.threads, .kv_type = kv_type}));
-  profile.model = metadata.shape().name;
-  profile.device = options.device.description;
-  return std::make_shared<cluster::Profile>(std::move(profile));
+std::uint64_t host_memory_on_offer(const Options& options) {
+  if (!options.device.gpu || options.device.unified) return 0;
+  return options.host_memory_bytes.value_or(
+      options.memory_bytes ? 0 : kShareOfFreeMemory * engine::find_device("cpu").free_bytes);
 }
 
-std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, LayerRange layers, int vocabulary) {
-  return engine::make_timed(
-      {.layers = layers,
-       .model_layers = loaded.model_layers,
-       .width = loaded.width,
-       .vocabulary = std::min(vocabulary, kTimedVocabulary),
-       .kv_blocks = loaded.kv_blocks,
-       .batch_seconds = [profile = loaded.profile, layers, total = loaded.model_layers](auto batch) {
-         return batch_seconds(*profile, layers, total, batch);
-       }});
+Costs measure(const model::Shape& shape, model::KvType kv_type, int context, const Options& options,
+              std::uint64_t host_memory_bytes) {
+  Costs costs{.model = cluster::footprint_of(shape, kv_type, context)};
+  if (!options.timed_profile.empty()) {
+    costs.profile = cluster::read_profile(options.timed_profile);
+    return costs;
+  }
+  costs.profile = profile_of(engine::measure(shape, {options.device.name, options.threads, kv_type}));
+  costs.profile.model = shape.name;
+  costs.profile.device = options.device.description;
+  if (host_memory_bytes > 0 && costs.model.arithmetic.expert_bytes > 0)
+    costs.host = {host_memory_bytes, engine::measure_main_memory(options.threads)};
+  return costs;
+}
+
+std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::Shape& shape,
+                                             const wire::AssignT& assign, int width) {
+  std::vector<int> row_values;
+  for (int layer = assign.begin; layer <= assign.end; ++layer) {
+    const int real = layer < shape.layers ? shape.anatomy.layers[layer].crossing_values() : 0;
+    row_values.push_back(real > 0 && width > 0 ? width : real);
+  }
+  return engine::make_timed({.layers = {assign.begin, assign.end},
+                             .model_layers = shape.layers,
+                             .row_values = row_values,
+                             .vocabulary = std::min(shape.vocabulary, kTimedVocabulary),
+                             .kv_blocks = assign.kv_blocks,
+                             .sequences = assign.sequences,
+                             .batch_seconds = loaded.expected_s});
+}
+
+bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
+  const auto terms = [](const wire::AssignT& stage) {
+    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers);
+  };
+  return terms(a) == terms(b);
 }
 
 }  // namespace
@@ -45,13 +65,17 @@ Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, C
       key_(key),
       compute_(compute),
       reply_(std::move(reply)),
-      memory_bytes_(options.memory_bytes.value_or(kShareOfFreeMemory * options.device.free_bytes)) {}
+      memory_bytes_(options.memory_bytes.value_or(kShareOfFreeMemory * options.device.free_bytes)),
+      host_memory_bytes_(host_memory_on_offer(options)) {}
 
 Loader::~Loader() { cancel(); }
 
 void Loader::introduce(wire::JoinT& join) const {
   join.memory_bytes = memory_bytes_;
   join.memory_is_chosen = options_.memory_bytes.has_value();
+  join.unified = options_.device.unified;
+  join.host_memory_bytes = host_memory_bytes_;
+  join.host_memory_is_chosen = options_.host_memory_bytes.has_value();
   if (!kept_) return;
   join.held_model = model_->hash;
   join.held_begin = kept_->assign.begin;
@@ -80,7 +104,7 @@ void Loader::cancel() {
 }
 
 void Loader::fail(const std::string& error) {
-  if (!pending_) throw UselessDevice(options_.device.name, error);
+  if (!pending_) throw Error("{} cannot run the model: {}", options_.device.name, error);
   log::error("cannot load layers [{}, {}): {}", pending_->assign.begin, pending_->assign.end, error);
   reply_(wire::encode(wire::PreparedT{
       .stage = pending_->assign.stage, .readiness = wire::Readiness::Failed, .error = error}));
@@ -88,15 +112,18 @@ void Loader::fail(const std::string& error) {
 }
 
 void Loader::welcome(wire::WelcomeT welcome) {
-  if (model_ && model_->hash == welcome.model_hash && model_->kv_type_asked == welcome.kv_type)
+  const model::KvType kv_type = model::parse_kv_type(welcome.kv_type);
+  if (model_ && model_->hash == welcome.model_hash && model_->kv_type == kv_type &&
+      model_->context == welcome.context)
     return report_profile();
   kept_.reset();
   model_.reset();
-  start([this, welcome = std::move(welcome)](const auto&) -> wire::Task {
+  start([this, kv_type, welcome = std::move(welcome)](const auto&) -> wire::Task {
     const model::ModelFile metadata = open_metadata(welcome.metadata);
-    const engine::KvType kv_type = engine::resolve_kv_type(engine::parse_kv_type(welcome.kv_type), metadata);
-    const auto model = std::make_shared<const Model>(welcome.model_hash, welcome.kv_type, metadata, kv_type,
-                                                     measure(metadata, kv_type, options_));
+    const auto costs = std::make_shared<const Costs>(
+        measure(metadata.shape(), kv_type, welcome.context, options_, host_memory_bytes_));
+    const auto model =
+        std::make_shared<const Model>(welcome.model_hash, kv_type, metadata, welcome.context, costs);
     return [this, model] {
       model_ = model;
       report_profile();
@@ -105,13 +132,11 @@ void Loader::welcome(wire::WelcomeT welcome) {
 }
 
 void Loader::report_profile() {
-  const model::Shape& shape = model_->metadata.shape();
-  cluster::Profile profile = *model_->profile;
-  const double jitter = std::exchange(profile.jitter, 0);
-  reply_(wire::encode(wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(profile)),
-                                      .kv_block_bytes = engine::kv_block_bytes(shape, model_->kv_type),
-                                      .max_batch_tokens = engine::max_batch_tokens(shape),
-                                      .jitter = jitter}));
+  const Costs& costs = *model_->costs;
+  reply_(wire::encode(
+      wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(costs.profile)),
+                      .host_bytes_per_s = costs.host.memory_bytes > 0 ? costs.host.bytes_per_s : 0,
+                      .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape())}));
 }
 
 void Loader::assign(wire::AssignT assign) {
@@ -121,9 +146,7 @@ void Loader::assign(wire::AssignT assign) {
   }
   cancel();
   pending_ = {.assign = assign};
-  if (auto kept = std::exchange(kept_, {}); kept && kept->assign.begin == assign.begin &&
-                                            kept->assign.end == assign.end &&
-                                            kept->assign.kv_blocks == assign.kv_blocks) {
+  if (auto kept = std::exchange(kept_, {}); kept && is_same_stage(kept->assign, assign)) {
     return serve(std::move(kept->loaded));
   }
   start([this, model = model_, assign = std::move(assign)](const auto& cancelled) -> wire::Task {
@@ -139,15 +162,21 @@ void Loader::assign(wire::AssignT assign) {
 
 bool Loader::has_room() const {
   if (serving_.empty()) return true;
-  const std::uint64_t block_bytes = engine::kv_block_bytes(model_->metadata.shape(), model_->kv_type);
+  const cluster::Footprint& model = model_->costs->model;
+  std::uint64_t needed = 0;
+  std::uint64_t in_host = 0;
   // In main memory only the blocks that were touched take room; a GPU reserves them all.
-  const auto bytes = [&](const wire::AssignT& stage, int touched_blocks) {
-    return stage.weight_bytes +
-           (options_.device.gpu ? stage.kv_blocks : touched_blocks) * block_bytes * (stage.end - stage.begin);
+  const auto add = [&](const wire::AssignT& stage, int touched_blocks) {
+    const LayerRange layers{stage.begin, stage.end};
+    in_host += last_experts(model, layers, stage.host_expert_layers);
+    needed += stage.weight_bytes +
+              (options_.device.gpu
+                   ? model.cache_bytes(layers, stage.kv_blocks, stage.sequences)
+                   : model.cache_bytes(layers, touched_blocks, std::min(touched_blocks, stage.sequences)));
   };
-  std::uint64_t needed = bytes(pending_->assign, 0);
-  for (const auto& [id, stage] : serving_) needed += bytes(stage, compute_.peak_blocks());
-  return needed <= memory_bytes_;
+  add(pending_->assign, 0);
+  for (const auto& [id, stage] : serving_) add(stage, compute_.peak_blocks());
+  return needed - in_host <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
 void Loader::load_if_room() {
@@ -164,14 +193,16 @@ void Loader::load_if_room() {
     const LayerRange layers{assign.begin, assign.end};
     const auto loaded = std::make_shared<Loaded>(
         Loaded{.model_layers = shape.layers,
-               .width = options_.timed_width > 0 ? options_.timed_width : shape.width,
                .kv_blocks = assign.kv_blocks,
                .max_batch_tokens = engine::max_batch_tokens(shape),
-               .profile = model->profile});
+               .expected_s = [costs = model->costs, layers, in_host = assign.host_expert_layers](auto batch) {
+                 return batch_seconds(*costs, layers, in_host, batch);
+               }});
     loaded->engine = options_.timed_profile.empty()
                          ? engine::load(weights.model, {layers, options_.device.name, options_.threads,
-                                                        assign.kv_blocks, model->kv_type})
-                         : timed_engine(*loaded, layers, shape.vocabulary);
+                                                        assign.kv_blocks, model->kv_type, model->context,
+                                                        assign.sequences, assign.host_expert_layers})
+                         : timed_engine(*loaded, shape, assign, options_.timed_width);
     return [this, loaded] { serve(std::move(*loaded)); };
   });
 }

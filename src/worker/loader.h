@@ -7,16 +7,10 @@
 #include "wire/loop.h"
 #include "wire/secret.h"
 #include "worker/compute.h"
+#include "worker/costs.h"
 #include "worker/weights.h"
 
 namespace millrace::worker {
-
-// Comes out of the loop when a device cannot even measure the model.
-struct UselessDevice : Error {
-  UselessDevice(std::string name, const std::string& cause) : Error("{}", cause), device(std::move(name)) {}
-
-  std::string device;
-};
 
 // Measures the device for the coordinator's model, and loads and unloads the stages that the coordinator
 // assigns. Slow work runs on a thread of its own; use the class on its loop's thread only.
@@ -41,10 +35,10 @@ class Loader {
  private:
   struct Model {
     std::string hash;
-    std::string kv_type_asked;
+    model::KvType kv_type;
     model::ModelFile metadata;
-    engine::KvType kv_type;
-    std::shared_ptr<const cluster::Profile> profile;
+    int context;
+    std::shared_ptr<const Costs> costs;
   };
   struct Kept {
     wire::AssignT assign;
@@ -73,6 +67,7 @@ class Loader {
   Compute& compute_;
   Reply reply_;
   std::uint64_t memory_bytes_;
+  std::uint64_t host_memory_bytes_;
 
   std::shared_ptr<const Model> model_;
   std::map<StageId, wire::AssignT> serving_;

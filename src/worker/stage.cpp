@@ -6,7 +6,6 @@
 #include "base/system.h"
 #include "sample/sampler.h"
 #include "wire/activations.h"
-#include "worker/costs.h"
 
 namespace millrace::worker {
 namespace {
@@ -28,32 +27,37 @@ sample::Params sampling_of(const wire::OpeningT& opening) {
   return params;
 }
 
+std::vector<float> unpack_rows(const wire::BatchT& batch) {
+  if (batch.activations.empty()) return {};
+  if (batch.activation_width < 1) throw Error("a batch's activations have no width");
+  std::vector<float> rows =
+      wire::unpack_activations(batch.activations, batch.activation_width, batch.activation_bits);
+  if (rows.size() != batch.tokens.size() * batch.activation_width)
+    throw Error("a batch's activations do not match its tokens");
+  return rows;
+}
+
 }  // namespace
 
 Stage::Stage(StageId id, Loaded loaded)
     : id_(id), loaded_(std::move(loaded)), queue_({loaded_.max_batch_tokens, loaded_.max_batch_tokens}) {}
 
 void Stage::receive(wire::BatchT batch) {
-  const auto rows = std::make_shared<const std::vector<float>>(
-      batch.activations.empty()
-          ? std::vector<float>()
-          : wire::unpack_activations(batch.activations, loaded_.width, batch.activation_bits));
-  const std::size_t total = rows->empty() ? batch.tokens.size() : rows->size() / loaded_.width;
+  const std::size_t total = batch.tokens.size();
+  const auto rows = std::make_shared<const std::vector<float>>(unpack_rows(batch));
+  const std::size_t width = rows->size() / std::max<std::size_t>(total, 1);
   const double now_s = monotonic_seconds();
   std::size_t row = 0;
   bool starts_piece = true;
   for (auto& pass : batch.passes) {
     const std::size_t count = pass->count;
     if (pass->count < 1 || count > total - row || pass->drafts.size() >= count || pass->position < 0 ||
-        pass->position > 1 << 30) {
+        pass->position > 1 << 30 || pass->snapshots.size() > kSnapshotKinds) {
       throw Error("a pass of {} tokens at position {} does not match its batch", pass->count, pass->position);
     }
-    Item item{.message_rows = rows};
-    if (rows->empty()) {
-      item.tokens.assign(&batch.tokens[row], &batch.tokens[row] + count);
-    } else {
-      item.activations = std::span(*rows).subspan(row * loaded_.width, count * loaded_.width);
-    }
+    Item item{.tokens = {&batch.tokens[row], &batch.tokens[row] + count},
+              .message_rows = rows,
+              .activations = std::span(*rows).subspan(row * width, count * width)};
     row += count;
 
     if (pass->opening) open(*pass);
@@ -79,7 +83,6 @@ void Stage::open(const wire::PassT& pass) {
   if (hop == opening.route.end() || (hop + 1 == opening.route.end()) != is_last()) {
     throw Error("a sequence's route does not match this stage");
   }
-  if (opening.parent != 0) loaded_.engine->fork(pass.sequence, opening.parent, pass.position);
   Sequence& sequence = sequences_[pass.sequence];
   sequence = {.request = opening.request,
               .entry_layer = hop->entry_layer(),
@@ -106,18 +109,6 @@ void Stage::release(engine::SequenceId sequence, bool abandoned) {
   }
 }
 
-int Stage::blocks_needed(std::span<const engine::Entry> entries) const {
-  // Consecutive slices of one prompt may share a block, so each sequence is counted as one entry.
-  std::unordered_map<engine::SequenceId, engine::Entry> joined;
-  for (const engine::Entry& entry : entries) {
-    const auto [whole, is_first] = joined.emplace(entry.sequence, entry);
-    if (!is_first) whole->second.tokens += entry.tokens;
-  }
-  int blocks = 0;
-  for (const auto& [sequence, entry] : joined) blocks += loaded_.engine->blocks_needed(entry);
-  return blocks;
-}
-
 std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
   const auto released = [&](const Item& item) { return !sequences_.contains(item.pass->sequence); };
   std::erase_if(next_run_, released);
@@ -137,13 +128,14 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
                        .layer = sequences_.at(pass.sequence).entry_layer,
                        .token_ids = item.tokens,
                        .activations = item.activations,
-                       .logit_rows = pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0});
+                       .logit_rows = pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0,
+                       .parent = pass.opening ? pass.opening->parent : 0});
+    std::ranges::copy(pass.snapshots, entries.back().snapshots.begin());
   }
-  if (blocks_needed(entries) > loaded_.engine->free_blocks()) return std::nullopt;
+  if (!loaded_.engine->has_room(entries)) return std::nullopt;
 
   std::vector<Item> items = std::exchange(next_run_, {});
-  Run run{.expected_s =
-              batch_seconds(*loaded_.profile, loaded_.engine->layers(), loaded_.model_layers, entries)};
+  Run run{.expected_s = loaded_.expected_s(entries)};
   const auto outputs = loaded_.engine->run(entries, [&](std::size_t entry, int row, std::span<float> logits) {
     sample_row(items[entry], row, logits, run);
   });
@@ -163,7 +155,9 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
     const auto bits = activation_bits.find(sequence.next);
     batch.stage = sequence.next;
     batch.activation_bits = bits == activation_bits.end() ? 32 : bits->second;
-    wire::pack_activations(outputs[i], loaded_.width, batch.activation_bits, batch.activations);
+    batch.tokens.insert(batch.tokens.end(), items[i].tokens.begin(), items[i].tokens.end());
+    batch.activation_width = loaded_.engine->row_values(loaded_.engine->layers().end);
+    wire::pack_activations(outputs[i], batch.activation_width, batch.activation_bits, batch.activations);
     batch.passes.push_back(std::move(items[i].pass));
   }
   return run;

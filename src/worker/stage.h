@@ -7,7 +7,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "cluster/profile.h"
 #include "engine/engine.h"
 #include "sample/params.h"
 #include "schedule/stage_queue.h"
@@ -21,10 +20,9 @@ using schedule::StageId;
 struct Loaded {
   std::unique_ptr<engine::Engine> engine;
   int model_layers = 0;
-  int width = 0;
   int kv_blocks = 0;
   int max_batch_tokens = 0;
-  std::shared_ptr<const cluster::Profile> profile;
+  std::function<double(std::span<const engine::Entry>)> expected_s;
 };
 
 // What one run of a stage produced.
@@ -49,7 +47,7 @@ class Stage {
   void receive(wire::BatchT batch);
   void release(engine::SequenceId sequence, bool abandoned);
 
-  // Empty if nothing is queued, or if the next run needs blocks whose release is still on its way.
+  // Empty if nothing is queued, or if the next run needs room whose release is still on its way.
   std::optional<Run> run(const std::map<StageId, int>& activation_bits);
   [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty(); }
   void drop_next_run() { next_run_.clear(); }
@@ -83,7 +81,6 @@ class Stage {
   };
 
   void open(const wire::PassT& pass);
-  [[nodiscard]] int blocks_needed(std::span<const engine::Entry> entries) const;
   void sample_row(Item& item, int row, std::span<float> logits, Run& run);
   void report(const Item& item, Run& run);
   [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }

@@ -150,14 +150,15 @@ std::vector<fs::path> local_models(const Options& options) {
   return paths;
 }
 
-std::optional<model::ModelFile> find_local(const wire::AssignT& assign, const std::vector<model::Part>& parts,
-                                           const Options& options) {
+std::optional<model::ModelFile> find_local(const wire::AssignT& assign, const model::Shape& shape,
+                                           const std::vector<model::Part>& parts, const Options& options) {
   for (const fs::path& path : local_models(options)) {
     try {
-      model::ModelFile model(path);
+      model::ModelFile model(path, &shape);
       for (std::size_t i = 0; i < parts.size(); ++i) {
         if (model.part_sha256(parts[i]) != assign.parts[i]->sha256) {
-          throw Error("{}: its {} has another hash than the coordinator's", path.string(), parts[i].name());
+          throw Error("{}: its {} has another hash than the coordinator's", path.string(),
+                      shape.name_of(parts[i]));
         }
       }
       return model;
@@ -179,10 +180,10 @@ model::ModelFile open_metadata(const std::vector<std::uint8_t>& bytes) {
 
 Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const Options& options,
                        const wire::Key& key, const std::atomic<bool>& cancelled) {
-  const std::vector<model::Part> parts = model::parts_for(shape, {assign.begin, assign.end});
+  const std::vector<model::Part> parts = shape.parts({assign.begin, assign.end});
   if (parts.size() != assign.parts.size())
     throw Error("the coordinator listed the wrong parts for these layers");
-  if (auto model = find_local(assign, parts, options)) return {*model};
+  if (auto model = find_local(assign, shape, parts, options)) return {*model};
 
   std::vector<fs::path> paths;
   std::vector<const wire::PartT*> missing;

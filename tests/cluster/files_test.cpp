@@ -57,10 +57,11 @@ TEST(Catalogue, FindsDevicesHoweverTheyAreSpelt) {
 
 TEST(Catalogue, ADecodePassTakesAsLongAsReadingTheWeights) {
   const Device device{.memory_bytes_per_s = 1e9, .flops = 1e15, .memory_efficiency = 1};
-  Footprint model{.layer_bytes = 1'000'000, .kv_bytes = 1000, .layer_parameters = 1e6};
+  Footprint model;
+  model.arithmetic = {.expert_bytes = 1e6, .parameters = 1e6, .kv_bytes = 1000};
   EXPECT_NEAR(roofline(device, model).decode.at(1), 1e-3, 1e-6);
   EXPECT_NEAR(roofline(device, model).context_s_per_token, 1e-6, 1e-9);
-  model.active_share = 0.1;
+  model.arithmetic.active_share = 0.1;
   EXPECT_NEAR(roofline(device, model).decode.at(1), 1e-4, 1e-6);
   EXPECT_NEAR(roofline(device, model).decode.at(128), 1e-3, 1e-5);
 }
@@ -109,7 +110,9 @@ TEST_F(ClusterFiles, AnExportedClusterReadsBackUnchanged) {
 TEST_F(ClusterFiles, AProfileFolderWinsOverTheCatalogue) {
   write_profile(folder_ / "profiles" / "rtx_4090", measured());
   Cluster cluster = read(R"(machines = [{ device = "RTX 4090" }, { device = "T4x2" }])");
-  attach_profiles(cluster, {.layer_bytes = 1000, .layer_parameters = 500}, folder_ / "profiles");
+  Footprint model;
+  model.arithmetic = {.dense_bytes = 1000, .parameters = 500};
+  attach_profiles(cluster, model, folder_ / "profiles");
   EXPECT_EQ(*cluster.machine(0).profile, measured());
   EXPECT_EQ(cluster.machine(1).profile->device, "T4x2");
   EXPECT_NEAR(cluster.machine(1).memory_bytes, 32e9 * kUsableMemoryShare, 1);

@@ -26,8 +26,8 @@ Question question_for(const std::vector<LayerRange>& held, int max_layers) {
     question.survey.held.push_back({layers});
   }
   question.survey.problem.cluster = cluster::Cluster(machines, {1e9, 1e-4});
-  question.survey.problem.model = {
-      .layers = kLayers, .layer_bytes = 100'000'000, .kv_bytes = 1000, .activation_bytes = 1000};
+  question.survey.problem.model =
+      cluster::Footprint(std::vector(kLayers, cluster::LayerFootprint{{100'000'000, 1000}, 1000}));
   return question;
 }
 

@@ -1,125 +1,79 @@
 #pragma once
 
+#include <ggml.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <format>
-#include <map>
 
 #include "base/random.h"
-#include "engine/weights.h"
+#include "engine/engine.h"
+#include "model/gguf.h"
+#include "model/hyperparameters.h"
 
 namespace millrace::engine::testing {
 
-// The traits that set the families' graphs apart.
 enum class Kind { kLlama, kQwen, kMixture, kGpt2 };
 
-// A small model held in memory, with weights of the size that training leaves.
-class RandomModel {
- public:
-  RandomModel(Kind kind, ggml_type type, int width = 128, int head_size = 32) : type_(type) {
-    const bool gpt2 = kind == Kind::kGpt2;
-    if (gpt2) family_.traits = {model::Norm::kLayer, model::Positions::kLearned, model::Activation::kGelu};
-    if (kind == Kind::kLlama) family_.traits.positions = model::Positions::kRopeAdjacent;
-    const int heads = gpt2 ? width / head_size : 8;
-    shape = {.family = &family_,
-             .layers = 3,
-             .width = width,
-             .heads = heads,
-             .kv_heads = gpt2 ? heads : 2,
-             .head_size = head_size,
-             .feed_forward = width,
-             .vocabulary = 211,
-             .context = 1024,
-             .norm_epsilon = 1e-5F,
-             .rope = {.dimensions = head_size, .original_context = 64},
-             .tied_head = kind != Kind::kQwen,
-             .weight_type = ggml_type_name(type)};
-    if (kind == Kind::kLlama) shape.rope.frequency_factors.assign(head_size / 2, 2);
-    if (kind == Kind::kQwen) {
-      shape.rope.frequency_scale = 0.25F;
-      shape.rope.extrapolation = 1;
-    }
-    if (kind == Kind::kMixture) {
-      shape.experts = 4;
-      shape.active_experts = 2;
-      shape.expert_feed_forward = width;
-    }
-    add("token_embd.weight", type, {width, shape.vocabulary, 1, 1}, 0, 1);
-    if (gpt2) add("position_embd.weight", GGML_TYPE_F32, {width, shape.context, 1, 1}, 0, 0.3);
-    for (int layer = 0; layer < shape.layers; ++layer) add_layer(kind, std::format("blk.{}.", layer));
-    add_norm("output_norm", width, gpt2);
-    if (!shape.tied_head) add_matrix("output", width, shape.vocabulary, false);
+inline model::Hyperparameters small_model(Kind kind, int width, int head_size) {
+  constexpr const char* kFamilies[] = {"llama", "qwen2", "qwen3moe", "gpt2"};
+  const bool gpt2 = kind == Kind::kGpt2;
+  // llama.cpp's Qwen 2 and GPT-2 take the heads to fill the width.
+  const int heads = gpt2 || kind == Kind::kQwen ? width / head_size : 8;
+  return {.name = "random",
+          .family = &model::family_named(kFamilies[static_cast<int>(kind)]),
+          .layers = 3,
+          .width = width,
+          .heads = heads,
+          .kv_heads = gpt2                  ? heads
+                      : kind == Kind::kQwen ? 1
+                                            : 2,
+          .head_size = head_size,
+          .feed_forward = width,
+          .experts = kind == Kind::kMixture ? 4 : 0,
+          .active_experts = 2,
+          .expert_feed_forward = width,
+          .vocabulary = 211,
+          .context = 1024,
+          .norm_epsilon = 1e-5F,
+          .rope = {.dimensions = head_size,
+                   .original_context = 64,
+                   .frequency_scale = kind == Kind::kQwen ? 0.25F : 1,
+                   .extrapolation = kind == Kind::kQwen ? 1.0F : 0},
+          .tied_head = kind != Kind::kQwen};
+}
+
+// A small model with weights of the size that training leaves. Its file is open, and has no name any more.
+inline model::ModelFile random_model(Kind kind, ggml_type type, int width = 128, int head_size = 32) {
+  const model::Hyperparameters parameters = small_model(kind, width, head_size);
+  std::vector<model::Tensor> tensors = shape_of(parameters, model::Quantization::kF16).tensors;
+  if (kind == Kind::kLlama)
+    tensors.push_back(model::make_tensor("rope_freqs.weight", model::kF32, {head_size / 2, 1, 1, 1}));
+  if (kind == Kind::kQwen)
+    tensors.push_back(model::make_tensor("blk.1.attn_q.bias", model::kF32, {width, 1, 1, 1}));
+  for (model::Tensor& tensor : tensors) {
+    if (tensor.type == model::kF16) tensor = model::make_tensor(tensor.name, type, tensor.dims);
   }
-  RandomModel(const RandomModel&) = delete;
-  RandomModel& operator=(const RandomModel&) = delete;
-
-  [[nodiscard]] WeightSource source() const {
-    return {
-        shape,
-        [this](const std::string& name) { return tensors_.contains(name) ? &tensors_.at(name) : nullptr; },
-        [this](const model::Tensor& tensor, std::uint64_t offset, std::span<char> out) {
-          std::memcpy(out.data(), &bytes_[tensor.offset + offset], out.size());
-        }};
+  std::string bytes = encode_gguf_header(gguf_keys(parameters, "random"), tensors);
+  Random random(7);
+  for (const model::Tensor& tensor : tensors) {
+    const bool vector = tensor.dims[1] == 1;
+    const bool wide = tensor.name == "token_embd.weight" || tensor.name.ends_with("gate_inp.weight");
+    const double mean = vector && tensor.name.ends_with("weight") ? 1 : 0;
+    const double deviation = vector ? 0.2 : wide ? 1 : 1 / std::sqrt(tensor.dims[0]);
+    std::vector<float> values(tensor.values());
+    for (float& value : values) value = mean + (random.uniform() - 0.5) * std::sqrt(12) * deviation;
+    bytes.resize(tensor.offset + model::padded(tensor.bytes));
+    ggml_quantize_chunk(static_cast<ggml_type>(tensor.type), values.data(), &bytes[tensor.offset], 0,
+                        tensor.values() / tensor.dims[0], tensor.dims[0], nullptr);
   }
-
-  model::Shape shape;
-
- private:
-  void add_layer(Kind kind, const std::string& prefix) {
-    const bool gpt2 = kind == Kind::kGpt2;
-    const int width = shape.width;
-    const int queries = shape.heads * shape.head_size;
-    add_norm(prefix + "attn_norm", width, gpt2);
-    add_norm(prefix + "ffn_norm", width, gpt2);
-    if (gpt2) {
-      add_matrix(prefix + "attn_qkv", width, 3 * queries, true);
-    } else {
-      add_matrix(prefix + "attn_q", width, queries, kind == Kind::kQwen);
-      add_matrix(prefix + "attn_k", width, shape.kv_heads * shape.head_size, false);
-      add_matrix(prefix + "attn_v", width, shape.kv_heads * shape.head_size, kind == Kind::kQwen);
-    }
-    add_matrix(prefix + "attn_output", queries, width, gpt2);
-    if (kind == Kind::kMixture) {
-      add_norm(prefix + "attn_q_norm", shape.head_size, false);
-      add_norm(prefix + "attn_k_norm", shape.head_size, false);
-      add(prefix + "ffn_gate_inp.weight", GGML_TYPE_F32, {width, shape.experts, 1, 1}, 0, 1);
-      for (const char* module : {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"}) {
-        add_matrix(prefix + module, width, width, false, shape.experts);
-      }
-      return;
-    }
-    if (!gpt2) add_matrix(prefix + "ffn_gate", width, width, false);
-    add_matrix(prefix + "ffn_up", width, width, gpt2);
-    add_matrix(prefix + "ffn_down", width, width, gpt2);
-  }
-
-  void add_norm(const std::string& module, int size, bool biased) {
-    add(module + ".weight", GGML_TYPE_F32, {size, 1, 1, 1}, 1, 0.2);
-    if (biased) add(module + ".bias", GGML_TYPE_F32, {size, 1, 1, 1}, 0, 0.2);
-  }
-
-  void add_matrix(const std::string& module, int columns, int rows, bool biased, int copies = 1) {
-    add(module + ".weight", type_, {columns, rows, copies, 1}, 0, 1 / std::sqrt(columns));
-    if (biased) add(module + ".bias", GGML_TYPE_F32, {rows, 1, 1, 1}, 0, 0.2);
-  }
-
-  void add(const std::string& name, ggml_type type, model::Dims dims, double mean, double deviation) {
-    const std::int64_t rows = dims[1] * dims[2];
-    std::vector<float> values(dims[0] * rows);
-    for (float& value : values) value = mean + (random_.uniform() - 0.5) * std::sqrt(12) * deviation;
-    const model::Tensor& tensor =
-        tensors_[name] = {name, type, dims, 0, bytes_.size(), ggml_row_size(type, dims[0]) * rows};
-    bytes_.resize(bytes_.size() + (tensor.bytes + 31) / 32 * 32);
-    ggml_quantize_chunk(type, values.data(), &bytes_[tensor.offset], 0, rows, dims[0], nullptr);
-  }
-
-  ggml_type type_;
-  model::Family family_;
-  Random random_{7};
-  std::map<std::string, model::Tensor> tensors_;
-  std::vector<char> bytes_;
-};
+  const fs::path path = fs::temp_directory_path() / std::format("millrace-random-{}.gguf", getpid());
+  write_file(path, bytes);
+  model::ModelFile file(path);
+  fs::remove(path);
+  return file;
+}
 
 inline std::vector<Token> random_tokens(int count, std::uint64_t seed, int vocabulary = 211) {
   Random random(seed);

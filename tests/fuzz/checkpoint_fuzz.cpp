@@ -23,7 +23,7 @@ void feed(std::string_view bytes) {
   for (std::size_t i = 0; i < conversion.tensors.size(); ++i) {
     const model::Dims& dims = conversion.tensors[i].dims;
     std::vector<float> values(dims[0] * dims[1] * dims[2]);
-    conversion.sources[i](0, values);
+    std::get<import::ValueSource>(conversion.sources[i])(0, values);
   }
 }
 

@@ -96,7 +96,7 @@ def pieces(whole, tmp_path):
     """The same model, split by llama.cpp."""
     (tmp_path / "split").mkdir()
     command = [
-        checkpoints.ROOT / "build" / "env" / "bin" / "llama-gguf-split",
+        checkpoints.ROOT / "build" / "llama" / "bin" / "llama-gguf-split",
         "--split-max-tensors",
         "15",
         whole,

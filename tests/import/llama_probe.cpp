@@ -1,13 +1,16 @@
 // What llama.cpp itself makes of a GGUF: llama_probe MODEL TEXT... prints a line of token ids for each text,
 // then the logits that follow the last text.
-#include <llama.h>
+#include <llama-cpp.h>
 
 #include <cstdio>
 #include <cstring>
 #include <vector>
 
+#include "llama/runtime.h"
+
 int main(int argc, char** argv) {
   if (argc < 3) return 2;
+  millrace::llama::start();
   llama_log_set(
       [](ggml_log_level level, const char* text, void*) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
@@ -33,9 +36,14 @@ int main(int argc, char** argv) {
   exact.type_k = exact.type_v = GGML_TYPE_F32;
   exact.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   llama_context* context = llama_init_from_model(model, exact);
-  if (context == nullptr ||
-      llama_decode(context, llama_batch_get_one(tokens.data(), static_cast<int>(tokens.size()))) != 0)
-    return 1;
+  if (context == nullptr) return 1;
+  const llama_batch_ext_ptr batch(llama_batch_ext_init(context));
+  for (llama_pos position = 0; position < std::ssize(tokens); ++position) {
+    llama_batch_ext_add_token(batch.get(), 0, tokens[position]);
+    llama_batch_ext_set_pos(batch.get(), position, &position);
+    llama_batch_ext_set_output_logits(batch.get(), position, position + 1 == std::ssize(tokens));
+  }
+  if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) return 1;
   const float* logits = llama_get_logits_ith(context, -1);
   for (int i = 0; i < llama_vocab_n_tokens(vocabulary); ++i) std::printf("%.7g ", logits[i]);
   std::puts("");

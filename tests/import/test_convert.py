@@ -171,8 +171,9 @@ def test_a_sliding_window_limits_the_context(user):
     [
         (
             {"architectures": ["BertModel"]},
-            "unknown model family 'BertModel'; the supported families are gpt2, llama",
+            "and not for 'BertModel', so this model needs a GGUF. Name a .gguf file",
         ),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq, which cannot be imported"),
         ({"hidden_act": "relu"}, "config.json: hidden_act 'relu' is not supported"),
         (
             {"rope_parameters": {"rope_type": "longrope"}},
@@ -182,7 +183,7 @@ def test_a_sliding_window_limits_the_context(user):
         ({"hidden_size": "wide"}, "config.json: hidden_size must be a number"),
         ({"num_attention_heads": 0}, "the number of heads is 0"),
         ({"intermediate_size": 96}, "down_proj.weight is 160 x 128, but config.json makes it 96 x 128"),
-        ({"num_hidden_layers": 5}, "tensor blk.4.attn_k.weight is missing"),
+        ({"num_hidden_layers": 5}, "blk.4.attn_norm.weight"),
         ({"num_hidden_layers": 3}, "tensor model.layers.3.input_layernorm.weight has no place"),
     ],
 )

@@ -7,7 +7,7 @@ import checkpoints
 import numpy as np
 import pytest
 
-TOOLS = checkpoints.ROOT / "build" / "env" / "bin"
+TOOLS = checkpoints.ROOT / "build" / "llama" / "bin"
 
 
 def test_a_split_model_opens_by_any_file_or_by_its_folder(user, whole, pieces):
@@ -41,8 +41,8 @@ def test_other_quantizations_are_read(kind, user, whole, tmp_path, llama_cpp):
         (lambda data: data[:2000], "ends inside its header"),
         (lambda data: b"", "is not a GGUF file"),
         (lambda data: b"<html>" + data, "is not a GGUF file"),
-        (lambda data: data.replace(b"llama", b"mamba"), "unknown model family 'mamba'"),
-        (lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_uq"), "blk.1.ffn_uq.weight has no place"),
+        (lambda data: data.replace(b"llama", b"lemur"), "unknown model architecture: 'lemur'"),
+        (lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_uq"), "blk.1.ffn_up.weight"),
         (lambda data: data.replace(b"<0x41>", b"<0x42>"), "holds '<0x42>' twice"),
     ],
 )

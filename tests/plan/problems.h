@@ -21,15 +21,17 @@ inline cluster::Machine processor(const std::string& name, double slowness, std:
               cluster::Profile{.decode = curve(1), .prompt = curve(1), .head = curve(head_layers)})};
 }
 
+inline const cluster::LayerFootprint kSmallLayer{{.weight_bytes = 1'000'000, .kv_bytes = 1000}, 998};
+
+inline cluster::Footprint with_ends(const std::vector<cluster::LayerFootprint>& layers) {
+  return cluster::Footprint(
+      layers, {{"embedding", {0}, 2'000'000}, {"head", {static_cast<int>(layers.size()) - 1}, 2'000'000}});
+}
+
 // Layers of 1 MB, ends of 2 MB, and 0.128 MB a layer for KV of one full context.
 inline Problem small_problem(std::vector<cluster::Machine> machines, int layers) {
   return {.cluster = cluster::Cluster(std::move(machines), {1e9, 1e-4}),
-          .model = {.layers = layers,
-                    .layer_bytes = 1'000'000,
-                    .embedding_bytes = 2'000'000,
-                    .head_bytes = 2'000'000,
-                    .kv_bytes = 1000,
-                    .activation_bytes = 998},
+          .model = with_ends(std::vector(layers, kSmallLayer)),
           .context_tokens = 128,
           .max_batch = 64,
           .workload = {.prompt_tokens = 0, .output_tokens = 100}};

@@ -203,7 +203,7 @@ TEST(Properties, EveryPlanFitsInMemoryAndRoutesEveryRequest) {
       if (node.layers.empty()) continue;
       const std::uint64_t kv_tokens = node.kv_blocks * kKvBlockTokens;
       EXPECT_GE(kv_tokens, problem.context_tokens);
-      EXPECT_LE(node.weight_bytes + kv_tokens * node.layers.size() * problem.model.kv_bytes,
+      EXPECT_LE(node.weight_bytes + kv_tokens * node.layers.size() * kSmallLayer.size.kv_bytes,
                 problem.cluster.machine(i).memory_bytes);
       EXPECT_GT(node.route_share, 0) << seed;
     }

@@ -93,14 +93,15 @@ class Schedule {
         return fixed_s + token_s * load.tokens();
       };
       stage.limits = {between(4, 64), between(2, 32)};
+      if (one_in(3)) stage.sequences = between(2, 5);
       end = stage.layers.end;
       listed_[stage.id] = stage;
-      workers_.emplace(stage.id, ModelWorker(stage, kLayers, one_in(2)));
+      workers_.emplace(stage.id, ModelWorker(stage, kLayers, needs_snapshots_));
     }
   }
 
   void publish() {
-    Topology topology{kLayers};
+    Topology topology{.layers = kLayers, .needs_snapshots = needs_snapshots_};
     const double latency_s = one_in(2) ? 0.02 : 1e-4;
     const auto connect = [&](StageId from, StageId to) {
       if (draining_.contains(from) || draining_.contains(to)) return;
@@ -238,7 +239,7 @@ class Schedule {
       require(!pass.samples || std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
               "a pass samples the token that is due");
       require(pass.route->front().stage == dispatch.stage, "a pass starts at its route's first stage");
-      tally_["forks"] += pass.parent != 0 ? 1 : 0;
+      tally_[needs_snapshots_ ? "forks from snapshots" : "forks"] += pass.parent != 0 ? 1 : 0;
       message.push_back({pass});
     }
     post({kCoordinator, dispatch.stage}, std::move(message));
@@ -290,6 +291,7 @@ class Schedule {
 
   Random random_;
   std::uint64_t salt_ = random_.next();
+  bool needs_snapshots_ = one_in(2);
   Tally& tally_;
   Scheduler scheduler_;
   std::map<StageId, ModelWorker> workers_;  // Alive,

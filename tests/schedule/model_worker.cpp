@@ -14,6 +14,10 @@ std::uint64_t hash_of(std::span<const Token> tokens) {
   return mix(hash);
 }
 
+int blocks_for(std::int64_t tokens) {
+  return static_cast<int>((tokens + kKvBlockTokens - 1) / kKvBlockTokens);
+}
+
 }  // namespace
 
 Token next_token(std::span<const Token> tokens) {
@@ -24,10 +28,10 @@ Token next_token(std::span<const Token> tokens) {
   return static_cast<Token>(1 + (hash >> 32) % 500);
 }
 
-ModelWorker::ModelWorker(Stage stage, int model_layers, bool shares_blocks)
+ModelWorker::ModelWorker(Stage stage, int model_layers, bool needs_snapshots)
     : stage_(std::move(stage)),
       model_layers_(model_layers),
-      shares_blocks_(shares_blocks),
+      needs_snapshots_(needs_snapshots),
       queue_(stage_.limits) {}
 
 void ModelWorker::receive(std::vector<Traveller> message) {
@@ -44,16 +48,14 @@ void ModelWorker::release(const Release& release) {
 }
 
 int ModelWorker::used_blocks() const {
-  double used = 0;
-  for (const auto& [id, held] : sequences_) {
-    for (const auto& block : held.blocks) used += 1.0 / static_cast<double>(block.use_count());
-  }
-  return static_cast<int>(used + 1e-6);
+  int used = 0;
+  for (const auto& [id, held] : sequences_) used += blocks_for(std::ssize(held.tokens));
+  return used;
 }
 
 bool ModelWorker::can_start(const Pass& pass) const {
   const auto source = sequences_.find(pass.opens ? pass.parent : pass.sequence);
-  return pass.position <= (source == sequences_.end() ? 0 : source->second.length) &&
+  return pass.position <= (source == sequences_.end() ? 0 : std::ssize(source->second.tokens)) &&
          (pass.opens || source != sequences_.end());
 }
 
@@ -71,7 +73,7 @@ ModelWorker::Output ModelWorker::run(const Excuses& excuses) {
     } else if (!can_start(pass)) {
       require(excuses.given_up.contains(pass.sequence), "a pass starts where its sequence's KV reaches");
     } else if (!run(traveller, output)) {
-      require(excuses.release_under_way, "a stage is short of blocks only until a release lands");
+      require(excuses.release_under_way, "a stage is short of room only until a release lands");
       held_.push_back(std::move(traveller));
     }
   }
@@ -84,38 +86,39 @@ void ModelWorker::open(const Pass& pass) {
   Held& held = sequences_[pass.sequence];
   held.route = *pass.route;
   if (pass.parent == 0) return;
-  const Held& parent = sequences_.at(pass.parent);
-  require(parent.route == held.route && pass.position % kKvBlockTokens == 0, "a fork takes whole blocks");
-  for (int i = 0; i < pass.position / kKvBlockTokens; ++i) {
-    held.blocks.push_back(shares_blocks_ ? parent.blocks[i] : std::make_shared<Block>(*parent.blocks[i]));
-  }
+  require(sequences_.at(pass.parent).route == held.route, "a fork keeps its parent's route");
+  held.tokens = sequences_.at(pass.parent).tokens;
 }
 
-// False, with nothing changed, if blocks are short.
+// False, with nothing changed, if room is short.
 bool ModelWorker::run(Traveller& traveller, Output& output) {
   const Pass& pass = traveller.pass;
   require(!released_.contains(pass.sequence), "no pass is in flight when its sequence is released");
   require(pass.count > pass.drafts && std::cmp_equal(pass.tokens.size(), pass.count),
           "a pass has its tokens");
   const int end = pass.position + pass.count;
-  const int has = !pass.opens      ? static_cast<int>(sequences_.at(pass.sequence).blocks.size())
-                  : shares_blocks_ ? pass.position / kKvBlockTokens
-                                   : 0;
-  const int needs = (end + kKvBlockTokens - 1) / kKvBlockTokens;
-  if (needs > has && used_blocks() + needs - has > stage_.kv_blocks) return false;
+  const int has = pass.opens ? 0 : blocks_for(std::ssize(sequences_.at(pass.sequence).tokens));
+  if (used_blocks() + blocks_for(end) - has > stage_.kv_blocks) return false;
+  if (pass.opens && std::ssize(sequences_) == stage_.sequences) return false;
+  if (needs_snapshots_ && pass.position > 0) {
+    const Held& source = sequences_.at(pass.opens ? pass.parent : pass.sequence);
+    require(
+        pass.position == std::ssize(source.tokens) || std::ranges::count(source.snapshots, pass.position) > 0,
+        "a state is taken up only at its end or at a snapshot");
+  }
 
   if (pass.opens) open(pass);
   Held& held = sequences_.at(pass.sequence);
-  while (std::ssize(held.blocks) < needs) held.blocks.push_back(std::make_shared<Block>(kKvBlockTokens));
-  for (int i = pass.position; i < end; ++i) {
-    require(held.blocks[i / kKvBlockTokens].use_count() == 1, "a shared block is never written");
-    (*held.blocks[i / kKvBlockTokens])[i % kKvBlockTokens] = pass.tokens[i - pass.position];
+  held.tokens.resize(pass.position);
+  held.tokens.insert(held.tokens.end(), pass.tokens.begin(), pass.tokens.end());
+  for (int kind = 0; kind < kSnapshotKinds; ++kind) {
+    const int position = pass.snapshots[kind];
+    require(position == 0 || (position >= pass.position && position < end),
+            "a snapshot lies within its pass");
+    if (position != 0 || held.snapshots[kind] > pass.position) held.snapshots[kind] = position;
   }
-  held.length = end;
 
-  std::vector<Token> context;
-  for (const auto& block : held.blocks) context.insert(context.end(), block->begin(), block->end());
-  context.resize(end);
+  std::vector<Token> context = held.tokens;
   const auto hop = std::ranges::find(held.route, stage_.id, &Hop::stage);
   require(hop != held.route.end() && hop->layer == traveller.layer && stage_.layers.contains(hop->layer),
           "a route runs every layer once");
@@ -143,6 +146,7 @@ void ModelWorker::sample(const Pass& pass, std::vector<Token> context, Output& o
   Pass next = pass;
   next.position += pass.count;
   next.tokens = done.tokens;
+  next.snapshots = {};
   --next.run_ahead;
   output.onward[sequences_.at(pass.sequence).route.front().stage].push_back({std::move(next)});
 }

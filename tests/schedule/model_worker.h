@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <set>
 #include <span>
 #include <vector>
@@ -34,7 +33,7 @@ struct Excuses {
   bool release_under_way = false;
 };
 
-// A stage that follows the protocol to the letter, keeps tokens in a real table of blocks, and throws Error
+// A stage that follows the protocol to the letter, keeps the tokens that its KV stands for, and throws Error
 // at anything that would make a real one fail or answer wrongly.
 class ModelWorker {
  public:
@@ -43,7 +42,7 @@ class ModelWorker {
     std::vector<PassDone> results;
   };
 
-  ModelWorker(Stage stage, int model_layers, bool shares_blocks);
+  ModelWorker(Stage stage, int model_layers, bool needs_snapshots);
 
   [[nodiscard]] const Stage& stage() const { return stage_; }
   [[nodiscard]] bool has_work() const { return !held_.empty() || !queue_.empty(); }
@@ -55,11 +54,10 @@ class ModelWorker {
   Output run(const Excuses& excuses);
 
  private:
-  using Block = std::vector<Token>;
   struct Held {
     Route route;
-    std::vector<std::shared_ptr<Block>> blocks;
-    int length = 0;
+    std::vector<Token> tokens;
+    Snapshots snapshots{};
   };
 
   [[nodiscard]] int used_blocks() const;
@@ -70,9 +68,9 @@ class ModelWorker {
 
   Stage stage_;
   int model_layers_;
-  bool shares_blocks_;
+  bool needs_snapshots_;
   StageQueue<Traveller> queue_;
-  std::vector<Traveller> held_;  // The rest of a run that was short of blocks.
+  std::vector<Traveller> held_;  // The rest of a run that was short of room.
   std::map<SequenceId, Held> sequences_;
   std::set<SequenceId> tombstones_;
   std::set<SequenceId> released_;

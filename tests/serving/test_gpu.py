@@ -1,10 +1,13 @@
 """Serving on a GPU. It skips unless the build finds one; docs/gpu.md says how to use a software driver."""
 
+import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.serving.cluster import MILLRACE, Cluster, import_model, wait_until
+from tests.serving.cluster import MILLRACE, Cluster, import_model
 from tests.serving.streams import prompts, results, stream_all
 
 
@@ -31,12 +34,14 @@ def test_one_command_offers_the_gpu_and_the_cpu_for_what_does_not_fit(gpu, clust
     assert results(stream_all(cluster, prompts(4), 12)) == expected
 
 
-def test_a_gpu_that_cannot_run_the_model_leaves_the_cpu_serving(gpu, cluster, exact_model):
-    """The F32 head is larger than the 128 MiB that a shader may read on the software driver."""
-    cluster.serve(exact_model, "--context", 128)
-    worker = cluster.worker("box", "--memory", "600MB", "--model", exact_model)
-    if "llvmpipe" not in wait_until(lambda: "joined" in worker.log and worker.log, "the worker to join"):
-        pytest.skip("a real GPU can run it")
-    cluster.wait_for_layout({"box/cpu": (0, 6)})
-    assert f"device {gpu} cannot run this model" in worker.log
+def test_a_gpu_that_fails_leaves_the_cpu_serving(gpu, cluster, quick_model):
+    """A GPU's back end reports most errors by aborting."""
+    layout = {f"box/{gpu}": (2, 6), "box/cpu": (0, 2)}
+    cluster.serve(quick_model, "--context", 128, "--plan", cluster.plan(layout))
+    pid = cluster.worker("box", "--memory", "600MB", "--model", quick_model).popen.pid
+    cluster.wait_for_layout(layout)
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    on_gpu, on_cpu = sorted(children, key=lambda child: gpu not in Path(f"/proc/{child}/cmdline").read_text())
+    os.kill(int(on_gpu), signal.SIGABRT)
     assert cluster.complete("The old mill", 4)
+    assert Path(f"/proc/{on_cpu}").exists()

@@ -54,7 +54,7 @@ struct Case {
     }
     connect({cluster::kCoordinator});
     problem.cluster = cluster::Cluster(std::move(machines), {1e9, latency_s});
-    problem.model = {.layers = 12, .activation_bytes = 1536};
+    problem.model = cluster::Footprint(std::vector(12, cluster::LayerFootprint{.activation_bytes = 1536}));
   }
 
   [[nodiscard]] Result run(const Options& options) const { return simulate(problem, plan, options); }
@@ -165,15 +165,15 @@ TEST(StageCosts, SlicesGainNothingFromTheGapsInHelixsProfiles) {
                                                           .limits = {{100, 1, 100}}});
   const StageCosts costs(one.problem, 0, {0, 1});
   const auto layer_s = [&](double decodes, std::vector<Slice> slices) {
-    return costs.layer_s({decodes}, slices);
+    return costs.layers_s({0, 1}, {decodes}, slices);
   };
   EXPECT_DOUBLE_EQ(layer_s(1, {}), 7);
   EXPECT_DOUBLE_EQ(layer_s(6, {}), 9);
   EXPECT_DOUBLE_EQ(layer_s(0, {{25, 250, false}}), 7);
   EXPECT_DOUBLE_EQ(layer_s(2, {{100, 1000, false}}), 8 + 7);
   EXPECT_DOUBLE_EQ(layer_s(2, {{100, 1000, true}, {25, 250, true}}), 8 + 1 + 9);
-  EXPECT_DOUBLE_EQ(StageCosts(one.problem, 0, {0, 1}, 250).layer_s({2}, std::vector<Slice>{{25, 250}}),
-                   10 + 7);
+  EXPECT_DOUBLE_EQ(
+      StageCosts(one.problem, 0, {0, 1}, 250).layers_s({0, 1}, {2}, std::vector<Slice>{{25, 250}}), 10 + 7);
 }
 
 TEST(PythonRandom, DrawsWhatPythonDoes) {

@@ -24,9 +24,9 @@ void run_import(const Flags& flags) {
   if (!flags.json) return print(path.string() + '\n');
   const model::Shape shape = model::ModelFile(path).shape();
   print(dump_json({{"path", path.string()},
-                   {"family", shape.family->name},
+                   {"family", shape.anatomy.architecture},
                    {"layers", shape.layers},
-                   {"width", shape.width},
+                   {"width", shape.anatomy.width},
                    {"vocabulary", shape.vocabulary},
                    {"context", shape.context},
                    {"weight_type", shape.weight_type},

@@ -29,8 +29,8 @@ void profile(const Flags& flags) {
   }
   if (flags.json) arguments.emplace_back("--json");
   if (!fs::exists(flags.model) && model::builtin_shape(flags.model)) {
-    arguments.insert(arguments.end(),
-                     {"--shape", flags.model, "--quantize", quantization ? flags.quantize : "f16"});
+    arguments.push_back("--shape=" + flags.model);
+    if (quantization) arguments.push_back("--quantize=" + flags.quantize);
   } else {
     arguments.push_back(fs::absolute(import::prepare_model(flags.model, quantization)));
   }

@@ -11,8 +11,8 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "coordinator/coordinator.h"
-#include "coordinator/local_workers.h"
 #include "import/import.h"
+#include "wire/local_workers.h"
 
 namespace millrace::cli {
 namespace {
@@ -101,8 +101,7 @@ void serve(Flags flags) {
   wire::Loop loop;
   coordinator::Coordinator cluster(loop, model, wire::stretch(token), cluster_options(flags, model.shape()));
   api::Server server(loop.context(), cluster, text, flags.api);
-  const coordinator::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf),
-                                          token);
+  const wire::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf), token);
   log::info("serving {} at {}; cluster port {}", flags.api.model, server.url(),
             cluster.public_address().text());
   show_how_to_join(cluster.public_address(), token);

@@ -1,5 +1,4 @@
 #include <csignal>
-#include <map>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -8,6 +7,7 @@
 #include "cli/program.h"
 #include "cluster/profile.h"
 #include "profile_command.h"
+#include "wire/local_workers.h"
 #include "worker/worker.h"
 
 namespace millrace::cli {
@@ -18,10 +18,12 @@ struct Flags {
   std::string name;
   std::string device;
   std::string memory;
+  std::string host_memory;
   std::string listen;
   std::string advertise;
   std::string latency_budget = "5ms";
   int threads = 0;
+  std::optional<int> device_index;  // Among several that one command offers.
   worker::Options options;
 };
 
@@ -33,60 +35,62 @@ std::optional<wire::Address> address_for(const std::string& text, std::string_vi
   return address;
 }
 
-std::vector<worker::Options> options_by_device(const Flags& flags) {
+worker::Options options_of(const Flags& flags) {
   if (flags.join.empty()) throw InputError("--join HOST:PORT is required; `millrace serve` shows it");
   worker::Options options = flags.options;
   options.coordinator = wire::Address::parse(flags.join, "--join");
   options.name_is_chosen = !flags.name.empty();
   options.latency_budget_s = parse_seconds(flags.latency_budget, "--latency-budget");
   if (!flags.memory.empty()) options.memory_bytes = parse_bytes(flags.memory, "--memory");
+  if (!flags.host_memory.empty()) options.host_memory_bytes = parse_bytes(flags.host_memory, "--host-memory");
   const bool timed = !options.timed_profile.empty();
   if (timed) cluster::read_profile(options.timed_profile);
-
-  const auto devices = flags.device.empty() && !timed
-                           ? engine::list_devices()
-                           : std::vector{engine::find_device(flags.device.empty() ? "cpu" : flags.device)};
-  std::vector<worker::Options> all;
-  for (const engine::Device& device : devices) {
-    const int index = static_cast<int>(all.size());
-    options.device = device;
-    if (timed) options.device.kernels = "timed rehearsal, no model is computed";
-    options.name = options.name_is_chosen ? flags.name : host_name();
-    if (devices.size() > 1) options.name += "/" + device.name;
-    options.threads = flags.threads > 0 ? flags.threads : usable_cores();
-    options.listen = address_for(flags.listen, "--listen", index);
-    options.advertise = address_for(flags.advertise, "--advertise", index);
-    all.push_back(options);
-  }
-  return all;
+  options.device = engine::find_device(flags.device.empty() ? "cpu" : flags.device);
+  if (timed) options.device.kernels = "timed rehearsal, no model is computed";
+  options.name = options.name_is_chosen ? flags.name : host_name();
+  if (flags.device_index) options.name += "/" + options.device.name;
+  options.threads = flags.threads > 0 ? flags.threads : usable_cores();
+  options.listen = address_for(flags.listen, "--listen", flags.device_index.value_or(0));
+  options.advertise = address_for(flags.advertise, "--advertise", flags.device_index.value_or(0));
+  return options;
 }
 
-void work(const Flags& flags) {
-  const std::vector<worker::Options> devices = options_by_device(flags);
+void work(const worker::Options& options) {
   const wire::Key key = wire::stretch(wire::require_token());
   wire::Loop loop;
-  std::map<std::string, worker::Worker> workers;  // By device.
-  std::size_t running = devices.size();
-  for (const worker::Options& options : devices) {
-    workers.try_emplace(options.device.name, loop, options, key, [&] {
-      if (--running == 0) loop.stop();
-    });
-  }
+  worker::Worker worker(loop, options, key, [&] { loop.stop(); });
   bool draining = false;
-  loop.on_signals({SIGINT, SIGTERM}, [&](int) {
-    if (std::exchange(draining, true)) return loop.stop();
-    for (auto& [device, worker] : workers) worker.drain();
-  });
+  loop.on_signals({SIGINT, SIGTERM},
+                  [&](int) { std::exchange(draining, true) ? loop.stop() : worker.drain(); });
   wire::wake_promptly();
-  for (std::size_t useful = workers.size();; --useful) {
-    try {
-      return loop.run();
-    } catch (const worker::UselessDevice& useless) {
-      if (useful == 1) throw;
-      log::error("going on without {}: {}", useless.device, useless.what());
-      workers.at(useless.device).drain();
-    }
-  }
+  loop.run();
+}
+
+// Each device gets a process, since an error in a GPU's back end ends the one that it is in.
+void supervise(const std::vector<engine::Device>& devices, const std::vector<std::string>& arguments) {
+  std::vector<std::vector<std::string>> commands(devices.size(), arguments);
+  for (std::size_t i = 0; i < devices.size(); ++i)
+    commands[i].insert(commands[i].end(),
+                       {"--device=" + devices[i].name, std::format("--device-index={}", i)});
+  wire::Loop loop;
+  int status = 0;
+  wire::LocalWorkers workers(loop, commands, wire::require_token(), [&](int least) {
+    status = least;
+    loop.stop();
+  });
+  loop.on_signals({SIGINT, SIGTERM}, [&](int signal) { workers.stop(signal); });
+  loop.run();
+  if (status != 0) throw CLI::RuntimeError(status);
+}
+
+void offer(const Flags& flags, const std::vector<std::string>& arguments) {
+  const worker::Options options = options_of(flags);
+  if (!flags.device.empty() || !options.timed_profile.empty()) return work(options);
+  std::vector<engine::Device> devices = engine::list_devices();
+  if (devices.size() == 1) return work(options);
+  // The CPU would offer the same memory again.
+  if (options.memory_bytes && std::ranges::any_of(devices, &engine::Device::unified)) devices.pop_back();
+  supervise(devices, arguments);
 }
 
 void add_flags(CLI::App& app, Flags& flags) {
@@ -97,9 +101,14 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--memory", flags.memory,
                  "For weights and KV, on each device (default: 85% of what is free)")
       ->type_name("SIZE");
+  app.add_option(
+         "--host-memory", flags.host_memory,
+         "For experts that a GPU has no room for (default: 85% of what is free, or none with --memory)")
+      ->type_name("SIZE");
   app.add_option("--max-layers", flags.options.max_layers, "Hold at most this many layers")
       ->check(CLI::Range(1, 100000));
   app.add_option("--device", flags.device, "cpu, cuda:0, ... (default: every GPU, and the CPU)");
+  app.add_option("--device-index", flags.device_index)->group("");
   app.add_option("--listen", flags.listen, "For peers (default: the interface it joined through, any port)")
       ->type_name("ADDR:PORT");
   app.add_option("--advertise", flags.advertise, "Where peers reach it, if that differs")
@@ -127,7 +136,7 @@ int main(int argc, char** argv) {
   millrace::cli::add_flags(app, flags);
   millrace::cli::add_profile(app);
   app.callback([&] {
-    if (app.get_subcommands().empty()) millrace::cli::work(flags);
+    if (app.get_subcommands().empty()) millrace::cli::offer(flags, {argv + 1, argv + argc});
   });
   return millrace::cli::run(app, argc, argv);
 }

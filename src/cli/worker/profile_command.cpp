@@ -16,7 +16,7 @@ namespace {
 struct Flags {
   std::string gguf;
   std::string shape;
-  std::string quantize = "f16";
+  std::string quantize;
   std::string device;
   int threads = 0;
   std::string kv_type = "auto";
@@ -28,7 +28,9 @@ struct Flags {
 
 model::Shape shape_of(const Flags& flags) {
   if (flags.shape.empty()) return model::ModelFile(flags.gguf).shape();
-  const auto shape = model::builtin_shape(flags.shape, model::parse_quantization(flags.quantize));
+  const auto shape = model::builtin_shape(
+      flags.shape,
+      flags.quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(flags.quantize)));
   if (!shape) throw InputError("'{}' is not a built-in shape", printable(flags.shape));
   return *shape;
 }
@@ -58,7 +60,7 @@ void profile(const Flags& flags) {
     throw InputError("--type names one folder, so it cannot be '{}'", printable(type));
   }
   const engine::MeasureOptions options{device.name, flags.threads > 0 ? flags.threads : usable_cores(),
-                                       engine::parse_kv_type(flags.kv_type),
+                                       model::parse_kv_type(flags.kv_type),
                                        parse_seconds(flags.duration, "--duration")};
   if (options.seconds > 600) throw InputError("--duration is at most 10min, not {}", flags.duration);
   const model::Shape shape = shape_of(flags);

@@ -3,233 +3,252 @@
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
-// Attention read straight from the pages, with a running softmax over windows of tokens.
+// Attention over a sequence's own cells, with a running softmax over windows of tokens. Windows begin at
+// fixed positions, so a query's result does not depend on the others. Keys are turned so that a vector holds
+// one dimension of many tokens, and then no sum crosses lanes.
 namespace millrace::engine::cpu {
 
 constexpr int kSpan = kLanes == 8 ? 2 : 4;  // Vectors of sums for each query; AVX2 has half the registers.
 constexpr int kSpanTokens = kSpan * kLanes;
-constexpr int kWindow = 256;
+constexpr int kTileQueries = 6;
 
-static constexpr int value_bytes(Format format) {
-  return format == Format::kF32 ? 4 : format == Format::kF16 ? 2 : 1;
-}
-
-// Where the kQ8 scale of a token's group lies in either half of a page.
-static inline int scale_offset(const PageLayout& layout, int group, int slot) {
-  return layout.padded_size * kBlockTokens + (group * kBlockTokens + slot) * 2;
+static constexpr int row_bytes(Format format, int values) {
+  return format == Format::kF32   ? 4 * values
+         : format == Format::kF16 ? 2 * values
+                                  : values / kGroup * (kGroup + 2);
 }
 
 template <Format kFormat>
-static inline Floats load_values(const std::byte* from) {
+static inline Floats load_values(const std::byte* row, int first) {
+  const std::byte* from = row + row_bytes(kFormat, first);
   if constexpr (kFormat == Format::kF32) return load(from);
   if constexpr (kFormat == Format::kF16) return load_halves(from);
-  return load_bytes(from);
+  const Shorts scales = load<std::uint16_t>(from) + Shorts{};
+  return load_bytes(from + 2 + first % kGroup) * load_halves(&scales);
 }
 
-// Encodes a head into `out`; kQ8's scales go straight to their place in `half`.
+// The end of a row that fills no vector.
 template <Format kFormat>
-static void encode(const PageLayout& layout, const float* in, std::byte* out, std::byte* half, int slot) {
-  const auto vector_at = [&](int i) { return load_some(in + i, layout.head_size - i); };
-  float inverse = 0;
-  for (int i = 0; i < layout.padded_size; i += kLanes) {
-    if constexpr (kFormat == Format::kF32) {
-      put(out + i * 4, vector_at(i));
-    } else if constexpr (kFormat == Format::kF16) {
-      put(out + i * 2, to_halves(vector_at(i)));
-    } else {
-      if (i % kGroup == 0) {
-        Floats largest{};
-        for (int j = 0; j < kGroup; j += kLanes) largest = greater(largest, magnitude(vector_at(i + j)));
-        const float scale = greatest_of(largest) / 127;
-        inverse = scale > 1e-30F ? 1 / scale : 0;
-        put<std::uint16_t>(half + scale_offset(layout, i / kGroup, slot), to_halves(splat(scale))[0]);
-      }
-      put(out + i, __builtin_convertvector(round_to_ints(vector_at(i) * inverse), Bytes));
-    }
-  }
-}
-
-template <Format kFormat>
-static void store_as(const PageLayout& layout, std::byte* page, int slot, const float* key,
-                     const float* value) {
-  constexpr int kBytes = value_bytes(kFormat);
-  std::byte encoded[kMaxHeadSize * kBytes];
-  encode<kFormat>(layout, key, encoded, page, slot);
-  const int size = layout.head_size;
-  for (int i = 0; i < size; ++i)
-    std::memcpy(page + (i * kBlockTokens + slot) * kBytes, encoded + i * kBytes, kBytes);
-  std::byte* values = page + layout.half_bytes;
-  encode<kFormat>(layout, value, values + slot * layout.padded_size * kBytes, values, slot);
-}
-
-static void store(const PageLayout& layout, std::byte* page, int slot, const float* key, const float* value) {
-  if (layout.format == Format::kF32) return store_as<Format::kF32>(layout, page, slot, key, value);
-  if (layout.format == Format::kF16) return store_as<Format::kF16>(layout, page, slot, key, value);
-  store_as<Format::kQ8>(layout, page, slot, key, value);
+__attribute__((noinline)) static Floats load_last_values(const std::byte* row, int first, int size) {
+  std::byte padded[kLanes * 4] = {};
+  std::memcpy(padded, row + row_bytes(kFormat, first), row_bytes(kFormat, size - first));
+  return load_values<kFormat>(padded, 0);
 }
 
 namespace {
 
-template <Format kFormat, int kQueries>
+template <Format kFormat>
 class Attender {
  public:
   explicit Attender(const Attention& work)
-      : work_(work), layout_(work.layout), length_(work.length[kQueries - 1]) {}
+      : work_(work),
+        key_size_(work.keys.size),
+        padded_(whole_groups(work.values.size)),
+        keys_(work.scratch),
+        values_(keys_ + kWindow * whole_groups(key_size_)),
+        sums_(values_ + kWindow * padded_) {}
 
   void run() {
-    for (int q = 0; q < kQueries; ++q) {
-      top_[q] = -kInfinity;
-      total_[q] = 0;
-      for (int i = 0; i < layout_.padded_size; i += kLanes) put(&sums_[q][i], Floats{});
+    const Query* query = work_.query;
+    for (int q = 0; q < work_.queries; ++q) {
+      top_[q] = query[q].sink != nullptr ? *query[q].sink : -1e30F;
+      total_[q] = query[q].sink != nullptr ? 1 : 0;
+      for (int i = 0; i < padded_; i += kLanes) put(sums_ + q * padded_ + i, Floats{});
     }
-    for (int start = 0; start < length_; start += kWindow) {
-      const int count = lesser(kWindow, length_ - start);
-      for (int i = 0; i < count; i += kSpanTokens) score(start, i);
-      for (int q = 0; q < kQueries; ++q) soften(q, work_.length[q] - start, count);
-      int i = 0;
-      for (; i + kSpanTokens <= layout_.padded_size; i += kSpanTokens) accumulate<kSpan>(start, count, i);
-      for (; i < layout_.padded_size; i += kLanes) accumulate<1>(start, count, i);
-    }
-    for (int q = 0; q < kQueries; ++q) {
-      for (int i = 0; i < layout_.head_size; i += kLanes) {
-        put_some(work_.out[q] + i, load(&sums_[q][i]) * (1 / total_[q]), layout_.head_size - i);
+    const int end = query[work_.queries - 1].end;
+    const int tiles = (work_.queries + kTileQueries - 1) / kTileQueries;
+    // Converting the values once pays only if several tiles read them.
+    const bool converted = tiles > 1 || work_.values.size != padded_;
+    for (int start = query[0].begin / kWindow * kWindow; start < end; start += kWindow) {
+      const int count = lesser(kWindow, end - start);
+      read_keys(start, count, start + kWindow >= end);
+      if (converted) convert_values(count);
+      for (int tile = 0, first = 0; tile < tiles; ++tile) {
+        const int queries = work_.queries * (tile + 1) / tiles - first;
+        const int seen = lesser(count, query[first + queries - 1].end - start);
+        if (seen > 0 && query[first].begin < start + count)
+          attend_tile(first, queries, start, seen, converted);
+        first += queries;
       }
+    }
+    for (int q = 0; q < work_.queries; ++q) {
+      for (int i = 0; i < work_.values.size; i += kLanes)
+        put_some(query[q].out + i, load(sums_ + q * padded_ + i) * (1 / total_[q]), work_.values.size - i);
     }
   }
 
  private:
-  static constexpr int kBytes = value_bytes(kFormat);
-
-  // Past the end it is the last page, whose scores are then ignored.
-  [[nodiscard]] const std::byte* page_of(const Pages& pages, int token) const {
-    return pages.first + pages.blocks[lesser(token, pages.tokens - 1) / kBlockTokens] * work_.block_bytes;
+  // Outside the sequence it is the nearest cell, whose score is then ignored.
+  static std::size_t cell_of(const Cells& cells, int position) {
+    return cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)];
   }
 
-  void score(int start, int offset) {
-    const std::byte* pages[kSpan];
-    const std::byte* keys[kSpan];
-    for (int v = 0; v < kSpan; ++v) {
-      pages[v] = page_of(work_.pages, start + offset + v * kLanes);
-      keys[v] = pages[v] + v * kLanes % kBlockTokens * kBytes;
-    }
-    Floats sums[kQueries][kSpan] = {};
-    const int size = layout_.head_size;
-    const std::size_t half_bytes = layout_.half_bytes;
-    for (int i = 0; i < size; ++i) {
-      Floats key[kSpan];
-#pragma GCC unroll 4
-      for (int v = 0; v < kSpan; ++v) {
-        const std::byte* place = keys[v] + i * kBlockTokens * kBytes;
-        if (v * kLanes % kBlockTokens == 0) __builtin_prefetch(place + half_bytes);
-        key[v] = load_values<kFormat>(place);
-        if constexpr (kFormat == Format::kQ8) {
-          key[v] *= load_halves(pages[v] + scale_offset(layout_, i / kGroup, v * kLanes % kBlockTokens));
-        }
+  static void prefetch_row(const std::byte* row, int size) {
+    for (int offset = 0; offset < row_bytes(kFormat, size); offset += kLineBytes)
+      __builtin_prefetch(row + offset);
+  }
+
+  void read_keys(int start, int count, bool last) {
+    const Cells& coming = last ? work_.next_cells : work_.cells;
+    const std::byte* coming_keys = last ? work_.next_keys : work_.keys.first;
+    const int coming_start = last ? coming.first : start + kWindow;
+    for (int token = 0; token < kWindow; token += kLanes) {
+      for (int i = 0; i < kLanes && coming_start + token < coming.end; ++i)
+        prefetch_row(coming_keys + cell_of(coming, coming_start + token + i) * work_.keys.cell_bytes,
+                     key_size_);
+      if (token >= count) continue;
+      const std::byte* rows[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const std::size_t cell = cell_of(work_.cells, start + token + i);
+        rows[i] = work_.keys.first + cell * work_.keys.cell_bytes;
+        value_rows_[token + i] = work_.values.first + cell * work_.values.cell_bytes;
+        prefetch_row(value_rows_[token + i], work_.values.size);
       }
+      int first = 0;
+      for (; first + kLanes <= key_size_; first += kLanes)
+        turn(first, token, [&](int i) { return load_values<kFormat>(rows[i], first); });
+      if (first < key_size_)
+        turn(first, token, [&](int i) { return load_last_values<kFormat>(rows[i], first, key_size_); });
+    }
+  }
+
+  template <typename Load>
+  void turn(int dimension, int token, const Load& load_row) {
+    Floats square[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = load_row(i);
+    transpose(square);
+    float* to = keys_ + dimension * kWindow + token;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) put(to + i * kWindow, square[i]);
+  }
+
+  void convert_values(int count) {
+    const int size = work_.values.size;
+    for (int token = 0; token < count; ++token) {
+      for (int i = 0; i < padded_; i += kLanes) {
+        put(values_ + token * padded_ + i, i + kLanes <= size ? load_values<kFormat>(value_rows_[token], i)
+                                           : i < size ? load_last_values<kFormat>(value_rows_[token], i, size)
+                                                      : Floats{});
+      }
+    }
+  }
+
+  template <int kQueries = kTileQueries>
+  void attend_tile(int first, int queries, int start, int count, bool converted) {
+    if (queries < kQueries) {
+      if constexpr (kQueries > 1) attend_tile<kQueries - 1>(first, queries, start, count, converted);
+      return;
+    }
+    for (int token = 0; token < count; token += kSpanTokens) score<kQueries>(first, token);
+    for (int q = 0; q < kQueries; ++q) soften(first + q, scores_[q], start, count);
+    const auto all_dimensions = [&](const auto& value) {
+      int i = 0;
+      for (; i + kSpanTokens <= padded_; i += kSpanTokens)
+        accumulate<kQueries, kSpan>(first, count, i, value);
+      for (; i < padded_; i += 2 * kLanes) accumulate<kQueries, 2>(first, count, i, value);
+    };
+    if (converted) {
+      all_dimensions(
+          [rows = values_, stride = padded_](int token, int i) { return load(rows + token * stride + i); });
+    } else {
+      all_dimensions([this](int token, int i) { return load_values<kFormat>(value_rows_[token], i); });
+    }
+  }
+
+  template <int kQueries>
+  void score(int first, int token) {
+    Floats sums[kQueries][kSpan] = {};
+    const Query* query = work_.query + first;
+    const float* keys = keys_ + token;
+    for (int i = 0; i < key_size_; ++i, keys += kWindow) {
 #pragma GCC unroll 6
       for (int q = 0; q < kQueries; ++q) {
-        const Floats query = splat(work_.query[q][i]);
+        const Floats factor = splat(query[q].values[i]);
 #pragma GCC unroll 4
-        for (int v = 0; v < kSpan; ++v) sums[q][v] = fused(query, key[v], sums[q][v]);
+        for (int v = 0; v < kSpan; ++v) sums[q][v] = fused(factor, load(keys + v * kLanes), sums[q][v]);
       }
     }
 #pragma GCC unroll 6
     for (int q = 0; q < kQueries; ++q) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kSpan; ++v) put(&scores_[q][offset + v * kLanes], sums[q][v]);
+      for (int v = 0; v < kSpan; ++v) put(&scores_[q][token + v * kLanes], sums[q][v] * work_.scale);
     }
   }
 
-  // Turns a query's scores into weights, of which the first `visible` count, and rescales what it has so far.
-  void soften(int q, int visible, int count) {
-    float* scores = scores_[q];
-    const int end = (count + kLanes - 1) / kLanes * kLanes;
-    for (int i = visible < 0 ? 0 : visible; i < end; ++i) scores[i] = -kInfinity;
+  // Turns a query's scores into weights, and rescales what it has so far.
+  void soften(int q, float* scores, int start, int count) {
+    const int padded_count = (count + kLanes - 1) / kLanes * kLanes;
+    for (int i = 0; work_.cap != 0 && i < padded_count; i += kLanes)
+      put(scores + i, work_.cap * (1.0F - 2.0F / (exponential(load(scores + i) * (2 / work_.cap)) + 1.0F)));
+    Ints position{};
+    for (int i = 0; i < kLanes; ++i) position[i] = i;
+    position += start;
     Floats tops = splat(top_[q]);
-    for (int i = 0; i < end; i += kLanes) tops = greater(tops, load(scores + i));
+    for (int i = 0; i < padded_count; i += kLanes, position += kLanes) {
+      Floats seen = position >= work_.query[q].begin ? load(scores + i) : splat(-kInfinity);
+      seen = position < work_.query[q].end ? seen : splat(-kInfinity);
+      put(scores + i, seen);
+      tops = greater(tops, seen);
+    }
     const float top = greatest_of(tops);
     Floats total{};
-    for (int i = 0; i < end; i += kLanes) {
+    for (int i = 0; i < padded_count; i += kLanes) {
       const Floats weights = exponential(load(scores + i) - top);
       put(scores + i, weights);
       total += weights;
     }
-    if (total_[q] > 0) {
+    if (top > top_[q] && total_[q] > 0) {
       const Floats shrink = exponential(splat(top_[q] - top));
-      for (int i = 0; i < layout_.padded_size; i += kLanes) put(&sums_[q][i], load(&sums_[q][i]) * shrink);
+      for (int i = q * padded_; i < (q + 1) * padded_; i += kLanes) put(sums_ + i, load(sums_ + i) * shrink);
       total_[q] *= shrink[0];
     }
     total_[q] += sum_of(total);
     top_[q] = top;
   }
 
-  // Adds the window's weighted values, in kVectors vectors of dimensions from `first`.
-  template <int kVectors>
-  void accumulate(int start, int count, int first) {
+  // Adds the window's weighted values, in kVectors vectors from `dimension` on.
+  template <int kQueries, int kVectors, typename Load>
+  void accumulate(int first, int count, int dimension, const Load& load_value) {
+    float* kept = sums_ + first * padded_ + dimension;
     Floats sums[kQueries][kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < kQueries * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = load(kept + i / kVectors * padded_ + i % kVectors * kLanes);
+    for (int token = 0; token < count; ++token) {
+      Floats value[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) value[v] = load_value(token, dimension + v * kLanes);
 #pragma GCC unroll 6
-    for (int q = 0; q < kQueries; ++q) {
+      for (int q = 0; q < kQueries; ++q) {
+        const Floats weight = splat(scores_[q][token]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[q][v] = load(&sums_[q][first + v * kLanes]);
-    }
-    const int row_bytes = layout_.padded_size * kBytes;
-    for (int block = 0; block < count; block += kBlockTokens) {
-      const std::byte* page = page_of(work_.pages, start + block);
-      const std::byte* values = page + layout_.half_bytes;
-      // The keys that come next: the next window's, or else the next call's.
-      const int later = start + block + kWindow;
-      const std::byte* coming = later < length_ ? page_of(work_.pages, later) : page_of(work_.next, block);
-      const int tokens = lesser(kBlockTokens, count - block);
-      for (int slot = 0; slot < tokens; ++slot) {
-        Floats value[kVectors];
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) {
-          const int offset = slot * row_bytes + (first + v * kLanes) * kBytes;
-          if (v * kLanes * kBytes % kLineBytes == 0) __builtin_prefetch(coming + offset);
-          value[v] = load_values<kFormat>(values + offset);
-          if constexpr (kFormat == Format::kQ8) {
-            const auto scale =
-                load<std::uint16_t>(values + scale_offset(layout_, (first + v * kLanes) / kGroup, slot));
-            const Shorts scales = scale + Shorts{};
-            value[v] *= load_halves(&scales);
-          }
-        }
-#pragma GCC unroll 6
-        for (int q = 0; q < kQueries; ++q) {
-          const Floats weight = splat(scores_[q][block + slot]);
-#pragma GCC unroll 4
-          for (int v = 0; v < kVectors; ++v) sums[q][v] = fused(weight, value[v], sums[q][v]);
-        }
+        for (int v = 0; v < kVectors; ++v) sums[q][v] = fused(weight, value[v], sums[q][v]);
       }
     }
-#pragma GCC unroll 6
-    for (int q = 0; q < kQueries; ++q) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) put(&sums_[q][first + v * kLanes], sums[q][v]);
-    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kQueries * kVectors; ++i)
+      put(kept + i / kVectors * padded_ + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
   }
 
   const Attention& work_;
-  const PageLayout layout_;
-  const int length_;
-  float top_[kQueries];
-  float total_[kQueries];
-  alignas(kLineBytes) float scores_[kQueries][kWindow];
-  alignas(kLineBytes) float sums_[kQueries][kMaxHeadSize];
+  const int key_size_;
+  const int padded_;     // The values' size.
+  float* const keys_;    // [dimension][token]
+  float* const values_;  // [token][dimension]
+  float* const sums_;    // [query][dimension]
+  const std::byte* value_rows_[kWindow];
+  float top_[kMaxQueries];
+  float total_[kMaxQueries];
+  alignas(kLineBytes) float scores_[kTileQueries][kWindow];
 };
 
 }  // namespace
 
-template <Format kFormat, int kQueries = kMaxQueries>
-static void attend_as(const Attention& work) {
-  if (work.queries == kQueries) return Attender<kFormat, kQueries>(work).run();
-  if constexpr (kQueries > 1) attend_as<kFormat, kQueries - 1>(work);
-}
-
 static void attend(const Attention& work) {
-  if (work.layout.format == Format::kF32) return attend_as<Format::kF32>(work);
-  if (work.layout.format == Format::kF16) return attend_as<Format::kF16>(work);
-  attend_as<Format::kQ8>(work);
+  if (work.format == Format::kF32) return Attender<Format::kF32>(work).run();
+  if (work.format == Format::kF16) return Attender<Format::kF16>(work).run();
+  Attender<Format::kQ8>(work).run();
 }
 
 }  // namespace millrace::engine::cpu

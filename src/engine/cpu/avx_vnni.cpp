@@ -6,8 +6,7 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu,   gelu,    transform_head,
-                              store,      attend,    quantize, multiply};
+const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

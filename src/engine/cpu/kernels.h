@@ -7,11 +7,10 @@
 // run time. A token's results never depend on which other tokens share its batch, or on the thread count.
 namespace millrace::engine::cpu {
 
-inline constexpr int kGroup = 32;        // Values that share a scale, as in Q8_0 and Q4_0.
-inline constexpr int kPanelRows = 32;    // Matrix rows that are interleaved.
-inline constexpr int kBlockTokens = 16;  // kKvBlockTokens.
-inline constexpr int kMaxHeadSize = 256;
-inline constexpr int kMaxQueries = 6;
+inline constexpr int kGroup = 32;       // Values that share a scale, as in Q8_0 and Q4_0.
+inline constexpr int kPanelRows = 32;   // Matrix rows that are interleaved.
+inline constexpr int kWindow = 64;      // Cached tokens that attention takes at a time.
+inline constexpr int kMaxQueries = 96;  // That share one reading of them.
 
 enum class Format { kF32, kF16, kBf16, kQ8, kQ4 };
 
@@ -45,56 +44,67 @@ struct Product {
 };
 
 struct Normalisation {
-  const float* weight;  // Null for none at all.
-  const float* bias;    // May be null.
+  const float* weight;
+  const float* bias;  // May be null.
   float epsilon;
   bool centred;  // Layer norm, not RMS norm.
 };
 
-// A page is one block's keys and then values for one head of one layer. Keys lie dimension by dimension, so
-// that one vector holds many tokens, and values token by token. In kQ8 each half ends with its F16 scales.
-struct PageLayout {
-  Format format;
-  int head_size;
-  int padded_size;
-  std::size_t half_bytes;
-};
-
-// Norm, rotation and scaling of one head's query or key.
-struct HeadTransform {
-  Normalisation norm;
-  const float* rotation;  // `rotated / 2` cosines, then as many sines.
+// The rotation of one head's query or key.
+struct Rotation {
+  const float* angles;  // `rotated / 2` cosines, then as many sines.
   int rotated;
   bool split_halves;  // Dimension i pairs with i + rotated / 2, not with its neighbour.
-  float scale;
 };
 
-// One sequence's pages for one head of one layer.
-struct Pages {
-  const std::byte* first;  // The page in block 0.
-  const std::int32_t* blocks;
-  int tokens;
+// One KV head's keys or values in a cache: a row in ggml's layout for each cell.
+struct CacheRows {
+  const std::byte* first;
+  std::size_t cell_bytes;
+  int size;
+};
+
+// The cells that hold positions `first` to `end` of one sequence.
+struct Cells {
+  const std::int32_t* numbers;
+  int first;
+  int end;
+};
+
+struct Query {
+  const float* values;
+  float* out;
+  int begin;  // The positions that it sees. Neither falls from one query to the next.
+  int end;
+  const float* sink;  // A score that takes weight and adds no value. May be null.
 };
 
 // Queries of one sequence that share a KV head.
 struct Attention {
-  PageLayout layout;
-  std::size_t block_bytes;
-  Pages pages;
-  Pages next;  // What the next call will probably read, to be prefetched.
+  Format format;
+  CacheRows keys;
+  CacheRows values;
+  Cells cells;
+  const std::byte* next_keys;  // What the next call will probably read, to be prefetched.
+  Cells next_cells;
+  float scale;
+  float cap;  // Of the scores; 0 for none.
+  const Query* query;
   int queries;
-  const float* query[kMaxQueries];
-  float* out[kMaxQueries];
-  int length[kMaxQueries];  // Tokens that each may see; never falling.
+  float* scratch;  // Of attention_scratch() floats, on a cache line.
 };
+
+static constexpr int whole_groups(int size) { return (size + kGroup - 1) / kGroup * kGroup; }
+static constexpr int attention_scratch(int key_size, int value_size) {
+  return kWindow * whole_groups(key_size) + (kWindow + kMaxQueries) * whole_groups(value_size);
+}
 
 struct Kernels {
   const char* name;
   void (*normalise)(const Normalisation& norm, const float* in, float* out, int count);
   void (*swiglu)(const float* gate, const float* up, float* out, int count);
   void (*gelu)(const float* in, float* out, int count);
-  void (*transform_head)(const HeadTransform& transform, const float* in, float* out, int count);
-  void (*store)(const PageLayout& layout, std::byte* page, int slot, const float* key, const float* value);
+  void (*rotate)(const Rotation& rotation, const float* in, float* out, int count);
   void (*attend)(const Attention& attention);
   // Both are null where ggml's own matrix kernels are used.
   void (*quantize)(const float* in, QuantizedGroup* out, int groups);

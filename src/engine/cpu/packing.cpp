@@ -36,17 +36,22 @@ void copy_flipped(std::byte* to, const std::byte* from, Piece flip) {
 
 }  // namespace
 
-std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns) {
+std::optional<Format> format_of(ggml_type type) {
   constexpr std::pair<ggml_type, Format> kFormats[] = {{GGML_TYPE_F32, Format::kF32},
                                                        {GGML_TYPE_F16, Format::kF16},
                                                        {GGML_TYPE_BF16, Format::kBf16},
                                                        {GGML_TYPE_Q8_0, Format::kQ8},
                                                        {GGML_TYPE_Q4_0, Format::kQ4}};
   for (const auto& [known, format] : kFormats) {
-    if (known != type || columns % kGroup != 0) continue;
-    return PackedMatrix{nullptr, format, rows, columns, ggml_row_size(type, columns) * kPanelRows};
+    if (known == type) return format;
   }
   return std::nullopt;
+}
+
+std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns) {
+  const std::optional<Format> format = format_of(type);
+  if (!format || columns % kGroup != 0) return std::nullopt;
+  return PackedMatrix{nullptr, *format, rows, columns, ggml_row_size(type, columns) * kPanelRows};
 }
 
 void pack_row(const PackedMatrix& matrix, std::byte* packed, int row, const std::byte* from) {

@@ -8,6 +8,8 @@
 
 namespace millrace::engine::cpu {
 
+std::optional<Format> format_of(ggml_type type);
+
 // The layout, without data, of a matrix that the kernels can multiply; empty for any other.
 std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns);
 

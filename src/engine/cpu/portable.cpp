@@ -3,7 +3,6 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kPortableKernels{"128-bit", normalise, swiglu,  gelu,   transform_head,
-                               store,     attend,    nullptr, nullptr};
+const Kernels kPortableKernels{"128-bit", normalise, swiglu, gelu, rotate, attend, nullptr, nullptr};
 
 }  // namespace millrace::engine::cpu

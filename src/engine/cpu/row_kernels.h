@@ -46,27 +46,20 @@ static void gelu(const float* in, float* out, int count) {
   }
 }
 
-static void transform_head(const HeadTransform& transform, const float* in, float* __restrict out,
-                           int count) {
-  float normalised[kMaxHeadSize];
-  if (transform.norm.weight != nullptr) {
-    normalise(transform.norm, in, normalised, count);
-    in = normalised;
-  }
-  const int pairs = transform.rotated / 2;
-  const float* cosine = transform.rotation;
+static void rotate(const Rotation& rotation, const float* in, float* __restrict out, int count) {
+  const int pairs = rotation.rotated / 2;
+  const float* cosine = rotation.angles;
   const float* sine = cosine + pairs;
-  const float scale = transform.scale;
-  if (transform.split_halves) {
-    for (int i = 0; i < pairs; ++i) out[i] = (in[i] * cosine[i] - in[i + pairs] * sine[i]) * scale;
-    for (int i = 0; i < pairs; ++i) out[i + pairs] = (in[i] * sine[i] + in[i + pairs] * cosine[i]) * scale;
+  if (rotation.split_halves) {
+    for (int i = 0; i < pairs; ++i) out[i] = in[i] * cosine[i] - in[i + pairs] * sine[i];
+    for (int i = 0; i < pairs; ++i) out[i + pairs] = in[i] * sine[i] + in[i + pairs] * cosine[i];
   } else {
     for (int i = 0; i < pairs; ++i) {
-      out[2 * i] = (in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i]) * scale;
-      out[2 * i + 1] = (in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i]) * scale;
+      out[2 * i] = in[2 * i] * cosine[i] - in[2 * i + 1] * sine[i];
+      out[2 * i + 1] = in[2 * i] * sine[i] + in[2 * i + 1] * cosine[i];
     }
   }
-  for (int i = 2 * pairs; i < count; ++i) out[i] = in[i] * scale;
+  for (int i = 2 * pairs; i < count; ++i) out[i] = in[i];
 }
 
 }  // namespace millrace::engine::cpu

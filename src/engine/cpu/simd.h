@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -29,6 +30,7 @@ constexpr float kInfinity = __builtin_inff();
 constexpr int kLineBytes = 64;
 
 static constexpr int lesser(int a, int b) { return a < b ? a : b; }
+static constexpr int larger(int a, int b) { return a < b ? b : a; }
 
 template <typename Vector = Floats>
 static inline Vector load(const void* from) {
@@ -66,7 +68,6 @@ static inline Ints round_to_ints(Floats a) { return Ints(a + 0x1.8p23F) - Ints(s
 #if defined(__AVX512F__)
 static inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 static inline Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-static inline Shorts to_halves(Floats a) { return Shorts(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 static inline Floats load_bytes(const void* from) {
   return to_floats(Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))));
 }
@@ -79,7 +80,6 @@ static inline float greatest_of(Floats a) { return _mm512_reduce_max_ps(a); }
 #if defined(__AVX2__)
 static inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 static inline Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-static inline Shorts to_halves(Floats a) { return Shorts(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
 static inline Floats load_bytes(const void* from) {
   return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
 }
@@ -99,19 +99,12 @@ static inline Floats fused(Floats a, Floats b, Floats c) {
 static inline Floats load_halves(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Floats);
 }
-static inline Shorts to_halves(Floats a) { return Shorts(__builtin_convertvector(a, Halves)); }
 #else
 static inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 // Finite values only. Multiplying by 2^112 moves the exponent's bias, and is right for subnormals too.
 static inline Floats load_halves(const void* from) {
   const Words bits = __builtin_convertvector(load<Shorts>(from), Words);
   return Floats(((bits & 0x8000) << 16) | ((bits & 0x7fff) << 13)) * 0x1p112F;
-}
-static inline Shorts to_halves(Floats a) {
-  const Floats size = magnitude(a) < 65504.0F ? magnitude(a) : splat(65504.0F);
-  const auto bits = Words(size * 0x1p-112F);
-  const Words rounded = (bits + 0xfff + ((bits >> 13) & 1)) >> 13;
-  return __builtin_convertvector(rounded | ((Words(a) >> 16) & 0x8000), Shorts);
 }
 #endif
 #endif
@@ -127,6 +120,25 @@ static inline float greatest_of(Floats a) {
   return greatest;
 }
 #endif
+
+// Swaps the runs of kStep lanes that lie off the diagonal of two rows.
+template <int kStep, int... kLane>
+static inline void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  const Floats low =
+      __builtin_shufflevector(a, b, ((kLane & kStep) != 0 ? kLanes + kLane - kStep : kLane)...);
+  b = __builtin_shufflevector(a, b, ((kLane & kStep) != 0 ? kLanes + kLane : kLane + kStep)...);
+  a = low;
+}
+
+template <int kStep = kLanes / 2>
+static inline void transpose(Floats (&rows)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & kStep) == 0)
+      exchange<kStep>(rows[i], rows[i | kStep], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (kStep > 1) transpose<kStep / 2>(rows);
+}
 
 // e^x to a relative 2e-7. It is 0 below -80, which keeps subnormals out, and stops growing at 80.
 static inline Floats exponential(Floats x) {

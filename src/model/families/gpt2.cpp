@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "model/config.h"
-#include "model/shape.h"
+#include "model/hyperparameters.h"
 
 namespace millrace::model {
 namespace {
 
-void read_gpt2_config(const Config& config, Shape& shape) {
+void read_gpt2_config(const Config& config, Hyperparameters& model) {
   const std::string activation = config.text("activation_function", "gelu_new");
   if (activation != "gelu_new" && activation != "gelu_pytorch_tanh" && activation != "gelu_fast") {
     config.refuse("activation_function", "'" + activation + "' is not supported; gelu_new is");
@@ -15,15 +15,15 @@ void read_gpt2_config(const Config& config, Shape& shape) {
   if (config.flag("scale_attn_by_inverse_layer_idx", false)) {
     config.refuse("scale_attn_by_inverse_layer_idx", "must be false");
   }
-  shape.layers = config.integer("n_layer");
-  shape.width = config.integer("n_embd");
-  shape.heads = shape.kv_heads = config.integer("n_head");
-  shape.head_size = shape.width / std::max(shape.heads, 1);
-  shape.feed_forward = config.integer("n_inner", 4 * std::clamp(shape.width, 0, 1 << 28));
-  shape.vocabulary = config.integer("vocab_size");
-  shape.context = config.integer("n_positions", 1024);
-  shape.norm_epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
-  shape.tied_head = config.flag("tie_word_embeddings", true);
+  model.layers = config.integer("n_layer");
+  model.width = config.integer("n_embd");
+  model.heads = model.kv_heads = config.integer("n_head");
+  model.head_size = model.width / std::max(model.heads, 1);
+  model.feed_forward = config.integer("n_inner", 4 * std::clamp(model.width, 0, 1 << 28));
+  model.vocabulary = config.integer("vocab_size");
+  model.context = config.integer("n_positions", 1024);
+  model.norm_epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
+  model.tied_head = config.flag("tie_word_embeddings", true);
 }
 
 }  // namespace
@@ -33,10 +33,10 @@ Family gpt2_family() {
       .name = "gpt2",
       .architectures = {"GPT2LMHeadModel"},
       .model_types = {"gpt2"},
-      .traits = {Norm::kLayer, Positions::kLearned, Activation::kGelu},
       .read_config = read_gpt2_config,
-      .required_tensors = {"attn_qkv.weight", "attn_qkv.bias", "attn_output.bias", "ffn_up.bias",
-                           "ffn_down.bias"},
+      .epsilon_key = "attention.layer_norm_epsilon",
+      .rotates = false,
+      .has_biases = true,
       .body_prefix = "transformer.",
       .layer_prefix = "h.",
       .end_modules = {{"wte", "token_embd"},

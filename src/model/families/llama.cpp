@@ -7,8 +7,7 @@ Family llama_family() {
   Family family = llama_style("llama");
   family.architectures = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"};
   family.model_types = {"llama", "mistral"};
-  // Checkpoints rotate halves; by GGUF's convention, importing reorders the rows of Q and K.
-  family.traits.positions = Positions::kRopeAdjacent;
+  family.interleaves_rope = true;
   return family;
 }
 

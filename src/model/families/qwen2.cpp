@@ -7,7 +7,6 @@ Family qwen2_family() {
   Family family = llama_style("qwen2");
   family.architectures = {"Qwen2ForCausalLM"};
   family.model_types = {"qwen2"};
-  family.required_tensors = {"attn_q.bias", "attn_k.bias", "attn_v.bias"};
   return family;
 }
 

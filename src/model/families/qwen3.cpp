@@ -8,7 +8,6 @@ Family qwen3_family() {
       llama_style("qwen3", {{"self_attn.q_norm", "attn_q_norm"}, {"self_attn.k_norm", "attn_k_norm"}});
   family.architectures = {"Qwen3ForCausalLM"};
   family.model_types = {"qwen3"};
-  family.required_tensors = {"attn_q_norm.weight", "attn_k_norm.weight"};
   return family;
 }
 

@@ -14,13 +14,12 @@ Family qwen3moe_family() {
                                            {"mlp.experts.down_proj", "ffn_down_exps"}});
   family.architectures = {"Qwen3MoeForCausalLM"};
   family.model_types = {"qwen3_moe"};
-  family.required_tensors = {"attn_q_norm.weight", "attn_k_norm.weight"};
-  family.read_config = [](const Config& config, Shape& shape) {
-    read_llama_config(config, shape);
-    shape.experts = config.integer(config.has("num_local_experts") ? "num_local_experts" : "num_experts");
-    shape.active_experts = config.integer("num_experts_per_tok");
-    shape.expert_feed_forward = config.integer("moe_intermediate_size");
-    shape.normalize_experts = config.flag("norm_topk_prob", false);
+  family.read_config = [](const Config& config, Hyperparameters& model) {
+    read_llama_config(config, model);
+    model.experts = config.integer(config.has("num_local_experts") ? "num_local_experts" : "num_experts");
+    model.active_experts = config.integer("num_experts_per_tok");
+    model.expert_feed_forward = config.integer("moe_intermediate_size");
+    model.normalize_experts = config.flag("norm_topk_prob", false);
   };
   return family;
 }

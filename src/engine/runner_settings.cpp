@@ -1,0 +1,52 @@
+#include "engine/runner_settings.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+#include "engine/cpu/choice.h"
+#include "engine/cpu/tuning.h"
+#include "engine/devices.h"
+
+namespace millrace::engine {
+namespace {
+
+const llama::Tuning* chosen_tuning() {
+  static std::mutex mutex;
+  static std::map<const cpu::Kernels*, cpu::KernelTuning> tunings;
+  const cpu::Kernels* kernels = cpu::chosen_kernels();
+  const std::lock_guard lock(mutex);
+  return kernels == nullptr ? nullptr : &tunings.try_emplace(kernels, *kernels).first->second;
+}
+
+}  // namespace
+
+llama::Settings runner_settings(const model::Shape& shape, const Options& options) {
+  const LayerRange layers = options.layers;
+  if (layers.empty() || layers.begin < 0 || layers.end > shape.layers)
+    throw InputError("[{}, {}] is not a range of the model's {} layers", layers.begin, layers.end,
+                     shape.layers);
+  for (const int cut : {layers.begin, layers.end}) {
+    if (cut < shape.layers && !shape.anatomy.layers[cut].forbidden.empty())
+      throw InputError("the model cannot be cut before layer {}: {}", cut,
+                       shape.anatomy.layers[cut].forbidden);
+  }
+  if (options.threads < 1 || options.threads > GGML_MAX_N_THREADS)
+    throw InputError("an engine takes 1 to {} threads, not {}", GGML_MAX_N_THREADS, options.threads);
+  const Device device = find_device(options.device);
+  const int context = options.context > 0 ? std::min(options.context, shape.context) : shape.context;
+  const std::int64_t cells =
+      std::min(std::int64_t{options.kv_blocks} * kKvBlockTokens, std::int64_t{options.sequences} * context);
+  return {.layers = layers,
+          .gpu = device.gpu ? device.handle : nullptr,
+          .host_expert_layers = options.host_expert_layers,
+          .threads = options.threads,
+          .tuning = device.gpu ? nullptr : chosen_tuning(),
+          .kv_type = static_cast<ggml_type>(stored_kv_type(options.kv_type, shape)),
+          .context = context,
+          .cells = static_cast<int>(std::min<std::int64_t>(cells, 1 << 30)),
+          .slots = options.sequences};
+}
+
+}  // namespace millrace::engine

@@ -1,0 +1,159 @@
+#include "llama/held_weights.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "llama/memory_kinds.h"
+#include "llama/runtime.h"
+
+namespace millrace::llama {
+namespace {
+
+constexpr std::size_t kReadBytes = 256 * 1024;
+constexpr std::size_t kUploadBytes = 64 * kReadBytes;
+
+struct Held {
+  enum class Layout { kRepacked, kPlain, kTuned };  // Repacked by ggml, which must be given a tensor whole.
+
+  ggml_tensor* tensor;
+  const std::string* name;
+  WeightUse use;
+  Layout layout = Layout::kPlain;
+  ggml_backend_buffer_type_t type = nullptr;
+  std::size_t bytes = 0;
+};
+
+ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
+
+bool multiplies_in(ggml_backend_buffer_type_t type, const Held& held) {
+  const ggml_context_ptr scratch(ggml_init({4 * ggml_tensor_overhead(), nullptr, true}));
+  ggml_context* arena = scratch.get();
+  const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(type, 0));
+  ggml_tensor* matrix = ggml_dup_tensor(arena, held.tensor);
+  matrix->buffer = empty.get();
+  const auto input = [&](std::int64_t second, std::int64_t third) {
+    return ggml_new_tensor_4d(arena, GGML_TYPE_F32, matrix->ne[0], second, third, matrix->ne[3]);
+  };
+  ggml_tensor* product = held.use.experts ? ggml_mul_mat_id(arena, matrix, input(1, 64),
+                                                            ggml_new_tensor_2d(arena, GGML_TYPE_I32, 1, 64))
+                                          : ggml_mul_mat(arena, matrix, input(64, matrix->ne[2]));
+  return ggml_backend_dev_supports_op(cpu(), product);
+}
+
+void place_on_cpu(Held& held, const Tuning* tuning) {
+  held.type = ggml_backend_dev_buffer_type(lazy_host_device());
+  if (held.use.multiplied_share == 0 || held.use.viewed || held.use.otherwise) return;
+  if (tuning != nullptr && !held.use.experts && (held.bytes = tuning->packed_bytes(*held.tensor)) > 0) {
+    held.layout = Held::Layout::kTuned;
+    return;
+  }
+  if (held.use.looked_up) return;  // Repacking a tied head would take a second copy for the embedding.
+  const auto extras =
+      backend_function<ggml_backend_dev_get_extra_bufts_t>(cpu(), "ggml_backend_dev_get_extra_bufts");
+  for (auto* type = extras(cpu()); *type != nullptr; ++type) {
+    if (!multiplies_in(*type, held)) continue;
+    held.layout = Held::Layout::kRepacked;
+    held.type = *type;
+    return;
+  }
+}
+
+void place_beside_gpu(Held& held, int layer, const Settings& settings) {
+  held.type = ggml_backend_buffer_get_type(held.tensor->buffer);  // llama.cpp's choice.
+  if (!held.use.experts || layer < settings.layers.end - settings.host_expert_layers) return;
+  // Large batches are sent to the GPU even so, which is faster from pinned memory.
+  held.type = ggml_backend_dev_host_buffer_type(settings.gpu);
+  if (held.type == nullptr) held.type = ggml_backend_dev_buffer_type(lazy_host_device());
+}
+
+// In order of first use, so that reading ahead past one matrix fetches the next.
+std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, const WeightUses& uses,
+                         const Settings& settings) {
+  std::vector<Held> all;
+  for (const auto& [name, tensor] : model.model().tensors_by_name) {
+    const Weight& weight = anatomy.weights.at(name);
+    const auto use = uses.find(tensor);
+    const bool spare = settings.layers.contains(weight.layer) || (!weight.used && !weight.users.empty());
+    if (use == uses.end() && !spare) continue;
+    Held& held = all.emplace_back(tensor, &name, use == uses.end() ? WeightUse{} : use->second);
+    settings.gpu != nullptr ? place_beside_gpu(held, weight.layer, settings)
+                            : place_on_cpu(held, settings.tuning);
+    held.bytes = GGML_PAD(std::max(held.bytes, ggml_backend_buft_get_alloc_size(held.type, tensor)),
+                          ggml_backend_buft_get_alignment(held.type));
+  }
+  std::ranges::stable_sort(all, {}, [](const Held& held) { return held.use.first; });
+  return all;
+}
+
+ggml_backend_buffer_ptr allocate(std::span<const Held* const> group, std::size_t bytes) {
+  ggml_backend_buffer_type_t type = group[0]->type;
+  ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(type, bytes));
+  if (!buffer)
+    throw Error("{} has no room for {} of weights", ggml_backend_buft_name(type), format_bytes(bytes));
+  ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+  auto* next = static_cast<char*>(ggml_backend_buffer_get_base(buffer.get()));
+  if (group[0]->layout == Held::Layout::kRepacked) prefer_huge_pages(next, bytes);
+  for (const Held* held : group) {
+    held->tensor->buffer = nullptr;
+    if (ggml_backend_tensor_alloc(buffer.get(), held->tensor, next) != GGML_STATUS_SUCCESS)
+      throw Error("{} cannot hold {}", ggml_backend_buft_name(type), *held->name);
+    next += held->bytes;
+  }
+  return buffer;
+}
+
+void fill(const Held& held, const Tuning* tuning, const ReadWeight& read) {
+  ggml_tensor* tensor = held.tensor;
+  const std::size_t bytes = ggml_nbytes(tensor);
+  const std::size_t row_bytes = tensor->nb[1];
+  std::size_t step = held.layout == Held::Layout::kRepacked ? bytes : kUploadBytes;
+  if (held.layout == Held::Layout::kTuned) {
+    step = (kReadBytes / row_bytes + 1) * row_bytes;
+  } else if (ggml_backend_buft_is_host(held.type)) {
+    return read(*held.name, 0, {static_cast<char*>(tensor->data), bytes});
+  }
+  std::vector<char> buffer(std::min(step, bytes));
+  for (std::size_t offset = 0; offset < bytes; offset += step) {
+    const auto piece = std::span(buffer).first(std::min(step, bytes - offset));
+    read(*held.name, offset, piece);
+    if (held.layout == Held::Layout::kTuned) {
+      tuning->pack(*tensor, static_cast<std::int64_t>(offset / row_bytes), piece);
+    } else {
+      ggml_backend_tensor_set(tensor, piece.data(), offset, piece.size());
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, const Anatomy& anatomy,
+                                                  const WeightUses& uses, const Settings& settings,
+                                                  const ReadWeight& read) {
+  std::vector<Held> all = choose(model, anatomy, uses, settings);
+  std::map<ggml_backend_buffer_type_t, std::vector<const Held*>> by_type;
+  for (const Held& held : all) by_type[held.type].push_back(&held);
+  std::vector<ggml_backend_buffer_ptr> buffers;
+  for (const auto& [type, group] : by_type) {
+    for (auto begin = group.begin(), end = begin; begin != group.end(); begin = end) {
+      std::size_t bytes = (*end++)->bytes;
+      while (end != group.end() && bytes + (*end)->bytes <= ggml_backend_buft_get_max_size(type))
+        bytes += (*end++)->bytes;
+      buffers.push_back(allocate({begin, end}, bytes));
+    }
+  }
+
+  // The largest temporary copies come while the least is resident.
+  std::ranges::stable_sort(all, std::greater{}, [](const Held& held) {
+    return held.layout == Held::Layout::kRepacked ? held.bytes : 0;
+  });
+  for (const Held& held : all) fill(held, settings.tuning, read);
+
+  llama_model& whole = model.model();
+  if (const ggml_tensor* scale = whole.per_layer_tok_embd_s; scale != nullptr && scale->data != nullptr)
+    ggml_backend_tensor_get(scale, &whole.per_layer_tok_embd_scale, 0, sizeof(float));
+  return buffers;
+}
+
+}  // namespace millrace::llama

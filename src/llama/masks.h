@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "llama-graph.h"
+#include "llama-kv-cache.h"
+#include "llama/tuning.h"
+
+namespace millrace::llama {
+
+// A graph's plain attention masks. A mask has a value for every token and every cell of any sequence in the
+// batch, so with many streams it costs far more than the lists that can stand for it.
+class Masks {
+ public:
+  explicit Masks(const llm_graph_result& graph);
+
+  [[nodiscard]] const Visibilities& visibilities() const { return visibilities_; }
+  // The inputs that llama.cpp leaves alone if they have no memory: each mask, with its table of rows or null.
+  [[nodiscard]] std::vector<std::pair<ggml_tensor*, ggml_tensor*>> optional_inputs() const;
+
+  // Fills the visibilities. The cache must already hold the batch's cells.
+  void list_cells(const llama_ubatch& batch);
+
+ private:
+  struct Mask {
+    llm_attn_mask tensors;
+    const llama_kv_cache* cache;
+    std::vector<std::int32_t> cells;
+  };
+
+  void add(const llm_attn_mask& mask, const llama_kv_cache_context* cache);
+
+  std::vector<Mask> masks_;
+  Visibilities visibilities_;
+};
+
+}  // namespace millrace::llama

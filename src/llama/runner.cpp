@@ -1,0 +1,248 @@
+#include "llama/runner.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "ggml-impl.h"
+#include "llama-io.h"
+#include "llama/executor.h"
+#include "llama/held_weights.h"
+#include "llama/memory_kinds.h"
+#include "llama/runtime.h"
+
+namespace millrace::llama {
+namespace {
+
+static_assert(kMaxStageSequences == LLAMA_MAX_SEQ);
+
+// Both leave out the layers of other stages.
+class SnapshotWriter final : public llama_io_write_i {
+ public:
+  explicit SnapshotWriter(Snapshot* to) : to_(to) {}  // With null, it only counts.
+
+  void write(const void* from, std::size_t count) override {
+    if (to_ != nullptr) std::memcpy(to_->data() + bytes_, from, count);
+    bytes_ += count;
+  }
+  void write_tensor(ggml_tensor* tensor, std::size_t offset, std::size_t count) override {
+    if (is_absent(tensor)) return;
+    if (to_ != nullptr) ggml_backend_tensor_get(tensor, to_->data() + bytes_, offset, count);
+    bytes_ += count;
+  }
+  std::size_t n_bytes() override { return bytes_; }
+
+ private:
+  Snapshot* to_;
+  std::size_t bytes_ = 0;
+};
+
+class SnapshotReader final : public llama_io_read_i {
+ public:
+  explicit SnapshotReader(const Snapshot& from) : from_(from) {}
+
+  void read(void* to, std::size_t count) override { std::memcpy(to, take(count), count); }
+  void read_tensor(ggml_tensor* tensor, std::size_t offset, std::size_t count) override {
+    if (!is_absent(tensor)) ggml_backend_tensor_set(tensor, take(count), offset, count);
+  }
+  std::size_t n_bytes() override { return bytes_; }
+
+ private:
+  const char* take(std::size_t count) {
+    MILLRACE_CHECK(count <= from_.size() - bytes_);
+    return from_.data() + std::exchange(bytes_, bytes_ + count);
+  }
+
+  const Snapshot& from_;
+  std::size_t bytes_ = 0;
+};
+
+// llama.cpp's exceptions, as ours.
+template <typename Work>
+auto guarded(const Work& work) {
+  try {
+    return work();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw Error("llama.cpp: {} {}", error.what(), take_logged_error());
+  }
+}
+
+}  // namespace
+
+class Runner::Parts {
+ public:
+  Parts(const Outline& outline, const Anatomy& anatomy, const Settings& settings, const ReadWeight& read)
+      : anatomy_(anatomy),
+        settings_(settings),
+        // ggml's flash attention would round an F32 cache to F16.
+        model_(outline, settings.gpu, settings.kv_type, settings.tuning || settings.kv_type != GGML_TYPE_F32),
+        placed_(load_without_weights(outline, cache_placement())),
+        cache_(model_.make_cache(cache_shape(), placed_.get())),
+        batches_(model_.model().hparams.n_pos_per_embd()),
+        batch_(anatomy.batch_tokens, model_.model().hparams.n_embd_inp(),
+               model_.model().hparams.n_embd_inp_enc(), settings.slots, cache_.get(), outline.vocabulary,
+               model_.model().hparams.n_pos_per_embd()),
+        executor_(model_.context(), settings.gpu, settings.threads) {
+    model_.configure(cache_shape(), settings.context);
+    weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
+  }
+
+  void run(std::span<const Row> rows, int entry, std::span<const float> in, std::span<float> out,
+           const std::function<void(int, std::span<float>)>& on_logits) {
+    const llama_memory_context_ptr pieces = divide(rows);
+    do {
+      if (!pieces->apply()) throw Error("the cache has no room for a batch");
+      const llama_ubatch& piece = pieces->get_ubatch();
+      CutGraph& graph =
+          executor_.prepare([&](CutGraph& known) { return known.fits(model_, entry, piece, *pieces); },
+                            [&] { return cut(entry, piece, *pieces); });
+      graph.set_inputs(piece, in);
+      executor_.compute(graph, piece.n_tokens > 1);
+      graph.get_outputs(piece, out);
+      if (graph.logits() == nullptr) continue;
+      std::span<float> logits = executor_.logits(graph);
+      const auto width = static_cast<std::size_t>(graph.logits()->ne[0]);
+      const bool has_every_row =
+          graph.logits()->ne[1] == piece.n_tokens;  // Some graphs do, whatever is asked.
+      for (const int row : piece.data->batch_idxs) {
+        if (rows[row].logits) on_logits(row, logits.first(std::min<std::size_t>(width, batch_.n_vocab)));
+        if (rows[row].logits || has_every_row) logits = logits.subspan(width);
+      }
+    } while (pieces->next());
+  }
+
+  void pretend(std::span<const Row> rows) {
+    const llama_memory_context_ptr pieces = divide(rows);
+    while (pieces->apply() && pieces->next()) continue;
+  }
+
+  void touch_caches() {
+    const WeightlessModel::Sample sample = model_.sample(*cache_, settings_.slots, 1);
+    for (ggml_tensor* cache : Liveness(*sample.graph, model_).caches(model_)) {
+      if (cache->data != nullptr) ggml_backend_tensor_memset(cache, 0, 0, ggml_nbytes(cache));
+    }
+  }
+
+  void clear(int slot) { cache_->seq_rm(slot, -1, -1); }
+
+  [[nodiscard]] Snapshot snapshot(int slot) const {
+    SnapshotWriter counter(nullptr);
+    cache_->state_write(counter, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    Snapshot snapshot(counter.n_bytes());
+    SnapshotWriter writer(&snapshot);
+    cache_->state_write(writer, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    return snapshot;
+  }
+
+  void branch(int from, int to, int tokens, const Snapshot* snapshot) {
+    if (from != to) {
+      cache_->seq_cp(from, to, -1, anatomy_.needs_snapshots ? -1 : tokens);
+      const llama_memory_context_ptr copies = cache_->init_update(&model_.context(), false);
+      if (copies->get_status() == LLAMA_MEMORY_STATUS_SUCCESS && !copies->apply())
+        throw Error("cannot copy a cache");
+    }
+    if (snapshot != nullptr) {
+      SnapshotReader reader(*snapshot);
+      cache_->state_read(reader, to, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+    }
+    if (!cache_->seq_rm(to, tokens, -1)) throw Error("the cache cannot go back to token {}", tokens);
+  }
+
+ private:
+  // Into the pieces that the cache wants computed together.
+  llama_memory_context_ptr divide(std::span<const Row> rows) {
+    batch_.clear();
+    for (const Row& row : rows) {
+      const int index = batch_.add_token(row.slot);
+      const llama_pos position[GGML_MROPE_SECTIONS] = {row.position, row.position, row.position, 0};
+      const bool taken = index >= 0 && batch_.set_token_id(index, row.token) &&
+                         batch_.set_token_pos(index, position) && batch_.set_output(index, row.logits);
+      MILLRACE_CHECK(taken);
+    }
+    if (!batches_.init(batch_, model_.model().vocab, false))
+      throw Error("a bad batch: {}", take_logged_error());
+    llama_memory_context_ptr pieces = cache_->init_batch(batches_, anatomy_.batch_tokens, false);
+    if (!pieces || pieces->get_status() != LLAMA_MEMORY_STATUS_SUCCESS)
+      throw Error("the cache has no room for a batch");
+    return pieces;
+  }
+
+  [[nodiscard]] Placement cache_placement() const {
+    const int all = static_cast<int>(model_.model().hparams.n_layer_all) + 1;  // With the head.
+    const int end = settings_.layers.end == model_.layers() ? all : settings_.layers.end;
+    const auto share = [](int layers) { return static_cast<float>(layers); };
+    return {{absent_device(), settings_.gpu != nullptr ? settings_.gpu : lazy_host_device(), absent_device()},
+            {share(settings_.layers.begin), share(end - settings_.layers.begin), share(all - end)}};
+  }
+
+  [[nodiscard]] CacheShape cache_shape() const {
+    const bool apart = std::ranges::any_of(anatomy_.layers, [](const Layer& layer) {
+      return layer.per_sequence_token.kv_values + layer.per_sequence_token.other_bytes > 0;
+    });
+    return {apart ? settings_.context : settings_.cells, settings_.slots, anatomy_.batch_tokens};
+  }
+
+  [[nodiscard]] WeightUses weight_uses() const {
+    WeightUses uses;
+    for (const int tokens : {7, 1}) {
+      const WeightlessModel::Sample sample = model_.sample(*cache_, settings_.slots, tokens);
+      const Liveness liveness(*sample.graph, model_);
+      const int begin = liveness.point(settings_.layers.begin);
+      find_weight_uses(liveness.nodes_between(begin, begin, liveness.point(settings_.layers.end)), model_,
+                       uses);
+    }
+    return uses;
+  }
+
+  [[nodiscard]] std::unique_ptr<CutGraph> cut(int entry, const llama_ubatch& batch,
+                                              const llama_memory_context_i& cache) const {
+    auto graph =
+        std::make_unique<CutGraph>(model_, anatomy_, settings_.layers, entry, batch, cache, settings_.tuning);
+    for (const ggml_tensor* leaf : std::span(graph->nodes()->leafs, graph->nodes()->n_leafs)) {
+      if (is_absent(leaf) || (leaf->buffer != nullptr && leaf->data == nullptr))
+        throw Error("the batch needs {}, which is not on this stage", leaf->name);
+    }
+    return graph;
+  }
+
+  const Anatomy& anatomy_;
+  Settings settings_;
+  WeightlessModel model_;
+  llama_model_ptr placed_;  // The same model, only to tell the cache where each layer's part goes.
+  llama_memory_ptr cache_;
+  llama_batch_allocr batches_;
+  llama_batch_ext batch_;
+  std::vector<ggml_backend_buffer_ptr> weights_;
+  Executor executor_;
+};
+
+Runner::Runner(const Outline& outline, const Anatomy& anatomy, const Settings& settings,
+               const ReadWeight& read)
+    : parts_(guarded([&] { return std::make_unique<Parts>(outline, anatomy, settings, read); })) {}
+
+Runner::~Runner() = default;
+
+void Runner::run(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
+                 const std::function<void(int, std::span<float>)>& on_logits) {
+  guarded([&] { parts_->run(rows, entry_layer, in, out, on_logits); });
+}
+
+void Runner::pretend(std::span<const Row> rows) {
+  guarded([&] { parts_->pretend(rows); });
+}
+
+void Runner::touch_caches() { parts_->touch_caches(); }
+
+void Runner::clear(int slot) { parts_->clear(slot); }
+
+Snapshot Runner::snapshot(int slot) {
+  return guarded([&] { return parts_->snapshot(slot); });
+}
+
+void Runner::branch(int from, int to, int tokens, const Snapshot* snapshot) {
+  guarded([&] { parts_->branch(from, to, tokens, snapshot); });
+}
+
+}  // namespace millrace::llama

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <ggml-backend.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/types.h"
+#include "llama/anatomy.h"
+#include "llama/tuning.h"
+
+namespace millrace::llama {
+
+// Fills `out` with a weight's bytes from `offset` on.
+using ReadWeight = std::function<void(const std::string& name, std::uint64_t offset, std::span<char> out)>;
+
+struct Settings {
+  LayerRange layers;
+  ggml_backend_dev_t gpu = nullptr;  // Null for the CPU.
+  int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
+  int threads = 1;
+  const Tuning* tuning = nullptr;  // On the CPU. It must outlive the runner.
+  ggml_type kv_type = GGML_TYPE_F16;
+  int context = 0;  // Tokens in one sequence,
+  int cells = 0;    // and in all together.
+  int slots = 1;    // Sequences, up to kMaxStageSequences.
+};
+
+struct Row {
+  Token token = 0;
+  int position = 0;  // The next of its slot.
+  int slot = 0;
+  bool logits = false;
+};
+
+// The parts of a sequence's caches that cannot be cut back, in main memory.
+using Snapshot = std::vector<char>;
+
+// Runs a range of layers of llama.cpp's graph, and holds only their weights and caches. One thread owns it.
+// Calls throw Error if the device fails or is out of memory; the slots that they named must then be cleared.
+class Runner {
+ public:
+  // The anatomy must outlive it.
+  Runner(const Outline& outline, const Anatomy& anatomy, const Settings& settings, const ReadWeight& read);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
+
+  // `in` and `out` have Layer::crossing_values() for each row, of the entry layer and of the layer after the
+  // last. The last stage calls `on_logits` instead: for the rows of any one slot, in their order.
+  void run(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
+           const std::function<void(int row, std::span<float> logits)>& on_logits);
+
+  // For timing a long context: the rows take their cells, but nothing is computed.
+  void pretend(std::span<const Row> rows);
+  // Memory that was never written is one shared page of zeros, which would be read too fast.
+  void touch_caches();
+
+  void clear(int slot);
+  [[nodiscard]] Snapshot snapshot(int slot);
+  // Makes `to` the first `tokens` of `from`. It is `from` itself or an empty slot. If the model needs
+  // snapshots, `snapshot` is one that was taken at that length, or null for the whole of `from`.
+  void branch(int from, int to, int tokens, const Snapshot* snapshot);
+
+ private:
+  class Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace millrace::llama

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <ggml.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace millrace::llama {
+
+// What a causal or windowed mask says, without the mask: the cache cells that each token of the batch attends
+// to.
+struct Visibility {
+  struct Token {
+    const std::int32_t* cells = nullptr;  // Its sequence's, in order of position from `first` on.
+    int first = 0;
+    int begin = 0;  // The positions that it sees.
+    int end = 0;
+  };
+  std::vector<Token> tokens;
+};
+
+// By the mask that each stands for. They are filled before every run of their graph.
+using Visibilities = std::map<const ggml_tensor*, Visibility>;
+
+// Faster CPU kernels, which take the place of some of a graph's nodes.
+class Tuning {
+ public:
+  virtual ~Tuning() = default;
+
+  // For a matrix that is only multiplied or looked up. 0 leaves it to ggml.
+  [[nodiscard]] virtual std::size_t packed_bytes(const ggml_tensor& matrix) const = 0;
+  // `rows` are whole rows in ggml's layout.
+  virtual void pack(ggml_tensor& matrix, std::int64_t first_row, std::span<const char> rows) const = 0;
+
+  // May change nodes, give them new sources, and remove those that nothing then needs. A mask that no node
+  // reads is not filled. What it returns must live as long as the graph.
+  [[nodiscard]] virtual std::shared_ptr<void> rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
+                                                      const Visibilities& visibilities) const = 0;
+};
+
+}  // namespace millrace::llama

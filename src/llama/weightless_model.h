@@ -1,0 +1,69 @@
+#pragma once
+
+#include <llama-cpp.h>
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "llama-context.h"
+#include "llama-memory.h"
+#include "llama-model.h"
+#include "llama/anatomy.h"
+
+namespace millrace::llama {
+
+struct Placement {
+  std::vector<ggml_backend_dev_t> devices;  // None for the CPU.
+  std::vector<float> shares;                // Of the layers and the head, for each device.
+};
+
+// A model whose tensors have no memory. Throws InputError. With `any_tensors` it has all that it may have.
+llama_model_ptr load_without_weights(const Outline& outline, const Placement& placement,
+                                     bool any_tensors = false);
+
+struct CacheShape {
+  int cells = 0;
+  int sequences = 0;
+  int batch_tokens = 0;
+};
+
+// Builds a model's whole graph, for one device. It holds no weights and no cache.
+class WeightlessModel {
+ public:
+  // `gpu` is null for the CPU. Throws InputError.
+  WeightlessModel(const Outline& outline, ggml_backend_dev_t gpu, ggml_type kv_type, bool flash_attention);
+
+  [[nodiscard]] llama_model& model() const { return *model_; }
+  [[nodiscard]] llama_context& context() const { return *context_; }
+  [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
+
+  // The layer that a weight of the file belongs to, or -1 for none. Empty for any other tensor.
+  [[nodiscard]] std::optional<int> layer_of(const ggml_tensor* weight) const;
+
+  // Lies on the devices that `placed`, the same model, gives its layers; with no `placed`, it has no memory.
+  [[nodiscard]] llama_memory_ptr make_cache(CacheShape shape, const llama_model* placed = nullptr) const;
+  // Graphs from now on are for such a cache, and for sequences of up to `context` tokens.
+  void configure(CacheShape shape, int context);
+
+  [[nodiscard]] std::unique_ptr<llm_graph_result> empty_graph() const;
+  [[nodiscard]] llm_graph_params parameters(llm_graph_result& graph, const llama_ubatch& batch,
+                                            const llama_memory_context_i& cache) const;
+
+  // A graph that is only for looking at: `tokens` of each sequence, over a full cache.
+  struct Sample {
+    std::unique_ptr<llama_batch_allocr> batches;
+    llama_memory_context_ptr cache;
+    std::unique_ptr<llm_graph_result> graph;
+  };
+  [[nodiscard]] Sample sample(llama_memory_i& cache, int sequences, int tokens) const;
+
+ private:
+  llama_model_ptr model_;
+  llama_context_ptr context_;
+  ggml_type kv_type_;
+  bool scales_experts_ = true;
+  std::unordered_map<const ggml_tensor*, int> weight_layers_;
+};
+
+}  // namespace millrace::llama

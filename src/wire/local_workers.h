@@ -1,0 +1,40 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "wire/loop.h"
+
+namespace millrace::wire {
+
+// Worker processes that this one starts. They die with it, and one that crashes is started again. Use it on
+// its loop's thread only.
+class LocalWorkers {
+ public:
+  // `on_done` is told, once all have exited, the least of their statuses.
+  LocalWorkers(Loop& loop, const std::vector<std::vector<std::string>>& arguments, const std::string& token,
+               std::function<void(int status)> on_done = {});
+  LocalWorkers(const LocalWorkers&) = delete;
+  LocalWorkers& operator=(const LocalWorkers&) = delete;
+  ~LocalWorkers();
+
+  // Passes the signal on. No worker is started again after it.
+  void stop(int signal);
+
+ private:
+  void start(std::vector<std::string> command);
+  void reap();
+
+  std::vector<std::string> environment_;
+  std::map<pid_t, std::vector<std::string>> running_;
+  std::vector<std::vector<std::string>> crashed_;
+  Timer restart_;
+  std::function<void(int)> on_done_;
+  int least_status_ = 255;
+  bool stopping_ = false;
+};
+
+}  // namespace millrace::wire

@@ -1,0 +1,223 @@
+// Usage: compare_cuts GGUF [DEVICE]
+// Runs a model at every legal cut, and prints as JSON how far its logits are from those of plain, unsplit
+// llama.cpp. An error is the root mean square of the difference over that of the logits, in the worst row.
+#include <llama-cpp.h>
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <map>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/random.h"
+#include "engine/engine.h"
+
+namespace millrace {
+namespace {
+
+using engine::Entry;
+using engine::KvType;
+using Rows = std::vector<std::vector<float>>;
+
+constexpr int kContext = 256;
+constexpr int kSequences = 4;
+constexpr int kLogitRows = 3;
+
+// Tokens from `position` on, which depend on the sequence and the variant.
+struct Step {
+  int sequence;
+  int position;
+  int tokens;
+  int variant = 0;
+  int parent = 0;
+  Snapshots snapshots{};
+};
+using Script = std::vector<std::vector<Step>>;
+
+// Prompts that outgrow the window, then slices and decodes, apart and mixed.
+const Script kPlain{
+    {{1, 0, 45}, {2, 0, 9}}, {{1, 45, 1}, {2, 9, 31}}, {{1, 46, 1}, {2, 40, 1}}, {{1, 47, 1}}};
+// A fork from a snapshot, rejected drafts, and a fork from an end.
+const Script kBranching{{{1, 0, 50, 0, 0, {0, 37, 0}}, {2, 0, 9}},
+                        {{1, 50, 5, 1, 0, {0, 0, 50}}, {2, 9, 1}},
+                        {{1, 50, 3}, {3, 37, 6, 0, 1}},
+                        {{1, 53, 1}, {3, 43, 1}, {4, 10, 4, 0, 2}},
+                        {{2, 10, 1}, {4, 14, 1}}};
+
+std::vector<Token> tokens_of(const Step& step) {
+  std::vector<Token> tokens(step.tokens);
+  for (int i = 0; i < step.tokens; ++i)
+    tokens[i] = static_cast<Token>(mix((step.sequence * 2 + step.variant) * 1000 + step.position + i) % 128);
+  return tokens;
+}
+
+// llama.cpp by its public calls. A sequence that forks or goes back is computed again from its start.
+Rows reference(llama_model* model, const model::Shape& shape, KvType kv_type, const Script& script) {
+  llama_context_params params = llama_context_default_params();
+  params.n_ctx = params.n_batch = params.n_ubatch = kContext;
+  params.n_seq_max = kSequences;
+  params.n_threads = params.n_threads_batch = 1;
+  params.kv_unified = true;
+  params.swa_full = false;
+  params.pooling_type = LLAMA_POOLING_TYPE_NONE;
+  params.type_k = params.type_v = static_cast<ggml_type>(stored_kv_type(kv_type, shape));
+  // Flash attention would round an F32 cache.
+  if (kv_type == KvType::kF32) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  const llama_context_ptr context(llama_init_from_model(model, params));
+  if (!context) throw Error("llama.cpp cannot run the model");
+  std::map<int, std::vector<Token>> histories;
+  const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
+  std::vector<int> outputs;
+  Rows rows;
+  for (const std::vector<Step>& steps : script) {
+    for (const Step& step : steps) {
+      std::vector<Token>& history = histories[step.sequence];
+      const int first = step.position == std::ssize(history) ? step.position : 0;
+      if (first == 0) llama_memory_seq_rm(llama_get_memory(context.get()), step.sequence - 1, -1, -1);
+      if (step.parent != 0) history = histories[step.parent];
+      history.resize(step.position);
+      std::ranges::copy(tokens_of(step), std::back_inserter(history));
+      for (int position = first; position < std::ssize(history); ++position) {
+        const int i = llama_batch_ext_add_token(batch.get(), step.sequence - 1, history[position]);
+        const llama_pos positions[] = {position, position, position, 0};
+        llama_batch_ext_set_pos(batch.get(), i, positions);
+        const bool wanted = position >= std::ssize(history) - std::min(step.tokens, kLogitRows);
+        // For this one, llama.cpp hands back the wrong rows unless all are asked for.
+        llama_batch_ext_set_output_logits(batch.get(), i, wanted || shape.anatomy.architecture == "cogvlm");
+        if (wanted) outputs.push_back(i);
+      }
+      if (shape.anatomy.shares_batches && &step != &steps.back()) continue;
+      if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0)
+        throw Error("llama.cpp cannot decode");
+      for (const int i : std::exchange(outputs, {})) {
+        const float* logits = llama_get_logits_ith(context.get(), i);
+        rows.emplace_back(logits, logits + shape.vocabulary);
+      }
+      llama_batch_ext_clear(batch.get());
+    }
+  }
+  return rows;
+}
+
+struct Setup {
+  const model::ModelFile& model;
+  std::string device;
+  KvType kv_type;
+  int host_expert_layers = 0;
+};
+
+// Odd sequences reach the last stage at `odd_cut`, and even ones at `even_cut`, where it begins. 0 is no cut.
+Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) {
+  const auto load = [&](LayerRange layers) {
+    return engine::load(setup.model, {layers, setup.device, 1, kContext / kKvBlockTokens, setup.kv_type,
+                                      kContext, kSequences, setup.host_expert_layers});
+  };
+  std::map<int, std::unique_ptr<engine::Engine>> firsts;
+  for (const int cut : {odd_cut, even_cut}) {
+    if (cut > 0 && !firsts.contains(cut)) firsts[cut] = load({0, cut});
+  }
+  const auto last = load({even_cut, setup.model.shape().layers});
+  Rows rows;
+  for (const std::vector<Step>& steps : script) {
+    std::vector<std::vector<Token>> tokens;
+    std::vector<Entry> batch;
+    const auto cut_of = [&](const Entry& entry) { return entry.sequence % 2 == 1 ? odd_cut : even_cut; };
+    for (const Step& step : steps) {
+      batch.push_back({.sequence = static_cast<engine::SequenceId>(step.sequence),
+                       .position = step.position,
+                       .tokens = step.tokens,
+                       .token_ids = tokens.emplace_back(tokens_of(step)),
+                       .logit_rows = std::min(step.tokens, kLogitRows),
+                       .parent = static_cast<engine::SequenceId>(step.parent),
+                       .snapshots = step.snapshots});
+    }
+    for (const auto& first : firsts) {
+      const auto passes = [&](const Entry& entry) { return cut_of(entry) == first.first; };
+      std::vector<Entry> own;
+      std::ranges::copy_if(batch, std::back_inserter(own), passes);
+      const auto outputs = first.second->run(own, {});
+      std::size_t next = 0;
+      for (Entry& entry : batch) {
+        if (!passes(entry)) continue;
+        entry.layer = first.first;
+        entry.activations = outputs[next++];
+      }
+    }
+    std::vector<Rows> by_entry(batch.size());
+    last->run(batch, [&](std::size_t entry, int, std::span<float> logits) {
+      by_entry[entry].emplace_back(logits.begin(), logits.end());
+    });
+    for (const Rows& own : by_entry) rows.insert(rows.end(), own.begin(), own.end());
+  }
+  return rows;
+}
+
+double error_of(const Rows& actual, const Rows& expected) {
+  constexpr double kBroken = 1e9;
+  double worst = actual.size() == expected.size() ? 0 : kBroken;
+  for (std::size_t row = 0; row < actual.size() && worst < kBroken; ++row) {
+    double difference = 0;
+    double size = 0;
+    for (std::size_t i = 0; i < actual[row].size(); ++i) {
+      if (std::isinf(expected[row][i]) && actual[row][i] == expected[row][i]) continue;
+      difference += std::pow(double{actual[row][i]} - expected[row][i], 2);
+      size += std::pow(expected[row][i], 2);
+    }
+    worst = std::isfinite(difference / size) ? std::max(worst, std::sqrt(difference / size)) : kBroken;
+  }
+  return worst;
+}
+
+Json compare(const model::ModelFile& model, const std::string& device) {
+  const model::Shape& shape = model.shape();
+  llama_model_params params = llama_model_default_params();
+  std::array<ggml_backend_dev_t, 1> no_gpus{};
+  params.devices = no_gpus.data();
+  const llama_model_ptr whole(llama_model_load_from_file(model.files()[0].c_str(), params));
+  if (!whole) throw Error("llama.cpp cannot load the model");
+  const Rows plain = reference(whole.get(), shape, KvType::kF16, kPlain);
+  const Rows exact = reference(whole.get(), shape, KvType::kF32, kBranching);
+  Script other = kBranching;
+  other[0][0].variant = 1;
+  // Every later row depends on that first prompt only through the caches.
+  Rows control = reference(whole.get(), shape, KvType::kF32, other);
+  std::copy_n(exact.begin(), kLogitRows, control.begin());
+
+  Json result = {{"architecture", shape.anatomy.architecture},
+                 {"layers", shape.layers},
+                 {"snapshots", shape.anatomy.needs_snapshots},
+                 {"control", error_of(control, exact)},
+                 {"forbidden", Json::object()},
+                 {"cuts", Json::object()}};
+  for (int cut = 0, previous = 0; cut < shape.layers; ++cut) {
+    if (const std::string& why = shape.anatomy.layers[cut].forbidden; !why.empty()) {
+      result["forbidden"][std::to_string(cut)] = why;
+      continue;
+    }
+    Json& errors = result["cuts"][std::to_string(cut)];
+    setenv("MILLRACE_KERNELS", "ggml", 1);
+    errors["its kernels"] = error_of(split({model, device, KvType::kF16}, cut, cut, kPlain), plain);
+    unsetenv("MILLRACE_KERNELS");
+    errors["our kernels"] = error_of(
+        split({model, device, KvType::kF32, 1}, cut, std::exchange(previous, cut), kBranching), exact);
+  }
+  return result;
+}
+
+}  // namespace
+}  // namespace millrace
+
+int main(int argc, char** argv) {
+  try {
+    if (argc < 2) throw std::invalid_argument("usage: compare_cuts GGUF [DEVICE]");
+    std::cout << millrace::compare(millrace::model::ModelFile(argv[1]), argc > 2 ? argv[2] : "cpu").dump()
+              << '\n';
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}

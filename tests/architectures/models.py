@@ -1,0 +1,49 @@
+"""The random models of llama.cpp's own tests, and how far from llama.cpp their logits may be."""
+
+import json
+import subprocess
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(__file__).resolve().parents[2] / "build" / "cmake" / "tests" / "architectures"
+
+KINDS = {
+    "dense": "llama-dense",
+    "experts": "qwen3moe-moe",
+    "MLA": "deepseek2-moe",
+    "window": "gpt-oss-moe",
+    "delta-net": "qwen35moe-moe",
+    "Mamba": "nemotron_h-dense",
+    "hyper-connections": "deepseek4-moe",
+    "shared-KV": "gemma4-dense",
+}
+# Of our kernels. The most comes from ggml's GELU, which looks its values up in a table of 16-bit floats.
+TOLERANCE = 2e-3
+
+
+def write_models(folder: Path, names: Iterable[str] = (), tools: Path = TOOLS) -> None:
+    """All of them, if none is named."""
+    subprocess.run([tools / "write_models", folder, *names], check=True)
+
+
+def compare_cuts(gguf: Path, device: str = "cpu", tools: Path = TOOLS) -> dict[str, Any]:
+    """Raises RuntimeError with the program's message if it fails."""
+    done = subprocess.run([tools / "compare_cuts", gguf, device], capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise RuntimeError(done.stderr.strip() or f"status {done.returncode}")
+    return dict(json.loads(done.stdout))
+
+
+def worst(result: dict[str, Any], kernels: str) -> float:
+    return float(max(errors[kernels] for errors in result["cuts"].values()))
+
+
+def faults(result: dict[str, Any], its_limit: float = 0, our_limit: float = TOLERANCE) -> list[str]:
+    """The control is llama.cpp's own answer to another prompt, which must be far outside the limit."""
+    found = [
+        f"with {kernels} the error is {worst(result, kernels):.1e}"
+        for kernels, limit in (("its kernels", its_limit), ("our kernels", our_limit))
+        if worst(result, kernels) > limit
+    ]
+    return found + (["the logits hardly depend on the caches"] if result["control"] < 10 * our_limit else [])
