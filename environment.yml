@@ -9,6 +9,7 @@ dependencies:
   - cmake=4
   - ninja
   - ccache
+  - patch
   - python=3.13
   - pip
   - highs=1.15.1

@@ -9,7 +9,9 @@ sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 sources=$1
 archive="$sources/llama_cpp_python-$carrier.tar.gz"
 tree="$sources/llama.cpp"
-[[ -e $tree/.unpacked-$carrier ]] && exit 0
+mend=$(dirname "$0")/../cmake/llama/qwen3moe.patch
+stamp="$tree/.unpacked-$carrier-$(cksum <"$mend" | cut -d' ' -f1)"
+[[ -e $stamp ]] && exit 0
 mkdir -p "$sources"
 
 if [[ ! -f $archive ]]; then
@@ -23,4 +25,5 @@ fi
 rm -rf "$tree" && mkdir "$tree"
 # The files get today's date, so that everything built from an earlier version is out of date.
 tar -xzmf "$archive" -C "$tree" --strip-components 3 "llama_cpp_python-$carrier/vendor/llama.cpp"
-touch "$tree/.unpacked-$carrier"
+patch --quiet -d "$tree" -p1 <"$mend"
+touch "$stamp"

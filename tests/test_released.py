@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 
 from benchmarks.harvest.host import Host
@@ -37,8 +38,9 @@ def test_an_imported_model_and_a_profile(millrace, shared, tmp_path):
 
 def test_a_harvest_queue(shared):
     with Host(manager=False) as host:
-        (host.home / "harvest").mkdir(mode=0o700)
-        shutil.copy(shared / "released" / "queue.sqlite", host.home / "harvest")
+        folder = host.home / "harvest" / socket.gethostname()
+        folder.mkdir(mode=0o700, parents=True)
+        shutil.copy(shared / "released" / "queue.sqlite", folder)
         tasks = host.json("list")["tasks"]
     assert [task["name"] for task in tasks][:2] == ["finished", "failed"]
     assert len(tasks) == 3
