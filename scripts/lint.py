@@ -73,10 +73,12 @@ def tidy(source: Path, command: str) -> bool:
 def tidy_all(files: list[Path]) -> bool:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    # A file that the build compiles together with its target's others is checked with them too.
+    units = {source: unit for unit in commands for source in [unit, *own_includes(unit)]}
     for source in files:
-        if source not in commands:
+        if source not in units:
             print(f"clang-tidy: {source.relative_to(ROOT)} is not part of this build", flush=True)
-    built = [source for source in files if source in commands]
+    built = sorted({units[source] for source in files if source in units})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return all(list(pool.map(lambda source: tidy(source, commands[source]), built)))
 

@@ -41,9 +41,13 @@ launcher=$(command -v ccache || true)
     s/return .*/fsm.AddEpsilonEdge(from, start_); fsm.AddEpsilonEdge(from, to);\
       return FSMWithStartEnd(fsm, from, {to});/
   }'
+  # Three large files compile much faster than its many small ones.
+  printf '#include "%s"\n' cpp/[a-g]*.cc >first.cc
+  printf '#include "%s"\n' cpp/[h-z]*.cc >second.cc
+  printf '#include "%s"\n' cpp/{converter_ext,support}/*.cc >third.cc
   # LOG_CUSTOMIZE hands its warnings to src/text/grammar.cpp, which refuses what it would have ignored.
   # shellcheck disable=SC2086
-  printf '%s\n' cpp/*.cc cpp/{converter_ext,support}/*.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
+  printf '%s\n' first.cc second.cc third.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
     $launcher "${CXX:-c++}" -std=c++17 -O2 -fPIC -w -DXGRAMMAR_ENABLE_CPPTRACE=0 -DXGRAMMAR_LOG_CUSTOMIZE=1 \
     -DXGRAMMAR_ENABLE_INTERNAL_CHECK=0 -Iinclude -I3rdparty/picojson -I3rdparty/dlpack/include -c
   ar rcs libxgrammar.a ./*.o

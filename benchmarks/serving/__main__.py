@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from benchmarks.serving import cluster_cases, peer_cases, prediction_cases, quality_cases
+from benchmarks.serving import cluster_cases, other_build, peer_cases, prediction_cases, quality_cases
 from benchmarks.serving.results import HEADER, Row, plot
 from benchmarks.serving.rig import BUILD, Rig
 
@@ -40,6 +42,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="imported as Q8_0")
     parser.add_argument("--llama-cpp", type=Path, help="a folder with your own build of llama.cpp's programs")
+    parser.add_argument("--against", type=Path, help="only race the build of Millrace that is in this folder")
     parser.add_argument(
         "--cores", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2], metavar="N"
     )
@@ -55,8 +58,10 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    names = arguments.cases or list(CASES)
-    if not arguments.llama_cpp and any(CASES[name] in PEER_CASES for name in names):
+    cases: dict[str, Callable[[Rig], Iterator[Row]]] = {name: CASES[name] for name in arguments.cases or CASES}
+    if arguments.against:
+        cases = {"against": partial(other_build.against, other=arguments.against)}
+    if not arguments.llama_cpp and any(case in PEER_CASES for case in cases.values()):
         subprocess.run([Path(__file__).with_name("peer.sh"), BUILD / "peer"], check=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.sched_setaffinity(0, arguments.cores)
@@ -64,11 +69,11 @@ def main() -> int:
 
     print(HEADER, flush=True)
     met = True
-    for name in names:
+    for name, case in cases.items():
         rows = []
         with ExitStack() as stack:
             llama_cpp = arguments.llama_cpp or BUILD / "peer" / "bin"
-            for row in CASES[name](
+            for row in case(
                 Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)
             ):
                 print(row, flush=True)

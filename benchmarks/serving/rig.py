@@ -35,6 +35,7 @@ class Rig:
     cores: list[int]
     repeats: int
     stack: ExitStack
+    millrace: Path = MILLRACE
 
     @property
     def gguf(self) -> Path:

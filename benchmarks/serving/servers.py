@@ -19,7 +19,7 @@ def layers_of(gguf: Path) -> int:
 
 
 def new_cluster(rig: Rig) -> Cluster:
-    return rig.stack.enter_context(Cluster(rig.folder()))
+    return rig.stack.enter_context(Cluster(rig.folder(), rig.millrace))
 
 
 def server_of(cluster: Cluster) -> Server:

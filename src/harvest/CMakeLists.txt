@@ -6,6 +6,8 @@ else()
 endif()
 # It carries base's objects, so that the installed archive needs no other.
 add_library(harvest_client STATIC ${client} $<TARGET_OBJECTS:base>)
+# A user's program links only the objects that it needs, and so no more of the C++ library than it must.
+set_target_properties(base harvest_client PROPERTIES UNITY_BUILD OFF)
 add_library(millrace::harvest ALIAS harvest_client)
 add_library(harvest_headers INTERFACE)
 file(MAKE_DIRECTORY "${CMAKE_BINARY_DIR}/folders/harvest")

@@ -14,7 +14,7 @@ using cluster::kCoordinator;
 constexpr double kAims[] = {1, 0.5, 0.2, 0.05, 0.002};
 constexpr int kBeamWidths[] = {30, 300, 3000, 10000};
 constexpr double kBeamShareOfTime = 0.6;
-constexpr int kIdleRounds = 15;
+constexpr int kIdleFlowRounds = 15;
 constexpr int kMostMachinesToPolish = 12;
 
 // Turns a genome into a layout by trying to push a target flow through the model. Each machine in turn starts
@@ -104,7 +104,7 @@ class FlowSearch {
     pack();
     const long longest = 300L * costs_.machines() * std::min(costs_.machines(), 30);
     long steps = 50L * costs_.machines();
-    for (int round = 0, idle = 0; idle < kIdleRounds && !finished(); ++round) {
+    for (int round = 0, idle = 0; idle < kIdleFlowRounds && !finished(); ++round) {
       const double before = best_flow_;
       anneal(kAims[round % std::size(kAims)], steps, round % 2 == 0);
       idle = best_flow_ > before || steps < longest ? 0 : idle + 1;

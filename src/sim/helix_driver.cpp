@@ -39,15 +39,15 @@ struct Machine {
   int uncopied_tokens = 0;
 };
 
-struct Event {
+struct HelixEvent {
   enum Kind { kIssue, kDelivery, kRunEnds } kind;
   int machine = 0;
   Request* request = nullptr;
 };
 
-class Driver {
+class HelixDriver {
  public:
-  Driver(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
+  HelixDriver(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
       : problem_(problem),
         options_(options),
         clients_(problem.workload, options),
@@ -63,15 +63,15 @@ class Driver {
   }
 
   Result run() {
-    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {Event::kIssue});
+    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {HelixEvent::kIssue});
     for (int i = 0, count = initial_requests(); i < count; ++i)
-      agenda_.add(i * kIssueDelayS, {Event::kIssue});
+      agenda_.add(i * kIssueDelayS, {HelixEvent::kIssue});
     while (agenda_.has_event_by(recorder_.end_s()) && !is_done()) {
-      const Event event = agenda_.next();
+      const HelixEvent event = agenda_.next();
       recorder_.advance(agenda_.now());
-      if (event.kind == Event::kIssue) {
+      if (event.kind == HelixEvent::kIssue) {
         issue();
-      } else if (event.kind == Event::kRunEnds) {
+      } else if (event.kind == HelixEvent::kRunEnds) {
         end_run(event.machine);
       } else if (event.machine == cluster::kCoordinator) {
         end_pass(*event.request);
@@ -96,12 +96,12 @@ class Driver {
     return static_cast<int>(std::clamp<double>(fit, 1, kMaxOpenRequests));
   }
 
-  void issue_later() { agenda_.add(agenda_.now() + kIssueDelayS, {Event::kIssue}); }
+  void issue_later() { agenda_.add(agenda_.now() + kIssueDelayS, {HelixEvent::kIssue}); }
 
   void issue() {
     const std::optional<Lengths> lengths = clients_.next_request(open_requests());
     if (!lengths) return;
-    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {Event::kIssue});
+    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {HelixEvent::kIssue});
     Request request{*lengths};
     if (is_helix()) request.route = router_.reserve_route(lengths->prompt_tokens);
     if (is_helix() && request.route.empty()) {
@@ -126,7 +126,7 @@ class Driver {
       request.route.push_back(router_.choose_link(from, agenda_.now()));
     HelixLink& link = *request.route[request.hop];
     request.sent_s = std::max(agenda_.now(), link.wire.free_at_s);
-    agenda_.add(link.wire.send(agenda_.now(), request.tokens()), {Event::kDelivery, link.to, &request});
+    agenda_.add(link.wire.send(agenda_.now(), request.tokens()), {HelixEvent::kDelivery, link.to, &request});
   }
 
   void end_pass(Request& request) {
@@ -225,7 +225,7 @@ class Driver {
     if (layer == 0) seconds += profile.embedding.at(prompt_tokens + decodes);
     if (layer + 1 == problem_.model.layers) seconds += profile.head.at(prompts + decodes);
     recorder_.run(index, seconds, decodes, prompt_tokens);
-    agenda_.add(agenda_.now() + seconds, {Event::kRunEnds, index});
+    agenda_.add(agenda_.now() + seconds, {HelixEvent::kRunEnds, index});
   }
 
   void end_run(int index) {
@@ -250,7 +250,7 @@ class Driver {
   HelixRouter router_;
   std::vector<Machine> machines_;
   Recorder recorder_;
-  Agenda<Event> agenda_;
+  Agenda<HelixEvent> agenda_;
   std::deque<Request> requests_;
   std::vector<Request*> spare_;
 };
@@ -258,7 +258,7 @@ class Driver {
 }  // namespace
 
 Result simulate_helix(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
-  return Driver(problem, plan, options).run();
+  return HelixDriver(problem, plan, options).run();
 }
 
 }  // namespace millrace::sim

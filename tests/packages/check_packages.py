@@ -141,7 +141,7 @@ def from_wheel(scratch):
 
 class Processes(serving.Cluster):
     def use(self, program):
-        serving.MILLRACE = program
+        self.program = program
         return self
 
     def reply(self):
@@ -151,8 +151,7 @@ class Processes(serving.Cluster):
 
 
 @pytest.fixture
-def processes(tmp_path, monkeypatch):
-    monkeypatch.setattr(serving, "MILLRACE", serving.MILLRACE)  # Undoes use().
+def processes(tmp_path):
     with Processes(tmp_path) as processes:
         yield processes
 

@@ -68,8 +68,9 @@ class Process:
 class Cluster:
     """Each process has a MILLRACE_HOME of its own under `folder`, as if on its own machine."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, program: Path = MILLRACE) -> None:
         self.folder = folder
+        self.program = program
         self.processes: list[Process] = []
         self.workers: dict[str, Process] = {}
         self.model = ""
@@ -91,7 +92,7 @@ class Cluster:
         log_path = self.folder / f"{len(self.processes)}.log"
         variables = {"MILLRACE_TOKEN": token, "MILLRACE_HOME": str(self.home(name))}
         with log_path.open("wb") as log:
-            command = [*prefix, str(MILLRACE), *map(str, arguments)]
+            command = [*prefix, str(self.program), *map(str, arguments)]
             popen = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
         self.processes.append(Process(popen, log_path))
         return self.processes[-1]

@@ -10,7 +10,7 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct BenchFlags {
   bench::ServerAddress address;
   bench::Load load{.requests = 0, .seed = std::random_device()()};
   std::string lengths_csv;
@@ -18,7 +18,7 @@ struct Flags {
   bool json = false;
 };
 
-void run_bench(Flags flags) {
+void run_bench(BenchFlags flags) {
   bench::Load& load = flags.load;
   if (!flags.lengths_csv.empty()) load.lengths = sim::read_lengths(flags.lengths_csv);
   if (load.requests == 0) load.requests = std::max(16, 4 * load.concurrency);
@@ -31,7 +31,7 @@ void run_bench(Flags flags) {
 }
 
 const Command kBench(45, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<BenchFlags>();
   bench::Load& load = flags->load;
   const CLI::Range count(1, 10'000'000);
   CLI::App& command = *app.add_subcommand("bench", "Load any OpenAI server, and measure its speed");

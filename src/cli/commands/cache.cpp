@@ -17,7 +17,7 @@ namespace {
 using import::CacheEntry;
 using Entries = std::vector<CacheEntry>;
 
-struct Flags {
+struct CacheFlags {
   std::vector<std::string> names;
   std::string older_than;
   bool all = false;
@@ -70,7 +70,7 @@ void print_table(Entries entries) {
   }
 }
 
-void list(const Flags& flags) {
+void list(const CacheFlags& flags) {
   const Entries entries = import::list_cache();
   if (flags.json) return print_json(entries);
   print_table(entries);
@@ -87,7 +87,7 @@ bool matches(const CacheEntry& entry, std::string text) {
   return entry.kind != CacheEntry::Kind::kPart && !text.empty() && name.find(text) != std::string::npos;
 }
 
-void prune(const Flags& flags) {
+void prune(const CacheFlags& flags) {
   const bool picked = !flags.names.empty() || flags.parts;
   const double least_idle_s = !flags.older_than.empty() ? parse_seconds(flags.older_than, "--older-than")
                               : picked || flags.all     ? 0
@@ -114,7 +114,7 @@ void prune(const Flags& flags) {
 }
 
 const Command kCache(71, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<CacheFlags>();
   CLI::App* cache = app.add_subcommand("cache", "List or prune downloaded and imported models");
   cache->require_subcommand(0, 1);
   CLI::App* listing = cache->add_subcommand("list", "Show what is cached (the default)");

@@ -13,7 +13,7 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct ChatFlags {
   bench::ServerAddress address;
   std::vector<std::string> words;
   std::string model;
@@ -39,7 +39,7 @@ void remark(std::string_view text) {
 }
 
 // Prints the reply as it comes. Ctrl-C ends it early.
-std::string ask(const Flags& flags, const Json& messages) {
+std::string ask(const ChatFlags& flags, const Json& messages) {
   Json body = {{"model", flags.model},
                {"messages", messages},
                {"temperature", flags.temperature},
@@ -80,7 +80,7 @@ std::string ask(const Flags& flags, const Json& messages) {
   return reply;
 }
 
-void run_chat(Flags flags) {
+void run_chat(ChatFlags flags) {
   if (flags.model.empty()) flags.model = bench::Client(flags.address).first_model();
   Json opening = Json::array();
   if (!flags.system.empty()) opening.push_back({{"role", "system"}, {"content", flags.system}});
@@ -110,7 +110,7 @@ void run_chat(Flags flags) {
 }
 
 const Command kChat(30, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<ChatFlags>();
   CLI::App& command = *app.add_subcommand("chat", "Talk to a running cluster");
   command.add_option("message", flags->words,
                      "Say this and leave; without it, each line of input is a message");

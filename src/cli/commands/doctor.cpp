@@ -10,13 +10,13 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct DoctorFlags {
   std::string join = "127.0.0.1:7070";
   std::string model;
   bool json = false;
 };
 
-void doctor(const Flags& flags) {
+void doctor(const DoctorFlags& flags) {
   bool healthy = true;
   Json findings = Json::array();
   for (const auto& [ok, subject, detail] :
@@ -30,7 +30,7 @@ void doctor(const Flags& flags) {
 }
 
 const Command kDoctor(14, [](CLI::App& millrace) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<DoctorFlags>();
   CLI::App& app =
       *millrace.add_subcommand("doctor", "Find the link, port, token, version or model that is wrong");
   app.add_option("--join", flags->join, "The coordinator's cluster port")

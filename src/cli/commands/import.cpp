@@ -11,13 +11,13 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct ImportFlags {
   std::string model;
   std::string quantization;
   bool json = false;
 };
 
-void run_import(const Flags& flags) {
+void run_import(const ImportFlags& flags) {
   std::optional<model::Quantization> quantization;
   if (!flags.quantization.empty()) quantization = model::parse_quantization(flags.quantization);
   const fs::path path = import::prepare_model(flags.model, quantization);
@@ -35,7 +35,7 @@ void run_import(const Flags& flags) {
 }
 
 const Command kImport(70, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<ImportFlags>();
   CLI::App* command =
       app.add_subcommand("import", "Download and convert a model ahead of time, and print its GGUF file");
   command->add_option("MODEL", flags->model, "A Hugging Face name, a folder of safetensors or a GGUF file")

@@ -30,7 +30,7 @@ const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAu
                                                       {"separate", plan::Method::kSeparate},
                                                       {"separate-plus", plan::Method::kSeparatePlus}};
 
-struct Flags {
+struct PlanFlags {
   ProblemFlags problem;
   plan::Options options;
   std::string objective = "throughput";
@@ -55,7 +55,7 @@ void list_devices() {
   throw CLI::Success();
 }
 
-plan::Plan find_plan(const Flags& flags, const ProblemFlags::Inputs& inputs, const plan::Options& options) {
+plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, const plan::Options& options) {
   const plan::Problem& problem = inputs.problem;
   if (flags.from.empty()) {
     plan::Outcome outcome = tune::best_plan(problem, options, inputs.lengths);
@@ -85,7 +85,7 @@ std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& pl
   return report::page(plan::plan_to_document(inputs.problem, plan, baselines));
 }
 
-void run_plan(const Flags& flags) {
+void run_plan(const PlanFlags& flags) {
   plan::Options options = flags.options;
   options.objective = kObjectives.at(lower(flags.objective));
   options.method = kMethods.at(lower(flags.method));
@@ -102,7 +102,7 @@ void run_plan(const Flags& flags) {
 }
 
 const Command kPlan(40, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<PlanFlags>();
   plan::Options& options = flags->options;
   CLI::App* command =
       app.add_subcommand("plan", "Place a model on a cluster, and predict its speed and bottleneck");

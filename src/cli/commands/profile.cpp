@@ -12,7 +12,7 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct ProfileFlags {
   std::string model;
   std::string quantize;
   bool json = false;
@@ -20,7 +20,7 @@ struct Flags {
 };
 
 // Only millrace-worker has the kernels, and only this program can fetch and convert a model.
-void profile(const Flags& flags) {
+void profile(const ProfileFlags& flags) {
   std::optional<model::Quantization> quantization;
   if (!flags.quantize.empty()) quantization = model::parse_quantization(flags.quantize);
   std::vector<std::string> arguments{sibling_program("millrace-worker"), "profile"};
@@ -41,7 +41,7 @@ void profile(const Flags& flags) {
 }
 
 const Command kProfile(45, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<ProfileFlags>();
   CLI::App& command = *app.add_subcommand("profile", "Measure what a model's layers cost on this machine");
   command.add_option("model", flags->model, "A Hugging Face name, a folder, a GGUF file or a built-in shape")
       ->required();

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kDefaultContextTokens = 8192;
 
-struct Flags {
+struct ServeFlags {
   int workers = 1;
   int wait_for = 0;
   int threads = 0;
@@ -33,7 +33,7 @@ struct Flags {
   coordinator::Options cluster{.listen = {"127.0.0.1", 7070}};
 };
 
-coordinator::Options cluster_options(const Flags& flags, const model::Shape& shape) {
+coordinator::Options cluster_options(const ServeFlags& flags, const model::Shape& shape) {
   coordinator::Options options = flags.cluster;
   if (options.context_tokens > shape.context) {
     throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
@@ -49,7 +49,7 @@ coordinator::Options cluster_options(const Flags& flags, const model::Shape& sha
   return options;
 }
 
-std::vector<std::vector<std::string>> worker_arguments(const Flags& flags, const wire::Address& join,
+std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, const wire::Address& join,
                                                        const fs::path& gguf) {
   std::vector<std::vector<std::string>> all(flags.workers);
   for (int index = 0; index < flags.workers; ++index) {
@@ -86,7 +86,7 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-void serve(Flags flags) {
+void serve(ServeFlags flags) {
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
   if (flags.api.api_key.empty()) flags.api.api_key = environment("MILLRACE_API_KEY").value_or("");
   const std::optional<std::string> known_token = wire::find_token();
@@ -115,7 +115,7 @@ void serve(Flags flags) {
   loop.run();
 }
 
-void add_cluster_flags(CLI::App& app, Flags& flags) {
+void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.option_defaults()->group("Cluster");
   coordinator::Options& cluster = flags.cluster;
   app.add_option("--workers", flags.workers, "Local workers to start; several form one pipeline")
@@ -142,7 +142,7 @@ void add_cluster_flags(CLI::App& app, Flags& flags) {
   app.add_flag("--no-speculation", flags.no_speculation, "Never guess tokens from the context");
 }
 
-void add_api_flags(CLI::App& app, Flags& flags) {
+void add_api_flags(CLI::App& app, ServeFlags& flags) {
   app.option_defaults()->group("API");
   app.add_option("--host", flags.api.host, "Where clients connect")->capture_default_str();
   app.add_option("--port", flags.api.port, "0 takes any free port")
@@ -162,7 +162,7 @@ void add_api_flags(CLI::App& app, Flags& flags) {
 }
 
 const Command kServe(10, [](CLI::App& millrace) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<ServeFlags>();
   CLI::App& app = *millrace.add_subcommand("serve", "Serve a model across this machine and any that join");
   app.add_option("MODEL", flags->api.model, "A Hugging Face name, a folder of safetensors or a GGUF file")
       ->required();

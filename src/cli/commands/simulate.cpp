@@ -17,7 +17,7 @@ namespace {
 
 constexpr double kUntilTheLastEndsS = 1e6;
 
-struct Flags {
+struct SimulateFlags {
   ProblemFlags problem;
   sim::Options options;
   sim::Lengths fixed;
@@ -31,7 +31,7 @@ struct Flags {
   bool json = false;
 };
 
-sim::Options read_options(const Flags& flags) {
+sim::Options read_options(const SimulateFlags& flags) {
   sim::Options options = flags.options;
   options.policy = sim::parse_policy(flags.policy);
   if (options.policy != sim::Policy::kMillrace &&
@@ -56,7 +56,7 @@ sim::Result simulate_with_progress(const plan::Problem& problem, const plan::Pla
   return sim::simulate(problem, plan, options);
 }
 
-void warn(const Flags& flags, const plan::Problem& problem, const sim::Result& result) {
+void warn(const SimulateFlags& flags, const plan::Problem& problem, const sim::Result& result) {
   if (result.ttft_s.count + result.token_gap_s.count == 0) {
     log::warning("No token came after the warm-up; raise the load or --duration, or lower --warmup");
   }
@@ -70,7 +70,7 @@ void warn(const Flags& flags, const plan::Problem& problem, const sim::Result& r
   }
 }
 
-void run_simulate(const Flags& flags) {
+void run_simulate(const SimulateFlags& flags) {
   sim::Options options = read_options(flags);
   auto [problem, lengths] = flags.problem.read();
   if (flags.fixed.prompt_tokens > 0) {
@@ -92,7 +92,7 @@ void run_simulate(const Flags& flags) {
                    : sim::result_to_text(problem, result));
 }
 
-void add_load_flags(CLI::App& command, Flags& flags) {
+void add_load_flags(CLI::App& command, SimulateFlags& flags) {
   sim::Options& options = flags.options;
   const CLI::Range length(1, sim::kMaxRequestTokens);
   CLI::Option* prompt =
@@ -117,7 +117,7 @@ void add_load_flags(CLI::App& command, Flags& flags) {
 }
 
 const Command kSimulate(45, [](CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<SimulateFlags>();
   sim::Options& options = flags->options;
   CLI::App* command = app.add_subcommand("simulate", "Predict a plan's throughput and latency under a load");
   flags->problem.add_to(*command);

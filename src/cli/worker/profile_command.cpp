@@ -13,7 +13,7 @@
 namespace millrace::cli {
 namespace {
 
-struct Flags {
+struct ProfileFlags {
   std::string gguf;
   std::string shape;
   std::string quantize;
@@ -26,7 +26,7 @@ struct Flags {
   bool json = false;
 };
 
-model::Shape shape_of(const Flags& flags) {
+model::Shape shape_of(const ProfileFlags& flags) {
   if (flags.shape.empty()) return model::ModelFile(flags.gguf).shape();
   const auto shape = model::builtin_shape(
       flags.shape,
@@ -52,7 +52,7 @@ std::string describe(const cluster::Profile& profile, const engine::Costs& costs
                     format_seconds(1000 * costs.prompt_context_s));
 }
 
-void profile(const Flags& flags) {
+void profile(const ProfileFlags& flags) {
   const engine::Device device =
       flags.device.empty() ? engine::list_devices().front() : engine::find_device(flags.device);
   const std::string type = flags.type.empty() ? device.name.substr(0, device.name.find(':')) : flags.type;
@@ -84,7 +84,7 @@ void profile(const Flags& flags) {
 }  // namespace
 
 void add_profile(CLI::App& app) {
-  const auto flags = std::make_shared<Flags>();
+  const auto flags = std::make_shared<ProfileFlags>();
   CLI::App& command =
       *app.add_subcommand("profile", "Measure a GGUF's layers; see `millrace profile --help`");
   CLI::App& model = *command.add_option_group("model")->require_option(1);

@@ -64,9 +64,9 @@ Expression builtin(Builtin (*find)(std::string_view), std::string name, Expressi
 }
 
 // Recursive descent that builds a closure for each construct.
-class Parser {
+class ExpressionParser {
  public:
-  explicit Parser(Lexer& lexer) : lexer_(lexer) {}
+  explicit ExpressionParser(Lexer& lexer) : lexer_(lexer) {}
 
   Expression conditional() {
     const Nesting nesting(depth_);
@@ -288,7 +288,7 @@ Value Scope::find(std::string_view name) const {
 }
 
 Expression parse_expression(Lexer& lexer, bool conditional) {
-  Parser parser(lexer);
+  ExpressionParser parser(lexer);
   return conditional ? parser.conditional() : parser.logical(true);
 }
 
