@@ -58,7 +58,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    cases: dict[str, Callable[[Rig], Iterator[Row]]] = {name: CASES[name] for name in arguments.cases or CASES}
+    cases: dict[str, Callable[[Rig], Iterator[Row]]] = {
+        name: CASES[name] for name in arguments.cases or CASES
+    }
     if arguments.against:
         cases = {"against": partial(other_build.against, other=arguments.against)}
     if not arguments.llama_cpp and any(case in PEER_CASES for case in cases.values()):
@@ -73,9 +75,7 @@ def main() -> int:
         rows = []
         with ExitStack() as stack:
             llama_cpp = arguments.llama_cpp or BUILD / "peer" / "bin"
-            for row in case(
-                Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)
-            ):
+            for row in case(Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)):
                 print(row, flush=True)
                 met &= row.met
                 rows.append(asdict(row))

@@ -31,7 +31,10 @@ def against(rig: Rig, other: Path) -> Iterator[Row]:
         "One stream, 20 ms": (distant, load(1, 1)),
         "One stream, 20 ms, reply repeats prompt": (partial(distant, flags=["--context", 512]), copying_rate),
         "GPT-2, two workers, 32 streams": (partial(two_workers, gguf=gpt2), load(32)),
-        "GPT-2, one core, 16 streams": (partial(one_worker, gguf=gpt2, threads=1, prefix=rig.pin(0)), load(16)),
+        "GPT-2, one core, 16 streams": (
+            partial(one_worker, gguf=gpt2, threads=1, prefix=rig.pin(0)),
+            load(16),
+        ),
         "One worker slowed, 32 streams": (partial(two_workers, gguf=gguf, second=SLOWED), load(32)),
     }
     for setting, (start, rate) in settings.items():
@@ -41,4 +44,6 @@ def against(rig: Rig, other: Path) -> Iterator[Row]:
                 for side, program in (("ours", rig.millrace), ("other", other / "millrace"))
             }
             ours, theirs = rig.interleave({side: partial(rate, servers[side]) for side in servers}).values()
-        yield compare(setting, ours, "the other build", theirs, round(min(theirs) / statistics.median(theirs), 2))
+        yield compare(
+            setting, ours, "the other build", theirs, round(min(theirs) / statistics.median(theirs), 2)
+        )

@@ -18,12 +18,16 @@ INTRODUCTION = """# Architectures
 `make architectures` writes this page. It takes the small random models of llama.cpp's own `test-llama-archs`,
 and runs each one at every legal cut: {models} models of {architectures} architectures, at {cuts} cuts.
 
-- With llama.cpp's kernels, the logits of prompts, decodes and mixed batches equal unsplit llama.cpp's, bit for bit.
+- With llama.cpp's kernels, the logits of prompts, decodes and mixed batches equal unsplit llama.cpp's, bit
+  for bit.
 - With Millrace's kernels, the runs also fork, take back drafts and enter a stage part-way. The error is the
-  root mean square of the difference over that of the logits, in the worst row, and may be at most {tolerance}.
+  root mean square of the difference over that of the logits, in the worst row, and may be at most
+  {tolerance}.
 
-The layer numbers are those of the test model. A real model's forbidden cuts are read from its own header in the
-same way. A model marked for snapshots has windows or recurrent states; [Scheduling](scheduling.md) says what follows.
+The layer numbers are those of the test model. A real model's forbidden cuts are read from its own header in
+the same way. A model marked for snapshots has windows or recurrent states; [Scheduling](scheduling.md) says
+what follows.
+
 These do not generate text token by token, and are refused: {refused}.
 
 | Architecture | Layers | Snapshots | Error | No cut before layer |

@@ -33,7 +33,7 @@ def test_logits_equal_llama_cpps_at_every_cut(gguf):
 
 
 def chats(cluster):
-    """Three chats with one system prompt, the last with a second turn. Gives texts and tokens found cached."""
+    """Three chats with one system prompt, the last with a second turn. Gives texts and cached tokens."""
 
     def ask(prompt):
         body = cluster.request(prompt, 8) | {"ignore_eos": True}

@@ -55,7 +55,8 @@ void list_devices() {
   throw CLI::Success();
 }
 
-plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, const plan::Options& options) {
+plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
+                     const plan::Options& options) {
   const plan::Problem& problem = inputs.problem;
   if (flags.from.empty()) {
     plan::Outcome outcome = tune::best_plan(problem, options, inputs.lengths);
