@@ -38,7 +38,7 @@ def test_an_imported_model_and_a_profile(millrace, shared, tmp_path):
 
 def test_a_harvest_queue(shared):
     with Host(manager=False) as host:
-        folder = host.home / "harvest" / socket.gethostname()
+        folder = host.home / "state" / "harvest" / socket.gethostname()
         folder.mkdir(mode=0o700, parents=True)
         shutil.copy(shared / "released" / "queue.sqlite", folder)
         tasks = host.json("list")["tasks"]

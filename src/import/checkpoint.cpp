@@ -112,7 +112,16 @@ ValueSource interleaved(ValueSource source, std::int64_t run, int head_size) {
 class Gatherer {
  public:
   Gatherer(const Hyperparameters& model, const model::Metadata& keys)
-      : model_(model), possible_(model::possible_tensors(keys, model.vocabulary)) {}
+      : model_(model), possible_(model::possible_tensors(keys, model.vocabulary)) {
+    // Some layers of an expert model may be dense.
+    for (int layer = 0; layer < model.layers && model.experts > 0; ++layer) {
+      const auto name = [=](std::string_view part) {
+        return std::format("blk.{}.ffn_{}.weight", layer, part);
+      };
+      possible_[name("gate")] = possible_[name("up")] = {model.width, model.feed_forward, 1, 1};
+      possible_[name("down")] = {model.feed_forward, model.width, 1, 1};
+    }
+  }
 
   // Empty if the model has no such tensor.
   [[nodiscard]] std::optional<Dims> dims_of(const std::string& name) const {
@@ -207,10 +216,14 @@ void add_tensors(Conversion& conversion, const Hyperparameters& parameters, cons
   }
   const std::vector<float>& factors = parameters.rope.frequency_factors;
   if (factors.empty()) return;
-  conversion.tensors.push_back(
-      model::make_tensor("rope_freqs.weight", model::kF32, {std::ssize(factors), 1, 1, 1}));
-  conversion.sources.emplace_back(ValueSource(
-      [factors](std::int64_t, std::span<float> out) { std::ranges::copy(factors, out.begin()); }));
+  const model::Tensor tensor =
+      model::make_tensor("rope_freqs.weight", model::kF32, {std::ssize(factors), 1, 1, 1});
+  const auto place = std::ranges::lower_bound(conversion.tensors, tensor.name, {}, &model::Tensor::name);
+  conversion.sources.emplace(conversion.sources.begin() + (place - conversion.tensors.begin()),
+                             ValueSource([factors](std::int64_t, std::span<float> out) {
+                               std::ranges::copy(factors, out.begin());
+                             }));
+  conversion.tensors.insert(place, tensor);
 }
 
 }  // namespace

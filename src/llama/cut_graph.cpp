@@ -100,10 +100,9 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
   const auto is_read = [&](ggml_tensor* tensor) {
     return tensor != nullptr && ggml_hash_contains(&graph->visited_hash_set, tensor);
   };
-  for (const auto& [mask, rows] : masks_.optional_inputs()) {
-    if (is_read(mask) || is_read(rows)) continue;
-    std::erase(inputs, mask);
-    std::erase(inputs, rows);
+  for (const Masks::Inputs& mask : masks_.optional_inputs()) {
+    if (std::ranges::any_of(mask, is_read)) continue;
+    for (ggml_tensor* tensor : mask) std::erase(inputs, tensor);
   }
   // llama.cpp fills the other inputs without looking, so they need memory even if nothing reads them. They go
   // behind a view, since the allocator notices growth only in what a node reads.

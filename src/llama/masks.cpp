@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ggml-impl.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
@@ -20,6 +21,20 @@ int first_visible(const llama_kv_cache& cache, int position) {
   const auto window = static_cast<int>(cache.n_swa);
   if (cache.swa_type == LLAMA_SWA_TYPE_STANDARD) return std::max(0, position + 1 - window);
   return cache.swa_type == LLAMA_SWA_TYPE_CHUNKED ? position / window * window : 0;
+}
+
+// Each slice of the batch has as many rows in the mask, so those with fewer outputs repeat their last.
+Visibility outputs_of(const Visibility& all, const llama_ubatch& batch, const ggml_tensor& mask) {
+  Visibility outputs;
+  const std::int64_t slice_tokens = batch.n_tokens / mask.ne[3];
+  for (std::int64_t slice = 0; slice < mask.ne[3]; ++slice) {
+    std::int64_t last = slice * slice_tokens;
+    for (std::int64_t i = last; i < (slice + 1) * slice_tokens; ++i) {
+      if (batch.output[i] != 0) outputs.tokens.push_back(all.tokens[last = i]);
+    }
+    outputs.tokens.resize((slice + 1) * mask.ne[1], all.tokens[last]);
+  }
+  return outputs;
 }
 
 }  // namespace
@@ -42,6 +57,24 @@ Masks::Masks(const llm_graph_result& graph) {
     if (const auto* hybrid = exactly<llm_graph_input_mem_hybrid_k>(*input)) one(hybrid->get_attn());
     if (const auto* hybrid = exactly<llm_graph_input_mem_hybrid_iswa>(*input)) two(hybrid->get_attn());
   }
+  // Gemma 4's layers that only read another's KV leave out the tokens that have no logits.
+  const auto prunes = [](const auto& input) {
+    const llm_graph_input_i& any = *input;
+    return std::string_view(typeid(any).name()).ends_with("gemma4_prune");
+  };
+  if (std::ranges::none_of(graph.inputs, prunes)) return;
+  for (const ggml_tensor* node : std::span(graph.get_gf()->nodes, graph.get_gf()->n_nodes)) {
+    if (node->op == GGML_OP_FLASH_ATTN_EXT && !visibilities_.contains(node->src[3])) add_for_outputs(*node);
+  }
+}
+
+void Masks::add_for_outputs(const ggml_tensor& attention) {
+  const ggml_tensor* keys = attention.src[1];
+  while (keys->src[0] != nullptr) keys = keys->src[0];
+  for (Mask& mask : masks_) {
+    if (std::ranges::count(mask.cache->layers, keys, &llama_kv_cache::kv_layer::k) > 0)
+      visibilities_[mask.for_outputs = attention.src[3]];
+  }
 }
 
 void Masks::add(const llm_attn_mask& mask, const llama_kv_cache_context* cache) {
@@ -54,10 +87,10 @@ void Masks::add(const llm_attn_mask& mask, const llama_kv_cache_context* cache) 
   visibilities_[mask.raw];
 }
 
-std::vector<std::pair<ggml_tensor*, ggml_tensor*>> Masks::optional_inputs() const {
-  std::vector<std::pair<ggml_tensor*, ggml_tensor*>> inputs;
+std::vector<Masks::Inputs> Masks::optional_inputs() const {
+  std::vector<Inputs> inputs;
   inputs.reserve(masks_.size());
-  for (const Mask& mask : masks_) inputs.emplace_back(mask.tensors.raw, mask.tensors.rows);
+  for (const Mask& mask : masks_) inputs.push_back({mask.tensors.raw, mask.tensors.rows, mask.for_outputs});
   return inputs;
 }
 
@@ -90,6 +123,8 @@ void Masks::list_cells(const llama_ubatch& batch) {
       if (batch.pos[i] >= list.end) throw Error("the cache has lost position {} of a sequence", list.end);
       seen[i] = {list.cells, list.first, begin, batch.pos[i] + 1};
     }
+    if (mask.for_outputs != nullptr)
+      visibilities_[mask.for_outputs] = outputs_of(visibilities_[mask.tensors.raw], batch, *mask.for_outputs);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "llama-graph.h"
@@ -15,8 +16,9 @@ class Masks {
   explicit Masks(const llm_graph_result& graph);
 
   [[nodiscard]] const Visibilities& visibilities() const { return visibilities_; }
-  // The inputs that llama.cpp leaves alone if they have no memory: each mask, with its table of rows or null.
-  [[nodiscard]] std::vector<std::pair<ggml_tensor*, ggml_tensor*>> optional_inputs() const;
+  // The tensors of each mask, or nulls. llama.cpp leaves them alone if none of them has memory.
+  using Inputs = std::array<ggml_tensor*, 3>;
+  [[nodiscard]] std::vector<Inputs> optional_inputs() const;
 
   // Fills the visibilities. The cache must already hold the batch's cells.
   void list_cells(const llama_ubatch& batch);
@@ -26,9 +28,11 @@ class Masks {
     llm_attn_mask tensors;
     const llama_kv_cache* cache;
     std::vector<std::int32_t> cells;
+    ggml_tensor* for_outputs = nullptr;  // Its rows for the tokens that have logits, if the graph has that.
   };
 
   void add(const llm_attn_mask& mask, const llama_kv_cache_context* cache);
+  void add_for_outputs(const ggml_tensor& attention);
 
   std::vector<Mask> masks_;
   Visibilities visibilities_;

@@ -12,8 +12,7 @@ namespace {
 [[noreturn]] void ask_for_gguf(const Config& config, std::string_view cause) {
   throw InputError(
       "{}: {}, so this model needs a GGUF. Name a .gguf file, or a repository of them and a quantization, as "
-      "in "
-      "owner/model-GGUF:Q4_K_M",
+      "in owner/model-GGUF:Q4_K_M",
       config.file(), cause);
 }
 

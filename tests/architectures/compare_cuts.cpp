@@ -34,6 +34,7 @@ struct Step {
   int variant = 0;
   int parent = 0;
   Snapshots snapshots{};
+  int logit_rows = std::min(tokens, kLogitRows);
 };
 using Script = std::vector<std::vector<Step>>;
 
@@ -46,6 +47,20 @@ const Script kBranching{{{1, 0, 50, 0, 0, {0, 37, 0}}, {2, 0, 9}},
                         {{1, 50, 3}, {3, 37, 6, 0, 1}},
                         {{1, 53, 1}, {3, 43, 1}, {4, 10, 4, 0, 2}},
                         {{2, 10, 1}, {4, 14, 1}}};
+
+// The same tokens, each in a batch of its own, and in other cells of the caches.
+Script token_by_token(const Script& script) {
+  Script apart{{{.sequence = kSequences, .position = 0, .tokens = 27, .logit_rows = 0}}};
+  for (const std::vector<Step>& steps : script) {
+    for (const Step& step : steps) {
+      for (int i = 0; i < step.tokens; ++i) {
+        apart.push_back({{step.sequence, step.position + i, 1}});
+        apart.back()[0].logit_rows = step.tokens - i <= kLogitRows ? 1 : 0;
+      }
+    }
+  }
+  return apart;
+}
 
 std::vector<Token> tokens_of(const Step& step) {
   std::vector<Token> tokens(step.tokens);
@@ -84,7 +99,7 @@ Rows reference(llama_model* model, const model::Shape& shape, KvType kv_type, co
         const int i = llama_batch_ext_add_token(batch.get(), step.sequence - 1, history[position]);
         const llama_pos positions[] = {position, position, position, 0};
         llama_batch_ext_set_pos(batch.get(), i, positions);
-        const bool wanted = position >= std::ssize(history) - std::min(step.tokens, kLogitRows);
+        const bool wanted = position >= std::ssize(history) - step.logit_rows;
         // For this one, llama.cpp hands back the wrong rows unless all are asked for.
         llama_batch_ext_set_output_logits(batch.get(), i, wanted || shape.anatomy.architecture == "cogvlm");
         if (wanted) outputs.push_back(i);
@@ -130,7 +145,7 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
                        .position = step.position,
                        .tokens = step.tokens,
                        .token_ids = tokens.emplace_back(tokens_of(step)),
-                       .logit_rows = std::min(step.tokens, kLogitRows),
+                       .logit_rows = step.logit_rows,
                        .parent = static_cast<engine::SequenceId>(step.parent),
                        .snapshots = step.snapshots});
     }
@@ -186,10 +201,12 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   Rows control = reference(whole.get(), shape, KvType::kF32, other);
   std::copy_n(exact.begin(), kLogitRows, control.begin());
 
+  const Setup ours{model, device, KvType::kF32};
   Json result = {{"architecture", shape.anatomy.architecture},
                  {"layers", shape.layers},
                  {"snapshots", shape.anatomy.needs_snapshots},
                  {"control", error_of(control, exact)},
+                 {"batching", error_of(split(ours, 0, 0, token_by_token(kPlain)), split(ours, 0, 0, kPlain))},
                  {"forbidden", Json::object()},
                  {"cuts", Json::object()}};
   for (int cut = 0, previous = 0; cut < shape.layers; ++cut) {

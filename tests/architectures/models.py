@@ -20,6 +20,7 @@ KINDS = {
 }
 # Of our kernels. The most comes from ggml's GELU, which looks its values up in a table of 16-bit floats.
 TOLERANCE = 2e-3
+GEMMA3N_TOLERANCE = 2e-2  # Its test model has 44 such look-ups, one after another.
 
 
 def write_models(folder: Path, names: Iterable[str] = (), tools: Path = TOOLS) -> None:
@@ -41,6 +42,8 @@ def worst(result: dict[str, Any], kernels: str) -> float:
 
 def faults(result: dict[str, Any], its_limit: float = 0, our_limit: float = TOLERANCE) -> list[str]:
     """The control is llama.cpp's own answer to another prompt, which must be far outside the limit."""
+    if result["architecture"] == "gemma3n":
+        our_limit = max(our_limit, GEMMA3N_TOLERANCE)
     found = [
         f"with {kernels} the error is {worst(result, kernels):.1e}"
         for kernels, limit in (("its kernels", its_limit), ("our kernels", our_limit))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tests.architectures.models import TOLERANCE, compare_cuts, faults, worst, write_models
+from tests.architectures.models import GEMMA3N_TOLERANCE, TOLERANCE, compare_cuts, faults, worst, write_models
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "architectures.md"
 INTRODUCTION = """# Architectures
@@ -22,7 +22,8 @@ and runs each one at every legal cut: {models} models of {architectures} archite
   for bit.
 - With Millrace's kernels, the runs also fork, take back drafts and enter a stage part-way. The error is the
   root mean square of the difference over that of the logits, in the worst row, and may be at most
-  {tolerance}.
+  {tolerance}. Millrace computes GELU where llama.cpp looks it up in a 16-bit table, and `gemma3n`, which has
+  44 of them in a row, may differ by {gemma3n}.
 
 The layer numbers are those of the test model. A real model's forbidden cuts are read from its own header in
 the same way. A model marked for snapshots has windows or recurrent states; [Scheduling](scheduling.md) says
@@ -80,6 +81,7 @@ def main() -> int:
         architectures=len(by_architecture),
         cuts=cuts,
         tolerance=TOLERANCE,
+        gemma3n=GEMMA3N_TOLERANCE,
         refused=", ".join(refused),
     )
     PAGE.write_text(introduction + "".join(row(group) for _, group in sorted(by_architecture.items())))

@@ -30,6 +30,7 @@ def test_logits_equal_llama_cpps_at_every_cut(gguf):
     result = compare_cuts(gguf)
     assert faults(result) == []
     assert len(result["cuts"]) >= 4
+    assert result["batching"] == 0
 
 
 def chats(cluster):

@@ -126,7 +126,7 @@ def test_concurrent_runs_download_once(user, hub):
 
 def test_an_unknown_family_is_refused_before_its_weights_are_fetched(user, hub):
     hub.files["config.json"] = b'{"model_type": "t5"}'
-    assert "unknown model family 't5'" in user.error("import", "acme/tiny")
+    assert "not for 't5', so this model needs a GGUF" in user.error("import", "acme/tiny")
     assert hub.served == {}
 
 
