@@ -14,4 +14,5 @@ list(PREPEND CMAKE_BUILD_RPATH "${MILLRACE_LLAMA}/bin")
 function(millrace_use_llama_internals target)
   target_include_directories(${target} SYSTEM PRIVATE ${MILLRACE_LLAMA_SOURCE}/src ${MILLRACE_LLAMA_SOURCE}/ggml/src)
   target_compile_options(${target} PRIVATE -fno-access-control)
+  target_compile_definitions(${target} PRIVATE LLAMA_MAX_SEQ=1024) # As in cmake/llama/CMakeLists.txt.
 endfunction()

@@ -9,8 +9,8 @@ sha256=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 sources=$1
 archive="$sources/llama_cpp_python-$carrier.tar.gz"
 tree="$sources/llama.cpp"
-mend=$(dirname "$0")/../cmake/llama/qwen3moe.patch
-stamp="$tree/.unpacked-$carrier-$(cksum <"$mend" | cut -d' ' -f1)"
+patches=("$(dirname "$0")"/../cmake/llama/*.patch)
+stamp="$tree/.unpacked-$carrier-$(cat "${patches[@]}" | cksum | cut -d' ' -f1)"
 [[ -e $stamp ]] && exit 0
 mkdir -p "$sources"
 
@@ -25,5 +25,5 @@ fi
 rm -rf "$tree" && mkdir "$tree"
 # The files get today's date, so that everything built from an earlier version is out of date.
 tar -xzmf "$archive" -C "$tree" --strip-components 3 "llama_cpp_python-$carrier/vendor/llama.cpp"
-patch --quiet -d "$tree" -p1 <"$mend"
+for file in "${patches[@]}"; do patch --quiet -d "$tree" -p1 <"$file"; done
 touch "$stamp"

@@ -32,6 +32,7 @@ else()
   foreach(target llama llama-common)
     target_compile_options(${target} PRIVATE -O1)
   endforeach()
+  target_compile_definitions(llama PRIVATE LLAMA_MAX_SEQ=1024) # As in cmake/llama.cmake.
 endif()
 if(NATIVE_CPU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(ggml-cpu PRIVATE -march=native)

@@ -21,8 +21,8 @@ struct LayerRange {
 // The unit in which the scheduler counts KV memory: this many tokens, in every layer that a stage holds.
 inline constexpr int kKvBlockTokens = 16;
 
-// The most that one stage holds, running and cached together. It is llama.cpp's limit.
-inline constexpr int kMaxStageSequences = 256;
+// The most that one stage holds, running and cached together. llama.cpp is built for this many.
+inline constexpr int kMaxStageSequences = 1024;
 
 // A window or a recurrent state cannot be cut back to an earlier token, so a sequence of such a model keeps a
 // snapshot of it at a few positions: where its prompt parted from an earlier one, near its prompt's end, and

@@ -6,7 +6,7 @@
 namespace millrace::cluster {
 namespace {
 
-constexpr std::uint64_t kCellBytes = 128;  // llama.cpp's record of which sequences hold a token, and where.
+constexpr std::uint64_t kCellBytes = 320;  // llama.cpp's record of which sequences hold a token, and where.
 constexpr double kTypicalTokens = 4;       // Layers are compared by what a batch of this size reads.
 
 template <typename Combine>

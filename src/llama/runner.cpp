@@ -81,10 +81,12 @@ class Runner::Parts {
         placed_(load_without_weights(outline, cache_placement())),
         cache_(model_.make_cache(cache_shape(), placed_.get())),
         batches_(model_.model().hparams.n_pos_per_embd()),
+        // Told of the cache, llama.cpp would check every pair of slots for each batch.
         batch_(anatomy.batch_tokens, model_.model().hparams.n_embd_inp(),
-               model_.model().hparams.n_embd_inp_enc(), settings.slots, cache_.get(), outline.vocabulary,
+               model_.model().hparams.n_embd_inp_enc(), settings.slots, nullptr, outline.vocabulary,
                model_.model().hparams.n_pos_per_embd()),
         executor_(model_.context(), settings.gpu, settings.threads) {
+    MILLRACE_CHECK(llama_max_parallel_sequences() == kMaxStageSequences);
     model_.configure(cache_shape(), settings.context);
     weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
   }

@@ -23,11 +23,10 @@ using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 File sparse_file(const Outline& outline) {
   File file(std::tmpfile(), std::fclose);
   if (!file || std::fwrite(outline.header.data(), outline.header.size(), 1, file.get()) != 1 ||
-      std::fflush(file.get()) != 0 ||
+      std::fseek(file.get(), 0, SEEK_SET) != 0 ||
       ftruncate(fileno(file.get()), static_cast<off_t>(outline.file_bytes)) != 0) {
     throw Error("cannot write a temporary file to examine {}: {}", outline.file, std::strerror(errno));
   }
-  std::rewind(file.get());
   return file;
 }
 

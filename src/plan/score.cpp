@@ -74,7 +74,10 @@ std::string throughput_limit_text(const Costs& costs, const Routes& routes) {
                          ? link_text(costs, routes.wires.busiest_from, routes.wires.busiest_to)
                          : "compute on " + machine_text(costs, service.slowest);
   if (!service.kv_bound) return pace;
-  return std::format("KV room on {} admits {:.0f} requests at once, and {} sets their pace",
+  const Part& fullest = *std::ranges::find(routes.parts, service.fullest, &Part::machine);
+  const bool at_limit = fullest.cost->kv_requests == kMaxStageSequences;
+  return std::format("{} on {} admits {:.0f} requests at once, and {} sets their pace",
+                     at_limit ? "a worker's limit on requests" : "KV room",
                      machine_text(costs, service.fullest), service.kv_requests, pace);
 }
 

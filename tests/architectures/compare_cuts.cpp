@@ -139,6 +139,7 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
   for (const std::vector<Step>& steps : script) {
     std::vector<std::vector<Token>> tokens;
     std::vector<Entry> batch;
+    batch.reserve(steps.size());
     const auto cut_of = [&](const Entry& entry) { return entry.sequence % 2 == 1 ? odd_cut : even_cut; };
     for (const Step& step : steps) {
       batch.push_back({.sequence = static_cast<engine::SequenceId>(step.sequence),

@@ -190,13 +190,13 @@ TEST_P(EngineTest, ForksAndOverwritesLeaveOtherSequencesAlone) {
 
 TEST_P(EngineTest, TheMostStreamsAndTheLargestBatchGiveWhatOneStreamDoes) {
   const auto model = random_model(Kind::kLlama, GGML_TYPE_F32, 64, 16);
-  const auto tokens = random_tokens(8, 12);
+  const auto tokens = random_tokens(2, 12);
   const auto alone = whole_run(model, GetParam(), tokens);
   setenv("MILLRACE_KERNELS", GetParam().kernels.c_str(), 1);
   const auto stage = load(model, {{0, 3}, GetParam().device, 2, kMaxStageSequences});
   std::vector<Entry> batch;
   batch.reserve(kMaxStageSequences);
-  for (int i = 1; i <= kMaxStageSequences; ++i) batch.push_back(entry_of(i, tokens, 0, 8));
+  for (int i = 1; i <= kMaxStageSequences; ++i) batch.push_back(entry_of(i, tokens, 0, 2));
   for (const auto& logits : logits_of(*stage, batch)) EXPECT_LE(error_of(logits, alone), slack(Kind::kLlama));
 }
 
