@@ -8,9 +8,13 @@
 // one dimension of many tokens, and then no sum crosses lanes.
 namespace millrace::engine::cpu {
 
-constexpr int kSpan = kLanes == 8 ? 2 : 4;  // Vectors of sums for each query; AVX2 has half the registers.
-constexpr int kSpanTokens = kSpan * kLanes;
 constexpr int kTileQueries = 6;
+
+// Vectors of sums for each query of a tile: enough to hide an addition's delay, in the registers that there
+// are.
+static constexpr int span_for(int queries) {
+  return lesser(kWindow / kLanes, queries == 1 ? 8 : queries == 2 || kLanes != 8 ? 4 : 2);
+}
 
 static constexpr int row_bytes(Format format, int values) {
   return format == Format::kF32   ? 4 * values
@@ -42,67 +46,94 @@ class Attender {
  public:
   explicit Attender(const Attention& work)
       : work_(work),
-        key_size_(work.keys.size),
-        padded_(whole_groups(work.values.size)),
+        key_size_(work.past.keys.size),
+        value_size_(work.past.values.size),
+        padded_(whole_groups(value_size_)),
         keys_(work.scratch),
         values_(keys_ + kWindow * whole_groups(key_size_)),
         sums_(values_ + kWindow * padded_) {}
 
   void run() {
     const Query* query = work_.query;
-    for (int q = 0; q < work_.queries; ++q) {
+    const int all_queries = work_.past.heads * work_.queries;
+    for (int q = 0; q < all_queries; ++q) {
       top_[q] = query[q].sink != nullptr ? *query[q].sink : -1e30F;
       total_[q] = query[q].sink != nullptr ? 1 : 0;
       for (int i = 0; i < padded_; i += kLanes) put(sums_ + q * padded_ + i, Floats{});
     }
     const int end = query[work_.queries - 1].end;
-    const int tiles = (work_.queries + kTileQueries - 1) / kTileQueries;
-    // Converting the values once pays only if several tiles read them.
-    const bool converted = tiles > 1 || work_.values.size != padded_;
     for (int start = query[0].begin / kWindow * kWindow; start < end; start += kWindow) {
-      const int count = lesser(kWindow, end - start);
-      read_keys(start, count, start + kWindow >= end);
-      if (converted) convert_values(count);
-      for (int tile = 0, first = 0; tile < tiles; ++tile) {
-        const int queries = work_.queries * (tile + 1) / tiles - first;
-        const int seen = lesser(count, query[first + queries - 1].end - start);
-        if (seen > 0 && query[first].begin < start + count)
-          attend_tile(first, queries, start, seen, converted);
-        first += queries;
-      }
+      const bool last = start + kWindow >= end;
+      coming_ = {last ? &work_.next : &work_.past, last ? work_.next.cells.first : start + kWindow, 0};
+      for (int head = 0; head < work_.past.heads; ++head)
+        attend_window(head, start, lesser(kWindow, end - start));
     }
-    for (int q = 0; q < work_.queries; ++q) {
-      for (int i = 0; i < work_.values.size; i += kLanes)
-        put_some(query[q].out + i, load(sums_ + q * padded_ + i) * (1 / total_[q]), work_.values.size - i);
+    for (int q = 0; q < all_queries; ++q) {
+      for (int i = 0; i < value_size_; i += kLanes)
+        put_some(query[q].out + i, load(sums_ + q * padded_ + i) * (1 / total_[q]), value_size_ - i);
     }
   }
 
  private:
+  // The next row to prefetch.
+  struct Coming {
+    const Past* past;
+    int position;
+    int head;
+  };
+
   // Outside the sequence it is the nearest cell, whose score is then ignored.
   static std::size_t cell_of(const Cells& cells, int position) {
     return cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)];
   }
 
-  static void prefetch_row(const std::byte* row, int size) {
-    for (int offset = 0; offset < row_bytes(kFormat, size); offset += kLineBytes)
-      __builtin_prefetch(row + offset);
+  static const std::byte* row_of(const CacheRows& rows, std::size_t cell, int head) {
+    return rows.first + cell * rows.cell_bytes + head * rows.head_bytes;
   }
 
-  void read_keys(int start, int count, bool last) {
-    const Cells& coming = last ? work_.next_cells : work_.cells;
-    const std::byte* coming_keys = last ? work_.next_keys : work_.keys.first;
-    const int coming_start = last ? coming.first : start + kWindow;
+  static void prefetch_row(const CacheRows& rows, std::size_t cell, int head) {
+    for (int offset = 0; offset < row_bytes(kFormat, rows.size); offset += kLineBytes)
+      __builtin_prefetch(row_of(rows, cell, head) + offset);
+  }
+
+  // The next window is fetched cell by cell, as it lies in memory, though it will be read head by head.
+  void prefetch_rows(int count) {
+    auto [past, position, head] = coming_;
+    for (; count > 0 && position < past->cells.end; --count) {
+      const std::size_t cell = cell_of(past->cells, position);
+      prefetch_row(past->keys, cell, head);
+      prefetch_row(past->values, cell, head);
+      if (++head < past->heads) continue;
+      head = 0;
+      ++position;
+    }
+    coming_ = {past, position, head};
+  }
+
+  void attend_window(int head, int start, int count) {
+    const int tiles = (work_.queries + kTileQueries - 1) / kTileQueries;
+    // Converting the values once pays only if several tiles read them.
+    const bool converted = tiles > 1 || value_size_ != padded_;
+    read_keys(head, start, count);
+    if (converted) convert_values(count);
+    for (int tile = 0, first = 0; tile < tiles; ++tile) {
+      const int queries = work_.queries * (tile + 1) / tiles - first;
+      const int seen = lesser(count, work_.query[first + queries - 1].end - start);
+      if (seen > 0 && work_.query[first].begin < start + count)
+        attend_tile(head * work_.queries + first, queries, start, seen, converted);
+      first += queries;
+    }
+  }
+
+  void read_keys(int head, int start, int count) {
     for (int token = 0; token < kWindow; token += kLanes) {
-      for (int i = 0; i < kLanes && coming_start + token < coming.end; ++i)
-        prefetch_row(coming_keys + cell_of(coming, coming_start + token + i) * work_.keys.cell_bytes,
-                     key_size_);
+      prefetch_rows(kLanes);
       if (token >= count) continue;
       const std::byte* rows[kLanes];
       for (int i = 0; i < kLanes; ++i) {
-        const std::size_t cell = cell_of(work_.cells, start + token + i);
-        rows[i] = work_.keys.first + cell * work_.keys.cell_bytes;
-        value_rows_[token + i] = work_.values.first + cell * work_.values.cell_bytes;
-        prefetch_row(value_rows_[token + i], work_.values.size);
+        const std::size_t cell = cell_of(work_.past.cells, start + token + i);
+        rows[i] = row_of(work_.past.keys, cell, head);
+        value_rows_[token + i] = row_of(work_.past.values, cell, head);
       }
       int first = 0;
       for (; first + kLanes <= key_size_; first += kLanes)
@@ -124,7 +155,7 @@ class Attender {
   }
 
   void convert_values(int count) {
-    const int size = work_.values.size;
+    const int size = value_size_;
     for (int token = 0; token < count; ++token) {
       for (int i = 0; i < padded_; i += kLanes) {
         put(values_ + token * padded_ + i, i + kLanes <= size ? load_values<kFormat>(value_rows_[token], i)
@@ -140,11 +171,12 @@ class Attender {
       if constexpr (kQueries > 1) attend_tile<kQueries - 1>(first, queries, start, count, converted);
       return;
     }
-    for (int token = 0; token < count; token += kSpanTokens) score<kQueries>(first, token);
+    constexpr int kSpan = span_for(kQueries);
+    for (int token = 0; token < count; token += kSpan * kLanes) score<kQueries, kSpan>(first, token);
     for (int q = 0; q < kQueries; ++q) soften(first + q, scores_[q], start, count);
     const auto all_dimensions = [&](const auto& value) {
       int i = 0;
-      for (; i + kSpanTokens <= padded_; i += kSpanTokens)
+      for (; i + kSpan * kLanes <= padded_; i += kSpan * kLanes)
         accumulate<kQueries, kSpan>(first, count, i, value);
       for (; i < padded_; i += 2 * kLanes) accumulate<kQueries, 2>(first, count, i, value);
     };
@@ -156,7 +188,7 @@ class Attender {
     }
   }
 
-  template <int kQueries>
+  template <int kQueries, int kSpan>
   void score(int first, int token) {
     Floats sums[kQueries][kSpan] = {};
     const Query* query = work_.query + first;
@@ -165,13 +197,13 @@ class Attender {
 #pragma GCC unroll 6
       for (int q = 0; q < kQueries; ++q) {
         const Floats factor = splat(query[q].values[i]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int v = 0; v < kSpan; ++v) sums[q][v] = fused(factor, load(keys + v * kLanes), sums[q][v]);
       }
     }
 #pragma GCC unroll 6
     for (int q = 0; q < kQueries; ++q) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kSpan; ++v) put(&scores_[q][token + v * kLanes], sums[q][v] * work_.scale);
     }
   }
@@ -217,12 +249,12 @@ class Attender {
       sums[i / kVectors][i % kVectors] = load(kept + i / kVectors * padded_ + i % kVectors * kLanes);
     for (int token = 0; token < count; ++token) {
       Floats value[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) value[v] = load_value(token, dimension + v * kLanes);
 #pragma GCC unroll 6
       for (int q = 0; q < kQueries; ++q) {
         const Floats weight = splat(scores_[q][token]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int v = 0; v < kVectors; ++v) sums[q][v] = fused(weight, value[v], sums[q][v]);
       }
     }
@@ -233,10 +265,12 @@ class Attender {
 
   const Attention& work_;
   const int key_size_;
-  const int padded_;     // The values' size.
+  const int value_size_;
+  const int padded_;     // The same, in whole groups.
   float* const keys_;    // [dimension][token]
   float* const values_;  // [token][dimension]
   float* const sums_;    // [query][dimension]
+  Coming coming_{};
   const std::byte* value_rows_[kWindow];
   float top_[kMaxQueries];
   float total_[kMaxQueries];

@@ -57,10 +57,11 @@ struct Rotation {
   bool split_halves;  // Dimension i pairs with i + rotated / 2, not with its neighbour.
 };
 
-// One KV head's keys or values in a cache: a row in ggml's layout for each cell.
+// Some KV heads' keys or values in a cache: a row in ggml's layout for each cell and head.
 struct CacheRows {
   const std::byte* first;
   std::size_t cell_bytes;
+  std::size_t head_bytes;
   int size;
 };
 
@@ -79,19 +80,23 @@ struct Query {
   const float* sink;  // A score that takes weight and adds no value. May be null.
 };
 
-// Queries of one sequence that share a KV head.
-struct Attention {
-  Format format;
+// One sequence's part of the cache, in some neighbouring KV heads.
+struct Past {
   CacheRows keys;
   CacheRows values;
   Cells cells;
-  const std::byte* next_keys;  // What the next call will probably read, to be prefetched.
-  Cells next_cells;
+  int heads;
+};
+
+struct Attention {
+  Format format;
+  Past past;
+  Past next;  // What the next call will read, to be prefetched.
   float scale;
-  float cap;  // Of the scores; 0 for none.
-  const Query* query;
-  int queries;
-  float* scratch;  // Of attention_scratch() floats, on a cache line.
+  float cap;           // Of the scores; 0 for none.
+  const Query* query;  // [KV head][query]. Each head's see the same positions.
+  int queries;         // For each KV head.
+  float* scratch;      // Of attention_scratch() floats, on a cache line.
 };
 
 static constexpr int whole_groups(int size) { return (size + kGroup - 1) / kGroup * kGroup; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -47,13 +48,77 @@ float* aligned_scratch(std::size_t count) {
 }
 
 CacheRows head_rows(const ggml_tensor* cache, int head) {
-  return {static_cast<const std::byte*>(cache->data) + head * cache->nb[2], cache->nb[1],
+  return {static_cast<const std::byte*>(cache->data) + head * cache->nb[2], cache->nb[1], cache->nb[2],
           static_cast<int>(cache->ne[0])};
 }
 
-Cells cells_of(const llama::Visibility::Token& first, const llama::Visibility::Token& last) {
-  return {first.cells + (first.begin - first.first), first.begin, last.end};
-}
+// Some queries of one sequence, in each of some KV heads.
+struct AttentionTask {
+  int row;    // The sequence's first token in the batch.
+  int first;  // Among a KV head's queries, which go token by token.
+  int queries;
+  int head;
+  Past past;
+};
+
+class AttentionTasks {
+ public:
+  AttentionTasks(const ggml_tensor* node, std::span<const llama::Visibility::Token> tokens, int threads)
+      : keys_(node->src[1]),
+        values_(node->src[2]),
+        tokens_(tokens),
+        kv_heads_(keys_->ne[2]),
+        group_(node->src[0]->ne[2] / kv_heads_),
+        most_(std::clamp<int>(std::ssize(tokens) * group_ * kv_heads_ / threads, 1, kMaxQueries)) {}
+
+  // `number` never falls from one call to the next.
+  std::optional<AttentionTask> at(int number) {
+    while (number >= end_task_) {
+      if (end_row_ == std::ssize(tokens_)) return std::nullopt;
+      take_sequence();
+    }
+    const int head = (number - first_task_) / tiles_ * heads_;
+    const int tile = (number - first_task_) % tiles_;
+    const int first = count_ * tile / tiles_;
+    const int end = count_ * (tile + 1) / tiles_;
+    const llama::Visibility::Token& oldest = tokens_[row_ + first / group_];
+    const Cells cells{oldest.cells + (oldest.begin - oldest.first), oldest.begin,
+                      tokens_[row_ + (end - 1) / group_].end};
+    return AttentionTask{
+        row_, first, end - first, head, {head_rows(keys_, head), head_rows(values_, head), cells, heads_}};
+  }
+
+ private:
+  // Of a cell's keys in one task, so that two windows of keys and values stay in a core's own cache.
+  static constexpr std::size_t kMostCellBytes = 2048;
+
+  void take_sequence() {
+    row_ = end_row_;
+    while (end_row_ < std::ssize(tokens_) && tokens_[end_row_].cells == tokens_[row_].cells) ++end_row_;
+    count_ = (end_row_ - row_) * group_;
+    tiles_ = (count_ + most_ - 1) / most_;
+    // A decode has few queries and waits for memory, which is fastest when a cell's heads are read together.
+    heads_ =
+        std::clamp<int>(std::min<int>(most_ / (2 * count_), kMostCellBytes / keys_->nb[2]), 1, kv_heads_);
+    while (kv_heads_ % heads_ != 0) --heads_;
+    first_task_ = std::exchange(end_task_, end_task_ + tiles_ * kv_heads_ / heads_);
+  }
+
+  const ggml_tensor* keys_;
+  const ggml_tensor* values_;
+  std::span<const llama::Visibility::Token> tokens_;
+  int kv_heads_;
+  int group_;
+  int most_;  // Queries in a task.
+  // The current sequence.
+  int row_ = 0;
+  int end_row_ = 0;
+  int count_ = 0;  // Queries for each KV head.
+  int tiles_ = 0;
+  int heads_ = 0;
+  int first_task_ = 0;
+  int end_task_ = 0;
+};
 
 }  // namespace
 
@@ -113,52 +178,34 @@ void run_rotate(Operands& operands, ggml_tensor* node, Share share) {
   });
 }
 
-// A task is some queries of one sequence and KV head. Their costs differ, so threads take them as they go.
+// Tasks' costs differ, so threads take them as they go, each one ahead so that it can be prefetched.
 void run_attend(Operands& operands, ggml_tensor* node, Share share) {
   const ggml_tensor* queries = node->src[0];
   const ggml_tensor* keys = node->src[1];
-  const ggml_tensor* values = node->src[2];
   const float* sinks = floats(node->src[3]);
   const std::span<const llama::Visibility::Token> tokens = operands.visibility->tokens;
-  const int rows = static_cast<int>(tokens.size());
-  const int heads = queries->ne[2];
-  const int kv_heads = keys->ne[2];
-  const int group = heads / kv_heads;
-  const int most = std::clamp(rows * heads / share.threads, 1, kMaxQueries);
+  const int group = queries->ne[2] / keys->ne[2];
   Query query[kMaxQueries];
   Attention work{.format = format_of(keys->type).value(),
                  .scale = operands.scale,
                  .cap = operands.cap,
                  .query = query,
-                 .scratch = aligned_scratch(attention_scratch(keys->ne[0], values->ne[0]))};
-  int task = 0;
-  int mine = share.thread;
-  for (int row = 0, end_row = 0; row < rows; row = end_row) {
-    while (end_row < rows && tokens[end_row].cells == tokens[row].cells) ++end_row;
-    const int count = (end_row - row) * group;
-    const int tiles = (count + most - 1) / most;
-    for (const int first_task = std::exchange(task, task + tiles * kv_heads); mine < task;) {
-      const int head = (mine - first_task) / tiles;
-      const int tile = (mine - first_task) % tiles;
-      const int first = count * tile / tiles;
-      work.queries = count * (tile + 1) / tiles - first;
-      for (int i = 0; i < work.queries; ++i) {
-        const int token = row + (first + i) / group;
-        const int own = head * group + (first + i) % group;
-        query[i] = {row_at(queries, token % queries->ne[1], own, token / queries->ne[1]),
-                    row_at(node, own, token, 0), tokens[token].begin, tokens[token].end,
-                    sinks != nullptr ? sinks + own : nullptr};
-      }
-      work.keys = head_rows(keys, head);
-      work.values = head_rows(values, head);
-      work.cells = cells_of(tokens[row + first / group], tokens[row + (first + work.queries - 1) / group]);
-      const int next_head = tile + 1 < tiles ? head : head + 1;
-      const auto& next = tokens[next_head == kv_heads ? end_row % rows : row];
-      work.next_keys = head_rows(keys, next_head % kv_heads).first;
-      work.next_cells = cells_of(next, next);
-      operands.kernels.attend(work);
-      mine = share.threads + operands.tasks_taken.fetch_add(1, std::memory_order_relaxed);
+                 .scratch = aligned_scratch(attention_scratch(keys->ne[0], node->src[2]->ne[0]))};
+  AttentionTasks tasks(node, tokens, share.threads);
+  for (std::optional<AttentionTask> task = tasks.at(share.thread), next; task; task = next) {
+    next = tasks.at(share.threads + operands.tasks_taken.fetch_add(1, std::memory_order_relaxed));
+    for (int i = 0; i < task->past.heads * task->queries; ++i) {
+      const int place = task->first + i % task->queries;
+      const int token = task->row + place / group;
+      const int head = (task->head + i / task->queries) * group + place % group;
+      query[i] = {row_at(queries, token % queries->ne[1], head, token / queries->ne[1]),
+                  row_at(node, head, token, 0), tokens[token].begin, tokens[token].end,
+                  sinks != nullptr ? sinks + head : nullptr};
     }
+    work.queries = task->queries;
+    work.past = task->past;
+    work.next = next ? next->past : Past{};
+    operands.kernels.attend(work);
   }
   if (++operands.threads_done == share.threads) operands.threads_done = operands.tasks_taken = 0;
 }
