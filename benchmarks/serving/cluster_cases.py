@@ -126,13 +126,21 @@ def large(rig: Rig) -> Iterator[Row]:
         flags = ["--device", "cpu", "--memory", f"{size * 6 // 10}B", "--model", gguf]
         cluster.worker(f"worker-{index}", *flags, prefix=rig.pin(index))
     wait_until(cluster.healthy, "the workers to load", 600)
-    run = server_of(cluster).load(32, 1, 512, 16)
-    for name, node in cluster.nodes().items():
-        peak, plan = cluster.workers[name].memory_bytes("VmHWM"), node["weight_bytes"] + node["kv_bytes"]
-        setting = f"Peak memory with layers {node['layers']} of a {size / 1e9:.1f} GB expert model"
-        note = (
-            f"{node['weight_bytes'] / 1e9:.2f} GB of weights; {run.summary['duration_s']:.0f} s for the load"
+    server_of(cluster).load(4, 1, 512, 16)
+    for name, node in sorted(cluster.nodes().items(), key=lambda item: item[1]["layers"]):
+        peak, weights, caches = (
+            cluster.workers[name].memory_bytes("VmHWM"),
+            node["weight_bytes"],
+            node["kv_bytes"],
         )
+        # A cache takes memory only as it is written, and two cores would need hours to fill these.
+        plan = weights + caches * node["kv_blocks_allocated"] / node["kv_blocks"]
         yield Row(
-            setting, f"{peak / 1e9:.2f} GB", f"its plan: {plan / 1e9:.2f} GB", [peak / plan], 0.9, 1.1, note
+            f"Peak memory with layers {node['layers']} of a {size / 1e9:.1f} GB expert model",
+            f"{peak / 1e9:.2f} GB",
+            f"its plan for this load: {plan / 1e9:.2f} GB",
+            [peak / plan],
+            0.9,
+            1.1,
+            f"{(weights + caches) / 1e9:.2f} GB with full caches",
         )

@@ -32,6 +32,9 @@ Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& 
       // Random, so that a late batch meant for an earlier coordinator's stage finds none.
       next_stage_(1 + wire::random_id() % (1U << 31)) {
   if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, library.shape());
+  if (model::parse_kv_type(options.kv_type) == model::KvType::kQ8 &&
+      !library.shape().anatomy.heads_fill_blocks)
+    log::warning("KV is stored as f16: q8_0 needs a head size that is a multiple of 32");
 }
 
 Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {

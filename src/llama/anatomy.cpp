@@ -169,6 +169,9 @@ Anatomy inspect(const Outline& outline) {
     if (i > 0) find_cut(i, few.liveness, more.liveness, longer.liveness, anatomy.layers[i]);
     anatomy.layers[i].attention_width =
         static_cast<int>(hparams.n_head(i) * (hparams.n_embd_head_k(i) + hparams.n_embd_head_v(i)) / 2);
+    const auto block = ggml_blck_size(GGML_TYPE_Q8_0);
+    anatomy.heads_fill_blocks &=
+        hparams.n_embd_head_k(i) % block == 0 && hparams.n_embd_head_v(i) % block == 0;
   }
   require_float_operands(few.liveness, model, outline);
   describe_weights(model, {&few.liveness, &decodes.liveness}, anatomy);

@@ -61,7 +61,8 @@ struct Anatomy {
   // Sequences have windows or recurrent states, which only a snapshot can take back to an earlier token.
   bool needs_snapshots = false;
   bool shares_batches = true;  // Otherwise llama.cpp computes it wrongly unless sequences run one at a time.
-  int batch_tokens = 0;        // The most that a Runner takes at once.
+  bool heads_fill_blocks = true;  // Of 32 values, as a quantized cache needs.
+  int batch_tokens = 0;           // The most that a Runner takes at once.
   std::vector<Layer> layers;
   std::map<std::string, Weight> weights;  // By name. Without those that llama.cpp skips.
 };

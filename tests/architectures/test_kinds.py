@@ -88,3 +88,13 @@ def test_served_text_is_that_of_an_undisturbed_worker(gguf, undisturbed, cuts, m
         cluster.workers["worker-1"].signal(signal.SIGKILL)
         assert results(streams) == undisturbed["streams"]
         assert cluster.describe()["requests"]["resumed"] > 0
+
+
+def test_a_quantized_cache_gives_the_same_text_split_and_reused(gguf, tmp_path_factory):
+    texts = []
+    for flags in (["--workers", 1, "--no-prefix-cache"], ["--workers", 2]):
+        with Cluster(tmp_path_factory.mktemp("q8")) as cluster:
+            cluster.serve(gguf, "--kv-type", "q8_0", "--threads", 1, "--context", 256, *flags)
+            texts.append([text for text, _ in chats(cluster)])
+            assert "stored as f16" not in cluster.coordinator.log
+    assert texts[0] == texts[1]

@@ -102,6 +102,13 @@ TEST_P(EngineTest, SmallerKvTypesStayCloseOverALongContext) {
   EXPECT_LT(error_of(whole_run(model, GetParam(), tokens, KvType::kQ8), exact), 0.03);
 }
 
+TEST_P(EngineTest, HeadsThatFillNoQuantizedBlockKeepSixteenBits) {
+  const auto model = random_model(Kind::kLlama, GGML_TYPE_F32, 64, 48);
+  const auto tokens = random_tokens(20, 3);
+  EXPECT_EQ(whole_run(model, GetParam(), tokens, KvType::kQ8),
+            whole_run(model, GetParam(), tokens, KvType::kF16));
+}
+
 TEST_P(EngineTest, TakesSizesThatFillNoVector) {
   const auto tokens = random_tokens(19, 4);
   for (const Kind kind : kKinds) {
