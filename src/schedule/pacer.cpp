@@ -57,11 +57,11 @@ Pacer::Batch Pacer::part(Demand demand, double prompt_tokens, int window) {
 }
 
 // A stage that only some routes pass sees its share of the batch, and at least one token if it sees any.
-double Pacer::run_s(const Node& node, const Batch& batch) {
+double Pacer::run_s(const Node& node, const Batch& batch, double share) {
   Load load;
-  load.decodes = batch.decodes > 0 ? std::max(1.0, batch.decodes * node.share) : 0;
+  load.decodes = batch.decodes > 0 ? std::max(1.0, batch.decodes * share) : 0;
   const double drafts = batch.drafts * load.decodes;
-  const double slice = batch.prompt_tokens * node.share;
+  const double slice = batch.prompt_tokens * share;
   load.prompt_tokens = slice + drafts;
   load.samples = load.decodes + drafts;
   load.decode_context = load.decodes * batch.demand.context;
@@ -73,7 +73,7 @@ Pacer::Times Pacer::times(const Batch& batch) const {
   Times times;
   const double tokens = batch.decodes * (1 + batch.drafts) + batch.prompt_tokens;
   for (const Node* node : pipeline_->nodes) {
-    const double seconds = run_s(*node, batch);
+    const double seconds = run_s(*node, batch, node->share);
     times.trip_s += node->share * seconds;
     times.busiest_s = std::max(times.busiest_s, seconds * std::min(1.0, tokens * node->share));
   }
@@ -123,14 +123,20 @@ Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
 
 // The scheduler knows an expert model by its costs: a small slice takes far longer a token than a large one.
 bool Pacer::has_experts(Batch batch) const {
-  const auto run_s = [&](int slice) {
+  // As if each batch took one route whole. Shared out, a few tokens would seem dear in any model.
+  const auto busiest_s = [&](int slice) {
     batch.prompt_tokens = slice;
-    return times(batch).busiest_s;
+    double seconds = 0;
+    for (const Node* node : pipeline_->nodes)
+      seconds = std::max(seconds, node->share * run_s(*node, batch, 1));
+    for (const Link* link : pipeline_->links)
+      seconds = std::max(seconds, link->share * link->edge.token_s * (1 + slice));
+    return seconds;
   };
   batch.decodes = 1;
-  const double bare_s = run_s(0);
-  return (run_s(kKvBlockTokens) - bare_s) / kKvBlockTokens >
-         kFarDearer * (run_s(largest_slice_) - bare_s) / largest_slice_;
+  const double bare_s = busiest_s(0);
+  return (busiest_s(kKvBlockTokens) - bare_s) / kKvBlockTokens >
+         kFarDearer * (busiest_s(largest_slice_) - bare_s) / largest_slice_;
 }
 
 std::vector<int> Pacer::allowance(const Batch& batch) const {
@@ -142,7 +148,8 @@ std::vector<int> Pacer::allowance(const Batch& batch) const {
     const double factor = std::max(1.0, (budget_s - bare_s) / std::max(1e-12, full_s - bare_s));
     tokens.push_back(static_cast<int>(std::ceil(batch.prompt_tokens * std::min(1.0, share * factor))));
   };
-  for (const Node* node : pipeline_->nodes) add(node->share, run_s(*node, bare), run_s(*node, batch));
+  for (const Node* node : pipeline_->nodes)
+    add(node->share, run_s(*node, bare, node->share), run_s(*node, batch, node->share));
   for (const Link* link : pipeline_->links) {
     const double token_s = link->edge.token_s * link->share;
     add(link->share, token_s * batch.decodes, token_s * (batch.decodes + batch.prompt_tokens));

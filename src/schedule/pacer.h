@@ -69,7 +69,7 @@ class Pacer {
   };
 
   static Batch part(Demand demand, double prompt_tokens, int window);
-  static double run_s(const Node& node, const Batch& batch);
+  static double run_s(const Node& node, const Batch& batch, double share);
   [[nodiscard]] Times times(const Batch& batch) const;
   [[nodiscard]] double loop_s(const Batch& batch, int window) const;
   [[nodiscard]] Cut best_cut(Demand demand, double prompt_tokens) const;

@@ -164,3 +164,26 @@ def test_bad_flags_name_the_cause(millrace, pair, flags, message):
     done = simulate(millrace, *pair, *flags, status=2)
     assert message in done.stderr
     assert done.stdout == ""
+
+
+def test_a_few_users_of_an_expert_model_get_more_than_one_and_do_not_wait(millrace, tmp_path):
+    cluster, plan = tmp_path / "boxes.toml", tmp_path / "plan.json"
+    cluster.write_text(
+        'network = { bandwidth = "25Gbit/s", latency = "0.1ms" }\n'
+        'devices = [{ name = "Box", memory = "128GB", memory_bandwidth = "273GB/s", tflops = 100 }]\n'
+        'machines = [{ device = "Box", count = 2 }]\n'
+    )
+    inputs = [cluster, "--model", "qwen3-235b-a22b", "--quantize", "q4_0", "--context", "40000"]
+    subprocess.run([millrace, "plan", *inputs, "-o", plan], check=True, capture_output=True)
+    one, four = (
+        json.loads(simulate(millrace, *inputs, "--plan", plan, "--concurrency", users, "--json").stdout)
+        for users in (1, 4)
+    )
+    assert four["decode_tokens_per_s"] > 2 * one["decode_tokens_per_s"]
+    assert four["ttft_s"]["p50"] < 1.5 * one["ttft_s"]["p50"]
+
+
+def test_a_dense_model_on_branching_routes_keeps_its_small_slices(helix, shared):
+    """With an expert model's slices, this layout gives 165 tokens/s."""
+    layout = shared / "helix" / "layouts" / "geo24-llama2_70b" / "helix.ini"
+    assert helix("geo24", "llama2_70b", layout)["decode_tokens_per_s"] > 280
