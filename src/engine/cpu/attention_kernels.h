@@ -9,6 +9,7 @@
 namespace millrace::engine::cpu {
 
 constexpr int kTileQueries = 6;
+constexpr int kFewQueries = 4;  // A tile of no more is probably a decode, which waits for memory.
 
 // Vectors of sums for each query of a tile: enough to hide an addition's delay, in the registers that there
 // are.
@@ -62,9 +63,9 @@ class Attender {
       for (int i = 0; i < padded_; i += kLanes) put(sums_ + q * padded_ + i, Floats{});
     }
     const int end = query[work_.queries - 1].end;
+    coming_ = {&work_.past, work_.past.cells.first + kWindow};
+    settle_coming();
     for (int start = query[0].begin / kWindow * kWindow; start < end; start += kWindow) {
-      const bool last = start + kWindow >= end;
-      coming_ = {last ? &work_.next : &work_.past, last ? work_.next.cells.first : start + kWindow, 0};
       for (int head = 0; head < work_.past.heads; ++head)
         attend_window(head, start, lesser(kWindow, end - start));
     }
@@ -75,11 +76,13 @@ class Attender {
   }
 
  private:
-  // The next row to prefetch.
+  // The next head's key and value to prefetch.
   struct Coming {
-    const Past* past;
+    const Past* past;  // Null once there are no more.
     int position;
-    int head;
+    int head = 0;
+    const std::byte* key = nullptr;
+    const std::byte* value = nullptr;
   };
 
   // Outside the sequence it is the nearest cell, whose score is then ignored.
@@ -91,23 +94,43 @@ class Attender {
     return rows.first + cell * rows.cell_bytes + head * rows.head_bytes;
   }
 
-  static void prefetch_row(const CacheRows& rows, std::size_t cell, int head) {
-    for (int offset = 0; offset < row_bytes(kFormat, rows.size); offset += kLineBytes)
-      __builtin_prefetch(row_of(rows, cell, head) + offset);
+  static void prefetch_row(const std::byte* row, int size) {
+    for (int offset = 0; offset < row_bytes(kFormat, size); offset += kLineBytes)
+      __builtin_prefetch(row + offset);
   }
 
-  // The next window is fetched cell by cell, as it lies in memory, though it will be read head by head.
-  void prefetch_rows(int count) {
-    auto [past, position, head] = coming_;
-    for (; count > 0 && position < past->cells.end; --count) {
-      const std::size_t cell = cell_of(past->cells, position);
-      prefetch_row(past->keys, cell, head);
-      prefetch_row(past->values, cell, head);
-      if (++head < past->heads) continue;
-      head = 0;
-      ++position;
+  void settle_coming() {
+    if (coming_.position >= coming_.past->cells.end && coming_.past == &work_.past)
+      coming_ = {&work_.next, work_.next.cells.first};
+    const Past& past = *coming_.past;
+    if (coming_.position >= past.cells.end) {
+      coming_.past = nullptr;
+      return;
     }
-    coming_ = {past, position, head};
+    const std::size_t cell = cell_of(past.cells, coming_.position);
+    coming_.key = row_of(past.keys, cell, 0);
+    coming_.value = row_of(past.values, cell, 0);
+  }
+
+  // Prefetching runs a window ahead, cell by cell as they lie in memory. It is spread over all the
+  // arithmetic, since in bursts many of the rows were still missing when they were read.
+  void prefetch_head() {
+    if (coming_.past == nullptr) return;
+    prefetch_row(coming_.key, key_size_);
+    prefetch_row(coming_.value, value_size_);
+    coming_.key += work_.past.keys.head_bytes;
+    coming_.value += work_.past.values.head_bytes;
+    if (++coming_.head < coming_.past->heads) return;
+    coming_.head = 0;
+    ++coming_.position;
+    settle_coming();
+  }
+
+  // Keeps pace with the work done, in values: a key's count twice when it is turned and once when it is
+  // scored.
+  void prefetch_for(int values) {
+    const int each = 3 * key_size_ + value_size_;
+    for (worked_ += values; worked_ >= each; worked_ -= each) prefetch_head();
   }
 
   void attend_window(int head, int start, int count) {
@@ -126,9 +149,7 @@ class Attender {
   }
 
   void read_keys(int head, int start, int count) {
-    for (int token = 0; token < kWindow; token += kLanes) {
-      prefetch_rows(kLanes);
-      if (token >= count) continue;
+    for (int token = 0; token < count; token += kLanes) {
       const std::byte* rows[kLanes];
       for (int i = 0; i < kLanes; ++i) {
         const std::size_t cell = cell_of(work_.past.cells, start + token + i);
@@ -136,8 +157,10 @@ class Attender {
         value_rows_[token + i] = row_of(work_.past.values, cell, head);
       }
       int first = 0;
-      for (; first + kLanes <= key_size_; first += kLanes)
+      for (; first + kLanes <= key_size_; first += kLanes) {
+        prefetch_for((work_.queries <= kFewQueries ? 2 : 4) * kLanes * kLanes);
         turn(first, token, [&](int i) { return load_values<kFormat>(rows[i], first); });
+      }
       if (first < key_size_)
         turn(first, token, [&](int i) { return load_last_values<kFormat>(rows[i], first, key_size_); });
     }
@@ -194,6 +217,7 @@ class Attender {
     const Query* query = work_.query + first;
     const float* keys = keys_ + token;
     for (int i = 0; i < key_size_; ++i, keys += kWindow) {
+      if (kQueries <= kFewQueries && i % kLanes == 0) prefetch_for(kSpan * kLanes * kLanes);
 #pragma GCC unroll 6
       for (int q = 0; q < kQueries; ++q) {
         const Floats factor = splat(query[q].values[i]);
@@ -248,6 +272,7 @@ class Attender {
     for (int i = 0; i < kQueries * kVectors; ++i)
       sums[i / kVectors][i % kVectors] = load(kept + i / kVectors * padded_ + i % kVectors * kLanes);
     for (int token = 0; token < count; ++token) {
+      if (kQueries <= kFewQueries && token % kLanes == 0) prefetch_for(kVectors * kLanes * kLanes);
       Floats value[kVectors];
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) value[v] = load_value(token, dimension + v * kLanes);
@@ -271,6 +296,7 @@ class Attender {
   float* const values_;  // [token][dimension]
   float* const sums_;    // [query][dimension]
   Coming coming_{};
+  int worked_ = 0;
   const std::byte* value_rows_[kWindow];
   float top_[kMaxQueries];
   float total_[kMaxQueries];
