@@ -45,13 +45,15 @@ TEST_P(ProductsTest, EveryWeightTimesTheLargestInputsIsExact) {
     for (int i = 0; i < kColumns; ++i) inputs.push_back((signs >> i % 2 & 1) != 0 ? -127 : 127);
   }
   const int tokens = static_cast<int>(inputs.size()) / kColumns;
-  std::vector<QuantizedGroup> groups(inputs.size() / kGroup);
-  kernels_->quantize(inputs.data(), groups.data(), static_cast<int>(groups.size()));
 
   for (const ggml_type type : {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
     PackedMatrix matrix = packed_layout(type, kRows, kColumns).value_or(PackedMatrix{});
     std::vector<std::byte> packed(panels_of(matrix) * matrix.panel_bytes);
     matrix.data = packed.data();
+    const Quantizer quantizer = kernels_->quantizer(matrix.format);
+    const int groups = tokens * kColumns / kGroup;
+    std::vector<std::byte> rounded(groups * quantizer.group_bytes);
+    quantizer.run(inputs.data(), rounded.data(), groups);
     std::vector<float> expected(tokens * kRows);
     for (int row = 0; row < kRows; ++row) {
       const auto bytes = uniform_row(type, row);
@@ -63,7 +65,7 @@ TEST_P(ProductsTest, EveryWeightTimesTheLargestInputsIsExact) {
       }
     }
     std::vector<float> out(expected.size());
-    kernels_->multiply({matrix, groups.data(), tokens, nullptr, nullptr, out.data()}, 0, panels_of(matrix));
+    kernels_->multiply({.matrix = matrix, .input = rounded.data(), .tokens = tokens, .out = out.data()}, 0, panels_of(matrix));
     EXPECT_EQ(out, expected) << ggml_type_name(type);
   }
 }

@@ -16,18 +16,28 @@ constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
 constexpr int kInputCacheBytes = 384 * 1024;  // The tokens multiplied in one sweep stay in the L2 cache.
 
 #if defined(__AVX512F__)
-static inline void put_bytes(std::int8_t* to, Ints values) {
+static inline void put_bytes(std::int32_t* to, Ints values) {
   put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
 }
+static inline void put_shorts(std::int32_t* to, Ints values) {
+  put(to, _mm512_cvtsepi32_epi16(_mm512_shuffle_epi32(__m512i(values), _MM_PERM_DBCA)));
+}
 #else
-static inline void put_bytes(std::int8_t* to, Ints values) {
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+static inline __m128i narrow(__m256i values) {
+  return _mm_packs_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+}
+static inline void put_bytes(std::int32_t* to, Ints values) {
+  const __m128i shorts = narrow(__m256i(values));
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+static inline void put_shorts(std::int32_t* to, Ints values) {
+  put(to, narrow(_mm256_shuffle_epi32(__m256i(values), _MM_SHUFFLE(3, 1, 2, 0))));
 }
 #endif
 
-static void quantize(const float* in, QuantizedGroup* out, int groups) {
+template <Format kFormat>
+static void quantize(const float* in, std::byte* bytes, int groups) {
+  auto* out = reinterpret_cast<InputGroup<kFormat>*>(bytes);
   for (int g = 0; g < groups; ++g, in += kGroup) {
     Floats largest = magnitude(load(in));
     for (int i = kLanes; i < kGroup; i += kLanes) largest = greater(largest, magnitude(load(in + i)));
@@ -39,11 +49,16 @@ static void quantize(const float* in, QuantizedGroup* out, int groups) {
     Ints sum{};
     for (int i = 0; i < kGroup; i += kLanes) {
       const Ints values = round_to_ints(load(in + i) * inverse);
-      put_bytes(out[g].values + i, values);
+      (kWidens<kFormat> ? put_shorts : put_bytes)(out[g].values + i * kSteps<kFormat> / kGroup, values);
       sum += values;
     }
     out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
   }
+}
+
+static Quantizer quantizer(Format format) {
+  if (format == Format::kQ8) return {sizeof(InputGroup<Format::kQ8>), quantize<Format::kQ8>};
+  return {sizeof(InputGroup<Format::kQ4>), quantize<Format::kQ4>};
 }
 
 // kTileRows rows of one panel, against a few tokens.
@@ -93,19 +108,11 @@ static inline void finish(const Product& product, const Tile& tile,
   }
 }
 
-// Weights 4 * step to 4 * step + 3 of each row, a byte each.
-template <Format kFormat>
-static inline Words load_weights(const std::byte* bytes, int step) {
-  if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
-  const auto both = load<Words>(bytes + step % 4 * kPanelRows * 4);
-  return nibbles(both, step >= 4);
-}
-
 template <Format kFormat, int kTokens>
 static void multiply_quantized(const Product& product, Tile& tile) {
   constexpr int kGroupBytes = kPanelRows * (2 + (kFormat == Format::kQ8 ? kGroup : kGroup / 2));
   const int groups = product.matrix.columns / kGroup;
-  const auto* input = static_cast<const QuantizedGroup*>(product.input) + tile.token * groups;
+  const auto* input = static_cast<const InputGroup<kFormat>*>(product.input) + tile.token * groups;
   const std::byte* scales = tile.panel + tile.row % kPanelRows * 2;
   const std::byte* bytes = tile.panel + kPanelRows * 2 + tile.row % kPanelRows * 4;
   const std::byte* ahead = tile.ahead;
@@ -115,15 +122,15 @@ static void multiply_quantized(const Product& product, Tile& tile) {
     Ints dots[kTokens][kTileVectors];
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum<kFormat>(input[t * groups]);
-#pragma GCC unroll 8
-    for (int step = 0; step < kGroup / 4; ++step) {
+#pragma GCC unroll 16
+    for (int step = 0; step < kSteps<kFormat>; ++step) {
       const Words low = load_weights<kFormat>(bytes, step);
       const Words high = load_weights<kFormat>(bytes + kLanes * 4, step);
 #pragma GCC unroll 8
       for (int t = 0; t < kTokens; ++t) {
-        const Ints four = load<std::int32_t>(input[t * groups].values + step * 4) + Ints{};
-        dots[t][0] = add_products<kFormat>(dots[t][0], low, four);
-        dots[t][1] = add_products<kFormat>(dots[t][1], high, four);
+        const Ints values = input[t * groups].values[step] + Ints{};
+        dots[t][0] = add_products<kFormat>(dots[t][0], low, values);
+        dots[t][1] = add_products<kFormat>(dots[t][1], high, values);
       }
     }
 #pragma GCC unroll 2
@@ -191,7 +198,7 @@ static void multiply_as(const Product& product, int first_panel, int end_panel) 
   constexpr int kTokens = is_quantized(kFormat) ? kQuantizedTile : kFloatTile;
   const PackedMatrix& matrix = product.matrix;
   const int groups = matrix.columns / kGroup;
-  const int token_bytes = groups * (is_quantized(kFormat) ? sizeof(QuantizedGroup) : kGroup * sizeof(float));
+  const int token_bytes = groups * (is_quantized(kFormat) ? sizeof(InputGroup<kFormat>) : kGroup * sizeof(float));
   const int sweeps = 1 + product.tokens / (32 + kInputCacheBytes / token_bytes);
   for (int sweep = 0; sweep < sweeps; ++sweep) {
     const int first = product.tokens * sweep / sweeps;
@@ -201,7 +208,8 @@ static void multiply_as(const Product& product, int first_panel, int end_panel) 
     const int lines = (matrix.panel_bytes / groups / kLineBytes + visits - 1) / visits;
     for (int p = first_panel; p < end_panel; ++p) {
       const std::byte* panel = matrix.data + p * matrix.panel_bytes;
-      Tile tile{.panel = panel, .ahead = panel + matrix.panel_bytes, .lines = lines};
+      const bool is_last = p + 1 == end_panel && sweep + 1 == sweeps && product.next != nullptr;
+      Tile tile{.panel = panel, .ahead = is_last ? product.next : panel + matrix.panel_bytes, .lines = lines};
       for (tile.row = p * kPanelRows; tile.row < (p + 1) * kPanelRows; tile.row += kTileRows) {
         tile.token = first;
         for (int i = 0; i < tiles; ++i) {

@@ -125,13 +125,20 @@ class AttentionTasks {
 void run_quantize(Operands& operands, ggml_tensor* node, Share share) {
   const std::int64_t groups = ggml_nelements(node->src[0]) / kGroup;
   const std::int64_t first = share.begin(groups);
-  operands.kernels.quantize(floats(node->src[0]) + first * kGroup,
-                            static_cast<QuantizedGroup*>(node->data) + first, share.end(groups) - first);
+  operands.quantizer.run(floats(node->src[0]) + first * kGroup,
+                         static_cast<std::byte*>(node->data) + first * operands.quantizer.group_bytes,
+                         share.end(groups) - first);
 }
 
 void run_multiply(Operands& operands, ggml_tensor* node, Share share) {
-  const Product product{operands.matrix,      node->src[0]->data,   static_cast<int>(ggml_nrows(node)),
-                        floats(node->src[1]), floats(node->src[2]), floats(node)};
+  const PackedMatrix& next = operands.next_matrix;
+  const Product product{.matrix = operands.matrix,
+                        .input = node->src[0]->data,
+                        .tokens = static_cast<int>(ggml_nrows(node)),
+                        .bias = floats(node->src[1]),
+                        .residual = floats(node->src[2]),
+                        .out = floats(node),
+                        .next = next.data + share.begin(panels_of(next)) * next.panel_bytes};
   const int panels = panels_of(operands.matrix);
   operands.kernels.multiply(product, share.begin(panels), share.end(panels));
 }

@@ -22,6 +22,8 @@ struct Share {
 struct Operands {
   const Kernels& kernels;
   PackedMatrix matrix{};
+  PackedMatrix next_matrix{};  // Of the following product, if there is one.
+  Quantizer quantizer{};
   Normalisation norm{};
   Rotation rotation{};
   const llama::Visibility* visibility = nullptr;

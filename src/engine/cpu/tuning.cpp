@@ -115,23 +115,29 @@ class Rewriter {
     return ggml_is_contiguous(tensor) ? tensor : ggml_cont(arena_, tensor);
   }
 
+  ggml_tensor* quantize(ggml_tensor* input, Format format) {
+    ggml_tensor*& quantized = quantized_[{input, format}];
+    if (quantized != nullptr) return quantized;
+    const Quantizer quantizer = kernels_.quantizer(format);
+    const std::int64_t row_bytes = input->ne[0] / kGroup * quantizer.group_bytes;
+    quantized = make<run_quantize>(GGML_TYPE_I8, {row_bytes, ggml_nrows(input), 1, 1}, {input});
+    operands_->back().quantizer = quantizer;
+    return quantized;
+  }
+
   void multiply(ggml_tensor* node) {
     const PackedMatrix matrix = *layout_of(*node->src[0]);
     ggml_tensor* input = node->src[1];
     if (!is_floats(input)) input = ggml_cast(arena_, input, GGML_TYPE_F32);
-    if (is_quantized(matrix.format)) {
-      ggml_tensor*& quantized = quantized_[input];
-      const std::int64_t row_bytes = input->ne[0] / kGroup * sizeof(QuantizedGroup);
-      if (quantized == nullptr)
-        quantized = make<run_quantize>(GGML_TYPE_I8, {row_bytes, ggml_nrows(input), 1, 1}, {input});
-      input = quantized;
-    }
+    if (is_quantized(matrix.format)) input = quantize(input, matrix.format);
     ggml_tensor* bias = absorb(node, GGML_OP_ADD, is_row_for);
     ggml_tensor* residual =
         absorb(node, GGML_OP_ADD, [](const ggml_tensor* other, const ggml_tensor* product) {
           return is_floats(other) && ggml_are_same_shape(other, product);
         });
-    become<run_multiply>(node, {input, bias, residual}).matrix = matrix;
+    if (last_product_ != nullptr) last_product_->next_matrix = matrix;
+    last_product_ = &become<run_multiply>(node, {input, bias, residual});
+    last_product_->matrix = matrix;
   }
 
   void replace_if_known(ggml_tensor* node) {
@@ -206,7 +212,8 @@ class Rewriter {
   std::size_t at_ = 0;
   std::shared_ptr<std::deque<Operands>> operands_ = std::make_shared<std::deque<Operands>>();
   std::unordered_map<const ggml_tensor*, int> readers_;
-  std::unordered_map<const ggml_tensor*, ggml_tensor*> quantized_;
+  std::map<std::pair<const ggml_tensor*, Format>, ggml_tensor*> quantized_;
+  Operands* last_product_ = nullptr;
   // By positions, frequency factors and settings.
   std::map<std::tuple<ggml_tensor*, ggml_tensor*, std::array<std::int32_t, GGML_MAX_OP_PARAMS / 4>>,
            ggml_tensor*>
