@@ -114,7 +114,7 @@ struct Kernels {
   void (*attend)(const Attention& attention);
   // Both are null where ggml's own matrix kernels are used.
   Quantizer (*quantizer)(Format format);
-  void (*multiply)(const Product& product, int first_panel, int end_panel);
+  void (*multiply)(const Product& product, int panel);
 };
 
 extern const Kernels kPortableKernels;

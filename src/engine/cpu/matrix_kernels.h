@@ -13,7 +13,6 @@ constexpr int kTileVectors = 2;
 constexpr int kTileRows = kTileVectors * kLanes;
 constexpr int kQuantizedTile = kLanes == 16 ? 6 : 4;  // Tokens.
 constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
-constexpr int kInputCacheBytes = 384 * 1024;  // The tokens multiplied in one sweep stay in the L2 cache.
 
 #if defined(__AVX512F__)
 static inline void put_bytes(std::int32_t* to, Ints values) {
@@ -84,7 +83,7 @@ __attribute__((noinline)) static void finish_some(const Product& product, int to
 }
 
 template <int kTokens>
-static inline void finish(const Product& product, const Tile& tile,
+__attribute__((always_inline)) static inline void finish(const Product& product, const Tile& tile,
                           const Floats (&sums)[kTokens][kTileVectors]) {
   const std::size_t rows = product.matrix.rows;
   const std::size_t first = tile.token * rows + tile.row;
@@ -194,46 +193,36 @@ static void multiply_tile(const Product& product, Tile& tile, int tokens) {
 }
 
 template <Format kFormat>
-static void multiply_as(const Product& product, int first_panel, int end_panel) {
+static void multiply_as(const Product& product, int number) {
   constexpr int kTokens = is_quantized(kFormat) ? kQuantizedTile : kFloatTile;
   const PackedMatrix& matrix = product.matrix;
-  const int groups = matrix.columns / kGroup;
-  const int token_bytes = groups * (is_quantized(kFormat) ? sizeof(InputGroup<kFormat>) : kGroup * sizeof(float));
-  const int sweeps = 1 + product.tokens / (32 + kInputCacheBytes / token_bytes);
-  for (int sweep = 0; sweep < sweeps; ++sweep) {
-    const int first = product.tokens * sweep / sweeps;
-    const int tokens = product.tokens * (sweep + 1) / sweeps - first;
-    const int tiles = (tokens + kTokens - 1) / kTokens;
-    const int visits = tiles * (kPanelRows / kTileRows);
-    const int lines = (matrix.panel_bytes / groups / kLineBytes + visits - 1) / visits;
-    for (int p = first_panel; p < end_panel; ++p) {
-      const std::byte* panel = matrix.data + p * matrix.panel_bytes;
-      const bool is_last = p + 1 == end_panel && sweep + 1 == sweeps && product.next != nullptr;
-      Tile tile{.panel = panel, .ahead = is_last ? product.next : panel + matrix.panel_bytes, .lines = lines};
-      for (tile.row = p * kPanelRows; tile.row < (p + 1) * kPanelRows; tile.row += kTileRows) {
-        tile.token = first;
-        for (int i = 0; i < tiles; ++i) {
-          const int count = tokens / tiles + (i < tokens % tiles ? 1 : 0);
-          multiply_tile<kFormat, kTokens>(product, tile, count);
-          tile.token += count;
-        }
-      }
+  const int tiles = (product.tokens + kTokens - 1) / kTokens;
+  const int visits = tiles * (kPanelRows / kTileRows) * (matrix.columns / kGroup);
+  const std::byte* panel = matrix.data + number * matrix.panel_bytes;
+  Tile tile{.panel = panel, .ahead = product.next};
+  if (product.next != nullptr) tile.lines = (matrix.panel_bytes / kLineBytes + visits - 1) / visits;
+  for (tile.row = number * kPanelRows; tile.row < (number + 1) * kPanelRows; tile.row += kTileRows) {
+    tile.token = 0;
+    for (int i = 0; i < tiles; ++i) {
+      const int count = product.tokens / tiles + (i < product.tokens % tiles ? 1 : 0);
+      multiply_tile<kFormat, kTokens>(product, tile, count);
+      tile.token += count;
     }
   }
 }
 
-static void multiply(const Product& product, int first_panel, int end_panel) {
+static void multiply(const Product& product, int panel) {
   switch (product.matrix.format) {
     case Format::kF32:
-      return multiply_as<Format::kF32>(product, first_panel, end_panel);
+      return multiply_as<Format::kF32>(product, panel);
     case Format::kF16:
-      return multiply_as<Format::kF16>(product, first_panel, end_panel);
+      return multiply_as<Format::kF16>(product, panel);
     case Format::kBf16:
-      return multiply_as<Format::kBf16>(product, first_panel, end_panel);
+      return multiply_as<Format::kBf16>(product, panel);
     case Format::kQ8:
-      return multiply_as<Format::kQ8>(product, first_panel, end_panel);
+      return multiply_as<Format::kQ8>(product, panel);
     case Format::kQ4:
-      return multiply_as<Format::kQ4>(product, first_panel, end_panel);
+      return multiply_as<Format::kQ4>(product, panel);
   }
 }
 

@@ -47,6 +47,25 @@ float* aligned_scratch(std::size_t count) {
   return static_cast<float*>(std::align(kLine, count * sizeof(float), start, bytes));
 }
 
+struct Panel {
+  const Factor& factor;
+  int number;
+
+  [[nodiscard]] const std::byte* data() const { return factor.matrix.data + number * factor.matrix.panel_bytes; }
+};
+
+int panels_in(const Operands& operands) {
+  int panels = 0;
+  for (const Factor& factor : operands.factors) panels += panels_of(factor.matrix);
+  return panels;
+}
+
+Panel panel_at(const Operands& operands, std::int64_t number) {
+  const Factor* factor = operands.factors.data();
+  for (; number >= panels_of(factor->matrix); ++factor) number -= panels_of(factor->matrix);
+  return {*factor, static_cast<int>(number)};
+}
+
 CacheRows head_rows(const ggml_tensor* cache, int head) {
   return {static_cast<const std::byte*>(cache->data) + head * cache->nb[2], cache->nb[1], cache->nb[2],
           static_cast<int>(cache->ne[0])};
@@ -130,17 +149,29 @@ void run_quantize(Operands& operands, ggml_tensor* node, Share share) {
                          share.end(groups) - first);
 }
 
+// A task is one panel against one sweep of tokens, few enough to stay in the second-level cache.
 void run_multiply(Operands& operands, ggml_tensor* node, Share share) {
-  const PackedMatrix& next = operands.next_matrix;
-  const Product product{.matrix = operands.matrix,
-                        .input = node->src[0]->data,
-                        .tokens = static_cast<int>(ggml_nrows(node)),
-                        .bias = floats(node->src[1]),
-                        .residual = floats(node->src[2]),
-                        .out = floats(node),
-                        .next = next.data + share.begin(panels_of(next)) * next.panel_bytes};
-  const int panels = panels_of(operands.matrix);
-  operands.kernels.multiply(product, share.begin(panels), share.end(panels));
+  constexpr std::size_t kSweepBytes = 384 * 1024;
+  const ggml_tensor* input = node->src[0];
+  const auto tokens = static_cast<int>(ggml_nrows(node));
+  const std::size_t token_bytes = ggml_row_size(input->type, input->ne[0]);
+  const int sweeps = 1 + tokens / static_cast<int>(32 + kSweepBytes / token_bytes);
+  const int panels = panels_in(operands);
+  const Operands* later = operands.next_products;
+  const std::byte* afterwards = later ? panel_at(*later, share.begin(panels_in(*later))).data() : nullptr;
+  operands.shares->run(sweeps * panels, share, [&](int task, int next) {
+    const Panel panel = panel_at(operands, task % panels);
+    const std::int64_t first = tokens * (task / panels) / sweeps;
+    const std::int64_t skipped = first * panel.factor.matrix.rows;
+    operands.kernels.multiply({.matrix = panel.factor.matrix,
+                               .input = static_cast<const std::byte*>(input->data) + first * token_bytes,
+                               .tokens = static_cast<int>(tokens * (task / panels + 1) / sweeps - first),
+                               .bias = floats(panel.factor.bias),
+                               .residual = node->src[1] != nullptr ? floats(node->src[1]) + skipped : nullptr,
+                               .out = floats(panel.factor.out) + skipped,
+                               .next = next < 0 ? afterwards : panel_at(operands, next % panels).data()},
+                              panel.number);
+  });
 }
 
 void run_look_up(Operands& operands, ggml_tensor* node, Share share) {

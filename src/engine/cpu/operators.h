@@ -3,26 +3,29 @@
 #include <ggml.h>
 
 #include <atomic>
+#include <vector>
 
 #include "engine/cpu/kernels.h"
+#include "engine/cpu/shares.h"
 #include "llama/tuning.h"
 
 // The kernels as nodes of a ggml graph. Each of ggml's threads calls one with its share of the work.
 namespace millrace::engine::cpu {
 
-struct Share {
-  int thread;
-  int threads;
-
-  [[nodiscard]] std::int64_t begin(std::int64_t count) const { return count * thread / threads; }
-  [[nodiscard]] std::int64_t end(std::int64_t count) const { return count * (thread + 1) / threads; }
+// A product that a node computes. Those with the same input are computed by one node.
+struct Factor {
+  PackedMatrix matrix;
+  const ggml_tensor* bias;  // May be null.
+  const ggml_tensor* out;
 };
 
 // What a node needs besides its sources.
 struct Operands {
   const Kernels& kernels;
   PackedMatrix matrix{};
-  PackedMatrix next_matrix{};  // Of the following product, if there is one.
+  std::vector<Factor> factors;
+  const Operands* next_products = nullptr;
+  TaskShares* shares = nullptr;  // One for the graph.
   Quantizer quantizer{};
   Normalisation norm{};
   Rotation rotation{};
@@ -35,7 +38,7 @@ struct Operands {
 
 // Their sources are listed in order; those in brackets may be null.
 void run_quantize(Operands& operands, ggml_tensor* node, Share share);   // Rows.
-void run_multiply(Operands& operands, ggml_tensor* node, Share share);   // Rows, [bias], [residual].
+void run_multiply(Operands& operands, ggml_tensor* node, Share share);   // Rows, [residual], its factors' tensors.
 void run_look_up(Operands& operands, ggml_tensor* node, Share share);    // The packed matrix, row numbers.
 void run_normalise(Operands& operands, ggml_tensor* node, Share share);  // Rows, weight, [bias].
 void run_activate(Operands& operands, ggml_tensor* node, Share share);   // Gate and up, or only GELU's rows.

@@ -141,7 +141,7 @@ static inline void transpose(Floats (&rows)[kLanes]) {
 }
 
 // e^x to a relative 2e-7. It is 0 below -80, which keeps subnormals out, and stops growing at 80.
-static inline Floats exponential(Floats x) {
+__attribute__((always_inline)) static inline Floats exponential(Floats x) {
   const Floats clamped = x > 80.0F ? splat(80.0F) : greater(x, splat(-80.0F));
   const Ints n = round_to_ints(clamped * 1.44269504F);
   const Floats r =

@@ -41,6 +41,11 @@ std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix) {
   return layout;
 }
 
+struct Kept {
+  std::deque<Operands> operands;
+  TaskShares shares;
+};
+
 class Rewriter {
  public:
   Rewriter(const Kernels& kernels, ggml_context* arena, std::vector<ggml_tensor*>& nodes,
@@ -68,7 +73,7 @@ class Rewriter {
       }
     }
     std::erase(nodes_, nullptr);
-    return operands_;
+    return kept_;
   }
 
  private:
@@ -80,7 +85,7 @@ class Rewriter {
       kRun(*static_cast<Operands*>(operands), node, {thread, threads});
     };
     return ggml_custom_4d(arena_, type, dims[0], dims[1], dims[2], dims[3], sources.data(), sources.size(),
-                          run, GGML_N_TASKS_MAX, &operands_->emplace_back(kernels_));
+                          run, GGML_N_TASKS_MAX, &kept_->operands.emplace_back(kernels_));
   }
 
   // In place, so that whatever reads the node still does.
@@ -90,7 +95,7 @@ class Rewriter {
     node->op = model->op;
     std::ranges::copy(model->op_params, node->op_params);
     std::ranges::copy(model->src, node->src);
-    return operands_->back();
+    return kept_->operands.back();
   }
 
   // If the next node is the only reader of `result`, by `op` with something that `suits`, it takes over and
@@ -121,7 +126,7 @@ class Rewriter {
     const Quantizer quantizer = kernels_.quantizer(format);
     const std::int64_t row_bytes = input->ne[0] / kGroup * quantizer.group_bytes;
     quantized = make<run_quantize>(GGML_TYPE_I8, {row_bytes, ggml_nrows(input), 1, 1}, {input});
-    operands_->back().quantizer = quantizer;
+    kept_->operands.back().quantizer = quantizer;
     return quantized;
   }
 
@@ -135,9 +140,29 @@ class Rewriter {
         absorb(node, GGML_OP_ADD, [](const ggml_tensor* other, const ggml_tensor* product) {
           return is_floats(other) && ggml_are_same_shape(other, product);
         });
-    if (last_product_ != nullptr) last_product_->next_matrix = matrix;
-    last_product_ = &become<run_multiply>(node, {input, bias, residual});
-    last_product_->matrix = matrix;
+    const Factor factor{matrix, bias, node};
+    if (residual == nullptr && join_last_products(input, factor, node, bias)) return;
+    Operands& operands = become<run_multiply>(node, {input, residual, bias});
+    operands.factors = {factor};
+    operands.shares = &kept_->shares;
+    if (last_products_ != nullptr) last_products_->next_products = &operands;
+    last_products_ = &operands;
+    last_products_node_ = node;
+  }
+
+  // Products of one input share a node, which spares the threads a wait between them. A later product's own
+  // node then only holds its memory: ggml runs nothing for a reshape, and allocates one that is no view.
+  bool join_last_products(const ggml_tensor* input, const Factor& factor, ggml_tensor* node, ggml_tensor* bias) {
+    ggml_tensor* first = last_products_node_;
+    if (first == nullptr || first->src[0] != input || first->src[1] != nullptr) return false;
+    const std::size_t place = 1 + 2 * last_products_->factors.size();
+    if (place + 2 > GGML_MAX_SRC || !is_quantized(factor.matrix.format)) return false;
+    last_products_->factors.push_back(factor);
+    first->src[place] = node;
+    first->src[place + 1] = bias;
+    node->op = GGML_OP_RESHAPE;
+    std::ranges::fill(node->src, nullptr);
+    return true;
   }
 
   void replace_if_known(ggml_tensor* node) {
@@ -210,10 +235,11 @@ class Rewriter {
   std::vector<ggml_tensor*>& nodes_;  // Null where one has been absorbed.
   const llama::Visibilities& visibilities_;
   std::size_t at_ = 0;
-  std::shared_ptr<std::deque<Operands>> operands_ = std::make_shared<std::deque<Operands>>();
+  std::shared_ptr<Kept> kept_ = std::make_shared<Kept>();
   std::unordered_map<const ggml_tensor*, int> readers_;
   std::map<std::pair<const ggml_tensor*, Format>, ggml_tensor*> quantized_;
-  Operands* last_product_ = nullptr;
+  Operands* last_products_ = nullptr;
+  ggml_tensor* last_products_node_ = nullptr;
   // By positions, frequency factors and settings.
   std::map<std::tuple<ggml_tensor*, ggml_tensor*, std::array<std::int32_t, GGML_MAX_OP_PARAMS / 4>>,
            ggml_tensor*>
