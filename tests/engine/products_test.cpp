@@ -50,10 +50,8 @@ TEST_P(ProductsTest, EveryWeightTimesTheLargestInputsIsExact) {
     PackedMatrix matrix = packed_layout(type, kRows, kColumns).value_or(PackedMatrix{});
     std::vector<std::byte> packed(panels_of(matrix) * matrix.panel_bytes);
     matrix.data = packed.data();
-    const Quantizer quantizer = kernels_->quantizer(matrix.format);
-    const int groups = tokens * kColumns / kGroup;
-    std::vector<std::byte> rounded(groups * quantizer.group_bytes);
-    quantizer.run(inputs.data(), rounded.data(), groups);
+    std::vector<QuantizedGroup> rounded(inputs.size() / kGroup);
+    kernels_->quantize(matrix.format, inputs.data(), rounded.data(), static_cast<int>(rounded.size()));
     std::vector<float> expected(tokens * kRows);
     for (int row = 0; row < kRows; ++row) {
       const auto bytes = uniform_row(type, row);
@@ -61,7 +59,10 @@ TEST_P(ProductsTest, EveryWeightTimesTheLargestInputsIsExact) {
       float weights[kColumns];
       ggml_get_type_traits(type)->to_float(bytes.data(), weights, kColumns);
       for (int i = 0; i < tokens * kColumns; ++i) {
-        expected[i / kColumns * kRows + row] += weights[i % kColumns] * inputs[i];
+        const QuantizedGroup& group = rounded[i / kGroup];
+        const float input = group.scale * static_cast<float>(group.values[i % kGroup]);
+        ASSERT_LE(std::abs(input - inputs[i]), 1);
+        expected[i / kColumns * kRows + row] += weights[i % kColumns] * input;
       }
     }
     std::vector<float> out(expected.size());

@@ -6,7 +6,7 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvx2Kernels{"AVX2", normalise, swiglu, gelu, rotate, attend, quantizer, multiply};
+const Kernels kAvx2Kernels{"AVX2", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

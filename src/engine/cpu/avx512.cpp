@@ -6,7 +6,7 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvx512Kernels{"AVX-512 VNNI", normalise, swiglu, gelu, rotate, attend, quantizer, multiply};
+const Kernels kAvx512Kernels{"AVX-512 VNNI", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

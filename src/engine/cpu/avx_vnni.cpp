@@ -6,7 +6,7 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu, gelu, rotate, attend, quantizer, multiply};
+const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
 
 }  // namespace millrace::engine::cpu
 

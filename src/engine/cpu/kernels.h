@@ -27,21 +27,21 @@ struct PackedMatrix {
   std::size_t panel_bytes;
 };
 
+struct QuantizedGroup {
+  std::int8_t values[kGroup];
+  float scale;
+  std::int32_t correction;  // -128 times the values' sum, which undoes the weights' offset.
+};
+
 // out = matrix * input + bias + residual, for each token.
 struct Product {
   PackedMatrix matrix;
-  const void* input;  // What the matrix's Quantizer wrote, or rows of floats if it is not quantized.
+  const void* input;  // Rows of QuantizedGroup for a quantized matrix, else of float.
   int tokens;
   const float* bias;      // May be null.
   const float* residual;  // May be null.
   float* out;
   const std::byte* next;  // The weights that this thread will read afterwards, to be prefetched. May be null.
-};
-
-// Rounds a product's input to 8 bits, in the layout that suits one format's weights.
-struct Quantizer {
-  int group_bytes;
-  void (*run)(const float* in, std::byte* out, int groups);
 };
 
 struct Normalisation {
@@ -113,7 +113,7 @@ struct Kernels {
   void (*rotate)(const Rotation& rotation, const float* in, float* out, int count);
   void (*attend)(const Attention& attention);
   // Both are null where ggml's own matrix kernels are used.
-  Quantizer (*quantizer)(Format format);
+  void (*quantize)(Format weights, const float* in, QuantizedGroup* out, int groups);
   void (*multiply)(const Product& product, int panel);
 };
 

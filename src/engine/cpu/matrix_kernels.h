@@ -15,31 +15,31 @@ constexpr int kQuantizedTile = kLanes == 16 ? 6 : 4;  // Tokens.
 constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
 
 #if defined(__AVX512F__)
-static inline void put_bytes(std::int32_t* to, Ints values) {
+static inline void put_bytes(std::int8_t* to, Ints values) {
   put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
 }
-static inline void put_shorts(std::int32_t* to, Ints values) {
-  put(to, _mm512_cvtsepi32_epi16(_mm512_shuffle_epi32(__m512i(values), _MM_PERM_DBCA)));
-}
 #else
-static inline __m128i narrow(__m256i values) {
-  return _mm_packs_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
-}
-static inline void put_bytes(std::int32_t* to, Ints values) {
-  const __m128i shorts = narrow(__m256i(values));
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
-}
-static inline void put_shorts(std::int32_t* to, Ints values) {
-  put(to, narrow(_mm256_shuffle_epi32(__m256i(values), _MM_SHUFFLE(3, 1, 2, 0))));
 }
 #endif
 
-template <Format kFormat>
-static void quantize(const float* in, std::byte* bytes, int groups) {
-  auto* out = reinterpret_cast<InputGroup<kFormat>*>(bytes);
+template <int... kLane>
+static inline Floats neighbours(Floats values, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(values, values, (kLane ^ 1)...);
+}
+
+static void quantize(Format format, const float* in, QuantizedGroup* out, int groups) {
+  const bool bounds_pairs = format == Format::kQ8 && kPairsMustFit;
   for (int g = 0; g < groups; ++g, in += kGroup) {
-    Floats largest = magnitude(load(in));
-    for (int i = kLanes; i < kGroup; i += kLanes) largest = greater(largest, magnitude(load(in + i)));
+    Floats largest{};
+    for (int i = 0; i < kGroup; i += kLanes) {
+      const Floats values = load(in + i);
+      const Floats pairs = values + neighbours(values, std::make_integer_sequence<int, kLanes>());
+      largest = greater(largest, greater(magnitude(values), bounds_pairs ? magnitude(pairs) : Floats{}));
+    }
     out[g].scale = greatest_of(largest) * (1.0F / 127);
   }
   in -= groups * kGroup;
@@ -48,16 +48,11 @@ static void quantize(const float* in, std::byte* bytes, int groups) {
     Ints sum{};
     for (int i = 0; i < kGroup; i += kLanes) {
       const Ints values = round_to_ints(load(in + i) * inverse);
-      (kWidens<kFormat> ? put_shorts : put_bytes)(out[g].values + i * kSteps<kFormat> / kGroup, values);
+      put_bytes(out[g].values + i, values);
       sum += values;
     }
     out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
   }
-}
-
-static Quantizer quantizer(Format format) {
-  if (format == Format::kQ8) return {sizeof(InputGroup<Format::kQ8>), quantize<Format::kQ8>};
-  return {sizeof(InputGroup<Format::kQ4>), quantize<Format::kQ4>};
 }
 
 // kTileRows rows of one panel, against a few tokens.
@@ -107,11 +102,19 @@ __attribute__((always_inline)) static inline void finish(const Product& product,
   }
 }
 
+// Weights 4 * step to 4 * step + 3 of each row, a byte each.
+template <Format kFormat>
+static inline Words load_weights(const std::byte* bytes, int step) {
+  if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
+  const auto both = load<Words>(bytes + step % 4 * kPanelRows * 4);
+  return nibbles(both, step >= 4);
+}
+
 template <Format kFormat, int kTokens>
 static void multiply_quantized(const Product& product, Tile& tile) {
   constexpr int kGroupBytes = kPanelRows * (2 + (kFormat == Format::kQ8 ? kGroup : kGroup / 2));
   const int groups = product.matrix.columns / kGroup;
-  const auto* input = static_cast<const InputGroup<kFormat>*>(product.input) + tile.token * groups;
+  const auto* input = static_cast<const QuantizedGroup*>(product.input) + tile.token * groups;
   const std::byte* scales = tile.panel + tile.row % kPanelRows * 2;
   const std::byte* bytes = tile.panel + kPanelRows * 2 + tile.row % kPanelRows * 4;
   const std::byte* ahead = tile.ahead;
@@ -121,15 +124,15 @@ static void multiply_quantized(const Product& product, Tile& tile) {
     Ints dots[kTokens][kTileVectors];
 #pragma GCC unroll 8
     for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum<kFormat>(input[t * groups]);
-#pragma GCC unroll 16
-    for (int step = 0; step < kSteps<kFormat>; ++step) {
+#pragma GCC unroll 8
+    for (int step = 0; step < kGroup / 4; ++step) {
       const Words low = load_weights<kFormat>(bytes, step);
       const Words high = load_weights<kFormat>(bytes + kLanes * 4, step);
 #pragma GCC unroll 8
       for (int t = 0; t < kTokens; ++t) {
-        const Ints values = input[t * groups].values[step] + Ints{};
-        dots[t][0] = add_products<kFormat>(dots[t][0], low, values);
-        dots[t][1] = add_products<kFormat>(dots[t][1], high, values);
+        const Ints four = load<std::int32_t>(input[t * groups].values + step * 4) + Ints{};
+        dots[t][0] = add_products<kFormat>(dots[t][0], low, four);
+        dots[t][1] = add_products<kFormat>(dots[t][1], high, four);
       }
     }
 #pragma GCC unroll 2

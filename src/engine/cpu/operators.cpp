@@ -144,9 +144,8 @@ class AttentionTasks {
 void run_quantize(Operands& operands, ggml_tensor* node, Share share) {
   const std::int64_t groups = ggml_nelements(node->src[0]) / kGroup;
   const std::int64_t first = share.begin(groups);
-  operands.quantizer.run(floats(node->src[0]) + first * kGroup,
-                         static_cast<std::byte*>(node->data) + first * operands.quantizer.group_bytes,
-                         share.end(groups) - first);
+  operands.kernels.quantize(operands.matrix.format, floats(node->src[0]) + first * kGroup,
+                            static_cast<QuantizedGroup*>(node->data) + first, share.end(groups) - first);
 }
 
 // A task is one panel against one sweep of tokens, few enough to stay in the second-level cache.

@@ -26,7 +26,6 @@ struct Operands {
   std::vector<Factor> factors;
   const Operands* next_products = nullptr;
   TaskShares* shares = nullptr;  // One for the graph.
-  Quantizer quantizer{};
   Normalisation norm{};
   Rotation rotation{};
   const llama::Visibility* visibility = nullptr;

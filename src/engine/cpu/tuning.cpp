@@ -123,10 +123,9 @@ class Rewriter {
   ggml_tensor* quantize(ggml_tensor* input, Format format) {
     ggml_tensor*& quantized = quantized_[{input, format}];
     if (quantized != nullptr) return quantized;
-    const Quantizer quantizer = kernels_.quantizer(format);
-    const std::int64_t row_bytes = input->ne[0] / kGroup * quantizer.group_bytes;
+    const std::int64_t row_bytes = input->ne[0] / kGroup * sizeof(QuantizedGroup);
     quantized = make<run_quantize>(GGML_TYPE_I8, {row_bytes, ggml_nrows(input), 1, 1}, {input});
-    kept_->operands.back().quantizer = quantizer;
+    kept_->operands.back().matrix.format = format;
     return quantized;
   }
 
