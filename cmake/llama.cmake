@@ -16,3 +16,20 @@ function(millrace_use_llama_internals target)
   target_compile_options(${target} PRIVATE -fno-access-control)
   target_compile_definitions(${target} PRIVATE LLAMA_MAX_SEQ=1024) # As in cmake/llama/CMakeLists.txt.
 endfunction()
+
+# The chat part of llama.cpp's common library, without its downloads, flags and samplers. The linker drops the
+# helpers that would need those.
+set(common ${MILLRACE_LLAMA_SOURCE}/common)
+file(GLOB chat_sources ${common}/chat*.cpp ${common}/jinja/*.cpp ${common}/parsers/*.cpp)
+foreach(name common json json-schema json-schema-to-grammar log peg-parser trie unicode)
+  list(APPEND chat_sources ${common}/${name}.cpp)
+endforeach()
+add_library(llama_chat STATIC ${chat_sources})
+set_target_properties(llama_chat PROPERTIES UNITY_BUILD OFF CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+set_source_files_properties(${common}/chat-tts-norm.cpp ${common}/common.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# src/llama/chat.cpp has the one that is used.
+set_source_files_properties(${common}/json-schema-to-grammar.cpp PROPERTIES COMPILE_DEFINITIONS build_grammar=unused)
+target_compile_options(llama_chat PRIVATE -O1 -w -ffunction-sections -fdata-sections)
+target_include_directories(llama_chat SYSTEM PUBLIC ${common} PRIVATE ${MILLRACE_LLAMA_SOURCE}/vendor)
+target_link_libraries(llama_chat PUBLIC llama_cpp)
+target_link_options(llama_chat INTERFACE $<IF:$<PLATFORM_ID:Darwin>,LINKER:-dead_strip,LINKER:--gc-sections>)

@@ -8,7 +8,9 @@ sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
 sources=$1
 prefix="$sources/xgrammar"
 archive="$sources/xgrammar-$version.tar.gz"
-[[ -e $prefix/.built-$version ]] && exit 0
+patches=("$(dirname "$0")"/../cmake/xgrammar/*.patch)
+stamp="$prefix/.built-$version-$(cat "${patches[@]}" | cksum | cut -d' ' -f1)"
+[[ -e $stamp ]] && exit 0
 mkdir -p "$sources"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -22,30 +24,17 @@ if [[ $(cmake -E sha256sum "$archive") != "$sha256 "* ]]; then
   echo "error: $archive is not XGrammar $version; remove it and run make again" >&2 && exit 1
 fi
 
-mend() {
-  sed -i.orig "$2" "$1"
-  if cmp -s "$1" "$1.orig"; then echo "error: could not patch XGrammar's $1" >&2 && exit 1; fi
-}
-
 echo "Building XGrammar $version" >&2
 tar -xzf "$archive" -C "$scratch" --strip-components 1
+for file in "${patches[@]}"; do patch --quiet -d "$scratch" -p1 <"$file"; done
 launcher=$(command -v ccache || true)
 (
   cd "$scratch"
-  # A string with a length limit could hold raw control characters, which JSON forbids.
-  mend cpp/json_schema_converter.cc "s/{'\\\\r', '\\\\r'}, {'\\\\n', '\\\\n'}}, true/{0, 31}}, true/"
-  # Skipping an optional group could enter a loop at either end of it, so that 1(\.\d+)? matched 123.
-  mend cpp/fsm.cc '/::Optional() const {/,/^}/ {
-    s/if (!ends_.empty()) {/auto from = fsm.AddState(), to = fsm.AddState(); for (auto end : ends_) {/
-    s/(start_, ends_.front());/(end, to);/
-    s/return .*/fsm.AddEpsilonEdge(from, start_); fsm.AddEpsilonEdge(from, to);\
-      return FSMWithStartEnd(fsm, from, {to});/
-  }'
   # Three large files compile much faster than its many small ones.
   printf '#include "%s"\n' cpp/[a-g]*.cc >first.cc
   printf '#include "%s"\n' cpp/[h-z]*.cc >second.cc
   printf '#include "%s"\n' cpp/{converter_ext,support}/*.cc >third.cc
-  # LOG_CUSTOMIZE hands its warnings to src/text/grammar.cpp, which refuses what it would have ignored.
+  # LOG_CUSTOMIZE hands its messages, which quote requests, to src/grammar/matcher.cpp.
   # shellcheck disable=SC2086
   printf '%s\n' first.cc second.cc third.cc | xargs -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
     $launcher "${CXX:-c++}" -std=c++17 -O2 -fPIC -w -DXGRAMMAR_ENABLE_CPPTRACE=0 -DXGRAMMAR_LOG_CUSTOMIZE=1 \
@@ -56,4 +45,4 @@ rm -rf "$prefix" && mkdir -p "$prefix/include" "$prefix/lib"
 cp -R "$scratch/include/xgrammar" "$scratch/3rdparty/dlpack/include/dlpack" "$prefix/include"
 cp "$scratch/libxgrammar.a" "$prefix/lib"
 cp "$scratch/LICENSE" "$prefix"
-touch "$prefix/.built-$version"
+touch "$stamp"

@@ -4,6 +4,7 @@
 #include <format>
 #include <utility>
 
+#include "api/gate.h"
 #include "base/system.h"
 
 namespace millrace::api {
@@ -88,6 +89,7 @@ void Connection::begin_response(int status, std::string_view content_type) {
   queued_ += std::format(
       "HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n",
       status, status_text(status), content_type);
+  queued_ += cors_headers(head_, site_.options);
   if (status == 401) queued_ += "WWW-Authenticate: Basic realm=\"Millrace: the API key is the password\"\r\n";
   if (status == 429 || status == 503) queued_ += "Retry-After: 1\r\n";
   if (!reuse_) queued_ += "Connection: close\r\n";
@@ -103,8 +105,8 @@ void Connection::respond(int status, std::string_view content_type, std::string_
 }
 
 void Connection::refuse(const Refusal& refusal) {
-  if (streaming_) return end_stream("data: " + refusal.json() + "\n\n");
-  respond(refusal.status, "application/json", refusal.json(), {});
+  const std::string text = site_.handler.describe(head_, refusal, streaming_);
+  streaming_ ? end_stream(text) : respond(refusal.status, "application/json", text, {});
 }
 
 void Connection::queue_events(std::string_view events) {

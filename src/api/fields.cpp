@@ -8,33 +8,6 @@
 #include "base/error.h"
 
 namespace millrace::api {
-namespace {
-
-constexpr int kMaxMembers = 2048;
-
-bool has_crowded_object(std::string_view text) {
-  std::vector<int> members = {0};
-  for (std::size_t i = 0; i < text.size() && members.size() <= kMaxJsonDepth + 1; ++i) {
-    if (text[i] == '"') {
-      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
-    } else if (text[i] == '{') {
-      members.push_back(0);
-    } else if (text[i] == '}' && members.size() > 1) {
-      members.pop_back();
-    } else if (text[i] == ':' && ++members.back() > kMaxMembers) {
-      return true;
-    }
-  }
-  return false;
-}
-
-}  // namespace
-
-Json parse_request_json(std::string_view text, std::string_view source) {
-  if (has_crowded_object(text))
-    throw InputError("{}: an object has more than {} members", source, kMaxMembers);
-  return parse_json(text, source);
-}
 
 Field::Field(const Json* value, std::string path)
     : value_(value != nullptr && value->is_null() ? nullptr : value), path_(std::move(path)) {}

@@ -35,8 +35,4 @@ class Field {
   std::string path_;
 };
 
-// parse_json, with a bound on the members of one object: each is looked up among the others as it is read.
-// Throws InputError.
-Json parse_request_json(std::string_view text, std::string_view source);
-
 }  // namespace millrace::api

@@ -5,6 +5,7 @@
 #include <openssl/evp.h>
 #include <openssl/sha.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/system.h"
@@ -52,21 +53,47 @@ bool comes_from_another_site(const HttpHead& head) {
   return !origin.empty() && origin != "http://" + lower(head.host) && origin != "https://" + lower(head.host);
 }
 
+bool comes_from_named_origin(const HttpHead& head, const Options& options) {
+  return std::ranges::count(options.cors_origins, lower(head.origin)) > 0;
+}
+
+// Every key is compared, so that the time taken does not tell which one matched.
+const ApiKey* find_key(std::string_view given, const Options& options) {
+  const ApiKey* found = nullptr;
+  for (const ApiKey& key : options.keys) found = same_secret(given, key.secret) ? &key : found;
+  return found;
+}
+
 }  // namespace
 
-void check_access(const HttpHead& head, const Options& options) {
-  if (!options.api_key.empty()) {
+bool is_allowed_preflight(const HttpHead& head, const Options& options) {
+  return head.method == "OPTIONS" && comes_from_named_origin(head, options);
+}
+
+std::string cors_headers(const HttpHead& head, const Options& options) {
+  if (!comes_from_named_origin(head, options)) return {};
+  const std::string lines = "Vary: Origin\r\nAccess-Control-Allow-Origin: " + head.origin + "\r\n";
+  if (head.method != "OPTIONS") return lines + "Access-Control-Expose-Headers: Retry-After\r\n";
+  return lines + "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: " + printable(head.requested_headers) +
+         "\r\nAccess-Control-Allow-Private-Network: true\r\nAccess-Control-Max-Age: 600\r\n";
+}
+
+std::string check_access(const HttpHead& head, const Options& options) {
+  const ApiKey* key = nullptr;
+  if (!options.keys.empty()) {
     const std::string_view header = head.authorization;
     const std::size_t space = std::min(header.find(' '), header.size());
     const std::string scheme = lower(header.substr(0, space));
     const std::string_view credential = trim(header.substr(space));
-    // A browser never adds a bearer key by itself, so whoever sent it knows the key.
-    if (scheme == "bearer" && same_secret(credential, options.api_key)) return;
-    if (scheme != "basic" || !same_secret(basic_password(credential), options.api_key)) {
-      throw Refusal(
-          401, "invalid_api_key",
-          "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY', or in a browser as "
-          "the password, with any user name.");
+    // A browser never adds either of these by itself, so whoever sent it knows the key.
+    for (const std::string_view given : {scheme == "bearer" ? credential : "", std::string_view(head.api_key)}) {
+      if (const ApiKey* sent = find_key(given, options)) return sent->name;
+    }
+    if (scheme == "basic") key = find_key(basic_password(credential), options);
+    if (key == nullptr) {
+      throw Refusal(401, "invalid_api_key",
+                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY', or in a "
+                    "browser as the password, with any user name.");
     }
   } else if (!options.allow_unauthenticated && !names_this_machine(head.host, options)) {
     throw Refusal(
@@ -74,8 +101,9 @@ void check_access(const HttpHead& head, const Options& options) {
         "Without an API key this server answers only to localhost and to its address. Start it with "
         "--api-key or --allow-unauthenticated to reach it by another name.");
   }
-  if (comes_from_another_site(head))
-    throw Refusal(403, "cross_site_request", "Requests made by the pages of other sites are refused.");
+  if (comes_from_another_site(head) && !comes_from_named_origin(head, options))
+    throw Refusal(403, "cross_site_request", "Requests made by the pages of other sites are refused, unless --cors-origin names the site.");
+  return key != nullptr ? key->name : "";
 }
 
 }  // namespace millrace::api

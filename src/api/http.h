@@ -6,15 +6,17 @@
 #include <string>
 #include <string_view>
 
+#include "base/json.h"
+
 namespace millrace::api {
 
-// A request that is answered with an OpenAI error object.
+// A request that is answered with an error.
 class Refusal : public std::runtime_error {
  public:
   Refusal(int status, std::string code, const std::string& message, std::string param = {})
       : std::runtime_error(message), status(status), code(std::move(code)), param(std::move(param)) {}
 
-  [[nodiscard]] std::string json() const;
+  [[nodiscard]] Json json() const;  // In OpenAI's terms.
 
   int status;
   std::string code;
@@ -27,7 +29,9 @@ struct HttpHead {
   std::string path;  // Without the query.
   std::string host;
   std::string authorization;
+  std::string api_key;
   std::string origin;
+  std::string requested_headers;  // By a browser, before a request from another origin.
   std::string fetch_site;
   std::string fetch_mode;
 };
@@ -62,6 +66,8 @@ class Handler {
   // `reservation` counts the body against Limits::buffered_body_bytes until it is dropped.
   virtual void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
                       const std::shared_ptr<Exchange>& exchange) = 0;
+  // As the body, or as a stream's last event, in the protocol of the request's route.
+  [[nodiscard]] virtual std::string describe(const HttpHead& head, const Refusal& refusal, bool in_stream) const = 0;
   virtual void count_response(int status) = 0;
 };
 

@@ -63,7 +63,9 @@ HttpHead HttpReader::head() const {
           .path = message.target().substr(0, message.target().find('?')),
           .host = message[http::field::host],
           .authorization = message[http::field::authorization],
+          .api_key = message["X-Api-Key"],
           .origin = message[http::field::origin],
+          .requested_headers = message[http::field::access_control_request_headers],
           .fetch_site = message["Sec-Fetch-Site"],
           .fetch_mode = message["Sec-Fetch-Mode"]};
 }

@@ -1,53 +1,50 @@
 #include "api/reply.h"
 
 #include <algorithm>
-#include <ctime>
+#include <cmath>
+#include <deque>
 #include <format>
 #include <utility>
 
-#include "api/choice.h"
+#include "api/constraint.h"
+#include "base/error.h"
 #include "base/random.h"
 #include "base/system.h"
-#include "text/utf8.h"
 
 namespace millrace::api {
 namespace {
 
 using coordinator::Ending;
+using Enforcement = text::ReplyFormat::Enforcement;
+using End = text::ReplyReader::End;
 
-struct GrammarConstraint final : coordinator::Constraint {
-  explicit GrammarConstraint(const text::Matcher& start) : matcher(start) {}
-  std::vector<std::uint32_t> allowed() override { return matcher.allowed(); }
-  void accept(Token token) override { matcher.accept(token); }
-
-  text::Matcher matcher;
-};
+Refusal unfollowable(const std::string& cause) {
+  return {400, "invalid_json_schema", std::format("The reply was stopped, since its schema cannot be followed: {}.", cause)};
+}
 
 // Its generations' callbacks keep it alive.
 class Reply : public std::enable_shared_from_this<Reply> {
  public:
-  Reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange,
-        double arrived_s)
-      : backend_(backend),
-        request_(std::move(request)),
-        exchange_(std::move(exchange)),
-        arrived_s_(arrived_s) {
-    const bool chat = request_->endpoint == Endpoint::kChat;
-    const char* object = !chat              ? "text_completion"
-                         : request_->stream ? "chat.completion.chunk"
-                                            : "chat.completion";
-    opening_ = std::format(R"({}{{"id":"{}-{}","object":"{}","created":{},"model":{},"choices":[)",
-                           request_->stream ? "data: " : "", chat ? "chatcmpl" : "cmpl", random_id(24),
-                           object, std::time(nullptr), text::json_string(backend.options.model));
-  }
+  Reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange, double arrived_s)
+      : backend_(backend), request_(std::move(request)), exchange_(std::move(exchange)),
+        writer_(request_->make_writer(*request_)), arrived_s_(arrived_s) {}
 
   void start() {
+    std::int64_t certain_tokens = 0;
     for (const Prompt& prompt : request_->prompts) {
-      prompt_tokens_ += std::ssize(prompt.tokens);
-      for (int i = 0; i < request_->choices_per_prompt; ++i) {
-        if (!submit(prompt, i))
-          return fail(Refusal(429, "queue_full", "The server's queue is full. Try again shortly."));
+      usage_.prompt += std::ssize(prompt.tokens);
+      for (int sibling = 0; sibling < request_->choices_per_prompt; ++sibling) {
+        Slot& slot = slots_.emplace_back(prompt, sibling, text::ReplyReader(request_->format, backend_.text.tokenizer()));
+        slot.update = {static_cast<int>(slots_.size()) - 1, {.text = prompt.echo}};
+        if (request_->grammar) slot.grammar = std::make_shared<GrammarConstraint>(*request_->grammar, request_->first_mask);
+        slot.is_enforced = request_->format.enforcement == Enforcement::kAlways;
+        if (request_->scores_prompts) held_tokens_ += std::ssize(prompt.tokens);
+        if (request_->ignores_eos && !request_->stream) certain_tokens += prompt.max_tokens;
       }
+    }
+    if (!has_room(held_tokens_ + certain_tokens)) return;
+    for (Slot& slot : slots_) {
+      if (!submit(slot)) return;
     }
     exchange_->on_gone([weak = weak_from_this()] {
       if (const auto self = weak.lock()) self->abandon("abort");
@@ -57,107 +54,159 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
  private:
   struct Slot {
-    ChoiceWriter writer;
-    int max_tokens;
-    bool first_of_prompt;
+    const Prompt& prompt;
+    int sibling;
+    text::ReplyReader reader;
+    Update update;  // What has not been written.
     std::shared_ptr<GrammarConstraint> grammar;
+    bool is_enforced = false;
     std::optional<coordinator::GenerationId> running;
-    int tokens = 0;
+    std::vector<Token> tokens;
+    std::optional<int> cached_tokens;
     double last_token_s = 0;
   };
 
-  bool submit(const Prompt& prompt, int sibling) {
-    const std::size_t index = slots_.size();
-    const auto grammar =
-        request_->grammar ? std::make_shared<GrammarConstraint>(*request_->grammar) : nullptr;
-    slots_.push_back(
-        {ChoiceWriter(*request_, backend_.text.tokenizer(), static_cast<int>(index), prompt.echo),
-         prompt.max_tokens, sibling == 0, grammar});
-    coordinator::Generation generation{prompt.tokens, prompt.max_tokens, request_->stop_tokens,
-                                       request_->sampling, grammar};
-    if (sibling > 0) generation.sampling.seed = mix(mix(generation.sampling.seed) + sibling);
-    generation.on_token = [self = shared_from_this(), index](const sample::Choice& choice) {
-      std::shared_ptr(self)->on_token(self->slots_[index], choice);  // Cancelling may destroy this closure.
+  bool submit(Slot& slot) {
+    coordinator::Generation generation{.prompt = slot.prompt.tokens,
+                                       .max_tokens = std::max(1, slot.prompt.max_tokens - static_cast<int>(slot.tokens.size())),
+                                       .stop_tokens = request_->stop_tokens,
+                                       .sampling = request_->sampling,
+                                       .constraint = slot.is_enforced ? slot.grammar : nullptr,
+                                       .cache_group = request_->cache_group};
+    generation.prompt.insert(generation.prompt.end(), slot.tokens.begin(), slot.tokens.end());
+    // A token that is drawn again must not depend on the draw that was thrown away.
+    const int draw = slot.sibling + (slot.cached_tokens ? request_->choices_per_prompt : 0);
+    if (draw > 0) generation.sampling.seed = mix(mix(generation.sampling.seed) + draw);
+    if (request_->scores_prompts) {
+      generation.on_prompt = [&slot](std::vector<sample::Choice> scores) {
+        slot.update.tokens = std::move(scores);
+        slot.update.tokens.insert(slot.update.tokens.begin(), {slot.prompt.tokens[0], NAN});
+      };
+    }
+    generation.on_token = [self = shared_from_this(), &slot](const sample::Choice& choice) {
+      std::shared_ptr(self)->on_token(slot, choice);  // Cancelling may destroy this closure.
     };
-    generation.on_end = [self = shared_from_this(), index](const coordinator::Outcome& outcome) {
-      std::shared_ptr(self)->on_end(self->slots_[index], outcome);
+    generation.on_end = [self = shared_from_this(), &slot](const coordinator::Outcome& outcome) {
+      std::shared_ptr(self)->on_end(slot, outcome);
     };
-    slots_[index].running = backend_.service.submit(std::move(generation));
-    return slots_[index].running.has_value();
+    slot.running = backend_.service.submit(std::move(generation));
+    if (!slot.running) fail(Refusal(429, "queue_full", "The server's queue is full. Try again shortly."));
+    return slot.running.has_value();
+  }
+
+  bool has_room(std::int64_t tokens) {
+    const std::int64_t limit = backend_.options.limits.held_values;
+    if (tokens * std::max(1, 1 + request_->sampling.logprobs) <= limit) return true;
+    fail(Refusal(400, "reply_too_large",
+                 std::format("A reply that is not streamed, or the scores of its prompts, may have at most {} tokens and "
+                             "alternatives. Stream it, or ask for less.", limit)));
+    return false;
+  }
+
+  // False if the token breaks a call. It is then drawn again, and the rest of the reply is held to the grammar.
+  // Until then no mask is needed, so the cluster can guess tokens and run ahead.
+  bool passes_grammar(Slot& slot, Token token) {
+    using Place = text::ReplyReader::Place;
+    if (!slot.grammar || slot.is_enforced || slot.grammar->follow(token)) return true;
+    const Place place = slot.reader.place_of(token);
+    if (place == Place::kPastCalls) slot.grammar.reset();
+    if (place != Place::kInCall) return true;
+    slot.cached_tokens = stop(slot).cached_tokens;
+    slot.is_enforced = true;
+    backend_.transport.offload(Lane::kSlow, [self = shared_from_this(), &slot]() mutable {
+      std::string problem;
+      try {
+        slot.grammar->enforce();
+      } catch (const std::exception& error) {
+        problem = error.what();
+      }
+      Transport& transport = self->backend_.transport;
+      transport.defer([self = std::move(self), &slot, problem] {
+        if (self->is_over_) return;
+        problem.empty() ? static_cast<void>(self->submit(slot)) : self->fail(unfollowable(problem));
+      });
+    });
+    return false;
   }
 
   void on_token(Slot& slot, const sample::Choice& choice) {
-    if (slot.grammar && !slot.grammar->matcher.problem().empty())
-      return fail(
-          Refusal(400, "invalid_json_schema", "The reply was stopped: " + slot.grammar->matcher.problem()));
+    if (slot.prompt.max_tokens == 0) return on_end(slot, stop(slot, Ending::kLength));
+    try {
+      if (!passes_grammar(slot, choice.token)) return;
+    } catch (const InputError& error) {
+      return fail(unfollowable(error.what()));
+    }
     const double now_s = monotonic_seconds();
-    if (slot.tokens++ == 0) {
-      backend_.metrics.first_token(now_s - arrived_s_);
-    } else {
-      backend_.metrics.later_token(now_s - slot.last_token_s);
-    }
+    slot.tokens.empty() ? backend_.metrics.first_token(now_s - arrived_s_) : backend_.metrics.later_token(now_s - slot.last_token_s);
     slot.last_token_s = now_s;
+    slot.tokens.push_back(choice.token);
+    if (!request_->stream && !has_room(++held_tokens_)) return;
 
-    // The last token waits for on_end, which follows at once, so that it shares a chunk with the finish
-    // reason.
-    if (std::ranges::find(request_->stop_tokens, choice.token) != request_->stop_tokens.end()) return;
-    // A model's head may be wider than its vocabulary.
-    if (choice.token >= 0 && choice.token < backend_.text.tokenizer().size()) slot.writer.add(choice);
-    if (slot.tokens == slot.max_tokens) return;
-    if (slot.writer.complete()) {
-      const coordinator::GenerationId id = *slot.running;
-      const coordinator::Outcome outcome{.ending = Ending::kStopToken, .route = backend_.service.route(id)};
-      backend_.service.cancel(id);
-      cache_use_known_ &= !slot.first_of_prompt;
-      return on_end(slot, outcome);
-    }
-    if (request_->stream) exchange_->stream(chunk(slot));
+    // The last token waits for on_end, which follows at once, so that it shares a chunk with the finish reason.
+    const bool ends = std::ranges::count(request_->stop_tokens, choice.token) > 0;
+    // Those who score prompts take the last entry to be the reply's.
+    if (request_->sampling.logprobs >= 0 && (!ends || request_->scores_prompts)) slot.update.tokens.push_back(choice);
+    if (ends) return;
+    slot.reader.push(choice.token);
+    if (std::ssize(slot.tokens) == slot.prompt.max_tokens) return;
+    if (request_->stream || !request_->format.stops.empty()) slot.reader.read(slot.update.delta, End::kNotYet);
+    if (!slot.reader.stop().empty()) return on_end(slot, stop(slot));
+    if (request_->stream) send(slot);
+  }
+
+  coordinator::Outcome stop(Slot& slot, Ending ending = Ending::kStopToken) {
+    coordinator::Outcome outcome = backend_.service.cancel(std::exchange(slot.running, std::nullopt).value_or(0));
+    outcome.ending = ending;
+    return outcome;
   }
 
   void on_end(Slot& slot, const coordinator::Outcome& outcome) {
     slot.running.reset();
-    if (outcome.ending == Ending::kUnavailable)
-      return fail(Refusal(503, "cluster_unavailable", outcome.message));
-    if (slot.first_of_prompt) cached_tokens_ += outcome.cached_tokens;
-    ran_out_ |= outcome.ending == Ending::kLength;
-    slot.writer.finish(outcome.ending == Ending::kLength, outcome.route);
-    if (std::ranges::none_of(slots_, [](const Slot& other) { return other.running.has_value(); }))
-      return conclude(slot);
-    if (request_->stream) exchange_->stream(chunk(slot));
+    if (outcome.ending == Ending::kUnavailable) return fail(Refusal(503, "cluster_unavailable", outcome.message));
+    if (outcome.ending == Ending::kUnfollowable) return fail(unfollowable(outcome.message));
+    if (slot.tokens.empty() && std::ssize(slot.prompt.tokens) >= backend_.service.context_tokens()) {
+      return fail(Refusal(400, "context_length_exceeded",
+                          std::format("The prompt is too long. The cluster has memory for a maximum context length of {} tokens.", backend_.service.context_tokens())));
+    }
+    slot.reader.read(slot.update.delta, outcome.ending == Ending::kLength ? End::kCutOff : End::kWhole);
+    const Finish::Reason reason = !slot.reader.stop().empty()         ? Finish::Reason::kStopString
+                                  : outcome.ending == Ending::kLength ? Finish::Reason::kLength
+                                  : slot.reader.calls() > 0           ? Finish::Reason::kCalls
+                                                                      : Finish::Reason::kStop;
+    slot.update.finish = {reason, slot.reader.stop(), outcome.route};
+    ran_out_ |= reason == Finish::Reason::kLength;
+    if (slot.sibling == 0) usage_.cached += slot.cached_tokens.value_or(outcome.cached_tokens);
+    usage_.generated += std::ssize(slot.tokens);
+    usage_.thought += slot.reader.thought_tokens();
+    if (++finished_ == slots_.size()) return conclude(slot);
+    if (request_->stream) send(slot);
   }
 
-  std::string& chunk(Slot& slot) {
-    json_ = opening_;
-    slot.writer.write(json_);
-    return json_ += request_->include_usage ? "],\"usage\":null}\n\n" : "]}\n\n";
+  void send(Slot& slot) {
+    Update& update = slot.update;
+    text_.clear();
+    writer_->write(update, text_);
+    update.delta.thought.clear();
+    update.delta.text.clear();
+    update.delta.calls.clear();
+    update.tokens.clear();
+    if (!text_.empty()) exchange_->stream(text_);
   }
 
-  void conclude(Slot& last) {
-    std::int64_t generated = 0;
-    for (const Slot& slot : slots_) generated += slot.tokens;
-    backend_.metrics.finished(ran_out_ ? "length" : "stop", monotonic_seconds() - arrived_s_, prompt_tokens_,
-                              cached_tokens_);
-    const std::string usage = std::format(
-        R"(],"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{}{}}}}})", prompt_tokens_,
-        generated, prompt_tokens_ + generated,
-        cache_use_known_ ? std::format(R"(,"prompt_tokens_details":{{"cached_tokens":{}}})", cached_tokens_)
-                         : "");
-    if (request_->stream) {
-      chunk(last);
-      if (request_->include_usage) json_ += opening_ + usage + "\n\n";
-      return exchange_->end_stream(json_ += "data: [DONE]\n\n");
+  void conclude(const Slot& last) {
+    backend_.metrics.finished(ran_out_ ? "length" : "stop", monotonic_seconds() - arrived_s_, usage_.prompt, usage_.cached);
+    text_.clear();
+    for (const Slot& slot : slots_) {
+      if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
     }
-    json_ = opening_;
-    for (Slot& slot : slots_) {
-      if (&slot != slots_.data()) json_ += ',';
-      slot.writer.write(json_);
-    }
-    exchange_->respond(200, "application/json", json_ += usage);
+    writer_->end(usage_, text_);
+    request_->stream ? exchange_->end_stream(text_) : exchange_->respond(200, "application/json", text_);
   }
 
   void abandon(const char* reason) {
+    is_over_ = true;
     for (Slot& slot : slots_) {
-      if (const auto id = std::exchange(slot.running, std::nullopt)) backend_.service.cancel(*id);
+      if (slot.running) stop(slot);
     }
     backend_.metrics.abandoned(reason);
   }
@@ -170,20 +219,20 @@ class Reply : public std::enable_shared_from_this<Reply> {
   Backend backend_;
   std::shared_ptr<const Request> request_;
   std::shared_ptr<Exchange> exchange_;
+  std::unique_ptr<ReplyWriter> writer_;
   double arrived_s_;
-  std::string opening_;  // Of the reply, or of each chunk.
-  std::string json_;
-  std::vector<Slot> slots_;
-  std::int64_t prompt_tokens_ = 0;
-  std::int64_t cached_tokens_ = 0;
-  bool cache_use_known_ = true;  // Only a generation that runs to its own end reports it.
+  std::deque<Slot> slots_;
+  std::size_t finished_ = 0;
+  std::int64_t held_tokens_ = 0;
+  Usage usage_;
   bool ran_out_ = false;
+  bool is_over_ = false;
+  std::string text_;
 };
 
 }  // namespace
 
-void start_reply(const Backend& backend, std::shared_ptr<const Request> request,
-                 std::shared_ptr<Exchange> exchange, double arrived_s) {
+void start_reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange, double arrived_s) {
   std::make_shared<Reply>(backend, std::move(request), std::move(exchange), arrived_s)->start();
 }
 

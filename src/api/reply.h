@@ -6,6 +6,7 @@
 #include "api/http.h"
 #include "api/metrics.h"
 #include "api/request.h"
+#include "api/transport.h"
 #include "coordinator/service.h"
 
 namespace millrace::api {
@@ -16,6 +17,7 @@ struct Backend {
   const text::TextModel& text;
   const Options& options;
   Metrics& metrics;
+  Transport& transport;
 };
 
 // Submits a generation for each choice and answers through `exchange` as they go. A client that leaves

@@ -2,84 +2,41 @@
 
 #include <nlohmann/json.hpp>
 
-#include <array>
 #include <climits>
 #include <random>
 
-#include "api/conversation.h"
-#include "api/fields.h"
 #include "api/http.h"
-#include "base/error.h"
+#include "base/budget.h"
 #include "base/text.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
-#include "text/utf8.h"
 
 namespace millrace::api {
 namespace {
 
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 256;
-constexpr int kMaxLogprobs = 20;
-constexpr int kDefaultCompletionTokens = 16;
-
-// Parameters of OpenAI, vLLM and llama.cpp that would change the answer and that we lack, each with the value
-// that changes nothing.
-constexpr std::string_view kUnsupported = R"({
-  "suffix": "", "functions": [], "function_call": "none", "audio": null, "modalities": ["text"],
-  "prediction": null, "web_search_options": null, "reasoning_effort": null, "verbosity": "medium",
-  "use_beam_search": false, "length_penalty": 1, "prompt_logprobs": null, "truncate_prompt_tokens": null,
-  "include_stop_str_in_output": false, "skip_special_tokens": true, "bad_words": [], "allowed_token_ids": null,
-  "logits_processors": null, "prompt_embeds": null, "guided_json": null, "guided_regex": null,
-  "guided_choice": null, "guided_grammar": null, "structured_outputs": null, "chat_template": null,
-  "documents": null, "add_generation_prompt": true, "continue_final_message": false, "add_special_tokens": null,
-  "grammar": "", "json_schema": null, "n_predict": null, "lora": [], "samplers": null, "mirostat": 0,
-  "typical_p": 1, "tfs_z": 1, "top_a": 0, "repeat_penalty": 1, "dry_multiplier": 0, "xtc_probability": 0,
-  "dynatemp_range": 0, "top_n_sigma": -1, "no_repeat_ngram_size": 0, "num_beams": 1
-})";
-
-void refuse_unsupported(const Field& body, Endpoint endpoint) {
-  static const Json neutral_values = parse_json(kUnsupported, "unsupported parameters");
-  for (const auto& [name, neutral] : neutral_values.items()) {
-    if (const Field field = body[name]; field && field.json() != neutral)
-      field.refuse("is not supported, and would change the answer", "unsupported_parameter");
-  }
-  const auto other_endpoint =
-      endpoint == Endpoint::kChat ? std::array{"prompt", "echo"} : std::array{"messages", "tools"};
-  for (const char* name : other_endpoint) {
-    if (body[name] && body[name].json() != false)
-      body[name].refuse("belongs to the other completions route", "unsupported_parameter");
-  }
-}
+constexpr std::size_t kMaxSaltBytes = 1024;
+constexpr std::size_t kMaxTools = 512;
+constexpr std::size_t kMaxNameBytes = 128;
 
 std::uint64_t read_seed(const Field& seed) {
   thread_local std::random_device device;  // In a virtual machine, opening one takes tens of microseconds.
-  if (!seed) return (std::uint64_t{device()} << 32) | device();
+  if (!seed || (seed.json().is_number_integer() && seed.json().dump() == "-1")) return (std::uint64_t{device()} << 32) | device();
   if (!seed.json().is_number_integer()) seed.refuse("must be a whole number of 64 bits");
   return seed.json().get<std::uint64_t>();
 }
 
-int read_logprobs(const Field& body, Endpoint endpoint) {
-  const Field wanted = body["logprobs"];
-  const Field alternatives = body["top_logprobs"];
-  if (endpoint == Endpoint::kCompletions && wanted && !wanted.json().is_boolean())
-    return wanted.integer(0, 0, kMaxLogprobs);
-  const int count = alternatives.integer(0, 0, kMaxLogprobs);
-  if (count > 0 && !wanted.flag()) alternatives.refuse("needs 'logprobs' to be true");
-  return wanted.flag() ? count : -1;
-}
-
-sample::Params read_sampling(const Field& body, Endpoint endpoint, int vocabulary) {
+sample::Params read_sampling(const Field& body, const text::TextModel& text) {
+  const sample::Params& own = text.sampling();
+  const int vocabulary = text.tokenizer().size();
   sample::Params params{
-      .temperature = body["temperature"].number(1, 0, 100),
-      .top_p = body["top_p"].number(1, 0, 1),
-      .top_k = std::max(0, body["top_k"].integer(0, -1, INT_MAX)),
-      .min_p = body["min_p"].number(0, 0, 1),
+      .temperature = body["temperature"].number(own.temperature, 0, 100),
+      .top_p = body["top_p"].number(own.top_p, 0, 1),
+      .top_k = std::max(0, body["top_k"].integer(own.top_k, -1, INT_MAX)),
+      .min_p = body["min_p"].number(own.min_p, 0, 1),
       .presence_penalty = body["presence_penalty"].number(0, -2, 2),
       .frequency_penalty = body["frequency_penalty"].number(0, -2, 2),
-      .repetition_penalty = body["repetition_penalty"].number(1, 0.01F, 100),
+      .repetition_penalty = body["repetition_penalty"].number(own.repetition_penalty, 0.01F, 100),
       .seed = read_seed(body["seed"]),
-      .logprobs = read_logprobs(body, endpoint),
   };
   if (const Field biases = body["logit_bias"]) {
     for (const auto& [key, bias] : biases.object().items()) {
@@ -102,152 +59,188 @@ std::vector<std::string> read_stops(const Field& stop) {
   return stops;
 }
 
-class Reader {
- public:
-  Reader(const Field& body, const text::TextModel& text, const Options& options, int context_tokens)
-      : body_(body),
-        text_(text),
-        tokenizer_(text.tokenizer()),
-        options_(options),
-        context_tokens_(context_tokens) {}
+std::string read_model(const Field& model, const Options& options) {
+  std::string name = model.text_or("");
+  if (name.empty()) return options.model;
+  if (name == options.model || std::ranges::count(options.aliases, name) > 0) return name;
+  throw Refusal(404, "model_not_found",
+                std::format("The model '{}' is not served here; '{}' is. The server's --alias gives it another name.",
+                            name.substr(0, 200), options.model), "model");
+}
 
-  Request read(Endpoint endpoint) {
-    Request request{.endpoint = endpoint};
-    request.choices_per_prompt = body_["n"].integer(1, 1, options_.limits.choices);
-    request.sampling = read_sampling(body_, endpoint, tokenizer_.size());
-    request.stream = body_["stream"].flag();
-    request.include_usage = body_["stream_options"]["include_usage"].flag();
-    request.stops = read_stops(body_["stop"]);
-
-    const bool ignore_eos = body_["ignore_eos"].flag();
-    if (!ignore_eos) request.stop_tokens = tokenizer_.stop_tokens();
-    for (const Field& id : body_["stop_token_ids"].items(kMaxStops)) request.stop_tokens.push_back(token(id));
-    if (body_["best_of"].integer(1, 1, INT_MAX) > request.choices_per_prompt)
-      body_["best_of"].refuse("is not supported above 'n'", "unsupported_parameter");
-    if (body_["min_tokens"].integer(0, 0, INT_MAX) > 0 && !ignore_eos)
-      body_["min_tokens"].refuse("is supported only with 'ignore_eos'", "unsupported_parameter");
-
-    text::ReplyShape shape = read_response_format(body_["response_format"], options_.limits);
-    if (endpoint == Endpoint::kChat) {
-      read_chat(request, shape, ignore_eos);
-    } else {
-      read_prompts(request);
+// A stop string can hold a control token, which otherwise adds no text to a reply.
+void reveal_stops(text::ReplyFormat& format, const text::Tokenizer& tokenizer) {
+  for (const std::string& stop : format.stops) {
+    for (std::size_t at = 0; at < stop.size(); ++at) {
+      if (const text::AddedToken* added = tokenizer.added().at_start_of(std::string_view(stop).substr(at))) format.visible.insert(added->token);
     }
-    if (shape.answer != text::ReplyShape::Answer::kText || !shape.tools.empty()) {
-      if (ignore_eos)
-        body_["ignore_eos"].refuse("cannot be combined with a response format or a forced tool call");
-      request.shape = std::move(shape);
-    }
-    return request;
-  }
-
- private:
-  [[nodiscard]] Token token(const Field& id) const {
-    if (!id) id.refuse("must be a token id");
-    return id.integer(0, 0, tokenizer_.size() - 1);
-  }
-
-  [[noreturn]] void refuse_length(const Field& field, std::string_view size) const {
-    field.refuse(
-        std::format("is too long: this model's maximum context length is {} tokens, and the request needs {}",
-                    context_tokens_, size),
-        "context_length_exceeded");
-  }
-
-  [[nodiscard]] std::vector<Token> encode(const Field& field, std::string_view prompt,
-                                          bool add_special) const {
-    if (prompt.size() / tokenizer_.longest_token_bytes() > static_cast<std::size_t>(context_tokens_))
-      refuse_length(field, "far more");
-    return tokenizer_.encode(prompt, add_special);
-  }
-
-  [[nodiscard]] Prompt fit(const Field& field, std::vector<Token> tokens, int default_max_tokens) const {
-    if (tokens.empty() && !tokenizer_.bos()) field.refuse("is empty");
-    if (tokens.empty()) tokens.push_back(*tokenizer_.bos());
-    const std::int64_t room = context_tokens_ - std::ssize(tokens);
-    const int asked =
-        body_["max_completion_tokens"].integer(body_["max_tokens"].integer(0, 1, INT_MAX), 1, INT_MAX);
-    if (std::max(asked, 1) > room)
-      refuse_length(field,
-                    std::format("{} for the prompt and {} for the reply", tokens.size(), std::max(asked, 1)));
-    return {std::move(tokens), asked > 0 ? asked : std::min(default_max_tokens, static_cast<int>(room))};
-  }
-
-  void read_prompts(Request& request) const {
-    const Field all = body_["prompt"];
-    if (all.json().is_array() && all.json().empty()) all.refuse("is empty");
-    const bool several = all.json().is_array() && !all.json()[0].is_number();
-    const bool echo = body_["echo"].flag();
-    if (echo && request.sampling.logprobs >= 0)
-      body_["echo"].refuse("cannot be combined with 'logprobs': prompts are not scored",
-                           "unsupported_parameter");
-
-    for (const Field& one :
-         several ? all.items(options_.limits.choices / request.choices_per_prompt) : std::vector{all}) {
-      std::vector<Token> tokens;
-      std::string bytes;
-      if (one.json().is_array()) {
-        if (std::ssize(one.json()) > context_tokens_) refuse_length(one, std::to_string(one.json().size()));
-        for (const Field& id : one.items(context_tokens_)) {
-          tokens.push_back(token(id));
-          if (echo) bytes += tokenizer_.piece(tokens.back());
-        }
-      } else {
-        tokens = encode(one, one.text(), true);
-        if (echo) bytes = one.text();
-      }
-      request.prompts.push_back(fit(one, std::move(tokens), kDefaultCompletionTokens));
-      text::take_characters(bytes, request.prompts.back().echo, true);
-    }
-  }
-
-  void read_chat(Request& request, text::ReplyShape& shape, bool ignore_eos) const {
-    const text::ChatTemplate& chat = text_.chat();
-    const std::string prompt = read_conversation(body_, chat, options_.limits, request, shape);
-    request.prompts.push_back(fit(body_["messages"], encode(body_["messages"], prompt, false), INT_MAX));
-    request.drop_leading_space = chat.format().reply_follows_space;
-    if (ignore_eos || shape.answer != text::ReplyShape::Answer::kText) return;
-    for (const std::string& stop : chat.format().stops) {
-      const std::vector<Token> tokens = tokenizer_.encode(stop, false);
-      if (tokens.size() == 1) request.stop_tokens.push_back(tokens[0]);
-      request.stops.push_back(stop);
-    }
-  }
-
-  const Field& body_;
-  const text::TextModel& text_;
-  const text::Tokenizer& tokenizer_;
-  const Options& options_;
-  int context_tokens_;
-};
-
-}  // namespace
-
-Request parse_request(Endpoint endpoint, std::string_view body, const text::TextModel& text,
-                      const Options& options, int context_tokens) {
-  try {
-    const Json json = parse_request_json(body, "The request body");
-    const Field root(&json, "");
-    if (const std::string model = root["model"].text_or(""); !model.empty() && model != options.model) {
-      throw Refusal(
-          404, "model_not_found",
-          std::format("The model '{}' is not served here; '{}' is.", model.substr(0, 200), options.model),
-          "model");
-    }
-    refuse_unsupported(root, endpoint);
-    return Reader(root, text, options, context_tokens).read(endpoint);
-  } catch (const InputError& error) {
-    throw Refusal(400, "invalid_request", error.what());
   }
 }
 
-void compile_grammar(Request& request, const text::TextModel& text) {
-  if (!request.shape) return;
+void check_size(const Field& field, std::size_t limit) {
+  if (const std::size_t bytes = dump_json(field.json()).size(); bytes > limit)
+    field.refuse(std::format("takes {} bytes; the limit is {}", bytes, limit));
+}
+
+// Claude Code begins its system prompt with a line that changes with every request, and is meant for billing.
+void drop_billing_line(std::string& system) {
+  if (!system.starts_with("x-anthropic-billing-header:")) return;
+  const std::size_t end = system.find('\n');
+  system.erase(0, end == std::string::npos ? end : end + 1);
+}
+
+}  // namespace
+
+Request begin_request(const Field& body, const Setting& setting, const Field& stops) {
+  const text::Tokenizer& tokenizer = setting.text.tokenizer();
+  Request request{.model = read_model(body["model"], setting.options), .sampling = read_sampling(body, setting.text)};
+  request.stream = body["stream"].flag();
+  request.format.stops = read_stops(stops);
+  reveal_stops(request.format, tokenizer);
+  request.ignores_eos = body["ignore_eos"].flag();
+  if (!request.ignores_eos) request.stop_tokens = tokenizer.stop_tokens();
+  for (const Field& id : body["stop_token_ids"].items(kMaxStops)) request.stop_tokens.push_back(read_token(id, setting));
+  const std::string salt = body["cache_salt"].text_or("");
+  if (salt.size() > kMaxSaltBytes) body["cache_salt"].refuse(std::format("may be at most {} bytes long", kMaxSaltBytes));
+  if (body["cache_prompt"].flag(true)) request.cache_group = setting.key_name + " " + salt;  // A name has no space.
+  return request;
+}
+
+void refuse_length(const Field& source, const Setting& setting) {
+  source.refuse(std::format("does not fit: the prompt is too long. This model's maximum context length is {} tokens, of which the reply needs at least one", setting.context_tokens),
+                "context_length_exceeded");
+}
+
+void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source, const Setting& setting) {
+  if (tokens.empty()) {
+    const std::optional<Token> bos = setting.text.tokenizer().bos();
+    if (!bos) source.refuse("is empty");
+    tokens.push_back(*bos);
+  }
+  const std::int64_t room = setting.context_tokens - std::ssize(tokens);
+  if (room < 1) refuse_length(source, setting);
+  if (request.ignores_eos && request.format.enforcement == text::ReplyFormat::Enforcement::kAlways)
+    Field(nullptr, "ignore_eos").refuse("cannot be combined with a response format or a forced tool call");
+  if (request.ignores_eos) request.format.enforcement = text::ReplyFormat::Enforcement::kNone;
+  request.prompts.push_back({std::move(tokens), static_cast<int>(std::min<std::int64_t>(max_tokens, room))});
+}
+
+void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source, const Setting& setting) {
+  std::vector<text::Message>& messages = conversation.messages;
+  if (messages.empty()) source.refuse("must hold at least one message");
+  if (conversation.continues && (messages.size() < 2 || messages.back().role != "assistant" || !messages.back().calls.empty()))
+    source.refuse("must end with a message of the assistant's that has no call, for the reply to continue it");
+  if (conversation.continues && messages.back().content.empty() && messages.back().thought.empty()) {
+    messages.pop_back();
+    conversation.continues = false;
+  }
+  for (text::Message& message : messages) {
+    if (message.role == "system") drop_billing_line(message.content);
+  }
+  const text::ChatTemplate& chat = setting.text.chat();
+  if (!conversation.tools.empty() && !chat.reads_calls()) {
+    Field(nullptr, "tools").refuse("cannot be used: this model's chat template writes calls in a way that Millrace cannot read. "
+                                   "Start the server with --chat-template to choose another", "unsupported_parameter");
+  }
+  if (!conversation.tools.empty() && !conversation.answer) request.schema_field = "tools";
+
+  text::ChatTemplate::Prompt prompt;
   try {
-    request.grammar.emplace(text.grammars().compile(*request.shape));
+    prompt = chat.write(conversation, setting.context_tokens);
   } catch (const InputError& error) {
-    Field(nullptr, request.shape->tools.empty() ? "response_format" : "tools")
-        .refuse(std::format("is refused: {}", error.what()), "invalid_json_schema");
+    source.refuse(std::format("is refused: {}", error.what()));
+  }
+  std::vector<std::string> stops = std::exchange(request.format, std::move(prompt.reply)).stops;
+  if (request.ignores_eos || conversation.answer) request.format.stops.clear();
+  for (const std::string& stop : request.format.stops) {
+    if (const text::AddedToken* added = setting.text.tokenizer().added().find(stop)) request.stop_tokens.push_back(added->token);
+  }
+  std::ranges::move(stops, std::back_inserter(request.format.stops));
+  reveal_stops(request.format, setting.text.tokenizer());
+  add_prompt(request, std::move(prompt.tokens), max_tokens, source, setting);
+}
+
+void refuse_unsupported(const Field& body, const Json& neutral) {
+  for (const auto& [name, value] : neutral.items()) {
+    if (const Field field = body[name]; field && field.json() != value)
+      field.refuse("is not supported, and would change the answer", "unsupported_parameter");
+  }
+}
+
+Token read_token(const Field& id, const Setting& setting) {
+  if (!id) id.refuse("must be a token id");
+  return id.integer(0, 0, setting.text.tokenizer().size() - 1);
+}
+
+std::shared_ptr<const Json> read_schema(const Field& schema, const Setting& setting) {
+  check_size(schema, setting.options.limits.schema_bytes);
+  return std::make_shared<const Json>(schema.json() == true ? Json::object() : schema.object());
+}
+
+std::shared_ptr<const Json> any_object_schema() { return std::make_shared<const Json>(Json{{"type", "object"}}); }
+
+std::string read_effort(const Field& effort) {
+  if (effort && std::ranges::count(text::kEfforts, effort.text()) == 0)
+    effort.refuse("must be one of " + join({text::kEfforts.begin(), text::kEfforts.end()}, ", "));
+  return effort.text_or("");
+}
+
+std::string read_text_parts(const Field& content, std::initializer_list<std::string_view> types) {
+  if (!content || !content.json().is_array()) return content.text_or("");
+  std::string joined;
+  for (const Field& part : content.items(kMaxMessages)) {
+    const std::string type = part["type"].text();
+    if (std::ranges::count(types, type) == 0)
+      part["type"].refuse(std::format("must be '{}': this model reads nothing but text", *types.begin()));
+    joined += (joined.empty() ? "" : "\n") + (type == "refusal" ? part[type] : part["text"]).text();
+  }
+  return joined;
+}
+
+std::vector<Field> read_tool_list(const Field& tools, const Setting& setting) {
+  if (tools) check_size(tools, setting.options.limits.tools_bytes);
+  return tools.items(kMaxTools);
+}
+
+void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters, const Setting& setting,
+              const std::string& name_prefix) {
+  const std::string name = name_prefix + tool["name"].text();
+  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == ':'; };
+  if (name.empty() || name.size() > kMaxNameBytes || !std::ranges::all_of(name, plain))
+    tool["name"].refuse(std::format("must be 1 to {} letters, digits or any of _-.:", kMaxNameBytes));
+  if (std::ranges::count(conversation.tools, name, &text::Tool::name) > 0) tool["name"].refuse("is the name of an earlier tool");
+  if (conversation.tools.size() == kMaxTools) tool.refuse(std::format("is past the limit of {} tools", kMaxTools));
+  static const auto kNoArguments = std::make_shared<const Json>(Json{{"type", "object"}, {"properties", Json::object()}, {"additionalProperties", false}});
+  const bool has_schema = parameters && !parameters.object().empty();
+  conversation.tools.push_back({name, tool["description"].text_or(""), has_schema ? read_schema(parameters, setting) : kNoArguments, tool["strict"].flag()});
+}
+
+void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,
+                  const std::optional<std::vector<std::string>>& names) {
+  if (mode != "auto" && mode != "none" && mode != "required") choice.refuse("must be auto, none, required or a tool");
+  std::vector<text::Tool>& tools = conversation.tools;
+  for (text::Tool& tool : tools) tool.callable = !names || std::ranges::count(*names, tool.name) > 0;
+  conversation.must_call = mode == "required";
+  const bool any = std::ranges::any_of(tools, &text::Tool::callable);
+  if (conversation.must_call && !any) choice.refuse("asks for a tool that 'tools' does not have");
+  if (mode == "none" || !any) tools.clear();
+}
+
+void add_or_join(text::Conversation& conversation, text::Message message) {
+  std::vector<text::Message>& messages = conversation.messages;
+  if (messages.empty() || messages.back().role != message.role || message.role == "tool") return messages.push_back(std::move(message));
+  const auto append = [](std::string& text, const std::string& more) { text.append(text.empty() || more.empty() ? "" : "\n\n") += more; };
+  append(messages.back().content, message.content);
+  append(messages.back().thought, message.thought);
+  std::ranges::move(message.calls, std::back_inserter(messages.back().calls));
+}
+
+void compile_grammar(Request& request, const text::TextModel& text) {
+  try {
+    grammar::Matcher& matcher = request.grammar.emplace(text.grammars().compile(request.format));
+    if (request.format.enforcement == text::ReplyFormat::Enforcement::kAlways) request.first_mask = matcher.allowed();
+  } catch (const InputError& error) {
+    Field(nullptr, request.schema_field).refuse(std::format("is refused: {}", error.what()), "invalid_json_schema");
   }
 }
 

@@ -1,49 +1,86 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "api/events.h"
+#include "api/fields.h"
 #include "api/options.h"
-#include "sample/params.h"
-#include "text/grammar.h"
 #include "text/text_model.h"
-#include "text/tool_calls.h"
 
+// A request in no protocol's terms, and the parts of reading one that protocols share. Nothing here touches a
+// socket, and any thread may call it. A bad request throws Refusal.
 namespace millrace::api {
 
-enum class Endpoint { kCompletions, kChat };
+inline constexpr std::size_t kMaxMessages = 4096;  // And parts of one.
+inline constexpr int kMaxLogprobs = 20;
+
+// What a request is read against.
+struct Setting {
+  const text::TextModel& text;
+  const Options& options;
+  int context_tokens;
+  std::string key_name;
+};
 
 struct Prompt {
   std::vector<Token> tokens;
-  int max_tokens = 1;
-  std::string echo;  // Text that leads the reply.
+  int max_tokens = 1;  // 0 only to score the prompt.
+  std::string echo;    // Text that leads the reply.
 };
 
-// A request that is checked, tokenized and ready to run.
+// It is checked, tokenized and ready to run.
 struct Request {
-  Endpoint endpoint = Endpoint::kCompletions;
+  std::string model;
   std::vector<Prompt> prompts;
   int choices_per_prompt = 1;
   sample::Params sampling;
+  bool scores_prompts = false;
+  bool ignores_eos = false;
   std::vector<Token> stop_tokens;
-  std::vector<std::string> stops;
-  bool drop_leading_space = false;
+  std::optional<std::string> cache_group;  // Only requests of one group share a prefix. Empty for none.
   bool stream = false;
-  bool include_usage = false;
 
-  std::vector<std::string> tool_names;  // Those that the reply may call.
-  text::ToolSyntax tool_syntax = text::kTaggedCalls;
-  bool several_calls = true;
-  std::optional<text::ReplyShape> shape;  // What is to be enforced.
-  std::optional<text::Matcher> grammar;   // The same, once it is compiled.
+  text::ReplyFormat format;
+  std::string schema_field;                 // What a refusal of the grammar names.
+  std::optional<grammar::Matcher> grammar;  // Once it is compiled.
+  std::vector<std::uint32_t> first_mask;    // If it is always enforced.
+
+  std::function<std::unique_ptr<ReplyWriter>(const Request&)> make_writer;
+  std::string answer;  // Without a writer: JSON that needs no model.
 };
 
-// These touch no socket, and any thread may call them. They throw Refusal, and nothing else, for a bad
-// request.
-Request parse_request(Endpoint endpoint, std::string_view body, const text::TextModel& text,
-                      const Options& options, int context_tokens);
-void compile_grammar(Request& request, const text::TextModel& text);  // May take seconds.
+// The model, sampling, stops, streaming and the use of the cache.
+Request begin_request(const Field& body, const Setting& setting, const Field& stops);
+
+// `max_tokens` is cut down to what the context has left. `source` is what an error names.
+void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source, const Setting& setting);
+void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source,
+                      const Setting& setting);
+[[noreturn]] void refuse_length(const Field& source, const Setting& setting);
+
+// Refuses those of the body's members that have another value than in `neutral`, an object.
+void refuse_unsupported(const Field& body, const Json& neutral);
+
+Token read_token(const Field& id, const Setting& setting);
+std::shared_ptr<const Json> read_schema(const Field& schema, const Setting& setting);
+std::shared_ptr<const Json> any_object_schema();
+std::string read_effort(const Field& effort);
+// A string, or parts of the given types, each with its text under "text" or under its type's name.
+std::string read_text_parts(const Field& content, std::initializer_list<std::string_view> types);
+std::vector<Field> read_tool_list(const Field& tools, const Setting& setting);
+// `tool` has a name, and may have a description and be strict.
+void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters, const Setting& setting,
+              const std::string& name_prefix = {});
+// `mode` is auto, none or required. With `names`, only those may be called.
+void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,
+                  const std::optional<std::vector<std::string>>& names = {});
+// Joins it to the last message, if that has the same role and is no result.
+void add_or_join(text::Conversation& conversation, text::Message message);
+
+void compile_grammar(Request& request, const text::TextModel& text);
 
 }  // namespace millrace::api

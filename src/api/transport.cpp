@@ -21,7 +21,7 @@ using boost::system::error_code;
 
 // Left to itself the kernel would keep megabytes for each client that does not read.
 constexpr int kSendBufferBytes = 128 * 1024;
-constexpr int kThreadsInLane = 2;
+constexpr int kThreadsInLane = 4;
 
 auto reporting(Socket::Done done) {
   return [done = std::move(done)](const error_code& error, std::size_t bytes) { done(error ? 0 : bytes); };
@@ -93,7 +93,7 @@ tcp::acceptor bind_port(asio::io_context& io, const Options& options) {
   if (error || found.empty())
     throw InputError("--host: cannot resolve '{}': {}", options.host, error.message());
   const tcp::endpoint endpoint = *found.begin();
-  if (!endpoint.address().is_loopback() && options.api_key.empty() && !options.allow_unauthenticated) {
+  if (!endpoint.address().is_loopback() && options.keys.empty() && !options.allow_unauthenticated) {
     throw InputError(
         "--host {} lets other machines use the API. Give it a key with --api-key or $MILLRACE_API_KEY, or "
         "pass "

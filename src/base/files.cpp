@@ -4,9 +4,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <boost/locale/encoding_utf.hpp>
+
 #include <cerrno>
+#include <codecvt>
 #include <cstring>
 #include <fstream>
+#include <locale>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -14,29 +18,16 @@
 namespace millrace {
 namespace {
 
-void append_utf8(std::string& text, char32_t code) {
-  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  constexpr unsigned kLead[] = {0x00, 0xc0, 0xe0, 0xf0};
-  text += static_cast<char>(kLead[trailing] | code >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+// The standard library's converter is deprecated, but has no successor and needs no shared library.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+std::string from_utf16(const std::string& bytes, const fs::path& path) try {
+  std::wstring_convert<std::codecvt_utf16<char32_t, 0x10ffff, std::consume_header>, char32_t> utf16;
+  return boost::locale::conv::utf_to_utf<char>(utf16.from_bytes(bytes));
+} catch (const std::range_error&) {
+  throw InputError("{}: the file is not valid UTF-16", path.string());
 }
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    return static_cast<unsigned char>(bytes[at + (big_endian ? 0 : 1)]) << 8 |
-           static_cast<unsigned char>(bytes[at + (big_endian ? 1 : 0)]);
-  };
-  std::string text;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >= 0xd800 && code < 0xdc00 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10) + (unit(at) & 0x3ff);
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
+#pragma GCC diagnostic pop
 
 [[noreturn]] void cannot_write(const fs::path& path) {
   throw Error("cannot write {}: {}", path.string(), std::strerror(errno));
@@ -62,7 +53,7 @@ std::string read_text(const fs::path& path, std::uint64_t max_bytes) {
     }
   }
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
-    bytes = from_utf16(bytes, bytes[0] == '\xfe');
+    bytes = from_utf16(bytes, path);
   std::string text;
   text.reserve(bytes.size());
   for (std::size_t at = bytes.starts_with("\xef\xbb\xbf") ? 3 : 0; at < bytes.size(); ++at) {

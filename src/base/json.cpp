@@ -27,6 +27,24 @@ bool nests_too_deep(std::string_view text) {
   return false;
 }
 
+constexpr int kMaxMembers = 2048;
+
+bool has_crowded_object(std::string_view text) {
+  std::vector<int> members = {0};
+  for (std::size_t i = 0; i < text.size() && members.size() <= kMaxJsonDepth + 1; ++i) {
+    if (text[i] == '"') {
+      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
+    } else if (text[i] == '{') {
+      members.push_back(0);
+    } else if (text[i] == '}' && members.size() > 1) {
+      members.pop_back();
+    } else if (text[i] == ':' && ++members.back() > kMaxMembers) {
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
@@ -39,6 +57,12 @@ Json parse_json(std::string_view text, std::string_view source) {
     cause.remove_prefix(cause.find("] ") + 2);  // The library's own error id.
     throw InputError("{}: not valid JSON: {}", source, cause.substr(0, 200));
   }
+}
+
+Json parse_request_json(std::string_view text, std::string_view source) {
+  if (has_crowded_object(text))
+    throw InputError("{}: an object has more than {} members", source, kMaxMembers);
+  return parse_json(text, source);
 }
 
 std::string dump_json(const Json& value, int indent) {

@@ -15,6 +15,10 @@ inline constexpr int kMaxJsonDepth = 64;
 // Throws InputError naming `source`, the line and the cause; nesting past kMaxJsonDepth is refused.
 Json parse_json(std::string_view text, std::string_view source);
 
+// parse_json, with a bound on the members of one object: each is looked up among the others as it is read.
+// Throws InputError.
+Json parse_request_json(std::string_view text, std::string_view source);
+
 // Never throws: bytes that are not UTF-8 become U+FFFD. A negative indent writes one line.
 std::string dump_json(const Json& value, int indent = -1);
 

@@ -12,6 +12,9 @@ std::string lower(std::string_view text);  // ASCII letters only.
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+// With the %XX escapes of a URL undone.
+std::string percent_decoded(std::string_view text);
+
 // `text` with control characters replaced, so that it cannot forge a log line or drive a terminal.
 std::string printable(std::string_view text);
 

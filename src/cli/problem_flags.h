@@ -31,6 +31,7 @@ struct ProblemFlags {
         .add_option("--context", context,
                     "The longest request that must fit (default: 4096, or the model's if less)")
         ->check(CLI::Range(1, sim::kMaxRequestTokens));
+    command.add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 16)")->check(CLI::IsMember({32, 16, 8}));
     command.add_option("--profiles", files.profiles, "A folder with a profile folder for each machine type");
     command.add_option("--capacities", files.capacities,
                        "CSV of machine,layers,tokens_per_s for the flow graph");
@@ -46,6 +47,7 @@ struct ProblemFlags {
     Inputs inputs{plan::read_problem(files, cluster::footprint_of(shape, model::KvType::kF16, tokens)), {}};
     plan::Problem& problem = inputs.problem;
     problem.context_tokens = tokens;
+    problem.model.activation_bits = activation_bits;
     if (!lengths.empty()) {
       inputs.lengths = sim::read_lengths(lengths);
       problem.workload = sim::workload_of(inputs.lengths);
@@ -62,6 +64,7 @@ struct ProblemFlags {
   std::string quantize;
   fs::path lengths;
   int context = 0;
+  int activation_bits = 16;
 };
 
 }  // namespace millrace::cli

@@ -59,6 +59,7 @@ class Footprint {
 
   std::string name;
   int layers = 0;
+  int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
   Arithmetic arithmetic;
 

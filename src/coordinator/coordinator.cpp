@@ -165,7 +165,7 @@ Json Coordinator::describe() const {
   json["state"] = deployment_.state();
   json["detail"] = deployment_.detail();
   json["layers"] = library_.shape().layers;
-  json["context"] = options_.context_tokens;
+  json["context"] = context_tokens();
   json["objective"] = options_.objective == plan::Objective::kLatency ? "latency" : "throughput";
   json["uptime_s"] = now_s - started_s_;
   json["join_command"] = "millrace worker --join " + public_address().text();

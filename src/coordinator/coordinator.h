@@ -21,9 +21,8 @@ class Coordinator final : public Service {
   std::optional<GenerationId> submit(Generation generation) override {
     return requests_.submit(std::move(generation));
   }
-  void cancel(GenerationId id) override { requests_.cancel(id); }
-  [[nodiscard]] std::vector<std::string> route(GenerationId id) const override { return requests_.route(id); }
-  [[nodiscard]] int context_tokens() const override { return options_.context_tokens; }
+  Outcome cancel(GenerationId id) override { return requests_.cancel(id); }
+  [[nodiscard]] int context_tokens() const override { return deployment_.context_tokens(); }
   [[nodiscard]] Health health() const override;
   [[nodiscard]] Json describe() const override;
   [[nodiscard]] std::string export_cluster() const override;

@@ -1,5 +1,7 @@
 #include "coordinator/deployment.h"
 
+#include <bit>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -17,6 +19,7 @@ constexpr double kRejoinS = 3;
 // Requests wait this long for a worker that was only restarted, before they are told that the model does not
 // fit.
 constexpr double kLossGraceS = 2;
+constexpr int kLeastContextTokens = 2048;  // Unless the model has less, or the user asks for it.
 
 }  // namespace
 
@@ -27,8 +30,7 @@ Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& 
       library_(library),
       roster_(roster),
       requests_(requests),
-      model_(cluster::footprint_of(library.shape(), model::parse_kv_type(options.kv_type),
-                                   options.context_tokens)),
+      context_(context_of(options.context_tokens)),
       // Random, so that a late batch meant for an earlier coordinator's stage finds none.
       next_stage_(1 + wire::random_id() % (1U << 31)) {
   if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, library.shape());
@@ -37,9 +39,26 @@ Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& 
     log::warning("KV is stored as f16: q8_0 needs a head size that is a multiple of 32");
 }
 
-Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {
-  return take_survey(roster_, {model_, library_.hash(), options_.context_tokens, requests_.workload()},
-                     include);
+Deployment::Context Deployment::context_of(int tokens) const {
+  Context context{tokens, cluster::footprint_of(library_.shape(), model::parse_kv_type(options_.kv_type), tokens)};
+  if (options_.activation_bits != 0) context.model.activation_bits = options_.activation_bits;
+  return context;
+}
+
+std::vector<int> Deployment::contexts_to_try() const {
+  // A forced layout gives way to a search once it has served, which it should not do for a longer context.
+  std::vector<int> contexts{has_served_ && !forced_.empty() ? context_.tokens : options_.context_tokens};
+  while (options_.context_may_shrink && contexts.back() > kLeastContextTokens) {
+    const int power = static_cast<int>(std::bit_floor(static_cast<unsigned>(contexts.back() - 1)));
+    contexts.push_back(contexts.back() > power + power / 2 ? power + power / 2 : power);
+  }
+  return contexts;
+}
+
+Survey Deployment::survey(const std::function<bool(const Member&)>& include) const { return survey(include, context_); }
+
+Survey Deployment::survey(const std::function<bool(const Member&)>& include, const Context& context) const {
+  return take_survey(roster_, {context.model, library_.hash(), context.tokens, requests_.workload()}, include);
 }
 
 void Deployment::cluster_changed() {
@@ -52,9 +71,6 @@ void Deployment::cluster_changed() {
 }
 
 void Deployment::reroute() {
-  // An F32 model is chosen for exact answers, so its activations are never rounded unasked.
-  const int bits =
-      options_.activation_bits == 0 && library_.shape().weight_type == "f32" ? 32 : options_.activation_bits;
   Survey staying = survey([](const Member& member) { return member.serving && !member.draining; });
   // A draining worker serves on until there is a route without it, unless none can be had.
   const bool drainers_serve = !unfit_ && std::ranges::any_of(roster_.members(), [](const auto& entry) {
@@ -62,7 +78,7 @@ void Deployment::reroute() {
   }) && !std::holds_alternative<plan::Plan>(score_remains(staying.problem, staying.serving));
   if (drainers_serve) staying = survey([](const Member& member) { return member.serving.has_value(); });
   const bool was_routed = flow_.has_value();
-  flow_ = install_routes(std::move(staying), bits, roster_, requests_);
+  flow_ = install_routes(std::move(staying), options_.activation_bits, roster_, requests_);
   if (was_routed && !flow_) unrouted_s_ = monotonic_seconds();
   if (!flow_) return;
   has_served_ = true;
@@ -136,29 +152,34 @@ void Deployment::ask() {
   const bool short_handed = !flow_ || std::ranges::any_of(roster_.members(), [](const auto& entry) {
     return entry.second.draining;
   });
-  Question question{.survey = survey([&](const Member& member) {
-                      return !member.draining &&
-                             (short_handed || member.serving || member.trusted_s <= now_s);
-                    }),
-                    .objective = options_.objective,
-                    .forced = forced_,
-                    .has_served = has_served_};
-  refine_profiles(roster_, question.survey);
-  const int machines = question.survey.problem.cluster.size();
-  question.one_pipeline = machines > 1 && machines == options_.local_workers &&
-                          machines < std::ssize(model_.cuts()) &&
-                          options_.objective != plan::Objective::kLatency;
-  planner_.post([this, question = std::move(question)] {
-    plan::Outcome outcome;
-    try {
-      outcome = decide(question);
-    } catch (const std::exception& error) {
-      outcome = plan::NoFit{.message = error.what()};
+  const auto takes_part = [&](const Member& member) {
+    return !member.draining && (short_handed || member.serving || member.trusted_s <= now_s);
+  };
+  std::vector<Question> questions;
+  for (const int tokens : contexts_to_try()) {
+    Question& question = questions.emplace_back(Question{.survey = survey(takes_part, context_of(tokens)),
+                                                         .objective = options_.objective,
+                                                         .forced = forced_,
+                                                         .has_served = has_served_});
+    refine_profiles(roster_, question.survey);
+    const int machines = question.survey.problem.cluster.size();
+    question.one_pipeline = machines > 1 && machines == options_.local_workers && machines < std::ssize(context_.model.cuts()) &&
+                            options_.objective != plan::Objective::kLatency;
+  }
+  planner_.post([this, questions = std::move(questions)] {
+    for (const Question& question : questions) {
+      plan::Outcome outcome;
+      try {
+        outcome = decide(question);
+      } catch (const std::exception& error) {
+        outcome = plan::NoFit{.message = error.what()};
+      }
+      if (std::holds_alternative<plan::NoFit>(outcome) && &question != &questions.back()) continue;
+      return loop_.post([this, survey = question.survey, outcome = std::move(outcome)] {
+        asking_ = false;
+        adopt(survey, outcome);
+      });
     }
-    loop_.post([this, survey = question.survey, outcome = std::move(outcome)] {
-      asking_ = false;
-      adopt(survey, outcome);
-    });
   });
 }
 
@@ -177,6 +198,7 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
   }
   unfit_.reset();
   requests_.set_unavailable({});
+  target_context_ = {survey.problem.context_tokens, survey.problem.model};
   for (auto& [id, member] : roster_.members()) {
     const auto index = std::ranges::find(survey.members, id);
     plan::Node node{.left_out = "it keeps dropping out, and is on probation"};
@@ -192,17 +214,21 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
 void Deployment::prepare(Member& member, const plan::Node& node) {
   // Any Unload also frees the layers that a worker kept from an earlier coordinator.
   if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty()) member.send(wire::UnloadT{});
-  if (member.next && member.next->layers == node.layers) return;
+  const auto will_do = [&](const std::optional<Stage>& stage) {
+    return stage && stage->layers == node.layers && stage->context_tokens >= target_context_.tokens;
+  };
+  if (will_do(member.next)) return;
   if (const auto unwanted = std::exchange(member.next, {})) member.send(wire::UnloadT{.stage = unwanted->id});
-  if (node.layers.empty() || (member.serving && member.serving->layers == node.layers)) return;
+  if (node.layers.empty() || will_do(member.serving)) return;
   member.next = {.id = next_stage_++,
                  .layers = node.layers,
                  .pipeline = node.pipeline,
                  .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
                  .sequences = std::min(node.sequences, kMaxStageSequences),
                  .host_expert_layers = node.host_expert_layers,
+                 .context_tokens = target_context_.tokens,
                  .weight_bytes = library_.shape().weight_bytes(node.layers)};
-  member.next->cache_bytes = model_.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
+  member.next->cache_bytes = target_context_.model.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
   wire::AssignT assign;
   assign.stage = member.next->id;
   assign.begin = node.layers.begin;
@@ -211,6 +237,7 @@ void Deployment::prepare(Member& member, const plan::Node& node) {
   assign.weight_bytes = member.next->weight_bytes;
   assign.sequences = member.next->sequences;
   assign.host_expert_layers = node.host_expert_layers;
+  assign.context = target_context_.tokens;
   assign.parts = library_.parts(node.layers);
   member.send(std::move(assign));
 }
@@ -249,6 +276,10 @@ void Deployment::advance() {
                                    placement->second.layers.end));
   }
   target_.clear();
+  if (const int tokens = target_context_.tokens; std::exchange(context_, target_context_).tokens != tokens) {
+    log::info("the context is {} tokens{}", tokens,
+              tokens < options_.context_tokens ? std::format("; the workers lack the memory for the model's {}", options_.context_tokens) : "");
+  }
   if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
   retire(replacements);
   ask();

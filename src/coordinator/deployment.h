@@ -22,11 +22,21 @@ class Deployment {
   void tick();
 
   [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
+  [[nodiscard]] int context_tokens() const { return context_.tokens; }
   [[nodiscard]] std::string state() const;  // waiting, loading, serving or unavailable
   [[nodiscard]] std::string detail() const;
   [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
 
  private:
+  struct Context {
+    int tokens = 0;
+    cluster::Footprint model;  // Some models take memory for each sequence by the context's length.
+  };
+
+  [[nodiscard]] Context context_of(int tokens) const;
+  // Those that a new plan may have, the longest first.
+  [[nodiscard]] std::vector<int> contexts_to_try() const;
+  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include, const Context& context) const;
   void reroute();
   [[nodiscard]] Conditions conditions() const;
   [[nodiscard]] bool is_review_due(double now_s) const;
@@ -44,7 +54,8 @@ class Deployment {
   const Library& library_;
   Roster& roster_;
   Requests& requests_;
-  cluster::Footprint model_;
+  Context context_;
+  Context target_context_;  // Of the plan being prepared.
   ForcedLayout forced_;
 
   std::optional<Flow> flow_;

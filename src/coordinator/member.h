@@ -22,6 +22,7 @@ struct Stage {
   int kv_blocks = 0;
   int sequences = 0;
   int host_expert_layers = 0;
+  int context_tokens = 0;
   std::uint64_t weight_bytes = 0;
   std::uint64_t cache_bytes = 0;
   std::optional<wire::Readiness> readiness;  // Empty while the worker is at it.

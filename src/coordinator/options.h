@@ -13,8 +13,9 @@ struct Options {
   std::string model_name;  // As the user typed it.
   wire::Address listen;
   int context_tokens = 0;
+  bool context_may_shrink = false;  // To what the workers have memory for.
   std::string kv_type = "auto";
-  int activation_bits = 0;  // 0 chooses for each link.
+  int activation_bits = 32;  // 0 chooses for each link.
   int max_requests = 1024;  // Running and waiting together.
 
   int wait_for = 1;       // The first plan waits for this many workers.

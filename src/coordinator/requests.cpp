@@ -4,6 +4,18 @@
 #include "sample/sampler.h"
 
 namespace millrace::coordinator {
+namespace {
+
+constexpr std::int64_t kMaxQueuedTokens = 16'000'000;
+
+// A token's own logprob, and then its alternatives.
+sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
+  sample::Choice choice{logprobs[0].token(), logprobs[0].value()};
+  for (const wire::Weighted& other : logprobs.subspan(1)) choice.alternatives.push_back({other.token(), other.value()});
+  return choice;
+}
+
+}  // namespace
 
 Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary)
     : loop_(loop),
@@ -13,27 +25,35 @@ Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int
       scheduler_(options.scheduling) {}
 
 std::optional<GenerationId> Requests::submit(Generation generation) {
-  if (active_.size() >= max_requests_) return std::nullopt;
+  if (active_.size() >= max_requests_ || prompt_tokens_ > kMaxQueuedTokens) return std::nullopt;
   const GenerationId id = next_id_++;
   schedule::Submit submit{.request = id,
                           .prompt = generation.prompt,
                           .max_tokens = generation.max_tokens,
                           .stop_tokens = generation.stop_tokens,
-                          .lockstep = generation.constraint != nullptr};
-  active_[id] = std::make_shared<Active>(std::move(generation));
+                          .lockstep = generation.constraint != nullptr,
+                          .cache_group = generation.cache_group};
+  prompt_tokens_ += std::ssize(generation.prompt);
+  const auto& active = active_[id] = std::make_shared<Active>(std::move(generation));
+  if (active->generation.on_prompt) active->prompt_scores.resize(submit.prompt.size() - 1);
   step(std::move(submit));
   return id;
 }
 
-void Requests::cancel(GenerationId id) {
-  if (active_.erase(id) > 0) step(schedule::Cancel{id});
+Outcome Requests::cancel(GenerationId id) {
+  const auto node = active_.extract(id);
+  if (!node) return {};
+  prompt_tokens_ -= std::ssize(node.mapped()->generation.prompt);
+  Outcome outcome{.cached_tokens = scheduler_.cached_tokens(id), .route = names(scheduler_.route(id).get())};
+  step(schedule::Cancel{id});
+  return outcome;
 }
 
-void Requests::fail(GenerationId id, const std::string& cause) {
+void Requests::fail(GenerationId id, const std::string& cause, Ending ending) {
   if (!active_.contains(id)) return;
   const auto active = active_.at(id);
   cancel(id);
-  active->generation.on_end({.ending = Ending::kUnavailable, .message = cause});
+  active->generation.on_end({.ending = ending, .message = cause});
 }
 
 void Requests::set_unavailable(std::optional<std::string> cause) {
@@ -47,18 +67,41 @@ void Requests::step(schedule::Event event) {
   dispatch_soon();
 }
 
-void Requests::receive(const wire::ResultsT& results) {
+// A constraint's next mask is worked out on another thread. Meanwhile its result waits, as if on a slow link.
+void Requests::receive(wire::ResultsT& results) {
   const auto unknown = [&](Token token) { return token < 0 || token >= vocabulary_; };
+  std::vector<std::pair<std::shared_ptr<Constraint>, wire::ResultT>> constrained;
   for (const auto& result : results.results) {
-    if (std::ranges::any_of(result->tokens, unknown) ||
-        std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token)) {
+    if (std::ranges::any_of(result->tokens, unknown) || std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token) ||
+        std::ranges::any_of(result->prompt_logprobs, unknown, &wire::Weighted::token)) {
       throw Error("it sampled a token that is not in the vocabulary");
     }
-    perform(scheduler_.step(
-                schedule::PassDone{result->sequence, result->position, result->tokens, result->continues}),
-            result.get());
+    const auto active = active_.find(result->request);
+    if (active != active_.end() && active->second->generation.constraint && active->second->sequence == result->sequence && !result->tokens.empty()) {
+      constrained.emplace_back(active->second->generation.constraint, std::move(*result));
+    } else {
+      take(*result);
+    }
   }
   dispatch();
+  if (constrained.empty()) return;
+  masks_.post([this, constrained = std::move(constrained)] {
+    for (const auto& [constraint, result] : constrained) constraint->prepare(result.tokens[0]);
+    loop_.post([this, constrained] {
+      for (const auto& [constraint, result] : constrained) take(result);
+      dispatch();
+    });
+  });
+}
+
+void Requests::take(const wire::ResultT& result) {
+  if (const auto found = active_.find(result.request); found != active_.end() && !result.prompt_logprobs.empty()) {
+    Active& active = *found->second;
+    const std::size_t stride = 1 + std::clamp(active.generation.sampling.logprobs, 0, vocabulary_);
+    for (std::size_t row = 0; row < result.prompt_logprobs.size() / stride && result.position >= 0 && result.position + row < active.prompt_scores.size(); ++row)
+      active.prompt_scores[result.position + row] = choice_of(std::span(result.prompt_logprobs).subspan(row * stride, stride));
+  }
+  perform(scheduler_.step(schedule::PassDone{result.sequence, result.position, result.tokens, result.continues}), &result);
 }
 
 void Requests::dispatch_soon() {
@@ -126,13 +169,9 @@ void Requests::send(schedule::Dispatch& dispatch) {
     if (pass.snapshots != Snapshots{}) sent.snapshots.assign(pass.snapshots.begin(), pass.snapshots.end());
     if (pass.opens) sent.opening = opening(pass);
     const auto active = active_.find(pass.request);
-    if (!pass.samples || active == active_.end() || !active->second->generation.constraint) continue;
-    try {
-      sent.allowed = active->second->generation.constraint->allowed();
-    } catch (const std::exception& error) {
-      sent.allowed = {0};
-      loop_.post([this, id = pass.request, cause = std::string(error.what())] { fail(id, cause); });
-    }
+    if (active == active_.end()) continue;
+    active->second->sequence = pass.sequence;
+    if (pass.samples && active->second->generation.constraint) sent.allowed = active->second->generation.constraint->allowed();
   }
   if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
 }
@@ -159,7 +198,8 @@ std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) co
   for (const auto& [token, bias] : sampling.logit_bias) opening->logit_bias.emplace_back(token, bias);
   opening->stop_tokens = generation.stop_tokens;
   opening->prompt_tokens = static_cast<int>(generation.prompt.size());
-  if (sample::needs_history(sampling)) {
+  opening->scores_prompt = generation.on_prompt && active->second->emitted == 0;
+  if (sample::needs_history(sampling) || opening->scores_prompt) {
     const auto tokens = scheduler_.tokens(pass.request);
     opening->history.assign(tokens.begin(), tokens.end());
   }
@@ -170,19 +210,15 @@ void Requests::emit(const schedule::Emit& emit, const wire::ResultT& result) {
   const auto found = active_.find(emit.request);
   if (found == active_.end()) return;
   const auto active = found->second;
-  ++active->emitted;
   ++decoded_tokens_;
+  if (active->emitted++ == 0 && active->generation.on_prompt) active->generation.on_prompt(std::exchange(active->prompt_scores, {}));
   sample::Choice choice{.token = emit.token};
-  if (const std::size_t stride = result.logprobs.size() / result.tokens.size(); stride > 0) {
-    const auto own = std::span(result.logprobs).subspan(emit.index * stride, stride);
-    choice.logprob = own[0].value();
-    for (const wire::Weighted& other : own.subspan(1))
-      choice.alternatives.push_back({other.token(), other.value()});
-  }
+  if (const std::size_t stride = result.logprobs.size() / result.tokens.size(); stride > 0)
+    choice = choice_of(std::span(result.logprobs).subspan(emit.index * stride, stride));
   try {
     if (active->generation.constraint) active->generation.constraint->accept(emit.token);
   } catch (const std::exception& error) {
-    return fail(emit.request, error.what());
+    return fail(emit.request, error.what(), Ending::kUnfollowable);
   }
   active->generation.on_token(choice);
 }
@@ -192,6 +228,7 @@ void Requests::finish(const schedule::Finish& finish) {
   const auto node = active_.extract(finish.request);
   if (!node) return;
   const Active& active = *node.mapped();
+  prompt_tokens_ -= std::ssize(active.generation.prompt);
   constexpr double kWeight = 1.0 / 64;
   workload_.prompt_tokens += kWeight * (static_cast<double>(active.generation.prompt.size()) -
                                         finish.cached_tokens - workload_.prompt_tokens);

@@ -16,24 +16,22 @@ class Requests {
   Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary);
 
   std::optional<GenerationId> submit(Generation generation);
-  void cancel(GenerationId id);
-  void fail(GenerationId id, const std::string& cause);
+  Outcome cancel(GenerationId id);
+  void fail(GenerationId id, const std::string& cause, Ending ending = Ending::kUnavailable);
   // With a cause, requests that have no route end with it instead of waiting for one.
   void set_unavailable(std::optional<std::string> cause);
 
   void step(schedule::Event event);
-  void receive(const wire::ResultsT& results);
+  void receive(wire::ResultsT& results);
 
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
-  [[nodiscard]] std::vector<std::string> route(GenerationId id) const {
-    return names(scheduler_.route(id).get());
-  }
   [[nodiscard]] std::uint64_t decoded_tokens() const { return decoded_tokens_; }
   // The lengths of recent requests.
   [[nodiscard]] const plan::Workload& workload() const { return workload_; }
 
  private:
   void perform(std::vector<schedule::Action> actions, const wire::ResultT* result = nullptr);
+  void take(const wire::ResultT& result);
   void send(schedule::Dispatch& dispatch);
   void emit(const schedule::Emit& emit, const wire::ResultT& result);
   void finish(const schedule::Finish& finish);
@@ -47,6 +45,8 @@ class Requests {
   struct Active {
     Generation generation;
     int emitted = 0;
+    schedule::SequenceId sequence = 0;  // Its latest.
+    std::vector<sample::Choice> prompt_scores;
   };
 
   wire::Loop& loop_;
@@ -56,6 +56,7 @@ class Requests {
   schedule::Scheduler scheduler_;
   // Shared, so that one outlives a cancel() from inside its own callback.
   std::unordered_map<GenerationId, std::shared_ptr<Active>> active_;
+  std::int64_t prompt_tokens_ = 0;  // Of those.
   GenerationId next_id_ = 1;
   std::map<StageId, wire::ReleaseT> releases_;
   std::optional<std::string> unavailable_;
@@ -63,6 +64,7 @@ class Requests {
   bool routes_changed_ = false;
   std::uint64_t decoded_tokens_ = 0;
   plan::Workload workload_{.prompt_tokens = 200, .output_tokens = 200};
+  wire::Background masks_;
 };
 
 }  // namespace millrace::coordinator

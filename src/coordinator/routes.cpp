@@ -6,7 +6,7 @@ namespace millrace::coordinator {
 namespace {
 
 // The most exact form that leaves the link well clear of being the bottleneck. The planner's capacities are
-// for 16 bits.
+// then for 16 bits.
 int choose_bits(const plan::Plan& plan, int from, int to) {
   for (const plan::Edge& edge : plan.edges) {
     if (edge.from != from || edge.to != to) continue;
@@ -64,6 +64,7 @@ std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& r
     for (const MemberId id : survey.members)
       ids.push_back(roster.members().at(id).serving.value_or(Stage{}).id);
     topology = sim::make_topology(survey.problem, *plan, ids);
+    topology.context = survey.problem.context_tokens;
     flow = {std::move(survey), std::move(*plan)};
   }
   for (const auto& [id, member] : roster.members()) {

@@ -18,13 +18,16 @@ class Constraint {
   virtual ~Constraint() = default;
   // Bit t % 32 of word t / 32 is set if token t is allowed. May be called more than once for a position.
   virtual std::vector<std::uint32_t> allowed() = 0;
-  virtual void accept(Token token) = 0;
+  // Does the slow part of accept() beforehand, on another thread. The token may then not come after all.
+  virtual void prepare(Token token) = 0;
+  virtual void accept(Token token) = 0;  // Throws if it cannot go on.
 };
 
 enum class Ending {
   kStopToken,
   kLength,
   kUnavailable,  // The cluster cannot serve it; Outcome::message says why.
+  kUnfollowable,  // Its constraint cannot go on, for that reason.
 };
 
 struct Outcome {
@@ -35,12 +38,18 @@ struct Outcome {
 };
 
 struct Generation {
-  std::vector<Token> prompt;  // Not empty; with max_tokens it fits Service::context_tokens().
+  std::vector<Token> prompt;  // Not empty. It ends, as if out of tokens, where the context does.
   int max_tokens = 1;
   std::vector<Token> stop_tokens;  // One of these is reported to on_token, and then ends the generation.
   sample::Params sampling;
   std::shared_ptr<Constraint> constraint;  // May be null.
 
+  // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
+  std::optional<std::string> cache_group;
+
+  // If set, it gets the scores of the prompt's tokens after the first, just before the first on_token. That needs
+  // the whole prompt to be computed, and so no cache_group.
+  std::function<void(std::vector<sample::Choice>)> on_prompt;
   // Never called from inside submit() or cancel(), nor after cancel(). Both may call either.
   std::function<void(const sample::Choice&)> on_token;
   std::function<void(const Outcome&)> on_end;
@@ -61,11 +70,10 @@ class Service {
 
   // Empty if the queue is full. While the cluster is forming or replanning, generations wait.
   virtual std::optional<GenerationId> submit(Generation generation) = 0;
-  // Frees its KV on every stage. An id that has already ended is ignored.
-  virtual void cancel(GenerationId id) = 0;
-  // The workers that a running generation passes through now.
-  [[nodiscard]] virtual std::vector<std::string> route(GenerationId id) const = 0;
+  // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
+  virtual Outcome cancel(GenerationId id) = 0;
 
+  // It may change as workers come and go.
   [[nodiscard]] virtual int context_tokens() const = 0;
   [[nodiscard]] virtual Health health() const = 0;
   // The body of /cluster.

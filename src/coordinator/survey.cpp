@@ -7,7 +7,7 @@
 namespace millrace::coordinator {
 namespace {
 
-// Without --memory, a CPU worker takes no more than the whole model with KV for this many tokens: the prefix
+// Without --memory, a CPU worker takes no more than the whole model with KV for this many tokens, or for two contexts: the prefix
 // cache fills whatever it is given, and main memory has other users.
 constexpr std::uint64_t kDefaultKvTokens = 65536;
 // What handling a message costs at its two ends, beyond what a ping shows.
@@ -55,7 +55,7 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
     if (join.device == "cpu") {
       const LayerRange all{0, model.layers};
       const std::uint64_t kv_tokens =
-          std::max<std::uint64_t>(kDefaultKvTokens, 4ULL * problem.context_tokens);
+          std::max<std::uint64_t>(kDefaultKvTokens, 2ULL * problem.context_tokens);
       bytes = std::min(bytes, model.weight_bytes(all) +
                                   model.cache_bytes(all, kv_tokens / kKvBlockTokens, kDefaultSequences));
     }

@@ -18,7 +18,7 @@ namespace millrace::import {
 namespace {
 
 // Part of each import's file name: raise it when importing would give other bytes.
-constexpr int kImportVersion = 1;
+constexpr int kImportVersion = 2;
 
 fs::path models_directory() { return cache_directory() / "models"; }
 

@@ -109,6 +109,33 @@ ValueSource interleaved(ValueSource source, std::int64_t run, int head_size) {
 }
 
 // Gathers the stored tensors under their GGUF names.
+bool are_equal(const StoredTensor& a, const StoredTensor& b) {
+  std::vector<float> row_of_a(a.dims.back());
+  std::vector<float> row_of_b(row_of_a.size());
+  for (std::int64_t row = 0; &a != &b && row < a.dims.front(); ++row) {
+    a.read(row * a.dims.back(), row_of_a);
+    b.read(row * a.dims.back(), row_of_b);
+    if (row_of_a != row_of_b) return false;
+  }
+  return true;
+}
+
+// Under llama.cpp's keys.
+void write_sampling(const fs::path& folder, model::Metadata& metadata) {
+  const model::Config config = model::Config::if_present(folder / "generation_config.json");
+  const auto copy = [&](const char* name, const char* key, double least, double most) {
+    if (!config.has(name)) return;
+    if (config.number(name) < least || config.number(name) > most) config.refuse(name, std::format("must be from {} to {}", least, most));
+    metadata.set_number(std::format("general.sampling.{}", key), static_cast<float>(config.number(name)));
+  };
+  copy("temperature", "temp", 0, 100);
+  copy("top_p", "top_p", 0, 1);
+  copy("min_p", "min_p", 0, 1);
+  copy("repetition_penalty", "penalty_repeat", 0.01, 100);
+  if (config.has("top_k")) metadata.set_integer("general.sampling.top_k", std::max(0, config.integer("top_k")));
+  if (!config.flag("do_sample", true)) metadata.set_number("general.sampling.temp", 0);
+}
+
 class Gatherer {
  public:
   Gatherer(const Hyperparameters& model, const model::Metadata& keys)
@@ -146,9 +173,10 @@ class Gatherer {
 
   std::map<std::string, std::vector<Slice>> finish() {
     if (model_.tied_head) {
-      // Either name may be the one that was saved.
-      if (auto head = slices_.extract("output.weight"))
-        slices_.try_emplace("token_embd.weight", head.mapped());
+      // Either name may be the one that was saved. As in transformers, a head that differs is kept.
+      const auto head = slices_.find("output.weight");
+      if (head != slices_.end() && are_equal(*head->second[0].stored, *slices_.try_emplace("token_embd.weight", head->second).first->second[0].stored))
+        slices_.erase(head);
     }
     return std::move(slices_);
   }
@@ -235,7 +263,7 @@ const std::vector<std::string>& checkpoint_side_files() {
                                                "special_tokens_map.json",
                                                "added_tokens.json",
                                                "chat_template.jinja",
-                                               "chat_template.json",
+                                               "chat_template.json", kToolTemplate,
                                                "tokenizer.json",
                                                "tokenizer.model",
                                                "vocab.json",
@@ -263,6 +291,7 @@ Conversion convert_checkpoint(const fs::path& folder, const std::string& name,
   for (model::Tensor& tensor : conversion.tensors)
     tensor = *std::ranges::lower_bound(shape.tensors, tensor.name, {}, &model::Tensor::name);
   write_tokenizer(folder, parameters, conversion.metadata);
+  write_sampling(folder, conversion.metadata);
   return conversion;
 }
 

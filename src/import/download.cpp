@@ -4,9 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -21,7 +19,8 @@
 namespace millrace::import {
 namespace {
 
-constexpr int kTriesWithoutProgress = 4;
+// Storage refuses a request for much more, and a proxy may not pass one.
+constexpr std::uint64_t kRangeBytes = std::uint64_t{1} << 30;
 
 class PartialFile {
  public:
@@ -66,18 +65,12 @@ class PartialFile {
   std::uint64_t size_ = 0;
 };
 
-std::string cause_of(const HttpResponse& response) {
-  if (!response.failure.empty()) return response.failure;
-  return response.status / 100 == 2 ? "the answer ended early"
-                                    : std::format("HTTP status {}", response.status);
-}
-
 void fetch_rest(const RemoteFile& remote, PartialFile& file) {
   Progress progress("Downloading " + remote.label);
   const double start_s = monotonic_seconds();
   double received = 0;
   std::uint64_t furthest = file.size();
-  for (int tries = 1; file.size() < remote.bytes; ++tries) {
+  for (Patience patience; file.size() < remote.bytes;) {
     bool first_piece = true;
     const auto receive = [&](long status, std::string_view bytes) {
       if (std::exchange(first_piece, false) && status != 206) file.clear();  // The server ignored the range.
@@ -89,18 +82,14 @@ void fetch_rest(const RemoteFile& remote, PartialFile& file) {
                                   format_bytes(received / (monotonic_seconds() - start_s))));
       return file.size() <= remote.bytes;
     };
-    const HttpResponse response =
-        perform({remote.url, remote.token, file.size() > 0 ? std::format("{}-", file.size()) : "", receive});
-    if (file.size() >= remote.bytes) return;
-    if (file.size() > furthest) tries = 0;
+    const std::uint64_t end = std::min(remote.bytes, file.size() + kRangeBytes);
+    const bool is_whole = file.size() == 0 && end == remote.bytes;
+    const HttpResponse response = perform({remote.url, remote.token, is_whole ? "" : std::format("{}-{}", file.size(), end - 1), receive});
+    if (file.size() > furthest) patience = {};
     furthest = std::max(furthest, file.size());
-    const bool refused = response.status / 100 == 4 && response.status != 408 && response.status != 429;
-    if (refused || tries == kTriesWithoutProgress) {
-      throw Error("cannot download {}: {}; run again to go on from byte {}", remote.label, cause_of(response),
-                  file.size());
+    if (file.size() < end && !patience.waits_after(response, remote.label)) {
+      throw Error("cannot download {}: {}; run again to go on from byte {}", remote.label, response.trouble(), file.size());
     }
-    log::warning("downloading {}: {}; trying again", remote.label, cause_of(response));
-    std::this_thread::sleep_for(std::chrono::milliseconds(100 << (tries * 3 / 2)));
   }
 }
 
@@ -141,10 +130,11 @@ std::string download_range(const RemoteFile& remote, std::uint64_t offset, std::
     bytes += piece.substr(0, count - bytes.size());
     return bytes.size() < count;
   };
-  const HttpResponse response =
-      perform({remote.url, remote.token, std::format("{}-{}", offset, offset + count - 1), receive});
-  if (bytes.size() < count) throw Error("cannot download {}: {}", remote.label, cause_of(response));
-  return bytes;
+  for (Patience patience;; bytes.clear()) {
+    const HttpResponse response = perform({remote.url, remote.token, std::format("{}-{}", offset, offset + count - 1), receive});
+    if (bytes.size() == count) return bytes;
+    if (!patience.waits_after(response, remote.label)) throw Error("cannot download {}: {}", remote.label, response.trouble());
+  }
 }
 
 }  // namespace millrace::import

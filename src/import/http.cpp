@@ -7,13 +7,20 @@
 #include <array>
 #include <exception>
 #include <memory>
+#include <thread>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
 
 namespace millrace::import {
 namespace {
+
+constexpr double kOutageS = 90;
+constexpr double kFirstWaitS = 0.1;
+constexpr double kLongestWaitS = 5;
+constexpr double kMostAskedS = 3600;
 
 struct Transfer {
   const HttpRequest& request;
@@ -57,6 +64,28 @@ std::optional<std::string> certificate_bundle() {
 }
 
 }  // namespace
+
+bool HttpResponse::may_pass() const { return !failure.empty() || status / 100 == 5 || status == 408 || status == 429; }
+
+std::string HttpResponse::trouble() const {
+  if (!failure.empty()) return failure;
+  return status / 100 == 2 ? "the answer ended early" : std::format("HTTP status {}", status);
+}
+
+bool Patience::waits_after(const HttpResponse& response, std::string_view label) {
+  const double outage_s = parse_number(environment("MILLRACE_OUTAGE_S").value_or("")).value_or(kOutageS);
+  if (!response.may_pass() && response.status / 100 != 2) return false;
+  double asked_s = 0;
+  if (const auto header = response.headers.find("retry-after"); header != response.headers.end()) {
+    asked_s = parse_number(header->second).value_or(std::difftime(curl_getdate(header->second.c_str(), nullptr), std::time(nullptr)));
+  }
+  const double own_s = std::clamp(waited_s_, kFirstWaitS, kLongestWaitS);
+  if (waited_s_ >= outage_s || (asked_s_ += std::max(0.0, asked_s)) > kMostAskedS) return false;
+  waited_s_ += own_s;
+  log::warning("downloading {}: {}; trying again in {:.1f} s", label, response.trouble(), std::max(own_s, asked_s));
+  std::this_thread::sleep_for(std::chrono::duration<double>(std::max(own_s, asked_s)));
+  return true;
+}
 
 HttpResponse perform(const HttpRequest& request) {
   const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);

@@ -22,6 +22,20 @@ struct HttpResponse {
   long status = 0;
   std::map<std::string, std::string> headers;  // Lower-case names; of every response that redirects led to.
   std::string failure;                         // Empty unless the connection failed or broke off.
+
+  [[nodiscard]] bool may_pass() const;  // Whether the same request could do better later.
+  [[nodiscard]] std::string trouble() const;
+};
+
+// Waits between the tries of one request: as long as the server asks, or else longer each time.
+class Patience {
+ public:
+  // False, at once, if the request was refused or has failed for too long.
+  bool waits_after(const HttpResponse& response, std::string_view label);
+
+ private:
+  double waited_s_ = 0;  // Without what the server asked for.
+  double asked_s_ = 0;
 };
 
 // Follows redirects. Honours the usual proxy variables, and CURL_CA_BUNDLE, SSL_CERT_FILE or

@@ -116,7 +116,13 @@ std::string HubRepository::list_from_hub() {
   const auto receive = [&](long, std::string_view bytes) {
     return (body += bytes).size() < kMaxListingBytes;
   };
-  const HttpResponse response = perform({.url = url, .token = token_, .receive = receive});
+  HttpResponse response;
+  // With a copy in the cache there is no need to wait, and a hub that never answered is probably misnamed.
+  const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);
+  for (Patience patience;; body.clear()) {
+    response = perform({.url = url, .token = token_, .receive = receive});
+    if (!response.may_pass() || has_copy || response.status == 0 || !patience.waits_after(response, name_.repository)) break;
+  }
   if (!response.failure.empty()) return std::format("{} cannot be reached: {}", endpoint_, response.failure);
   check_access(response.status,
                name_.revision == "main" ? name_.repository : name_.repository + '@' + name_.revision);
@@ -152,7 +158,11 @@ RemoteFile HubRepository::locate(const std::string& file) const {
     throw Error("{} is not in the cache, and {}", remote.label, offline_because_);
   remote.url =
       std::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, commit_, url_encode(file, true));
-  HttpResponse response = perform({.url = remote.url, .token = token_});
+  HttpResponse response;
+  for (Patience patience;;) {
+    response = perform({.url = remote.url, .token = token_});
+    if (!response.may_pass() || response.headers.contains("x-linked-size") || !patience.waits_after(response, remote.label)) break;
+  }
 
   // The hub describes a large file itself, then redirects to where it is stored.
   const bool linked =

@@ -15,7 +15,7 @@ namespace {
 
 using model::Config;
 
-// Without tokenizer.json, added tokens are listed in either of two other files.
+// Added tokens may be listed in either of two other files.
 void add_listed_tokens(const fs::path& folder, const Config& settings, Vocabulary& vocabulary) {
   const Config added = Config::if_present(folder / "added_tokens.json");
   for (const std::string& text : added.keys()) {
@@ -28,6 +28,8 @@ void add_listed_tokens(const fs::path& folder, const Config& settings, Vocabular
     const Config token = decoder.section(id);
     Piece& piece = vocabulary.pieces[static_cast<int>(number)];
     piece.text = token.text("content");
+    piece.strips_left = token.flag("lstrip", piece.strips_left);
+    piece.strips_right = token.flag("rstrip", piece.strips_right);
     if (piece.type == TokenType::kUnknown) continue;
     piece.type = token.flag("special", false) ? TokenType::kControl : TokenType::kUserDefined;
   }
@@ -35,9 +37,10 @@ void add_listed_tokens(const fs::path& folder, const Config& settings, Vocabular
 
 Vocabulary read_vocabulary(const fs::path& folder, const Config& settings,
                            const model::Hyperparameters& parameters) {
-  if (fs::exists(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
   Vocabulary vocabulary;
-  if (fs::exists(folder / "tokenizer.model")) {
+  if (fs::exists(folder / "tokenizer.json")) {
+    vocabulary = read_tokenizer_json(folder / "tokenizer.json");
+  } else if (fs::exists(folder / "tokenizer.model")) {
     vocabulary = read_sentencepiece(folder / "tokenizer.model");
     // As transformers runs it.
     if (!vocabulary.space_prefix.empty())
@@ -86,15 +89,22 @@ class TokenizerWriter {
   void write() {
     vocabulary_.pre_tokenizer.empty() ? write_sentencepiece() : write_byte_level();
     write_special_tokens();
+    write_names();
     write_templates();
     std::vector<std::string> texts;
     std::vector<std::int32_t> types;
+    std::vector<std::int32_t> left;
+    std::vector<std::int32_t> right;
     for (const Piece& piece : pieces_) {
+      if (piece.strips_left) left.push_back(static_cast<std::int32_t>(texts.size()));
+      if (piece.strips_right) right.push_back(static_cast<std::int32_t>(texts.size()));
       texts.push_back(piece.text);
       types.push_back(static_cast<std::int32_t>(piece.type));
     }
     metadata_.set_texts("tokenizer.ggml.tokens", texts);
     metadata_.set_integers("tokenizer.ggml.token_type", types);
+    if (!left.empty()) metadata_.set_integers("millrace.tokenizer.lstrip_token_ids", left);
+    if (!right.empty()) metadata_.set_integers("millrace.tokenizer.rstrip_token_ids", right);
   }
 
  private:
@@ -177,8 +187,21 @@ class TokenizerWriter {
     metadata_.set_flag("tokenizer.ggml.add_eos_token", false);
   }
 
+  // Each name that a template may use, such as pad_token, and then its spelling.
+  void write_names() {
+    std::vector<std::string> pairs;
+    for (const Config& names : {settings_, Config::if_present(folder_ / "special_tokens_map.json")}) {
+      for (const std::string& key : names.keys()) {
+        if (!key.ends_with("_token") || key.starts_with("add_") || !names.has(key)) continue;
+        pairs.insert(pairs.end(), {key, names.has_text(key) ? names.text(key) : names.section(key).text("content")});
+      }
+    }
+    if (!pairs.empty()) metadata_.set_texts("millrace.tokenizer.named_tokens", pairs);
+  }
+
   void write_templates() {
     const std::string key = "tokenizer.chat_template";
+    if (fs::exists(folder_ / kToolTemplate)) metadata_.set_text(key + ".tool_use", read_text(folder_ / kToolTemplate));
     if (fs::exists(folder_ / "chat_template.jinja"))
       return metadata_.set_text(key, read_text(folder_ / "chat_template.jinja"));
     const Config source =

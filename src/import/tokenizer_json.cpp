@@ -147,7 +147,9 @@ Vocabulary read_tokenizer_json(const fs::path& path) {
   for (const Config& added : root.sections("added_tokens")) {
     vocabulary.pieces[added.integer("id")] = {
         .text = added.text("content"),
-        .type = added.flag("special", false) ? TokenType::kControl : TokenType::kUserDefined};
+        .type = added.flag("special", false) ? TokenType::kControl : TokenType::kUserDefined,
+        .strips_left = added.flag("lstrip", false),
+        .strips_right = added.flag("rstrip", false)};
   }
   const bool byte_level =
       std::ranges::any_of(steps_of(root, "pre_tokenizer", "pretokenizers"),

@@ -1,5 +1,8 @@
 #include "import/variant.h"
 
+#include <algorithm>
+#include <regex>
+
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
@@ -30,6 +33,14 @@ std::string with_word(const std::vector<std::string>& models, const std::string&
   return best;
 }
 
+// Whether its name, such as m-Q4_K_M.gguf, gives fewer bits than the type `wanted` has.
+bool names_a_rounded_type(const std::string& file, const std::string& wanted) {
+  static const std::regex kBits(R"((?:^|[^a-z0-9])(?:i?q|tq|mxfp)([1-8])[_.-])");
+  std::smatch bits;
+  const std::string name = lower(file);
+  return std::regex_search(name, bits, kBits) && (wanted[0] == 'f' || bits.str(1)[0] < wanted[1]);
+}
+
 }  // namespace
 
 std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
@@ -54,13 +65,18 @@ std::string choose_gguf(const std::vector<std::string>& files, const std::string
   if (models.empty())
     throw InputError("{} has no GGUF file to pick with :{}; to quantize its weights, use --quantize", source,
                      variant);
-  if (variant.empty() && models.size() == 1) return models.front();
-  for (const std::string& word :
-       variant.empty() ? std::vector<std::string>{preferred, "Q4_K_M", "Q8_0"} : std::vector{variant}) {
+  if (variant.empty() && models.size() == 1 && (preferred.empty() || !names_a_rounded_type(models.front(), preferred))) return models.front();
+  // A file is converted only to a type that is no more exact than its own.
+  std::vector<std::string> words = {"F32", "F16", "BF16", "Q8_0", "Q4_0"};
+  const auto own = std::ranges::find(words, lower(preferred), lower);
+  words = own == words.end() ? std::vector<std::string>{"Q4_K_M", "Q8_0"} : std::vector(std::make_reverse_iterator(own + 1), words.rend());
+  if (lower(preferred) == "f16") words.insert(words.begin() + 1, "BF16");
+  if (lower(preferred) == "f32") words.insert(words.end(), {"BF16", "F16"});
+  for (const std::string& word : variant.empty() ? words : std::vector{variant}) {
     if (std::string file = with_word(models, word); !file.empty()) return file;
   }
   throw InputError("{} has {}; name one of: {}", source,
-                   variant.empty() ? "several GGUF files" : std::format("no {} file", variant),
+                   variant.empty() && preferred.empty() ? "several GGUF files" : std::format("no {} file", variant.empty() ? preferred : variant),
                    printable(join(models, ", ")));
 }
 

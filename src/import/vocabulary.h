@@ -19,6 +19,8 @@ struct Piece {
   std::string text;
   float score = 0;
   TokenType type = TokenType::kNormal;
+  bool strips_left = false;  // An added token that takes the white space beside it.
+  bool strips_right = false;
 };
 
 struct Vocabulary {

@@ -134,6 +134,10 @@ std::vector<std::string_view> Metadata::texts(const std::string& key) const {
   return texts;
 }
 
+std::vector<std::int32_t> Metadata::integers(const std::string& key) const {
+  return all<std::int32_t>(value(key, ValueType::kI32, true));
+}
+
 std::vector<float> Metadata::numbers(const std::string& key) const {
   return all<float>(value(key, ValueType::kF32, true));
 }

@@ -60,6 +60,7 @@ class Metadata {
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
   [[nodiscard]] std::string text(const std::string& key, std::optional<std::string_view> fallback = {}) const;
   [[nodiscard]] std::vector<std::string_view> texts(const std::string& key) const;
+  [[nodiscard]] std::vector<std::int32_t> integers(const std::string& key) const;
   [[nodiscard]] std::vector<float> numbers(const std::string& key) const;
   [[nodiscard]] std::vector<std::uint64_t> sizes(const std::string& key) const;
 

@@ -265,15 +265,15 @@ Choice choose(std::span<float> logits, const Params& params, const Context& cont
     if (in_vocabulary(bias.token, logits)) logits[bias.token] += bias.bias;
   }
   if (!context.allowed.empty()) mask(logits, context.allowed);
-  Choice choice{.token = pick(logits, params, context.position)};
+  const Token token = pick(logits, params, context.position);
+  return params.logprobs >= 0 ? score(original, token, params.logprobs) : Choice{token};
+}
 
-  if (params.logprobs >= 0) {
-    const float normaliser = log_normaliser(original);
-    choice.logprob = original[choice.token] - normaliser;
-    for (const Candidate& candidate : top_values(original, params.logprobs, kBanned)) {
-      choice.alternatives.push_back({candidate.token, candidate.value - normaliser});
-    }
-  }
+Choice score(std::span<const float> logits, Token token, int alternatives) {
+  const float normaliser = log_normaliser(logits);
+  Choice choice{token, in_vocabulary(token, logits) ? logits[token] - normaliser : kBanned};
+  for (const Candidate& candidate : top_values(logits, alternatives, kBanned))
+    choice.alternatives.push_back({candidate.token, candidate.value - normaliser});
   return choice;
 }
 

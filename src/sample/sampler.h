@@ -24,4 +24,7 @@ bool needs_history(const Params& params);
 // choose, or a parameter is not a finite number.
 Choice choose(std::span<float> logits, const Params& params, const Context& context);
 
+// The model's own logprob of `token`, and of its likeliest `alternatives`.
+Choice score(std::span<const float> logits, Token token, int alternatives);
+
 }  // namespace millrace::sample

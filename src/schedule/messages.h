@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -10,7 +12,7 @@
 namespace millrace::schedule {
 
 using RequestId = std::uint64_t;   // Chosen by the driver, and not used twice.
-using SequenceId = std::uint64_t;  // One attempt at a request on one route. Rises from 1; 0 is none.
+using SequenceId = std::uint64_t;  // Tokens whose KV lies on one route. Rises from 1; 0 is none.
 using BatchId = std::uint64_t;
 
 // Consecutive tokens of one sequence, on their way through its route.
@@ -33,7 +35,7 @@ struct Pass {
   int run_ahead = 0;
 
   // Set on a sequence's first pass, and remembered by its stages. If `parent` is set too, the sequence starts
-  // as the first `position` tokens of that one, which has the same route.
+  // as the first `position` tokens of that one, which has the same route. A cached sequence is opened again when a request takes it over.
   bool opens = false;
   SequenceId parent = 0;
   std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.
@@ -50,6 +52,8 @@ struct Submit {
   int max_tokens = 1;
   std::vector<Token> stop_tokens;  // One of these is emitted, and then ends the request.
   bool lockstep = false;           // Each step needs the driver (a grammar's mask): no drafts or run-ahead.
+  // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
+  std::optional<std::string> cache_group = std::string();
 };
 
 struct Cancel {

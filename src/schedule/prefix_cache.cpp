@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kMaxMatches = 4;
 
+std::uint64_t seed_of(const std::string& group) { return std::hash<std::string>()(group); }
+
 std::uint64_t chain(std::uint64_t hash, std::span<const Token> block) {
   for (const Token token : block) hash = mix(hash + static_cast<std::uint32_t>(token) + 1);
   return hash;
@@ -17,14 +19,15 @@ std::uint64_t chain(std::uint64_t hash, std::span<const Token> block) {
 
 }  // namespace
 
-void PrefixCache::add(SequenceId sequence, std::span<const Token> tokens) {
+void PrefixCache::add(SequenceId sequence, const std::string& group, std::span<const Token> tokens) {
   if (tokens.size() < kKvBlockTokens) return;
   Entry& entry = entries_[sequence];
+  entry.group = group;
   if (tokens.size() > entry.tokens.size())
     entry.tokens.insert(entry.tokens.end(), tokens.begin() + std::ssize(entry.tokens), tokens.end());
   while ((entry.hashes.size() + 1) * kKvBlockTokens <= tokens.size()) {
     const auto block = tokens.subspan(entry.hashes.size() * kKvBlockTokens, kKvBlockTokens);
-    entry.hashes.push_back(chain(entry.hashes.empty() ? 0 : entry.hashes.back(), block));
+    entry.hashes.push_back(chain(entry.hashes.empty() ? seed_of(group) : entry.hashes.back(), block));
     index_.emplace(entry.hashes.back(), sequence);
   }
 }
@@ -36,8 +39,8 @@ void PrefixCache::remove(SequenceId sequence) {
   entries_.erase(found);
 }
 
-std::vector<PrefixCache::Match> PrefixCache::find(std::span<const Token> tokens) const {
-  std::uint64_t hash = 0;
+std::vector<PrefixCache::Match> PrefixCache::find(const std::string& group, std::span<const Token> tokens) const {
+  std::uint64_t hash = seed_of(group);
   std::size_t length = 0;
   for (; length + kKvBlockTokens <= tokens.size(); length += kKvBlockTokens) {
     const std::uint64_t longer = chain(hash, tokens.subspan(length, kKvBlockTokens));
@@ -50,7 +53,7 @@ std::vector<PrefixCache::Match> PrefixCache::find(std::span<const Token> tokens)
   for (int i = 0; length > 0 && i < kMaxMatches && it != index_.rend() && it->first == hash; ++i, ++it) {
     // Clients choose the tokens, so an equal hash is not trusted.
     const std::vector<Token>& known = entries_.at(it->second).tokens;
-    if (known.size() >= length && std::ranges::equal(tokens.first(length), std::span(known).first(length))) {
+    if (entries_.at(it->second).group == group && known.size() >= length && std::ranges::equal(tokens.first(length), std::span(known).first(length))) {
       matches.push_back({it->second, static_cast<int>(length)});
     }
   }
@@ -63,15 +66,15 @@ void PrefixCache::add_fork_point(SequenceId sequence, int tokens) {
     found->second.fork_points.insert(tokens);
 }
 
-std::vector<PrefixCache::Match> PrefixCache::find_fork_points(std::span<const Token> tokens) const {
+std::vector<PrefixCache::Match> PrefixCache::find_fork_points(const std::string& group, std::span<const Token> tokens) const {
   std::vector<std::uint64_t> hashes;
   for (auto rest = tokens; rest.size() >= kKvBlockTokens; rest = rest.subspan(kKvBlockTokens))
-    hashes.push_back(chain(hashes.empty() ? 0 : hashes.back(), rest.first(kKvBlockTokens)));
+    hashes.push_back(chain(hashes.empty() ? seed_of(group) : hashes.back(), rest.first(kKvBlockTokens)));
   std::vector<Match> matches;
   for (const auto& [sequence, entry] : std::views::reverse(entries_)) {
     for (const int length : entry.fork_points) {
       const int block = length / kKvBlockTokens - 1;
-      if (length <= std::ssize(tokens) && hashes[block] == entry.hashes[block])
+      if (length <= std::ssize(tokens) && hashes[block] == entry.hashes[block] && entry.group == group)
         matches.push_back({sequence, length});
     }
   }

@@ -38,6 +38,11 @@ std::shared_ptr<const Route> Scheduler::route(RequestId request) const {
   return found != state_->requests.end() && found->second.sequence ? found->second.route : nullptr;
 }
 
+int Scheduler::cached_tokens(RequestId request) const {
+  const auto found = state_->requests.find(request);
+  return found == state_->requests.end() ? 0 : found->second.cached_tokens;
+}
+
 StageUse Scheduler::use(StageId stage) const {
   const Node* node = state_->network.find(stage);
   return node ? node->use : StageUse();
@@ -64,6 +69,8 @@ void Scheduler::State::on(Submit& event) {
   request.max_length = length + std::min(event.max_tokens, 1 << 30);
   request.stop_tokens = std::move(event.stop_tokens);
   request.lockstep = event.lockstep;
+  if (options.prefix_cache && !request.tokens.empty()) request.cache_group = std::move(event.cache_group);
+  if (context > 0) request.max_length = std::max(length + 1, std::min(request.max_length, context));
   enqueue(request);
 }
 
@@ -155,9 +162,15 @@ void Scheduler::State::on(SetTopology& event) {
     }
   }
   abandon([&](const Node& node) { return !kept.contains(node.stage.id); });
+  if (event.topology.context > 0) context = event.topology.context;
   needs_snapshots = event.topology.needs_snapshots;
   network.replace(std::move(event.topology), options.kv_fill);
   rebuild_lanes();
+  for (auto next = requests.begin(); next != requests.end() && context > 0;) {
+    Request& request = (next++)->second;
+    request.max_length = std::min(request.max_length, context);
+    if (request.length >= request.max_length) finish(request, Ending::kLength);
+  }
 
   std::vector<SequenceId> draining;
   for (const auto& [id, sequence] : sequences) {

@@ -60,11 +60,13 @@ bool Scheduler::State::admit(Request& request) {
   };
 
   std::vector<PrefixCache::Match> matches;
-  if (!request.tokens.empty()) {
+  if (request.cache_group) {
     const auto shareable = std::span(request.tokens).first(request.length - 1);
-    matches = needs_snapshots ? prefixes.find_fork_points(shareable) : prefixes.find(shareable);
+    matches = needs_snapshots ? prefixes.find_fork_points(*request.cache_group, shareable) : prefixes.find(*request.cache_group, shareable);
   }
+  const std::optional<PrefixCache::Match> best = matches.empty() ? std::nullopt : std::optional(matches[0]);
   std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences.at(match.sequence)); });
+  if (best && (matches.empty() || matches[0].tokens < best->tokens) && take_over(request, *best)) return true;
   for (const auto& match : matches) {
     Sequence& parent = sequences.at(match.sequence);
     const bool worth_it = 4 * match.tokens >= request.length;
@@ -89,27 +91,48 @@ bool Scheduler::State::admit(Request& request) {
   return true;
 }
 
+// Without room for a fork beside it, a conversation's next turn goes on in the cached sequence itself.
+bool Scheduler::State::take_over(Request& request, const PrefixCache::Match& match) {
+  Sequence& cached_one = sequences.at(match.sequence);
+  const int blocks = std::max(cached_one.blocks, blocks_for(request.length));
+  const bool fits = std::ranges::all_of(cached_one.nodes, [&](const Node* node) {
+    return node->active && node->capacity_blocks >= blocks_for(request.max_length) && admissible_blocks(*node) >= blocks &&
+           lanes[node->pipeline].stalled.empty();
+  });
+  if (!fits || cached_one.phase != Phase::kCached || 2 * blocks_for(match.tokens) < blocks) return false;
+  count(cached_one, -1);
+  prefixes.remove(cached_one.id);
+  cached_one = {.id = cached_one.id, .route = cached_one.route, .nodes = cached_one.nodes, .blocks = cached_one.blocks, .taken_over = true};
+  begin(request, cached_one, match.tokens);
+  return true;
+}
+
 void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens) {
-  dequeue(request);
   Sequence& sequence = sequences[++last_sequence];
   sequence.id = last_sequence;
-  sequence.request = &request;
   sequence.nodes = std::move(nodes);
   Route route;
   int layer = 0;
   for (const Node* node : sequence.nodes) {
     route.push_back({node->stage.id, std::exchange(layer, node->stage.layers.end)});
   }
-  if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
-  request.route = sequence.route = std::make_shared<const Route>(std::move(route));
-  request.sequence = &sequence;
+  sequence.route = std::make_shared<const Route>(std::move(route));
   if (parent) {
     if (parent->phase == Phase::kCached) set_phase(*parent, Phase::kLeaving);
     ++parent->forks;
     sequence.parent = parent;
-    sequence.sent = shared_tokens;
-    counters.cached_tokens += shared_tokens;
   }
+  begin(request, sequence, shared_tokens);
+}
+
+void Scheduler::State::begin(Request& request, Sequence& sequence, int shared_tokens) {
+  dequeue(request);
+  if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
+  request.route = sequence.route;
+  request.sequence = &sequence;
+  sequence.request = &request;
+  sequence.sent = shared_tokens;
+  counters.cached_tokens += shared_tokens;
   plan_snapshots(sequence);
   place(sequence);
   count(sequence, 1);
@@ -133,10 +156,10 @@ void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence
 // And where this prompt parts from an earlier one, others will: they share a system prompt.
 void Scheduler::State::plan_snapshots(Sequence& sequence) const {
   const Request& request = *sequence.request;
-  if (!needs_snapshots || !options.prefix_cache || request.tokens.empty()) return;
+  if (!needs_snapshots || !request.cache_group) return;
   const int near_end = std::max(sequence.sent, request.length - kReplyOpeningTokens);
   if (near_end >= kKvBlockTokens) sequence.snapshots[kPromptSnapshot] = near_end;
-  const auto common = prefixes.find(std::span(request.tokens).first(near_end));
+  const auto common = prefixes.find(*request.cache_group, std::span(request.tokens).first(near_end));
   // It keeps the point that it starts from too, so that the point outlives the parent.
   const int branch = std::max(sequence.sent, common.empty() ? 0 : common[0].tokens);
   if (branch >= kKvBlockTokens && branch < near_end) sequence.snapshots[kBranchSnapshot] = branch;
@@ -144,8 +167,9 @@ void Scheduler::State::plan_snapshots(Sequence& sequence) const {
 
 // Lets later requests share the first `tokens` of a sequence that still has its request.
 void Scheduler::State::offer_prefix(const Sequence& sequence, int tokens) {
-  if (!options.prefix_cache || sequence.request->tokens.empty()) return;
-  prefixes.add(sequence.id, std::span(sequence.request->tokens).first(tokens));
+  const std::optional<std::string>& group = sequence.request->cache_group;
+  if (!group) return;
+  prefixes.add(sequence.id, *group, std::span(sequence.request->tokens).first(tokens));
   for (const SnapshotKind kind : {kBranchSnapshot, kPromptSnapshot}) {
     if (sequence.snapshots[kind] < tokens) prefixes.add_fork_point(sequence.id, sequence.snapshots[kind]);
   }
@@ -292,7 +316,7 @@ void Scheduler::State::settle(Sequence& sequence) {
 }
 
 void Scheduler::State::release(Sequence& sequence, bool abandoned) {
-  if (sequence.opened) actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
+  if (sequence.opened || sequence.taken_over) actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
   count(sequence, -1);
   prefixes.remove(sequence.id);
   sequences.erase(SequenceId{sequence.id});

@@ -26,6 +26,7 @@ struct Request {
   int max_length = 0;
   std::vector<Token> stop_tokens;
   bool lockstep = false;
+  std::optional<std::string> cache_group;
   int cached_tokens = 0;
   int undrafted = 0;  // Tokens since the last pass with drafts.
   Drafter drafter;
@@ -68,7 +69,8 @@ struct Sequence {
   int sent = 0;           // Of the prompt.
   int computed = 0;       // Tokens whose KV is known to be on every stage.
   int slice = 0;          // Its part of the next batch.
-  bool opened = false;
+  bool opened = false;    // For its present request.
+  bool taken_over = false;  // Its stages know it from an earlier one.
   std::deque<Flight> flights;
   Sequence* parent = nullptr;  // Until its first pass is back.
   int forks = 0;               // Sequences whose `parent` it is.
@@ -119,6 +121,8 @@ class Scheduler::State {
   bool admit();
   bool admit(Request& request);
   void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
+  bool take_over(Request& request, const PrefixCache::Match& match);
+  void begin(Request& request, Sequence& sequence, int shared_tokens);
   void plan_snapshots(Sequence& sequence) const;
   void offer_prefix(const Sequence& sequence, int tokens);
   void place(Sequence& sequence);
@@ -146,6 +150,7 @@ class Scheduler::State {
 
   Options options;
   bool needs_snapshots = false;
+  int context = 0;
   Network network;
   std::vector<Lane> lanes;  // One for each of the network's pipelines.
   std::map<RequestId, Request> requests;

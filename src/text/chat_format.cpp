@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "text/tokenizer.h"
 
 namespace millrace::text {
 namespace {
@@ -21,11 +20,11 @@ constexpr std::array<BuiltIn, 5> kBuiltIns = {{
     {"plain", "\nUser:", true, R"({{ bos_token }}
 {%- for m in messages if m.content %}
   {{- m.content + '\n\n' if m.role == 'system' else m.role | capitalize + ': ' + m.content + '\n' }}
-{%- endfor %}Assistant:)"},
+{%- endfor %}{{ 'Assistant:' if add_generation_prompt }})"},
 
     {"chatml", "<|im_end|>", false, R"({{ bos_token }}
 {%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}
-{{- '<|im_start|>assistant\n' }})"},
+{{- '<|im_start|>assistant\n' if add_generation_prompt }})"},
 
     {"llama2", "[INST]", true,
      R"({% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\n') %}
@@ -39,7 +38,7 @@ constexpr std::array<BuiltIn, 5> kBuiltIns = {{
      R"({% macro header(role) %}{{ '<|start_header_id|>' + role + '<|end_header_id|>\n\n' }}{% endmacro %}
 {{- bos_token }}
 {%- for m in messages %}{{ header(m.role) }}{{ m.content | trim }}<|eot_id|>{% endfor %}
-{{- header('assistant') }})"},
+{{- header('assistant') if add_generation_prompt }})"},
 
     {"mistral", "[INST]", true,
      R"({% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\n') %}
@@ -59,14 +58,15 @@ std::string chat_format_names() {
   return join(names, ", ");
 }
 
-ChatFormat choose_chat_format(const Tokenizer& tokenizer, const std::string& choice) {
+ChatFormat choose_chat_format(const model::Metadata& metadata, const std::string& choice) {
   ChatFormat format{.name = "the model's chat template",
-                    .source = tokenizer.chat_template(),
-                    .reply_follows_space = tokenizer.adds_leading_space()};
-  if (const auto bos = tokenizer.bos()) format.bos_token = tokenizer.spelling(*bos);
-  if (const auto eos = tokenizer.eos()) format.eos_token = tokenizer.spelling(*eos);
+                    .source = metadata.text("tokenizer.chat_template", ""),
+                    .source_with_tools = metadata.text("tokenizer.chat_template.tool_use", ""),
+                    .relies_on_added_bos = !metadata.has("millrace.tokenizer.eos_token_ids")};
+  if (format.source.empty()) format.source = std::exchange(format.source_with_tools, {});
   if (choice.empty() && !format.source.empty()) return format;
 
+  format = {};
   const std::string name = choice.empty() ? "plain" : lower(trim(choice));
   for (const BuiltIn& built_in : kBuiltIns) {
     if (built_in.name != name) continue;
@@ -74,8 +74,8 @@ ChatFormat choose_chat_format(const Tokenizer& tokenizer, const std::string& cho
     format.source = built_in.source;
     format.stops = {std::string(built_in.stop)};
     if (name == "plain") format.stops.emplace_back("\nAssistant:");
-    format.reply_follows_space |= built_in.reply_follows_space;
-    if (!tokenizer.adds_bos()) format.bos_token.clear();
+    format.reply_follows_space = built_in.reply_follows_space;
+    format.is_built_in = true;
     return format;
   }
   if (!fs::exists(choice))

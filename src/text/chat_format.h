@@ -3,23 +3,26 @@
 #include <string>
 #include <vector>
 
-namespace millrace::text {
+#include "model/metadata.h"
 
-class Tokenizer;
+namespace millrace::text {
 
 // Everything that decides how a conversation is written for a model.
 struct ChatFormat {
   std::string name;  // For messages.
   std::string source;
-  std::string bos_token;
-  std::string eos_token;
+  std::string source_with_tools;   // If the model has another template for those.
   std::vector<std::string> stops;  // End a turn, for a model that may have no token that does.
+  bool is_built_in = false;
   bool reply_follows_space = false;
+  // llama.cpp starts a chat with the model's first token even if the template does not, and the templates in
+  // its files may rely on that.
+  bool relies_on_added_bos = false;
 };
 
 // `choice` is empty for the model's own template (`plain` if it has none), a built-in name, or a Jinja file.
 // Throws InputError.
-ChatFormat choose_chat_format(const Tokenizer& tokenizer, const std::string& choice);
+ChatFormat choose_chat_format(const model::Metadata& metadata, const std::string& choice);
 
 std::string chat_format_names();
 

@@ -2,99 +2,161 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
+#include <algorithm>
+
+#include "base/budget.h"
 
 namespace millrace::text {
 namespace {
 
-constexpr std::string_view kProbeTools =
-    R"([{"type": "function", "function": {"name": "offered_tool", "description": "A tool.",
-         "parameters": {"type": "object", "properties": {"x": {"type": "integer", "description": "A number."}}}}}])";
-constexpr std::string_view kProbeCall =
-    R"({"role": "assistant", "content": "", "tool_calls": [{"id": "abcdefghi", "type": "function",
-        "function": {"name": "called_tool", "arguments": {"x": 1}}}]})";
+using Content = grammar::ReplyShape::Content;
 
-Json message(std::string_view role, std::string_view content) {
-  return {{"role", role}, {"content", content}};
+constexpr double kLoadingSeconds = 10;
+constexpr std::uint64_t kLoadingBytes = 256'000'000;
+
+// The template's level that is nearest to the one asked for.
+std::string nearest_effort(const std::string& asked, const std::vector<std::string>& levels) {
+  const auto rank = [](const std::string& level) { return std::ranges::find(kEfforts, level) - kEfforts.begin(); };
+  if (levels.empty()) return asked;
+  return *std::ranges::min_element(levels, {}, [&](const std::string& level) { return std::abs(2 * (rank(level) - rank(asked)) - 1); });
 }
 
-std::string spaced_json(const Json& value) { return jinja::to_json(jinja::from_json(value)); }
-
-// The conversation with its tools, calls and results written into plain system, user and assistant turns.
-Json spell_out_tools(const Json& messages, const Json& tools) {
-  Json turns = Json::array();
-  bool after_result = false;
-  for (const Json& turn : messages) {
-    std::string content = turn.value("content", "");
-    const bool result = turn["role"] == "tool";
-    if (result) content = "<tool_response>\n" + content + "\n</tool_response>";
-    for (const Json& call : turn.value("tool_calls", Json::array())) {
-      content += std::format("{}<tool_call>\n{}\n</tool_call>", content.empty() ? "" : "\n",
-                             spaced_json(call["function"]));
-    }
-    if (result && after_result) {
-      turns.back()["content"].get_ref<std::string&>() += "\n" + content;
-    } else {
-      turns.push_back(message(result ? "user" : turn["role"].get<std::string>(), content));
-    }
-    after_result = result;
+// An earlier call's arguments are any text to a client, but an object to a template.
+Json arguments_of(const ToolCall& call) {
+  try {
+    Json arguments = call.arguments.empty() ? Json::object() : parse_request_json(call.arguments, "arguments");
+    if (arguments.is_object()) return arguments;
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it is shown as it is.
   }
-  if (tools.empty()) return turns;
+  return {{"invalid_json", call.arguments}};
+}
 
-  std::string guide = "These functions are available:\n";
-  for (const Json& tool : tools) guide += spaced_json(tool["function"]) + "\n";
-  guide +=
-      "\nTo call one, answer in this form:\n<tool_call>\n{\"name\": \"...\", \"arguments\": "
-      "{...}}\n</tool_call>";
-  if (turns[0]["role"] == "system") {
-    turns[0]["content"].get_ref<std::string&>() += "\n\n" + guide;
-  } else {
-    turns.insert(turns.begin(), message("system", guide));
-  }
-  return turns;
+bool has_plain_replies(const llama::Chat& chat) {
+  const llama::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
+  if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought, &llama::Syntax::Node::role) > 0) return false;
+  llama::ReplyText text;
+  text.append(applied.opening + "Hello", 0);
+  return applied.parser->parse(text, true, false).message.content == "Hello" &&
+         std::ranges::all_of(applied.parser->syntax().nodes, [](const llama::Syntax::Node& node) {
+           return node.kind != llama::Syntax::Kind::kUntil || node.children.empty();
+         });
 }
 
 }  // namespace
 
-ChatTemplate::ChatTemplate(ChatFormat format)
-    : format_(std::move(format)), template_(format_.source, format_.name) {
-  const std::string prompt = run(Json::array({message("user", "probe_question")}), nullptr, nullptr);
-  if (prompt.find("probe_question") == std::string::npos)
-    throw InputError("{} leaves the user's message out of the prompt", format_.name);
-  learn_tool_syntax();
-}
+ChatTemplate::Variant::Variant(const std::string& source, const llama::Chat::Vocabulary& vocabulary)
+    : chat(source, vocabulary), habits(learn_habits(chat, source)), shows_schema(source.find("response_format") != std::string::npos) {}
 
-// The template is shown a tool and a call, and what it writes tells how the model was trained.
-void ChatTemplate::learn_tool_syntax() {
-  const Json tools = parse_json(kProbeTools, "probe");
-  Json messages = Json::array({message("user", "Hello")});
-  try {
-    knows_tools_ = run(messages, tools, nullptr).find("offered_tool") != std::string::npos;
-    if (knows_tools_) {
-      messages.push_back(parse_json(kProbeCall, "probe"));
-      tool_syntax_ = find_tool_syntax(run(messages, tools, nullptr), "called_tool");
-    }
-  } catch (const InputError&) {
-    tool_syntax_.reset();  // The template refuses tools or calls.
+ChatTemplate::ChatTemplate(ChatFormat format, const Tokenizer& tokenizer) : format_(std::move(format)), tokenizer_(tokenizer) {
+  std::map<std::string, std::string> named = tokenizer.named();
+  llama::Chat::Vocabulary vocabulary{format_.is_built_in && !tokenizer.adds_bos() ? "" : named["bos_token"], named["eos_token"]};
+  const std::string sources = format_.source + format_.source_with_tools + "<think></think><|constrain|>";
+  for (const AddedToken& added : tokenizer.added().all()) {
+    if (added.is_marker && sources.find(added.spelling) != std::string::npos) vocabulary.added[added.spelling] = added.token;
   }
-  if (!knows_tools_) tool_syntax_ = kTaggedCalls;
+  try {
+    const Budget budget({kLoadingSeconds, kLoadingBytes});
+    usual_ = std::make_unique<Variant>(format_.source, vocabulary);
+    if (!format_.source_with_tools.empty()) with_tools_ = std::make_unique<Variant>(format_.source_with_tools, vocabulary);
+    replies_are_plain_ = usual_->habits.writes_without_tools && has_plain_replies(usual_->chat);
+  } catch (const InputError& error) {
+    throw InputError("{} cannot be used: {}", format_.name, error.what());
+  }
 }
 
-std::string ChatTemplate::render(const Json& messages, const Json& tools, const Json& variables) const {
-  if (knows_tools_) return run(messages, tools, variables);
-  return run(spell_out_tools(messages, tools), nullptr, variables);
+std::string ChatTemplate::shielded(std::string_view text) const {
+  return tokenizer_.added().shielded(text, AddedTokens::Shield::kMarkers);
 }
 
-std::string ChatTemplate::run(const Json& messages, const Json& tools, const Json& variables) const {
-  jinja::Dict names;
-  names.set("bos_token", format_.bos_token);
-  names.set("eos_token", format_.eos_token);
-  names.set("add_generation_prompt", true);
-  names.set("documents", nullptr);
-  for (const auto& [name, value] : variables.items()) names.set(name, jinja::from_json(value));
-  names.set("messages", jinja::from_json(messages));
-  names.set("tools", jinja::from_json(tools));
-  return template_.render(std::move(names));
+Json ChatTemplate::shielded(const Json& value) const {
+  if (value.is_string()) return shielded(std::string_view(value.get_ref<const std::string&>()));
+  if (!value.is_structured()) return value;
+  Json safe = value.is_array() ? Json::array() : Json::object();
+  for (const auto& [key, inner] : value.items()) {
+    Budget::check();
+    (value.is_array() ? safe.emplace_back() : safe[shielded(std::string_view(key))]) = shielded(inner);
+  }
+  return safe;
+}
+
+llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const Habits& habits) const {
+  const auto safe = [&](std::string_view text) { return shielded(text); };
+  llama::ChatInput input{.several_calls = conversation.several_calls, .continues = conversation.continues};
+  for (const Message& message : conversation.messages) {
+    // Some clients keep the model's own <think> tags in what it said.
+    const auto shield = message.role == "assistant" ? AddedTokens::Shield::kControlTokens : AddedTokens::Shield::kMarkers;
+    Message& turn = input.messages.emplace_back(Message{message.role, tokenizer_.added().shielded(message.content, shield),
+                                                        safe(message.thought), {}, safe(message.name), safe(message.call_id)});
+    for (const ToolCall& call : message.calls) turn.calls.push_back({safe(call.id), safe(call.name), dump_json(shielded(arguments_of(call)))});
+  }
+  for (const Tool& tool : conversation.tools) input.tools.push_back({tool.name, safe(tool.description), dump_json(shielded(*tool.parameters))});
+
+  Json variables = conversation.variables ? shielded(*conversation.variables) : Json::object();
+  for (const char* own : {"messages", "tools", "add_generation_prompt"}) variables.erase(own);
+  input.thinks = conversation.thinks.value_or(conversation.effort != "none");
+  if (const Json asked = variables.value("enable_thinking", Json()); asked.is_boolean()) input.thinks = asked;
+  if (!conversation.effort.empty()) variables.emplace("reasoning_effort", nearest_effort(conversation.effort, habits.abilities.efforts));
+  for (const auto& [name, spelling] : tokenizer_.named()) variables.emplace(name, spelling);
+  for (const auto& [name, value] : variables.items()) input.variables[name] = dump_json(value);
+  suit_to_habits(input, habits);
+  return input;
+}
+
+void ChatTemplate::reveal_markers(const llama::AppliedChat& applied, ReplyFormat& reply) const {
+  std::set<std::string_view> texts(applied.markers.begin(), applied.markers.end());
+  for (const llama::Syntax::Node& node : applied.parser->syntax().nodes) {
+    if (node.kind == llama::Syntax::Kind::kToken || !applied.opening.starts_with(node.text)) texts.insert(node.text);
+  }
+  for (const std::string_view text : texts) {
+    tokenizer_.added().split(text, false, [](auto...) { return true; }, [&](const AddedToken& added) {
+      reply.visible.insert(added.token);
+      return true;
+    });
+  }
+}
+
+ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::size_t most_tokens) const {
+  const Variant& variant = with_tools_ && !conversation.tools.empty() ? *with_tools_ : *usual_;
+  llama::ChatInput input = input_of(conversation, variant.habits);
+  const auto apply = [&] {
+    try {
+      return variant.chat.apply(input);
+    } catch (const OverBudget&) {
+      throw;
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", format_.name, error.what());
+    }
+  };
+  ReplyFormat reply{.forms = {}, .stops = format_.stops, .drop_leading_space = format_.reply_follows_space || tokenizer_.adds_leading_space()};
+  llama::AppliedChat applied;
+  if (!conversation.tools.empty()) {
+    input.must_call = conversation.must_call || conversation.answer;
+    applied = apply();
+    ReplyFormat::Form& form = reply.forms.emplace_back(applied.parser);
+    form.shape.content = input.must_call ? Content::kNone : Content::kText;
+    for (const Tool& tool : conversation.tools) {
+      if (tool.callable) form.shape.tools[tool.name] = tool.strict || conversation.must_call ? tool.parameters : nullptr;
+    }
+    reply.enforcement = input.must_call ? ReplyFormat::Enforcement::kAlways : ReplyFormat::Enforcement::kInCalls;
+    reveal_markers(applied, reply);
+  }
+  if (conversation.tools.empty() || (conversation.answer && !conversation.must_call)) {
+    input.must_call = false;
+    if (conversation.answer) input.answer_schema = variant.shows_schema && !conversation.answer->empty() ? dump_json(shielded(*conversation.answer)) : R"({"type": "object"})";
+    applied = apply();
+    const bool is_plain = replies_are_plain_ && conversation.tools.empty() && !(conversation.continues && conversation.answer);
+    reply.forms.push_back({is_plain ? nullptr : applied.parser, {conversation.answer ? Content::kJson : Content::kText, conversation.answer}});
+    if (conversation.answer) reply.enforcement = ReplyFormat::Enforcement::kAlways;
+    if (!is_plain) reveal_markers(applied, reply);
+  }
+  if (reply.forms[0].parser) reply.opening = applied.opening;
+  reply.stops.insert(reply.stops.end(), applied.stops.begin(), applied.stops.end());
+  reply.drop_leading_space &= !conversation.continues;
+
+  std::vector<Token> tokens = tokenizer_.encode(applied.prompt, {.was_shielded = true, .most = most_tokens});
+  if (const std::optional<Token> bos = tokenizer_.bos(); bos && format_.relies_on_added_bos && tokenizer_.adds_bos() && std::ranges::count(tokens, *bos) == 0)
+    tokens.insert(tokens.begin(), *bos);
+  return {std::move(tokens), std::move(reply)};
 }
 
 }  // namespace millrace::text

@@ -1,38 +1,50 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 
-#include "base/json.h"
 #include "text/chat_format.h"
-#include "text/jinja/template.h"
-#include "text/tool_calls.h"
+#include "text/conversation.h"
+#include "text/history.h"
+#include "text/reply_format.h"
+#include "text/tokenizer.h"
 
 namespace millrace::text {
 
-// Writes a conversation as the prompt that transformers' apply_chat_template gives. Any thread may use it.
+// Writes a conversation as a prompt, in which a marker that a message spells stays text. Any thread may use it.
 class ChatTemplate {
  public:
-  // Throws InputError unless the template can write a one-line conversation.
-  explicit ChatTemplate(ChatFormat format);
+  struct Prompt {
+    std::vector<Token> tokens;
+    ReplyFormat reply;
+  };
 
-  // `messages` have a string `role` and `content`, and their tool calls have `arguments` as values, not text.
-  // `tools` is an array or null; `variables` is an object of further names for the template, or null.
-  // A template that knows no tools is told of them in the system message. Throws InputError.
-  [[nodiscard]] std::string render(const Json& messages, const Json& tools, const Json& variables) const;
+  // Throws InputError unless the template can write a one-line conversation. The tokenizer must outlive it.
+  ChatTemplate(ChatFormat format, const Tokenizer& tokenizer);
 
-  [[nodiscard]] const ChatFormat& format() const { return format_; }
-  // How the model writes a call; empty if its template uses a way that we cannot read.
-  [[nodiscard]] const std::optional<ToolSyntax>& tool_syntax() const { return tool_syntax_; }
+  // It stops soon after it has more than `most_tokens`. Throws InputError, and heeds the thread's Budget.
+  [[nodiscard]] Prompt write(const Conversation& conversation, std::size_t most_tokens) const;
+  [[nodiscard]] bool reads_calls() const { return (with_tools_ ? *with_tools_ : *usual_).habits.abilities.reads_calls; }
 
  private:
-  [[nodiscard]] std::string run(const Json& messages, const Json& tools, const Json& variables) const;
-  void learn_tool_syntax();
+  struct Variant {
+    Variant(const std::string& source, const llama::Chat::Vocabulary& vocabulary);
+
+    llama::Chat chat;
+    Habits habits;
+    bool shows_schema;
+  };
+
+  [[nodiscard]] llama::ChatInput input_of(const Conversation& conversation, const Habits& habits) const;
+  [[nodiscard]] std::string shielded(std::string_view text) const;
+  [[nodiscard]] Json shielded(const Json& value) const;
+  void reveal_markers(const llama::AppliedChat& applied, ReplyFormat& reply) const;
 
   ChatFormat format_;
-  jinja::Template template_;
-  bool knows_tools_ = false;
-  std::optional<ToolSyntax> tool_syntax_;
+  const Tokenizer& tokenizer_;
+  std::unique_ptr<Variant> usual_;
+  std::unique_ptr<Variant> with_tools_;
+  bool replies_are_plain_ = false;  // Without tools, a reply has no thought and no wrapping.
 };
 
 }  // namespace millrace::text

@@ -16,19 +16,17 @@ class Detokenizer {
   void push(std::string_view piece, std::string& text);
   void finish(std::string& text);
 
-  [[nodiscard]] bool stopped() const { return stopped_; }
+  [[nodiscard]] bool stopped() const { return !stop_.empty(); }
+  [[nodiscard]] const std::string& stop() const { return stop_; }  // The one that came.
 
  private:
   void release(std::string& text, bool last);
 
   std::vector<std::string> stops_;
   bool drop_leading_space_;
-  bool stopped_ = false;
+  std::string stop_;
   std::string unfinished_;
   std::string held_;
 };
-
-// The length of the longest end of `text` that is a proper beginning of `marker`.
-std::size_t partial_match(std::string_view text, std::string_view marker);
 
 }  // namespace millrace::text

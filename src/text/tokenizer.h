@@ -1,56 +1,75 @@
 #pragma once
 
-#include <filesystem>
+#include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/types.h"
+#include "model/model_file.h"
+#include "text/added_tokens.h"
 
 struct llama_model;
 struct llama_vocab;
 
 namespace millrace::text {
 
-// A model's vocabulary, from its GGUF file. Any thread may use it. Every Token passed in is below size().
+// A model's vocabulary. Any thread may use it. Every Token passed in is below size().
 class Tokenizer {
  public:
-  explicit Tokenizer(const std::filesystem::path& gguf);  // Throws InputError.
+  struct Reading {
+    bool add_special = false;   // Those that the model expects around a document, such as its beginning.
+    bool was_shielded = false;  // See AddedTokens.
+    std::size_t most = std::numeric_limits<std::size_t>::max();  // It stops soon after it has more tokens.
+  };
+  struct Infill {
+    Token prefix;
+    Token suffix;
+    Token middle;
+  };
 
-  // Special tokens written in `text` are recognised. `add_special` adds those that the model expects around a
-  // document, such as its beginning.
-  [[nodiscard]] std::vector<Token> encode(std::string_view text, bool add_special) const;
+  // The added tokens that `templates` spell count as markers. Throws InputError.
+  Tokenizer(const model::ModelFile& model, std::string_view templates);
 
-  // The bytes that a token adds to a reply: none for a control token.
+  // Added tokens written in `text` are recognised. Its time grows in step with the text, and it heeds the
+  // thread's Budget.
+  [[nodiscard]] std::vector<Token> encode(std::string_view text, Reading reading) const;
+
+  // The bytes that a token adds to a reply: none for most control tokens.
   [[nodiscard]] const std::string& piece(Token token) const { return pieces_[token]; }
   // The same, but a control token is spelled out.
   [[nodiscard]] std::string spelling(Token token) const;
+  // The text that `tokens` were made from.
+  [[nodiscard]] std::string decode(const std::vector<Token>& tokens) const;
 
   [[nodiscard]] int size() const { return static_cast<int>(pieces_.size()); }
-  [[nodiscard]] const std::vector<std::string>& pieces() const { return pieces_; }
-  [[nodiscard]] std::size_t longest_token_bytes() const { return longest_token_bytes_; }
+  [[nodiscard]] const AddedTokens& added() const { return added_; }
   [[nodiscard]] const std::vector<Token>& stop_tokens() const { return stop_tokens_; }
+  // The spellings of bos_token, pad_token and so on, by the names that a template knows them by.
+  [[nodiscard]] const std::map<std::string, std::string>& named() const { return named_; }
   [[nodiscard]] std::optional<Token> bos() const;
-  [[nodiscard]] std::optional<Token> eos() const;
   [[nodiscard]] bool adds_bos() const;
   // SentencePiece writes a space before the first word of a text, which is not part of it.
   [[nodiscard]] bool adds_leading_space() const;
-  // The model's Jinja chat template; empty if it has none.
-  [[nodiscard]] std::string chat_template() const;
+  // Empty unless the model can fill in the middle of a text.
+  [[nodiscard]] std::optional<Infill> infill() const;
 
  private:
-  [[nodiscard]] std::string with_space_prefixes(std::string_view text) const;
+  void read_tokens(const model::Metadata& metadata, std::string_view templates);
+  void read_names(const model::Metadata& metadata);
+  void encode_run(std::string_view text, std::size_t most, std::vector<Token>& tokens) const;
+  [[nodiscard]] std::pair<std::size_t, std::size_t> safe_cut(std::string_view text, const std::vector<Token>& tokens) const;
 
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
   const llama_vocab* vocab_ = nullptr;
   bool composes_accents_ = false;
-  std::string prepend_scheme_;
-  std::vector<std::string> added_tokens_;
+  std::string space_prefix_;  // As in import::Vocabulary.
+  AddedTokens added_;
   std::vector<std::string> pieces_;
   std::vector<Token> stop_tokens_;
-  std::size_t longest_token_bytes_ = 1;
+  std::map<std::string, std::string> named_;
 };
 
 }  // namespace millrace::text

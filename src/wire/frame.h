@@ -8,7 +8,7 @@
 
 namespace millrace::wire {
 
-inline constexpr std::uint32_t kProtocol = 2;
+inline constexpr std::uint32_t kProtocol = 3;
 inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
 inline constexpr std::size_t kChunkBytes = 1 << 20;
 

@@ -52,7 +52,7 @@ std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::
 
 bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
   const auto terms = [](const wire::AssignT& stage) {
-    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers);
+    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers, stage.context);
   };
   return terms(a) == terms(b);
 }
@@ -200,7 +200,7 @@ void Loader::load_if_room() {
                }});
     loaded->engine = options_.timed_profile.empty()
                          ? engine::load(weights.model, {layers, options_.device.name, options_.threads,
-                                                        assign.kv_blocks, model->kv_type, model->context,
+                                                        assign.kv_blocks, model->kv_type, assign.context,
                                                         assign.sequences, assign.host_expert_layers})
                          : timed_engine(*loaded, shape, assign, options_.timed_width);
     return [this, loaded] { serve(std::move(*loaded)); };

@@ -96,6 +96,7 @@ void Stage::open(const wire::PassT& pass) {
   sequence.stop_tokens = opening.stop_tokens;
   sequence.history = opening.history;
   sequence.prompt_tokens = opening.prompt_tokens;
+  sequence.scores_prompt = opening.scores_prompt && std::ssize(opening.history) >= opening.prompt_tokens;
 }
 
 void Stage::release(engine::SequenceId sequence, bool abandoned) {
@@ -128,7 +129,7 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
                        .layer = sequences_.at(pass.sequence).entry_layer,
                        .token_ids = item.tokens,
                        .activations = item.activations,
-                       .logit_rows = pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0,
+                       .logit_rows = logit_rows(pass),
                        .parent = pass.opening ? pass.opening->parent : 0});
     std::ranges::copy(pass.snapshots, entries.back().snapshots.begin());
   }
@@ -163,12 +164,21 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
   return run;
 }
 
+int Stage::logit_rows(const wire::PassT& pass) const {
+  const Sequence& sequence = sequences_.at(pass.sequence);
+  if (sequence.scores_prompt && pass.position + 1 < sequence.prompt_tokens) return pass.count;
+  return pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0;
+}
+
 void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   const wire::PassT& pass = *item.pass;
+  Sequence& sequence = sequences_.at(pass.sequence);
+  if (const int next = pass.position + row + 1; sequence.scores_prompt && next < sequence.prompt_tokens)
+    return item.prompt_scores.push_back(sample::score(logits, sequence.history[next], sequence.sampling.logprobs));
+  row -= static_cast<int>(item.prompt_scores.size());
   // A row counts only if every draft before it turned out to be the token sampled.
   if (std::cmp_not_equal(item.choices.size(), row)) return;
   if (row > 0 && item.choices.back().token != pass.drafts[row - 1]) return;
-  Sequence& sequence = sequences_.at(pass.sequence);
   const int position = pass.position + pass.count - static_cast<int>(pass.drafts.size()) + row;
   try {
     item.choices.push_back(sample::choose(
@@ -186,11 +196,15 @@ void Stage::report(const Item& item, Run& run) {
   wire::ResultT& result = *run.results.results.emplace_back(std::make_unique<wire::ResultT>());
   result.sequence = pass.sequence;
   result.position = pass.position;
+  result.request = sequence.request;
+  const auto append = [](const sample::Choice& choice, std::vector<wire::Weighted>& logprobs) {
+    logprobs.emplace_back(choice.token, choice.logprob);
+    for (const auto& [token, logprob] : choice.alternatives) logprobs.emplace_back(token, logprob);
+  };
+  for (const sample::Choice& choice : item.prompt_scores) append(choice, result.prompt_logprobs);
   for (const sample::Choice& choice : item.choices) {
     result.tokens.push_back(choice.token);
-    if (sequence.sampling.logprobs < 0) continue;
-    result.logprobs.emplace_back(choice.token, choice.logprob);
-    for (const auto& [token, logprob] : choice.alternatives) result.logprobs.emplace_back(token, logprob);
+    if (sequence.sampling.logprobs >= 0) append(choice, result.logprobs);
   }
   // The request is cancelled before this result is read, but the pass must still come home.
   if (item.failed && result.tokens.empty()) result.tokens.push_back(0);

@@ -70,6 +70,7 @@ class Stage {
     std::vector<Token> stop_tokens;
     std::vector<Token> history;
     int prompt_tokens = 0;
+    bool scores_prompt = false;
   };
   struct Item {
     std::unique_ptr<wire::PassT> pass;
@@ -77,10 +78,12 @@ class Stage {
     std::shared_ptr<const std::vector<float>> message_rows;
     std::span<const float> activations;  // Part of message_rows.
     std::vector<sample::Choice> choices;
+    std::vector<sample::Choice> prompt_scores;
     bool failed = false;
   };
 
   void open(const wire::PassT& pass);
+  [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
   void sample_row(Item& item, int row, std::span<float> logits, Run& run);
   void report(const Item& item, Run& run);
   [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }

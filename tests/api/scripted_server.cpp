@@ -11,6 +11,7 @@
 #include <map>
 #include <thread>
 
+#include "api/keys.h"
 #include "api/server.h"
 #include "base/random.h"
 #include "text/tokenizer.h"
@@ -49,19 +50,23 @@ class ScriptedService final : public coordinator::Service {
                      {"frequency_penalty", p.frequency_penalty},
                      {"repetition_penalty", p.repetition_penalty},
                      {"seed", p.seed},
-                     {"logit_bias", bias}});
-    Job job{.random = Random(p.seed),
-            .words = tokenizer_.encode(script_.value("reply", "Hello there."), false)};
-    job.words.push_back(*tokenizer_.eos());
+                     {"logit_bias", bias},
+{"constrained", generation.constraint != nullptr},
+{"cache_group", generation.cache_group ? Json(*generation.cache_group) : Json()}});
+    // A reply that is drawn again goes on from where its prompt ends.
+    const bool resumes = generation.constraint && script_.value("resumes", false);
+    Job job{.random = Random(p.seed), .words = words()};
+    if (resumes) job.words.erase(job.words.begin(), job.words.begin() + (std::ssize(generation.prompt) - first_prompt_));
+    if (!generation.constraint) first_prompt_ = std::ssize(generation.prompt);
     job.generation = std::move(generation);
     jobs_.emplace(++last_id_, std::make_shared<Job>(std::move(job)));
     wake();
     return last_id_;
   }
 
-  void cancel(GenerationId id) override { cancelled_ += jobs_.erase(id); }
-  [[nodiscard]] std::vector<std::string> route(GenerationId /*id*/) const override {
-    return {"upper", "lower"};
+  coordinator::Outcome cancel(GenerationId id) override {
+    cancelled_ += jobs_.erase(id);
+    return {.route = {"upper", "lower"}};
   }
   [[nodiscard]] int context_tokens() const override { return script_.value("context", 4096); }
   [[nodiscard]] coordinator::Health health() const override {
@@ -77,6 +82,18 @@ class ScriptedService final : public coordinator::Service {
     coordinator::Generation generation;
     int made = 0;
   };
+
+  // The script's "reply" is text or token ids. With "replies", each request gets the next.
+  std::vector<Token> words() {
+    Json reply = script_.value("reply", Json("Hello there."));
+    if (script_.contains("replies")) {
+      reply = script_["replies"][0];
+      if (script_["replies"].size() > 1) script_["replies"].erase(0);
+    }
+    std::vector<Token> tokens = reply.is_array() ? reply.get<std::vector<Token>>() : tokenizer_.encode(reply.get<std::string>(), {});
+    tokens.push_back(tokenizer_.added().find(tokenizer_.named().at("eos_token"))->token);
+    return tokens;
+  }
 
   void wake() {
     if (jobs_.empty() || std::exchange(waiting_, true)) return;
@@ -99,7 +116,7 @@ class ScriptedService final : public coordinator::Service {
     if (!job.generation.constraint) return scripted;
     const std::vector<std::uint32_t> mask = job.generation.constraint->allowed();
     const auto allows = [&](Token token) { return ((mask[token / 32] >> (token % 32)) & 1) != 0; };
-    if (script_.contains("reply") && job.made < std::ssize(job.words) && allows(scripted)) return scripted;
+    if ((script_.contains("reply") || script_.contains("replies")) && job.made < std::ssize(job.words) && allows(scripted)) return scripted;
     const bool closing = job.random.below(2) == 0;
     std::vector<Token> all;
     std::vector<Token> closers;
@@ -107,7 +124,7 @@ class ScriptedService final : public coordinator::Service {
       if (!allows(token)) continue;
       all.push_back(token);
       const std::string& piece = tokenizer_.piece(token);
-      if (piece.empty() || (piece.size() == 1 && std::string_view("\"]},").find(piece) != std::string::npos))
+      if (piece.empty() || tokenizer_.added().find(piece) != nullptr || (piece.size() == 1 && std::string_view("\"]},").find(piece) != std::string::npos))
         closers.push_back(token);
     }
     const std::vector<Token>& pool = closing && !closers.empty() ? closers : all;
@@ -117,13 +134,18 @@ class ScriptedService final : public coordinator::Service {
   void step(GenerationId id, Job& job) {
     const coordinator::Generation& generation = job.generation;
     const auto end = [&](Ending ending) {
-      if (jobs_.erase(id) > 0) generation.on_end({ending, "the model no longer fits", 0, route(id)});
+      if (jobs_.erase(id) > 0) generation.on_end({ending, "the model no longer fits", 0, {"upper", "lower"}});
     };
     if (job.made == script_.value("fail_after", -1)) return end(Ending::kUnavailable);
     sample::Choice choice{choose(job), -0.5F};
     for (int i = 0; i < generation.sampling.logprobs; ++i)
       choice.alternatives.push_back({i == 0 ? choice.token : 300 + i, -0.5F - static_cast<float>(i)});
-    if (generation.constraint) generation.constraint->accept(choice.token);
+    try {
+      if (generation.constraint) generation.constraint->accept(choice.token);
+    } catch (const std::exception& error) {
+      jobs_.erase(id);
+      return generation.on_end({Ending::kUnfollowable, error.what()});
+    }
     generation.on_token(choice);
     if (std::ranges::count(generation.stop_tokens, choice.token) > 0) return end(Ending::kStopToken);
     if (++job.made == generation.max_tokens) end(Ending::kLength);
@@ -137,16 +159,20 @@ class ScriptedService final : public coordinator::Service {
   std::map<GenerationId, std::shared_ptr<Job>> jobs_;
   GenerationId last_id_ = 0;
   std::size_t cancelled_ = 0;
+  std::ptrdiff_t first_prompt_ = 0;
 };
 
 api::Options read_options(const Json& given) {
   api::Options options{.host = given.value("host", "127.0.0.1"),
                        .port = given.value("port", 0),
                        .model = "owner/model",
-                       .api_key = given.value("api_key", ""),
+                       .aliases = given.value("aliases", std::vector<std::string>()),
+.cors_origins = given.value("cors_origins", std::vector<std::string>()),
                        .tls_certificate = given.value("tls_certificate", ""),
                        .tls_key = given.value("tls_key", ""),
                        .keep_alive = given.value("keep_alive", true)};
+  if (given.contains("api_keys")) options.keys = api::read_api_keys(given["api_keys"].get<std::string>());
+  if (given.contains("api_key")) options.keys.push_back({"", given["api_key"]});
   api::Limits& limits = options.limits;
   limits.connections = given.value("connections", limits.connections);
   limits.buffered_body_bytes = given.value("buffered_body_bytes", limits.buffered_body_bytes);
@@ -158,7 +184,7 @@ api::Options read_options(const Json& given) {
 
 void serve(const Json& given) {
   boost::asio::io_context io;
-  const text::TextModel text(given["gguf"].get<std::string>(), given.value("chat_template", ""));
+  const text::TextModel text(model::ModelFile(given["gguf"].get<std::string>()), given.value("chat_template", ""));
   ScriptedService service(io, text.tokenizer());
   api::Server server(io, service, text, read_options(given));
   std::cout << server.url() << '\n' << std::flush;

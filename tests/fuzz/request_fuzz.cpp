@@ -1,6 +1,7 @@
-#include "api/http.h"
-#include "api/request.h"
-#include "base/error.h"
+#include <nlohmann/json.hpp>
+
+#include "api/protocols/protocols.h"
+#include "base/budget.h"
 #include "import/checkpoint.h"
 #include "tiny_checkpoint.h"
 
@@ -27,19 +28,24 @@ std::vector<std::string> seeds() {
       R"({"model":"tiny","messages":[{"role":"user","content":"a"},{"role":"assistant","tool_calls":[{"id":"1","type":"function",
           "function":{"name":"f","arguments":"{}"}}]},{"role":"tool","tool_call_id":"1","content":"b"}],"tool_choice":"required",
           "tools":[{"type":"function","function":{"name":"f","parameters":{"type":"object"}}}]})",
+      R"({"input":[{"role":"user","content":"a"},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
+          {"type":"function_call_output","call_id":"1","output":"b"}],"tools":[{"type":"custom","name":"f"}]})",
+      R"({"system":"a","messages":[{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":"b"}]}],
+          "tools":[{"name":"f","strict":true,"input_schema":{"properties":{"a":{"minimum":0.5}}}}],"tool_choice":{"type":"any"}})",
   };
 }
 
 void feed(std::string_view bytes) {
-  static const text::TextModel kText(tiny_gguf());
-  const bool chat = bytes.find("messages") != std::string_view::npos;
+  static const text::TextModel kText{model::ModelFile(tiny_gguf())};
+  const auto has = [&](std::string_view word) { return bytes.find(word) != std::string_view::npos; };
+  const auto read = has("\"input\"") ? api::read_response : has("\"system\":") ? api::read_message : has("messages") ? api::read_chat_completion : api::read_completion;
+  const Budget budget({1, 256'000'000});
+  const Json body = parse_request_json(bytes, "body");
   try {
-    api::parse_request(chat ? api::Endpoint::kChat : api::Endpoint::kCompletions, bytes, kText,
-                       {.model = "tiny"}, 4096);
+    api::Request request = read(api::Field(&body, ""), {kText, {.model = "tiny"}, 4096});
+    if (request.format.enforcement != text::ReplyFormat::Enforcement::kNone) api::compile_grammar(request, kText);
   } catch (const api::Refusal& refusal) {
-    throw InputError("{}", refusal.json());
-  } catch (const Error& error) {
-    throw std::logic_error(error.what());  // The server answers only a Refusal with a status.
+    throw InputError("{}", refusal.what());
   }
 }
 

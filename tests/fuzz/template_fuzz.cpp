@@ -1,7 +1,6 @@
-#include <nlohmann/json.hpp>
-
+#include "base/budget.h"
+#include "llama/chat.h"
 #include "target.h"
-#include "text/jinja/template.h"
 
 // A model file brings its own chat template.
 namespace millrace::fuzz {
@@ -20,11 +19,8 @@ std::vector<std::string> seeds() {
 }
 
 void feed(std::string_view bytes) {
-  static const Json kMessages =
-      parse_json(R"([{"role":"system","content":" a "},{"role":"user","content":"hello"}])", "seed");
-  text::jinja::Dict variables;
-  variables.set("messages", text::jinja::from_json(kMessages));
-  std::ignore = text::jinja::Template(bytes, "template").render(std::move(variables));
+  const Budget budget({1, 256'000'000});
+  std::ignore = llama::Chat(std::string(bytes), {}).apply({{{"system", " a "}, {"user", "hello"}}});
 }
 
 }  // namespace millrace::fuzz

@@ -1,11 +1,10 @@
-// However a reply is cut into tokens, the client gets the same text and the same calls.
+// However a reply is cut into tokens, the client gets the same text.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
 #include "base/random.h"
 #include "text/detokenizer.h"
-#include "text/tool_calls.h"
 #include "text/utf8.h"
 
 namespace millrace::text {
@@ -63,37 +62,6 @@ TEST(Utf8, ReplacesEachMaximalBadSequenceOnce) {
   std::string text;
   take_characters(bytes, text, true);
   EXPECT_EQ(text, "a���b���");
-}
-
-std::pair<std::string, std::vector<std::string>> separate(ToolSyntax syntax,
-                                                          const std::vector<std::string>& pieces) {
-  ToolCallParser parser(syntax, {"f"});
-  std::string text;
-  std::vector<ToolCall> calls;
-  for (const std::string& piece : pieces) parser.push(piece, text, calls);
-  parser.finish(text);
-  std::vector<std::string> arguments(calls.size());
-  std::ranges::transform(calls, arguments.begin(), &ToolCall::arguments);
-  return {text, arguments};
-}
-
-TEST(ToolCallParser, DoesNotDependOnTheCutsAndLosesNoText) {
-  const std::string call = R"({"name": "f", "arguments": {"x": "\"}</tool_call>\\"}})";
-  const std::vector<std::string> parts = {"<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[",    "]",  "{",
-                                          "\"",          "\n",           "<tool",        "word", call, call};
-  Random random(1);
-  std::size_t found = 0;
-  for (int round = 0; round < kRounds; ++round) {
-    const std::string reply = compose(random, parts, 8);
-    for (const ToolSyntax& syntax : {kTaggedCalls, kListedCalls, kBareCalls}) {
-      const auto whole = separate(syntax, {reply});
-      ASSERT_EQ(separate(syntax, cut(random, reply)), whole) << reply;
-      ASSERT_TRUE(!whole.second.empty() || whole.first == reply) << reply;
-      for (const std::string& arguments : whole.second) ASSERT_EQ(arguments, R"({"x":"\"}</tool_call>\\"})");
-      found += whole.second.size();
-    }
-  }
-  EXPECT_GT(found, 100);
 }
 
 }  // namespace

@@ -31,6 +31,7 @@
     const asked = { role: "user", content: question };
     add("user", question);
     const reply = add("reply", "");
+    let thought = null;
     const started = performance.now();
     const body = JSON.stringify({ messages: [...conversation, asked], temperature: 0.7, stream: true, stream_options: { include_usage: true } });
     try {
@@ -38,6 +39,10 @@
       const headers = { "Content-Type": "application/json" };
       for await (const { choices: [choice], usage } of chunks(await fetch(route("v1/chat/completions"), { method: "POST", headers, body, signal }))) {
         const following = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
+        if (choice?.delta.reasoning_content) {
+          thought ??= log.insertBefore(add("note thought", ""), reply);
+          thought.append(choice.delta.reasoning_content);
+        }
         reply.append(choice?.delta.content ?? "");
         if (following) log.scrollTop = log.scrollHeight;
         workers = choice?.route ?? workers;

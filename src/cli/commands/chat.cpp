@@ -50,14 +50,21 @@ std::string ask(const ChatFlags& flags, const Json& messages) {
   std::string problem;
   std::vector<std::string> route;
   int tokens = 0;
+  bool is_thinking = false;
   const auto read = [&](std::string_view event) {
     const Json chunk = parse_json(event, "the reply");
     if (chunk.contains("error")) throw Error("{}", bench::error_message(chunk));
     if (chunk.value("usage", Json()).is_object()) tokens = chunk["usage"].value("completion_tokens", 0);
     for (const Json& choice : chunk.value("choices", Json::array())) {
       route = choice.value("route", route);
+      // A thought goes to standard error, and is not sent back.
+      if (const Json thought = choice.value("/delta/reasoning_content"_json_pointer, Json()); thought.is_string()) {
+        std::cerr << harmless(thought.get<std::string>()) << std::flush;
+        is_thinking = true;
+      }
       const Json content = choice.value("/delta/content"_json_pointer, Json());
-      if (!content.is_string()) continue;
+      if (!content.is_string() || content == "") continue;
+      if (std::exchange(is_thinking, false)) std::cerr << "\n\n";
       reply += content.get<std::string>();
       print(harmless(content.get<std::string>()));
     }

@@ -2,7 +2,9 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <regex>
 
+#include "api/keys.h"
 #include "api/server.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -17,7 +19,7 @@
 namespace millrace::cli {
 namespace {
 
-constexpr int kDefaultContextTokens = 8192;
+constexpr int kMaxContextTokens = 1 << 24;
 
 struct ServeFlags {
   int workers = 1;
@@ -26,7 +28,9 @@ struct ServeFlags {
   std::string memory;
   std::string quantize;
   std::string objective = "throughput";
-  std::string activations = "auto";
+  std::string activations = "32";
+  std::string api_key;
+  fs::path api_keys;
   std::string chat_template;
   bool no_speculation = false;
   api::Options api;
@@ -39,7 +43,8 @@ coordinator::Options cluster_options(const ServeFlags& flags, const model::Shape
     throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
                      shape.context, flags.api.model);
   }
-  if (options.context_tokens == 0) options.context_tokens = std::min(shape.context, kDefaultContextTokens);
+  options.context_may_shrink = options.context_tokens == 0;
+  if (options.context_may_shrink) options.context_tokens = std::min(shape.context, kMaxContextTokens);
   options.model_name = flags.api.model;
   options.local_workers = flags.workers;
   options.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers);
@@ -86,15 +91,28 @@ void raise_descriptor_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// As a browser writes it.
+std::string checked_origin(const std::string& typed) {
+  std::smatch parts;
+  const std::string origin = lower(trim(typed));
+  static const std::regex kOrigin(R"((https://[\w.-]+):443/?|(http://[\w.-]+):80/?|([a-z][a-z0-9+.-]*://[\w.:\[\]-]+)/?)");
+  if (!std::regex_match(origin, parts, kOrigin))
+    throw InputError("--cors-origin: '{}' is not one site's origin, such as https://chat.example.org", printable(typed));
+  return parts.str(1) + parts.str(2) + parts.str(3);
+}
+
 void serve(ServeFlags flags) {
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
-  if (flags.api.api_key.empty()) flags.api.api_key = environment("MILLRACE_API_KEY").value_or("");
+  if (!flags.api_keys.empty()) flags.api.keys = api::read_api_keys(flags.api_keys);
+  if (flags.api_key.empty()) flags.api_key = environment("MILLRACE_API_KEY").value_or("");
+  if (!flags.api_key.empty()) flags.api.keys.push_back({"", flags.api_key});
+  for (std::string& origin : flags.api.cors_origins) origin = checked_origin(origin);
   const std::optional<std::string> known_token = wire::find_token();
   const fs::path gguf = import::prepare_model(
       flags.api.model,
       flags.quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(flags.quantize)));
   const model::ModelFile model(gguf);
-  const text::TextModel text(gguf, flags.chat_template);
+  const text::TextModel text(model, flags.chat_template);
   const std::string token = known_token ? *known_token : wire::create_token();
 
   raise_descriptor_limit();
@@ -102,7 +120,8 @@ void serve(ServeFlags flags) {
   coordinator::Coordinator cluster(loop, model, wire::stretch(token), cluster_options(flags, model.shape()));
   api::Server server(loop.context(), cluster, text, flags.api);
   const wire::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf), token);
-  log::info("serving {} at {}; cluster port {}", flags.api.model, server.url(),
+  log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", flags.api.model,
+            flags.cluster.context_tokens == 0 ? "up to " : "", cluster.context_tokens(), server.url(),
             cluster.public_address().text());
   show_how_to_join(cluster.public_address(), token);
 
@@ -135,7 +154,7 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
       ->transform(CLI::IsMember({"throughput", "latency"}, CLI::ignore_case))
       ->capture_default_str();
   app.add_option("--plan", cluster.forced_plan, "Force this layout, by worker name")->type_name("LAYOUT");
-  app.add_option("--activations", flags.activations, "Bits for each value sent between stages")
+  app.add_option("--activations", flags.activations, "Bits for each value sent between stages; auto rounds on slow links")
       ->check(CLI::IsMember({"auto", "32", "16", "8"}))
       ->capture_default_str();
   app.add_flag("!--no-prefix-cache", cluster.scheduling.prefix_cache, "Keep no KV once a request has ended");
@@ -148,8 +167,11 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--port", flags.api.port, "0 takes any free port")
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
-  app.add_option("--api-key", flags.api.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
+  app.add_option("--api-key", flags.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
       ->type_name("KEY");
+  app.add_option("--api-keys", flags.api_keys, "The same for several users: a line 'NAME KEY' for each")->type_name("FILE");
+  app.add_option("--alias", flags.api.aliases, "Another name for the model; may be repeated")->type_name("NAME")->allow_extra_args(false);
+  app.add_option("--cors-origin", flags.api.cors_origins, "Let this site's pages call the API; may be repeated")->type_name("ORIGIN")->allow_extra_args(false);
   app.add_flag("--allow-unauthenticated", flags.api.allow_unauthenticated,
                "Serve beyond loopback without a key");
   app.add_option("--tls-cert", flags.api.tls_certificate, "Serve HTTPS with this PEM certificate chain")
@@ -169,8 +191,8 @@ const Command kServe(10, [](CLI::App& millrace) {
   app.add_option("--quantize", flags->quantize,
                  "f32, f16, q8_0 or q4_0 (default: a GGUF as it is, else f16)");
   app.add_option("--context", flags->cluster.context_tokens,
-                 "Tokens in a request (default: the model's, up to 8192)")
-      ->check(CLI::Range(2, 1 << 24));
+                 "Tokens in a request (default: the model's, as far as memory allows)")
+      ->check(CLI::Range(2, kMaxContextTokens));
   app.add_option("--kv-type", flags->cluster.kv_type, "How KV is stored")
       ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case))
       ->capture_default_str();

@@ -1,0 +1,135 @@
+#include "llama/chat.h"
+
+#include <mutex>
+
+#include "base/budget.h"
+#include "base/text.h"
+#include "chat-auto-parser.h"
+#include "json-schema-to-grammar.h"
+#include "log.h"
+
+// From cmake/llama/chat.patch.
+extern void (*common_interrupt)();
+common_chat_template& common_chat_templates_default(common_chat_templates* templates);
+
+// Replies are held to the grammars of src/grammar, so llama.cpp's are not made.
+std::string build_grammar(const std::function<void(const common_grammar_builder&)>& /*cb*/,
+                          const common_grammar_options& /*options*/) {
+  return {};
+}
+
+namespace millrace::llama {
+namespace {
+
+// A template's complaint comes after a quotation of its source.
+std::string complaint_of(std::string_view what) {
+  const std::size_t place = what.find(" at line ");
+  const std::size_t cause = what.rfind("Error: ");
+  if (place == std::string_view::npos || cause == std::string_view::npos || cause < place)
+    return printable(trim(what).substr(0, 400));
+  const std::string_view line = what.substr(place + 4, what.find(',', place) - place - 4);
+  return std::format("{}: {}", line, printable(what.substr(cause + 7, 400)));
+}
+
+template <typename Work>
+auto with_complaints(const Work& work) {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    Budget::check();
+    throw InputError("{}", complaint_of(error.what()));
+  }
+}
+
+common_chat_templates_ptr load_templates(const std::string& source, const Chat::Vocabulary& vocabulary) {
+  static std::once_flag set_up;
+  std::call_once(set_up, [] {
+    common_log_set_verbosity_thold(-1);  // Its messages quote prompts and replies.
+    common_interrupt = Budget::check;
+  });
+  // llama.cpp takes some sources for names. The comment at the start changes nothing else.
+  auto templates = common_chat_templates_init(nullptr, source == "chatml" || source.empty() ? "{##}" + source : source, vocabulary.bos, vocabulary.eos);
+  common_peg_tokens added;
+  for (const auto& [text, token] : vocabulary.added) {
+    added.ids[text] = token;
+    added.tokens[token] = {text, LLAMA_TOKEN_ATTR_CONTROL};
+  }
+  common_chat_templates_set_specials(templates.get(), std::move(added));
+  return templates;
+}
+
+common_chat_templates_inputs inputs_of(const ChatInput& input) {
+  common_chat_templates_inputs inputs;
+  for (const Message& message : input.messages) {
+    common_chat_msg& turn = inputs.messages.emplace_back();
+    turn.role = message.role;
+    turn.content = message.content;
+    turn.reasoning_content = message.thought;
+    turn.tool_name = message.name;
+    turn.tool_call_id = message.call_id;
+    for (const ToolCall& call : message.calls) turn.tool_calls.push_back({call.name, call.arguments, call.id});
+  }
+  for (const Tool& tool : input.tools) inputs.tools.push_back({tool.name, tool.description, tool.parameters});
+  inputs.tool_choice = input.must_call ? COMMON_CHAT_TOOL_CHOICE_REQUIRED : COMMON_CHAT_TOOL_CHOICE_AUTO;
+  inputs.parallel_tool_calls = input.several_calls;
+  inputs.json_schema = input.answer_schema;
+  inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+  inputs.enable_thinking = input.thinks;
+  inputs.add_generation_prompt = !input.continues;
+  if (input.continues) inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+  inputs.chat_template_kwargs = input.variables;
+  return inputs;
+}
+
+void assume_tagged_calls(autoparser::autoparser& analysis) {
+  analysis.jinja_caps.supports_tool_calls = true;
+  analysis.tools.format = {.mode = autoparser::tool_format::JSON_NATIVE,
+                           .per_call_start = "<tool_call>",
+                           .per_call_end = "</tool_call>",
+                           .parameter_order = {"name", "arguments"}};
+}
+
+}  // namespace
+
+struct Chat::Templates {
+  common_chat_templates_ptr usual;
+  common_chat_templates_ptr continuing;  // Assumes no thought, for which llama.cpp would write empty tags.
+};
+
+Chat::Chat(const std::string& source, const Vocabulary& vocabulary) : templates_(std::make_unique<Templates>()) {
+  const auto load = [&] {
+    common_chat_templates_ptr templates = with_complaints([&] { return load_templates(source, vocabulary); });
+    const common_chat_template& loaded = common_chat_templates_default(templates.get());
+    const jinja::caps& caps = loaded.caps;
+    abilities_ = {caps.supports_tools, caps.supports_tool_calls, true, caps.supports_parallel_tool_calls,
+                  caps.reasoning_effort_levels};
+    if (loaded.analysis && loaded.analysis->tools.format.mode == autoparser::tool_format::NONE) {
+      abilities_.reads_calls = !caps.supports_tools || source.find("<tool_call>") != std::string::npos;
+      abilities_.writes_calls = false;
+      abilities_.several_calls = true;
+      assume_tagged_calls(*loaded.analysis);
+    }
+    return templates;
+  };
+  templates_->usual = load();
+  autoparser::autoparser* analysis = common_chat_templates_default(templates_->usual.get()).analysis.get();
+  if (analysis == nullptr || analysis->reasoning.mode != autoparser::reasoning_mode::NONE ||
+      !vocabulary.added.contains("<think>"))
+    return;
+  analysis->reasoning.mode = autoparser::reasoning_mode::TAG_BASED;
+  analysis->reasoning.start = "<think>";
+  analysis->reasoning.end = "</think>";
+  templates_->continuing = load();
+}
+
+Chat::~Chat() = default;
+
+AppliedChat Chat::apply(const ChatInput& input) const {
+  const auto& templates = input.continues && templates_->continuing ? templates_->continuing : templates_->usual;
+  const common_chat_params applied =
+      with_complaints([&] { return common_chat_templates_apply(templates.get(), inputs_of(input)); });
+  return {applied.prompt.str(), applied.generation_prompt, applied.additional_stops, applied.preserved_tokens,
+          std::make_shared<ChatParser>(applied)};
+}
+
+}  // namespace millrace::llama

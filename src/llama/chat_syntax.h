@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace millrace::llama {
+
+// How a model writes its reply, as llama.cpp's parser for its template expects it. The reply follows the text
+// with which the template opens it, and that text is part of the syntax.
+struct Syntax {
+  enum class Kind {
+    kSequence,
+    kChoice,
+    kRepeat,      // Its child, from `least` to `most` times.
+    kText,        // In any tokens.
+    kToken,       // One added token, which `text` spells.
+    kCharacter,   // One of `ranges`.
+    kSpace,       // Any white space.
+    kUntil,       // Text that holds none of its children.
+    kJson,        // Any JSON value.
+    kLookahead,   // Nothing, where something else must follow.
+  };
+  enum class Role {
+    kNone,
+    kThought,
+    kContent,
+    kToolName,
+    kArguments,
+    kArgument,
+    kArgumentName,
+    kValue,        // Of an argument, as JSON.
+    kStringValue,  // Of an argument, without quotes or escapes.
+    kNestedValue,  // Of an argument, in tags of its own.
+  };
+  struct Node {
+    Kind kind = Kind::kSequence;
+    Role role = Role::kNone;
+    std::vector<int> children;
+    std::string text;
+    std::vector<std::pair<char32_t, char32_t>> ranges;
+    int least = 0;
+    int most = -1;  // No limit.
+  };
+
+  std::vector<Node> nodes;  // The first is the whole.
+  std::string quote;        // If set, arguments are like JSON, but with bare keys and this token around strings.
+};
+
+}  // namespace millrace::llama

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "llama/chat_parser.h"
+
+namespace millrace::text {
+
+using llama::Message;
+using llama::ToolCall;
+
+struct Tool {
+  std::string name;
+  std::string description;
+  std::shared_ptr<const Json> parameters;
+  bool strict = false;
+  bool callable = true;  // Otherwise the model is only told of it.
+};
+
+// A chat request, whichever protocol it came in. Roles are system, user, assistant and tool.
+struct Conversation {
+  std::vector<Message> messages;
+  bool continues = false;  // The reply goes on from the last message, which is the assistant's.
+
+  std::vector<Tool> tools;
+  bool must_call = false;
+  bool several_calls = true;
+  std::shared_ptr<const Json> answer;  // The schema of an answer in JSON.
+
+  std::optional<bool> thinks;
+  std::string effort;                     // One of kEfforts, or empty.
+  std::shared_ptr<const Json> variables;  // An object of further names for the template.
+};
+
+inline constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+
+}  // namespace millrace::text

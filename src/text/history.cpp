@@ -1,0 +1,165 @@
+#include "text/history.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <map>
+
+#include "base/budget.h"
+#include "base/text.h"
+
+namespace millrace::text {
+namespace {
+
+using Messages = std::vector<Message>;
+
+// Whether the prompt holds the content of every message.
+bool writes_whole(const llama::Chat& chat, const llama::ChatInput& input) {
+  try {
+    const std::string prompt = chat.apply(input).prompt;
+    return std::ranges::all_of(input.messages, [&](const Message& message) { return prompt.find(message.content) != std::string::npos; });
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+std::string paragraphs(const std::string& first, const std::string& second) {
+  return first + (first.empty() || second.empty() ? "" : "\n\n") + second;
+}
+
+// As Python writes it, which is what models have seen.
+std::string spaced_json(const Json& value) {
+  if (!value.is_structured()) return dump_json(value);
+  std::vector<std::string> parts;
+  for (const auto& [key, inner] : value.items()) parts.push_back((value.is_object() ? dump_json(key) + ": " : "") + spaced_json(inner));
+  return (value.is_object() ? "{" : "[") + join(parts, ", ") + (value.is_object() ? "}" : "]");
+}
+
+void describe_tools(llama::ChatInput& input, bool with_syntax) {
+  std::string guide = "These functions are available:";
+  for (const llama::Tool& tool : input.tools) {
+    Json function = {{"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}};
+    if (tool.description.empty()) function.erase("description");
+    guide += "\n" + spaced_json(function);
+  }
+  if (with_syntax)
+    guide += "\n\nTo call one, answer in this form:\n<tool_call>\n{\"name\": \"...\", \"arguments\": {...}}\n</tool_call>";
+  if (input.messages[0].role != "system") input.messages.insert(input.messages.begin(), {.role = "system"});
+  input.messages[0].content = paragraphs(input.messages[0].content, guide);
+}
+
+Messages with_calls_as_text(Messages messages) {
+  Messages turns;
+  bool after_result = false;
+  for (Message& message : messages) {
+    for (const ToolCall& call : std::exchange(message.calls, {})) {
+      message.content += std::format("{}<tool_call>\n{}\n</tool_call>", message.content.empty() ? "" : "\n",
+                                     spaced_json({{"name", call.name}, {"arguments", Json::parse(call.arguments)}}));
+    }
+    const bool is_result = message.role == "tool";
+    if (is_result) message = {"user", "<tool_response>\n" + message.content + "\n</tool_response>"};
+    if (std::exchange(after_result, is_result) && is_result) {
+      turns.back().content += "\n" + message.content;
+    } else {
+      turns.push_back(std::move(message));
+    }
+  }
+  return turns;
+}
+
+// Each call has a turn of its own, which its result follows.
+Messages with_single_calls(Messages messages) {
+  Messages turns;
+  for (auto message = messages.begin(); message != messages.end();) {
+    const std::vector<ToolCall> calls = message->calls;
+    turns.push_back(std::move(*message++));
+    if (calls.size() < 2) continue;
+    const auto results_end = std::find_if(message, messages.end(), [](const Message& one) { return one.role != "tool"; });
+    for (const ToolCall& call : calls) {
+      Budget::check();
+      if (&call != calls.data()) turns.push_back({.role = "assistant"});
+      turns.back().calls = {call};
+      if (message == results_end) continue;
+      const auto result = std::ranges::find(message, results_end, call.id, &Message::call_id);
+      if (result != results_end) std::iter_swap(message, result);
+      turns.push_back(std::move(*message++));
+    }
+  }
+  return turns;
+}
+
+void label_calls(Messages& messages, Habits::Ids ids) {
+  std::map<std::string, ToolCall> latest;  // By the client's id.
+  int count = 0;
+  for (Message& message : messages) {
+    for (ToolCall& call : message.calls) {
+      ToolCall& labelled = latest[call.id];
+      if (ids == Habits::Ids::kNamed) call.id = std::format("functions.{}:{}", call.name, count);
+      if (ids == Habits::Ids::kNineCharacters && call.id.size() != 9) call.id = std::format("call{:05}", count % 100'000);
+      labelled = {call.id, call.name};
+      ++count;
+    }
+    if (message.role != "tool") continue;
+    const auto call = latest.find(message.call_id);
+    if (call == latest.end()) continue;
+    message.call_id = call->second.id;
+    if (message.name.empty()) message.name = call->second.name;
+  }
+}
+
+// The first ones become one. Others, or all, become part of a user's turn.
+Messages with_fewer_system_turns(Messages messages, bool keeps_first) {
+  Messages turns;
+  bool after_system = false;
+  for (Message& message : messages) {
+    const bool is_system = message.role == "system";
+    const bool is_first = turns.empty() || turns.back().role == "system";
+    if (is_system && !(keeps_first && is_first)) message.role = "user";
+    if (!turns.empty() && turns.back().role == message.role && (is_system || after_system)) {
+      turns.back().content = paragraphs(turns.back().content, message.content);
+    } else {
+      turns.push_back(std::move(message));
+    }
+    after_system = is_system;
+  }
+  return turns;
+}
+
+}  // namespace
+
+Habits learn_habits(const llama::Chat& chat, const std::string& source) {
+  const Message system{"system", "probe_rule"};
+  const Message user{"user", "probe_question"};
+  Habits habits{chat.abilities()};
+  const std::vector<llama::Tool> tools{{"probe", "A tool.", R"({"type": "object", "properties": {}})"}};
+  const auto writes = [&](const Messages& messages) {
+    return writes_whole(chat, {messages}) || writes_whole(chat, {messages, tools});
+  };
+  if (!writes({user})) {
+    std::ignore = chat.apply({{user}});  // For its complaint.
+    throw InputError("it leaves the user's message out of the prompt");
+  }
+  habits.writes_without_tools = writes_whole(chat, {{user}});
+  habits.has_system_turn = writes({system, user});
+  habits.has_later_system_turns =
+      writes({system, {"system", "probe_second"}, user, {"assistant"}, {"system", "probe_later"}, user});
+  const auto takes_id = [&](const std::string& id) {
+    return writes({user, {.role = "assistant", .calls = {{id, "probe", "{}"}}}, {.role = "tool", .name = "probe", .call_id = id}});
+  };
+  if (source.find("<|tool_call_begin|>") != std::string::npos) habits.ids = Habits::Ids::kNamed;
+  if (takes_id("call00000") && !takes_id("call_with_a_long_id")) habits.ids = Habits::Ids::kNineCharacters;
+  return habits;
+}
+
+void suit_to_habits(llama::ChatInput& input, const Habits& habits) {
+  Messages& messages = input.messages;
+  const llama::Chat::Abilities& abilities = habits.abilities;
+  if (!input.tools.empty() && !abilities.lists_tools) describe_tools(input, !abilities.writes_calls);
+  if (!abilities.writes_calls) messages = with_calls_as_text(std::move(messages));
+  if (!abilities.several_calls) messages = with_single_calls(std::move(messages));
+  label_calls(messages, habits.ids);
+  if (!habits.has_later_system_turns) messages = with_fewer_system_turns(std::move(messages), habits.has_system_turn);
+  input.several_calls &= abilities.several_calls;
+}
+
+}  // namespace millrace::text

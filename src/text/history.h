@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "llama/chat.h"
+#include "text/conversation.h"
+
+// Clients send conversations that a model's template would refuse, or write with parts left out.
+namespace millrace::text {
+
+// What a template can write.
+struct Habits {
+  enum class Ids { kAny, kNineCharacters, kNamed };
+
+  llama::Chat::Abilities abilities;
+  bool writes_without_tools = true;
+  bool has_system_turn = true;
+  bool has_later_system_turns = true;
+  Ids ids = Ids::kAny;
+};
+
+Habits learn_habits(const llama::Chat& chat, const std::string& source);
+
+// The same conversation in a form that the template can write. If it knows no tools, it is told of them in text.
+void suit_to_habits(llama::ChatInput& input, const Habits& habits);
+
+}  // namespace millrace::text

@@ -1,0 +1,136 @@
+#include "text/reply_reader.h"
+
+#include <limits>
+
+#include "base/system.h"
+#include "base/text.h"
+
+namespace millrace::text {
+namespace {
+
+constexpr std::string_view kBlanks = " \t\r\n";
+constexpr Token kSomeText = std::numeric_limits<Token>::max();
+// A parser may fail for a moment in the middle of a marker.
+constexpr std::size_t kLongestMarkerBytes = 48;
+// A parser always starts from the beginning. So a long reply rests between parses, this many times as long as one
+// took.
+constexpr std::size_t kLongReplyBytes = 4096;
+constexpr double kRestFactor = 100;
+
+std::string_view without_last(std::string_view text, std::string_view characters) {
+  return text.substr(0, text.find_last_not_of(characters) + 1);
+}
+
+std::string_view without_first_blanks(std::string_view text) {
+  return text.substr(std::min(text.size(), text.find_first_not_of(kBlanks)));
+}
+
+// Brings `given` up to `certain`, and returns the difference.
+std::string_view advance(std::string& given, std::string_view certain) {
+  if (!certain.starts_with(given)) return {};
+  certain.remove_prefix(given.size());
+  given += certain;
+  return certain;
+}
+
+}  // namespace
+
+ReplyReader::ReplyReader(const ReplyFormat& format, const Tokenizer& tokenizer)
+    : format_(format), tokenizer_(tokenizer), detokenizer_(format.stops, format.drop_leading_space) {
+  if (!format.forms[0].parser) return;
+  for (std::string_view rest = format.opening; !rest.empty();) {
+    const AddedToken* added = tokenizer.added().at_start_of(rest);
+    const std::string_view piece = rest.substr(0, added != nullptr ? added->spelling.size() : 1);
+    reply_.append(piece, added != nullptr ? added->token : kSomeText);
+    rest.remove_prefix(piece.size());
+  }
+  fitted_bytes_ = opening_bytes_ = reply_.bytes.size();
+  // A message that the reply continues is not given out again.
+  const llama::Message begun = parse(false);
+  given_.thought = without_first_blanks(begun.thought);
+  given_.content = trim(begun.thought).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
+}
+
+std::string ReplyReader::piece_of(Token token) const {
+  if (token >= tokenizer_.size()) return {};  // A model's head may be wider than its vocabulary.
+  return format_.visible.contains(token) ? tokenizer_.spelling(token) : tokenizer_.piece(token);
+}
+
+void ReplyReader::push(Token token) { reply_.append(piece_of(token), token); }
+
+llama::Message ReplyReader::parse(bool complete) {
+  llama::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
+  if (format_.forms.size() > 1 && parsed.message.calls.empty()) {
+    parsed = format_.forms[1].parser->parse(reply_, complete, false);
+    if (!complete) parsed.message.content.clear();  // It may yet turn out to be a call.
+    return parsed.message;
+  }
+  if (parsed.fits) fitted_bytes_ = reply_.bytes.size();
+  if (parsed.fits || !parsed.message.calls.empty() || !given_.calls.empty()) return parsed.message;
+  if (!complete && reply_.bytes.size() < fitted_bytes_ + kLongestMarkerBytes) return parsed.message;
+  // What only looked like a call is text, and so is a reply in a form that the parser does not know.
+  llama::ChatParser::Parsed as_text = format_.forms[0].parser->parse(reply_, complete, true);
+  if (!as_text.message.content.empty() || !as_text.message.thought.empty() || !complete || !given_.content.empty()) return as_text.message;
+  return {.content = as_text.fits ? "" : reply_.bytes.substr(given_.thought.empty() ? opening_bytes_ : fitted_bytes_)};
+}
+
+void ReplyReader::read(Delta& delta, End end) {
+  const bool complete = end != End::kNotYet;
+  if (!format_.forms[0].parser) {
+    detokenizer_.push(reply_.bytes, delta.text);
+    reply_.bytes.clear();
+    reply_.starts.clear();
+  } else if (const double start_s = monotonic_seconds(); complete || start_s >= next_parse_s_) {
+    llama::Message message = parse(complete);
+    const std::string_view thought = trim(message.thought);
+    delta.thought += advance(given_.thought, thought);
+    // The space that sets text apart from a thought or a call belongs to neither.
+    std::string_view text = thought.empty() ? std::string_view(message.content) : without_first_blanks(message.content);
+    if (!complete || !message.calls.empty()) text = without_last(text, kBlanks);
+    detokenizer_.push(advance(given_.content, text), delta.text);
+    if (!message.calls.empty()) detokenizer_.finish(delta.text);
+    if (!detokenizer_.stopped()) give_calls(message.calls, delta, end);
+    if (reply_.bytes.size() > kLongReplyBytes) next_parse_s_ = start_s + kRestFactor * (monotonic_seconds() - start_s);
+  }
+  if (complete) detokenizer_.finish(delta.text);
+}
+
+void ReplyReader::give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end) {
+  for (int index = std::max(0, this->calls() - 1); index < std::ssize(calls); ++index) {
+    llama::ToolCall& call = calls[index];
+    const bool is_open = index + 1 == std::ssize(calls) && end == End::kNotYet;
+    if (call.arguments.size() < 2 && (index + 1 < std::ssize(calls) || end == End::kWhole)) call.arguments = "{}";
+    // A parser closes what is still open, and may have taken the start of a name for a shorter one.
+    const std::string_view certain = is_open ? without_last(call.arguments, "\"]} \t\r\n") : call.arguments;
+    if (index == this->calls()) {
+      if (is_open && certain.size() < 2) return;
+      given_.calls.emplace_back();
+      delta.calls.push_back({index, call.name});
+    }
+    const std::string_view more = advance(given_.calls[index].arguments, certain);
+    if (more.empty()) continue;
+    if (delta.calls.empty() || delta.calls.back().index != index) delta.calls.push_back({index});
+    delta.calls.back().arguments += more;
+  }
+}
+
+int ReplyReader::thought_tokens() const {
+  const std::size_t start = reply_.bytes.find(given_.thought.substr(0, kLongestMarkerBytes));
+  if (given_.thought.empty() || start == std::string::npos) return 0;
+  int count = 0;
+  for (std::size_t at = opening_bytes_; at < std::min(start + given_.thought.size(), reply_.starts.size()); ++at)
+    count += reply_.starts[at] >= 0 ? 1 : 0;
+  return count;
+}
+
+ReplyReader::Place ReplyReader::place_of(Token next) const {
+  const llama::ChatParser& parser = *format_.forms[0].parser;
+  const llama::ChatParser::Parsed before = parser.parse(reply_, false, false);
+  llama::ReplyText longer = reply_;
+  longer.append(piece_of(next), next);
+  if (!given_.calls.empty() || !before.message.calls.empty() || !parser.parse(longer, false, false).message.calls.empty())
+    return Place::kInCall;
+  return before.fits ? Place::kOutsideCalls : Place::kPastCalls;
+}
+
+}  // namespace millrace::text
