@@ -11,7 +11,8 @@ namespace millrace::api {
 // Holds one choice to its grammar. Each step has a budget, past which it throws InputError.
 class GrammarConstraint final : public coordinator::Constraint {
  public:
-  GrammarConstraint(const grammar::Matcher& start, std::vector<std::uint32_t> mask) : matcher_(start), mask_(std::move(mask)) {}
+  GrammarConstraint(const grammar::Matcher& start, std::vector<std::uint32_t> mask)
+      : matcher_(start), mask_(std::move(mask)) {}
 
   // Before enforce(): takes the token, if the grammar allows it. That is quick, since it needs no mask.
   bool follow(Token token);

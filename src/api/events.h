@@ -34,8 +34,8 @@ struct Usage {
   std::int64_t thought = 0;  // Of those generated.
 };
 
-// Writes one reply in a protocol, by appending to `out`. A stream has an update for each token. Otherwise each
-// choice has one, in order, and what all the calls append is the body.
+// Writes one reply in a protocol, by appending to `out`. A stream has an update for each token. Otherwise
+// each choice has one, in order, and what all the calls append is the body.
 class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;

@@ -74,7 +74,8 @@ std::string cors_headers(const HttpHead& head, const Options& options) {
   if (!comes_from_named_origin(head, options)) return {};
   const std::string lines = "Vary: Origin\r\nAccess-Control-Allow-Origin: " + head.origin + "\r\n";
   if (head.method != "OPTIONS") return lines + "Access-Control-Expose-Headers: Retry-After\r\n";
-  return lines + "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: " + printable(head.requested_headers) +
+  return lines + "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: " +
+         printable(head.requested_headers) +
          "\r\nAccess-Control-Allow-Private-Network: true\r\nAccess-Control-Max-Age: 600\r\n";
 }
 
@@ -86,13 +87,15 @@ std::string check_access(const HttpHead& head, const Options& options) {
     const std::string scheme = lower(header.substr(0, space));
     const std::string_view credential = trim(header.substr(space));
     // A browser never adds either of these by itself, so whoever sent it knows the key.
-    for (const std::string_view given : {scheme == "bearer" ? credential : "", std::string_view(head.api_key)}) {
+    for (const std::string_view given :
+         {scheme == "bearer" ? credential : "", std::string_view(head.api_key)}) {
       if (const ApiKey* sent = find_key(given, options)) return sent->name;
     }
     if (scheme == "basic") key = find_key(basic_password(credential), options);
     if (key == nullptr) {
       throw Refusal(401, "invalid_api_key",
-                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY', or in a "
+                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: "
+                    "KEY', or in a "
                     "browser as the password, with any user name.");
     }
   } else if (!options.allow_unauthenticated && !names_this_machine(head.host, options)) {
@@ -102,7 +105,9 @@ std::string check_access(const HttpHead& head, const Options& options) {
         "--api-key or --allow-unauthenticated to reach it by another name.");
   }
   if (comes_from_another_site(head) && !comes_from_named_origin(head, options))
-    throw Refusal(403, "cross_site_request", "Requests made by the pages of other sites are refused, unless --cors-origin names the site.");
+    throw Refusal(
+        403, "cross_site_request",
+        "Requests made by the pages of other sites are refused, unless --cors-origin names the site.");
   return key != nullptr ? key->name : "";
 }
 

@@ -10,7 +10,8 @@ Json Refusal::json() const {
                      : status == 429 ? "rate_limit_error"
                      : status >= 500 ? "server_error"
                                      : "invalid_request_error";
-  return {{"message", what()}, {"type", type}, {"param", param.empty() ? Json() : Json(param)}, {"code", code}};
+  return {
+      {"message", what()}, {"type", type}, {"param", param.empty() ? Json() : Json(param)}, {"code", code}};
 }
 
 }  // namespace millrace::api

@@ -67,7 +67,8 @@ class Handler {
   virtual void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
                       const std::shared_ptr<Exchange>& exchange) = 0;
   // As the body, or as a stream's last event, in the protocol of the request's route.
-  [[nodiscard]] virtual std::string describe(const HttpHead& head, const Refusal& refusal, bool in_stream) const = 0;
+  [[nodiscard]] virtual std::string describe(const HttpHead& head, const Refusal& refusal,
+                                             bool in_stream) const = 0;
   virtual void count_response(int status) = 0;
 };
 

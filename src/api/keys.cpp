@@ -20,11 +20,13 @@ std::vector<ApiKey> read_api_keys(const fs::path& path) {
     std::istringstream(line) >> key.name >> key.secret >> rest;
     if (key.name.empty() || key.name.starts_with('#')) continue;
     if (key.secret.empty() || key.secret.starts_with('#') || !(rest.empty() || rest.starts_with('#')))
-      throw InputError("{}, line {}: a line must hold a name and a key, with a space between them", path.string(), number);
+      throw InputError("{}, line {}: a line must hold a name and a key, with a space between them",
+                       path.string(), number);
     if (std::ranges::any_of(key.secret, [](unsigned char c) { return std::isgraph(c) == 0; }))
       throw InputError("{}, line {}: a key may hold only visible ASCII characters", path.string(), number);
     if (const auto [earlier, is_new] = lines.emplace(key.secret, number); !is_new)
-      throw InputError("{}, line {}: the key is the same as on line {}", path.string(), number, earlier->second);
+      throw InputError("{}, line {}: the key is the same as on line {}", path.string(), number,
+                       earlier->second);
     keys.push_back(std::move(key));
   }
   if (keys.empty()) throw InputError("{} holds no key; write a line 'NAME KEY' for each user", path.string());

@@ -7,8 +7,8 @@
 
 namespace millrace::api {
 
-// A line "NAME KEY" for each user; blank lines and those that start with # are passed over. Throws InputError,
-// which never quotes a key.
+// A line "NAME KEY" for each user; blank lines and those that start with # are passed over. Throws
+// InputError, which never quotes a key.
 std::vector<ApiKey> read_api_keys(const fs::path& path);
 
 }  // namespace millrace::api

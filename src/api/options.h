@@ -12,15 +12,15 @@ struct Limits {
   std::size_t body_bytes = 8'000'000;             // Past it: 413.
   std::size_t buffered_body_bytes = 128'000'000;  // Of all requests not yet parsed. Past it: 429.
   std::size_t schema_bytes = 100'000;             // Of each JSON schema. Past it: 400.
-  std::size_t tools_bytes = 1'000'000;  // Of all tools together. Past it: 400.
-  std::size_t counted_tokens = 1'000'000;  // In a request that is only tokenized. Past it: 400.
-  std::int64_t held_values = 500'000;  // Tokens and alternatives that wait for a reply's end. Past it: 400.
-  std::size_t unread_bytes = 1'000'000;           // A stream whose client is this far behind is cancelled.
-  int connections = 4096;                         // Past it: 429, except on /health.
-  int choices = 64;                               // `n` times the number of prompts. Past it: 400.
-  double read_timeout_s = 60;                     // For a whole request, and between requests.
-  double write_timeout_s = 60;                    // For a client that takes none of its reply.
-  double silence_s = 20;                          // Before a stream is sent a keep-alive comment.
+  std::size_t tools_bytes = 1'000'000;            // Of all tools together. Past it: 400.
+  std::size_t counted_tokens = 1'000'000;         // In a request that is only tokenized. Past it: 400.
+  std::int64_t held_values = 500'000;    // Tokens and alternatives that wait for a reply's end. Past it: 400.
+  std::size_t unread_bytes = 1'000'000;  // A stream whose client is this far behind is cancelled.
+  int connections = 4096;                // Past it: 429, except on /health.
+  int choices = 64;                      // `n` times the number of prompts. Past it: 400.
+  double read_timeout_s = 60;            // For a whole request, and between requests.
+  double write_timeout_s = 60;           // For a client that takes none of its reply.
+  double silence_s = 20;                 // Before a stream is sent a keep-alive comment.
 };
 
 struct ApiKey {
@@ -30,8 +30,8 @@ struct ApiKey {
 
 struct Options {
   std::string host = "127.0.0.1";
-  int port = 8080;                        // 0 takes any free port.
-  std::string model;                      // As the user typed it.
+  int port = 8080;    // 0 takes any free port.
+  std::string model;  // As the user typed it.
   std::vector<std::string> aliases;
   std::vector<ApiKey> keys;
   std::vector<std::string> cors_origins;

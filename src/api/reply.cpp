@@ -19,24 +19,31 @@ using Enforcement = text::ReplyFormat::Enforcement;
 using End = text::ReplyReader::End;
 
 Refusal unfollowable(const std::string& cause) {
-  return {400, "invalid_json_schema", std::format("The reply was stopped, since its schema cannot be followed: {}.", cause)};
+  return {400, "invalid_json_schema",
+          std::format("The reply was stopped, since its schema cannot be followed: {}.", cause)};
 }
 
 // Its generations' callbacks keep it alive.
 class Reply : public std::enable_shared_from_this<Reply> {
  public:
-  Reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange, double arrived_s)
-      : backend_(backend), request_(std::move(request)), exchange_(std::move(exchange)),
-        writer_(request_->make_writer(*request_)), arrived_s_(arrived_s) {}
+  Reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange,
+        double arrived_s)
+      : backend_(backend),
+        request_(std::move(request)),
+        exchange_(std::move(exchange)),
+        writer_(request_->make_writer(*request_)),
+        arrived_s_(arrived_s) {}
 
   void start() {
     std::int64_t certain_tokens = 0;
     for (const Prompt& prompt : request_->prompts) {
       usage_.prompt += std::ssize(prompt.tokens);
       for (int sibling = 0; sibling < request_->choices_per_prompt; ++sibling) {
-        Slot& slot = slots_.emplace_back(prompt, sibling, text::ReplyReader(request_->format, backend_.text.tokenizer()));
+        Slot& slot = slots_.emplace_back(prompt, sibling,
+                                         text::ReplyReader(request_->format, backend_.text.tokenizer()));
         slot.update = {static_cast<int>(slots_.size()) - 1, {.text = prompt.echo}};
-        if (request_->grammar) slot.grammar = std::make_shared<GrammarConstraint>(*request_->grammar, request_->first_mask);
+        if (request_->grammar)
+          slot.grammar = std::make_shared<GrammarConstraint>(*request_->grammar, request_->first_mask);
         slot.is_enforced = request_->format.enforcement == Enforcement::kAlways;
         if (request_->scores_prompts) held_tokens_ += std::ssize(prompt.tokens);
         if (request_->ignores_eos && !request_->stream) certain_tokens += prompt.max_tokens;
@@ -67,12 +74,13 @@ class Reply : public std::enable_shared_from_this<Reply> {
   };
 
   bool submit(Slot& slot) {
-    coordinator::Generation generation{.prompt = slot.prompt.tokens,
-                                       .max_tokens = std::max(1, slot.prompt.max_tokens - static_cast<int>(slot.tokens.size())),
-                                       .stop_tokens = request_->stop_tokens,
-                                       .sampling = request_->sampling,
-                                       .constraint = slot.is_enforced ? slot.grammar : nullptr,
-                                       .cache_group = request_->cache_group};
+    coordinator::Generation generation{
+        .prompt = slot.prompt.tokens,
+        .max_tokens = std::max(1, slot.prompt.max_tokens - static_cast<int>(slot.tokens.size())),
+        .stop_tokens = request_->stop_tokens,
+        .sampling = request_->sampling,
+        .constraint = slot.is_enforced ? slot.grammar : nullptr,
+        .cache_group = request_->cache_group};
     generation.prompt.insert(generation.prompt.end(), slot.tokens.begin(), slot.tokens.end());
     // A token that is drawn again must not depend on the draw that was thrown away.
     const int draw = slot.sibling + (slot.cached_tokens ? request_->choices_per_prompt : 0);
@@ -97,14 +105,17 @@ class Reply : public std::enable_shared_from_this<Reply> {
   bool has_room(std::int64_t tokens) {
     const std::int64_t limit = backend_.options.limits.held_values;
     if (tokens * std::max(1, 1 + request_->sampling.logprobs) <= limit) return true;
-    fail(Refusal(400, "reply_too_large",
-                 std::format("A reply that is not streamed, or the scores of its prompts, may have at most {} tokens and "
-                             "alternatives. Stream it, or ask for less.", limit)));
+    fail(Refusal(
+        400, "reply_too_large",
+        std::format(
+            "A reply that is not streamed, or the scores of its prompts, may have at most {} tokens and "
+            "alternatives. Stream it, or ask for less.",
+            limit)));
     return false;
   }
 
-  // False if the token breaks a call. It is then drawn again, and the rest of the reply is held to the grammar.
-  // Until then no mask is needed, so the cluster can guess tokens and run ahead.
+  // False if the token breaks a call. It is then drawn again, and the rest of the reply is held to the
+  // grammar. Until then no mask is needed, so the cluster can guess tokens and run ahead.
   bool passes_grammar(Slot& slot, Token token) {
     using Place = text::ReplyReader::Place;
     if (!slot.grammar || slot.is_enforced || slot.grammar->follow(token)) return true;
@@ -137,36 +148,45 @@ class Reply : public std::enable_shared_from_this<Reply> {
       return fail(unfollowable(error.what()));
     }
     const double now_s = monotonic_seconds();
-    slot.tokens.empty() ? backend_.metrics.first_token(now_s - arrived_s_) : backend_.metrics.later_token(now_s - slot.last_token_s);
+    slot.tokens.empty() ? backend_.metrics.first_token(now_s - arrived_s_)
+                        : backend_.metrics.later_token(now_s - slot.last_token_s);
     slot.last_token_s = now_s;
     slot.tokens.push_back(choice.token);
     if (!request_->stream && !has_room(++held_tokens_)) return;
 
-    // The last token waits for on_end, which follows at once, so that it shares a chunk with the finish reason.
+    // The last token waits for on_end, which follows at once, so that it shares a chunk with the finish
+    // reason.
     const bool ends = std::ranges::count(request_->stop_tokens, choice.token) > 0;
     // Those who score prompts take the last entry to be the reply's.
-    if (request_->sampling.logprobs >= 0 && (!ends || request_->scores_prompts)) slot.update.tokens.push_back(choice);
+    if (request_->sampling.logprobs >= 0 && (!ends || request_->scores_prompts))
+      slot.update.tokens.push_back(choice);
     if (ends) return;
     slot.reader.push(choice.token);
     if (std::ssize(slot.tokens) == slot.prompt.max_tokens) return;
-    if (request_->stream || !request_->format.stops.empty()) slot.reader.read(slot.update.delta, End::kNotYet);
-    if (!slot.reader.stop().empty()) return on_end(slot, stop(slot));
+    if (request_->stream || !request_->format.stops.empty() || request_->format.ends_with_first_call)
+      slot.reader.read(slot.update.delta, End::kNotYet);
+    if (slot.reader.is_over()) return on_end(slot, stop(slot));
     if (request_->stream) send(slot);
   }
 
   coordinator::Outcome stop(Slot& slot, Ending ending = Ending::kStopToken) {
-    coordinator::Outcome outcome = backend_.service.cancel(std::exchange(slot.running, std::nullopt).value_or(0));
+    coordinator::Outcome outcome =
+        backend_.service.cancel(std::exchange(slot.running, std::nullopt).value_or(0));
     outcome.ending = ending;
     return outcome;
   }
 
   void on_end(Slot& slot, const coordinator::Outcome& outcome) {
     slot.running.reset();
-    if (outcome.ending == Ending::kUnavailable) return fail(Refusal(503, "cluster_unavailable", outcome.message));
+    if (outcome.ending == Ending::kUnavailable)
+      return fail(Refusal(503, "cluster_unavailable", outcome.message));
     if (outcome.ending == Ending::kUnfollowable) return fail(unfollowable(outcome.message));
     if (slot.tokens.empty() && std::ssize(slot.prompt.tokens) >= backend_.service.context_tokens()) {
-      return fail(Refusal(400, "context_length_exceeded",
-                          std::format("The prompt is too long. The cluster has memory for a maximum context length of {} tokens.", backend_.service.context_tokens())));
+      return fail(Refusal(
+          400, "context_length_exceeded",
+          std::format(
+              "The prompt is too long. The cluster has memory for a maximum context length of {} tokens.",
+              backend_.service.context_tokens())));
     }
     slot.reader.read(slot.update.delta, outcome.ending == Ending::kLength ? End::kCutOff : End::kWhole);
     const Finish::Reason reason = !slot.reader.stop().empty()         ? Finish::Reason::kStopString
@@ -194,7 +214,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void conclude(const Slot& last) {
-    backend_.metrics.finished(ran_out_ ? "length" : "stop", monotonic_seconds() - arrived_s_, usage_.prompt, usage_.cached);
+    backend_.metrics.finished(ran_out_ ? "length" : "stop", monotonic_seconds() - arrived_s_, usage_.prompt,
+                              usage_.cached);
     text_.clear();
     for (const Slot& slot : slots_) {
       if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
@@ -232,7 +253,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
 }  // namespace
 
-void start_reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange, double arrived_s) {
+void start_reply(const Backend& backend, std::shared_ptr<const Request> request,
+                 std::shared_ptr<Exchange> exchange, double arrived_s) {
   std::make_shared<Reply>(backend, std::move(request), std::move(exchange), arrived_s)->start();
 }
 

@@ -20,7 +20,8 @@ constexpr std::size_t kMaxNameBytes = 128;
 
 std::uint64_t read_seed(const Field& seed) {
   thread_local std::random_device device;  // In a virtual machine, opening one takes tens of microseconds.
-  if (!seed || (seed.json().is_number_integer() && seed.json().dump() == "-1")) return (std::uint64_t{device()} << 32) | device();
+  if (!seed || (seed.json().is_number_integer() && seed.json().dump() == "-1"))
+    return (std::uint64_t{device()} << 32) | device();
   if (!seed.json().is_number_integer()) seed.refuse("must be a whole number of 64 bits");
   return seed.json().get<std::uint64_t>();
 }
@@ -63,16 +64,19 @@ std::string read_model(const Field& model, const Options& options) {
   std::string name = model.text_or("");
   if (name.empty()) return options.model;
   if (name == options.model || std::ranges::count(options.aliases, name) > 0) return name;
-  throw Refusal(404, "model_not_found",
-                std::format("The model '{}' is not served here; '{}' is. The server's --alias gives it another name.",
-                            name.substr(0, 200), options.model), "model");
+  throw Refusal(
+      404, "model_not_found",
+      std::format("The model '{}' is not served here; '{}' is. The server's --alias gives it another name.",
+                  name.substr(0, 200), options.model),
+      "model");
 }
 
 // A stop string can hold a control token, which otherwise adds no text to a reply.
 void reveal_stops(text::ReplyFormat& format, const text::Tokenizer& tokenizer) {
   for (const std::string& stop : format.stops) {
     for (std::size_t at = 0; at < stop.size(); ++at) {
-      if (const text::AddedToken* added = tokenizer.added().at_start_of(std::string_view(stop).substr(at))) format.visible.insert(added->token);
+      if (const text::AddedToken* added = tokenizer.added().at_start_of(std::string_view(stop).substr(at)))
+        format.visible.insert(added->token);
     }
   }
 }
@@ -93,25 +97,32 @@ void drop_billing_line(std::string& system) {
 
 Request begin_request(const Field& body, const Setting& setting, const Field& stops) {
   const text::Tokenizer& tokenizer = setting.text.tokenizer();
-  Request request{.model = read_model(body["model"], setting.options), .sampling = read_sampling(body, setting.text)};
+  Request request{.model = read_model(body["model"], setting.options),
+                  .sampling = read_sampling(body, setting.text)};
   request.stream = body["stream"].flag();
   request.format.stops = read_stops(stops);
   reveal_stops(request.format, tokenizer);
   request.ignores_eos = body["ignore_eos"].flag();
   if (!request.ignores_eos) request.stop_tokens = tokenizer.stop_tokens();
-  for (const Field& id : body["stop_token_ids"].items(kMaxStops)) request.stop_tokens.push_back(read_token(id, setting));
+  for (const Field& id : body["stop_token_ids"].items(kMaxStops))
+    request.stop_tokens.push_back(read_token(id, setting));
   const std::string salt = body["cache_salt"].text_or("");
-  if (salt.size() > kMaxSaltBytes) body["cache_salt"].refuse(std::format("may be at most {} bytes long", kMaxSaltBytes));
-  if (body["cache_prompt"].flag(true)) request.cache_group = setting.key_name + " " + salt;  // A name has no space.
+  if (salt.size() > kMaxSaltBytes)
+    body["cache_salt"].refuse(std::format("may be at most {} bytes long", kMaxSaltBytes));
+  if (body["cache_prompt"].flag(true))
+    request.cache_group = setting.key_name + " " + salt;  // A name has no space.
   return request;
 }
 
 void refuse_length(const Field& source, const Setting& setting) {
-  source.refuse(std::format("does not fit: the prompt is too long. This model's maximum context length is {} tokens, of which the reply needs at least one", setting.context_tokens),
+  source.refuse(std::format("does not fit: the prompt is too long. This model's maximum context length is {} "
+                            "tokens, of which the reply needs at least one",
+                            setting.context_tokens),
                 "context_length_exceeded");
 }
 
-void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source, const Setting& setting) {
+void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source,
+                const Setting& setting) {
   if (tokens.empty()) {
     const std::optional<Token> bos = setting.text.tokenizer().bos();
     if (!bos) source.refuse("is empty");
@@ -125,11 +136,14 @@ void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, con
   request.prompts.push_back({std::move(tokens), static_cast<int>(std::min<std::int64_t>(max_tokens, room))});
 }
 
-void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source, const Setting& setting) {
+void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source,
+                      const Setting& setting) {
   std::vector<text::Message>& messages = conversation.messages;
   if (messages.empty()) source.refuse("must hold at least one message");
-  if (conversation.continues && (messages.size() < 2 || messages.back().role != "assistant" || !messages.back().calls.empty()))
-    source.refuse("must end with a message of the assistant's that has no call, for the reply to continue it");
+  if (conversation.continues &&
+      (messages.size() < 2 || messages.back().role != "assistant" || !messages.back().calls.empty()))
+    source.refuse(
+        "must end with a message of the assistant's that has no call, for the reply to continue it");
   if (conversation.continues && messages.back().content.empty() && messages.back().thought.empty()) {
     messages.pop_back();
     conversation.continues = false;
@@ -139,8 +153,11 @@ void add_conversation(Request& request, text::Conversation conversation, int max
   }
   const text::ChatTemplate& chat = setting.text.chat();
   if (!conversation.tools.empty() && !chat.reads_calls()) {
-    Field(nullptr, "tools").refuse("cannot be used: this model's chat template writes calls in a way that Millrace cannot read. "
-                                   "Start the server with --chat-template to choose another", "unsupported_parameter");
+    Field(nullptr, "tools")
+        .refuse(
+            "cannot be used: this model's chat template writes calls in a way that Millrace cannot read. "
+            "Start the server with --chat-template to choose another",
+            "unsupported_parameter");
   }
   if (!conversation.tools.empty() && !conversation.answer) request.schema_field = "tools";
 
@@ -153,7 +170,8 @@ void add_conversation(Request& request, text::Conversation conversation, int max
   std::vector<std::string> stops = std::exchange(request.format, std::move(prompt.reply)).stops;
   if (request.ignores_eos || conversation.answer) request.format.stops.clear();
   for (const std::string& stop : request.format.stops) {
-    if (const text::AddedToken* added = setting.text.tokenizer().added().find(stop)) request.stop_tokens.push_back(added->token);
+    if (const text::AddedToken* added = setting.text.tokenizer().added().find(stop))
+      request.stop_tokens.push_back(added->token);
   }
   std::ranges::move(stops, std::back_inserter(request.format.stops));
   reveal_stops(request.format, setting.text.tokenizer());
@@ -177,7 +195,9 @@ std::shared_ptr<const Json> read_schema(const Field& schema, const Setting& sett
   return std::make_shared<const Json>(schema.json() == true ? Json::object() : schema.object());
 }
 
-std::shared_ptr<const Json> any_object_schema() { return std::make_shared<const Json>(Json{{"type", "object"}}); }
+std::shared_ptr<const Json> any_object_schema() {
+  return std::make_shared<const Json>(Json{{"type", "object"}});
+}
 
 std::string read_effort(const Field& effort) {
   if (effort && std::ranges::count(text::kEfforts, effort.text()) == 0)
@@ -202,22 +222,30 @@ std::vector<Field> read_tool_list(const Field& tools, const Setting& setting) {
   return tools.items(kMaxTools);
 }
 
-void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters, const Setting& setting,
-              const std::string& name_prefix) {
+void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters,
+              const Setting& setting, const std::string& name_prefix) {
   const std::string name = name_prefix + tool["name"].text();
-  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == ':'; };
+  const auto plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == ':';
+  };
   if (name.empty() || name.size() > kMaxNameBytes || !std::ranges::all_of(name, plain))
     tool["name"].refuse(std::format("must be 1 to {} letters, digits or any of _-.:", kMaxNameBytes));
-  if (std::ranges::count(conversation.tools, name, &text::Tool::name) > 0) tool["name"].refuse("is the name of an earlier tool");
-  if (conversation.tools.size() == kMaxTools) tool.refuse(std::format("is past the limit of {} tools", kMaxTools));
-  static const auto kNoArguments = std::make_shared<const Json>(Json{{"type", "object"}, {"properties", Json::object()}, {"additionalProperties", false}});
+  if (std::ranges::count(conversation.tools, name, &text::Tool::name) > 0)
+    tool["name"].refuse("is the name of an earlier tool");
+  if (conversation.tools.size() == kMaxTools)
+    tool.refuse(std::format("is past the limit of {} tools", kMaxTools));
+  static const auto kNoArguments = std::make_shared<const Json>(
+      Json{{"type", "object"}, {"properties", Json::object()}, {"additionalProperties", false}});
   const bool has_schema = parameters && !parameters.object().empty();
-  conversation.tools.push_back({name, tool["description"].text_or(""), has_schema ? read_schema(parameters, setting) : kNoArguments, tool["strict"].flag()});
+  conversation.tools.push_back({name, tool["description"].text_or(""),
+                                has_schema ? read_schema(parameters, setting) : kNoArguments,
+                                tool["strict"].flag()});
 }
 
 void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,
                   const std::optional<std::vector<std::string>>& names) {
-  if (mode != "auto" && mode != "none" && mode != "required") choice.refuse("must be auto, none, required or a tool");
+  if (mode != "auto" && mode != "none" && mode != "required")
+    choice.refuse("must be auto, none, required or a tool");
   std::vector<text::Tool>& tools = conversation.tools;
   for (text::Tool& tool : tools) tool.callable = !names || std::ranges::count(*names, tool.name) > 0;
   conversation.must_call = mode == "required";
@@ -228,8 +256,11 @@ void choose_tools(text::Conversation& conversation, const Field& choice, const s
 
 void add_or_join(text::Conversation& conversation, text::Message message) {
   std::vector<text::Message>& messages = conversation.messages;
-  if (messages.empty() || messages.back().role != message.role || message.role == "tool") return messages.push_back(std::move(message));
-  const auto append = [](std::string& text, const std::string& more) { text.append(text.empty() || more.empty() ? "" : "\n\n") += more; };
+  if (messages.empty() || messages.back().role != message.role || message.role == "tool")
+    return messages.push_back(std::move(message));
+  const auto append = [](std::string& text, const std::string& more) {
+    text.append(text.empty() || more.empty() ? "" : "\n\n") += more;
+  };
   append(messages.back().content, message.content);
   append(messages.back().thought, message.thought);
   std::ranges::move(message.calls, std::back_inserter(messages.back().calls));
@@ -238,9 +269,11 @@ void add_or_join(text::Conversation& conversation, text::Message message) {
 void compile_grammar(Request& request, const text::TextModel& text) {
   try {
     grammar::Matcher& matcher = request.grammar.emplace(text.grammars().compile(request.format));
-    if (request.format.enforcement == text::ReplyFormat::Enforcement::kAlways) request.first_mask = matcher.allowed();
+    if (request.format.enforcement == text::ReplyFormat::Enforcement::kAlways)
+      request.first_mask = matcher.allowed();
   } catch (const InputError& error) {
-    Field(nullptr, request.schema_field).refuse(std::format("is refused: {}", error.what()), "invalid_json_schema");
+    Field(nullptr, request.schema_field)
+        .refuse(std::format("is refused: {}", error.what()), "invalid_json_schema");
   }
 }
 

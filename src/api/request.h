@@ -57,7 +57,8 @@ struct Request {
 Request begin_request(const Field& body, const Setting& setting, const Field& stops);
 
 // `max_tokens` is cut down to what the context has left. `source` is what an error names.
-void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source, const Setting& setting);
+void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source,
+                const Setting& setting);
 void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source,
                       const Setting& setting);
 [[noreturn]] void refuse_length(const Field& source, const Setting& setting);
@@ -73,8 +74,8 @@ std::string read_effort(const Field& effort);
 std::string read_text_parts(const Field& content, std::initializer_list<std::string_view> types);
 std::vector<Field> read_tool_list(const Field& tools, const Setting& setting);
 // `tool` has a name, and may have a description and be strict.
-void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters, const Setting& setting,
-              const std::string& name_prefix = {});
+void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters,
+              const Setting& setting, const std::string& name_prefix = {});
 // `mode` is auto, none or required. With `names`, only those may be called.
 void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,
                   const std::optional<std::vector<std::string>>& names = {});

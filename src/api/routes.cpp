@@ -21,7 +21,8 @@ namespace {
 
 constexpr std::string_view kJson = "application/json";
 constexpr std::string_view kModelPrefix = "/v1/models/";
-constexpr std::array<std::string_view, 6> kGets = {"/", "/health", "/v1/models", "/cluster", "/cluster.toml", "/metrics"};
+constexpr std::array<std::string_view, 6> kGets = {"/",        "/health",       "/v1/models",
+                                                   "/cluster", "/cluster.toml", "/metrics"};
 
 struct Post {
   std::string_view path;
@@ -54,8 +55,10 @@ const Post* post_at(std::string_view path) {
   std::vector<std::string> posts(kPosts.size());
   std::ranges::transform(kPosts, posts.begin(), &Post::path);
   throw Refusal(404, "unknown_route",
-                std::format("There is no such route. The routes are POST {}, and GET {}. OpenAI's clients need a base URL that ends "
-                            "in /v1, and Anthropic's one that does not.", join(posts, ", "), join({kGets.begin(), kGets.end()}, ", ")));
+                std::format("There is no such route. The routes are POST {}, and GET {}. OpenAI's clients "
+                            "need a base URL that ends "
+                            "in /v1, and Anthropic's one that does not.",
+                            join(posts, ", "), join({kGets.begin(), kGets.end()}, ", ")));
 }
 
 }  // namespace
@@ -79,24 +82,28 @@ struct Routes::Pending {
       const Budget budget({kCompilingSeconds, kCompilingBytes, unwanted});
       return compile_grammar(*request, setting.text);
     }
-    const Budget budget({kReadingSeconds + std::floor(static_cast<double>(body.size()) / kReadBytesPerSecond), kReadingBytes, unwanted});
+    const Budget budget({kReadingSeconds + std::floor(static_cast<double>(body.size()) / kReadBytesPerSecond),
+                         kReadingBytes, unwanted});
     const Json json = parse_request_json(std::exchange(body, {}), "The request body");
     request = std::make_shared<Request>(route.read(Field(&json, ""), setting));
   }
 
   [[nodiscard]] bool needs_grammar() const {
-    return !refusal && !request->grammar && request->format.enforcement != text::ReplyFormat::Enforcement::kNone;
+    return !refusal && !request->grammar &&
+           request->format.enforcement != text::ReplyFormat::Enforcement::kNone;
   }
 };
 
-Routes::Routes(coordinator::Service& service, const text::TextModel& text, const Options& options, Transport& transport)
+Routes::Routes(coordinator::Service& service, const text::TextModel& text, const Options& options,
+               Transport& transport)
     : backend_{service, text, options, metrics_, transport}, started_(std::time(nullptr)) {}
 
 void Routes::admit(const HttpHead& head) {
   if (is_allowed_preflight(head, backend_.options)) return;
   if (head.path != "/health") check_access(head, backend_.options);
   const bool posts = post_at(head.path) != nullptr;
-  if (!posts && std::ranges::find(kGets, head.path) == kGets.end() && !head.path.starts_with(kModelPrefix)) refuse_route();
+  if (!posts && std::ranges::find(kGets, head.path) == kGets.end() && !head.path.starts_with(kModelPrefix))
+    refuse_route();
   if (posts ? head.method != "POST" : head.method != "GET" && head.method != "HEAD")
     throw Refusal(405, "method_not_allowed", std::format("This route takes {}.", posts ? "POST" : "GET"));
 }
@@ -106,14 +113,17 @@ std::string Routes::describe(const HttpHead& head, const Refusal& refusal, bool 
   return (route != nullptr ? route->error : completion_error)(refusal, in_stream);
 }
 
-void Routes::handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation, const std::shared_ptr<Exchange>& exchange) {
+void Routes::handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
+                    const std::shared_ptr<Exchange>& exchange) {
   if (head.method == "OPTIONS") return exchange->respond(200, "text/plain", "");
   if (head.method != "POST") return get(head.path, *exchange);
   const auto client = std::make_shared<char>();
   exchange->on_gone([client] {});
   const Lane lane = body.size() > kQuickBodyBytes ? Lane::kSlow : Lane::kQuick;
-  Setting setting{backend_.text, backend_.options, backend_.service.context_tokens(), check_access(head, backend_.options)};
-  prepare(lane, std::make_shared<Pending>(*post_at(head.path), std::move(setting), std::move(body), std::move(reservation), exchange, client));
+  Setting setting{backend_.text, backend_.options, backend_.service.context_tokens(),
+                  check_access(head, backend_.options)};
+  prepare(lane, std::make_shared<Pending>(*post_at(head.path), std::move(setting), std::move(body),
+                                          std::move(reservation), exchange, client));
 }
 
 void Routes::prepare(Lane lane, const std::shared_ptr<Pending>& pending) {
@@ -124,7 +134,8 @@ void Routes::prepare(Lane lane, const std::shared_ptr<Pending>& pending) {
     } catch (const Refusal& refusal) {
       pending->refusal = refusal;
     } catch (const std::exception& error) {
-      pending->refusal = Refusal(400, "invalid_request", std::format("The request is refused: {}.", error.what()));
+      pending->refusal =
+          Refusal(400, "invalid_request", std::format("The request is refused: {}.", error.what()));
     }
     if (pending->needs_grammar()) return prepare(Lane::kSlow, pending);
     pending->reservation.reset();
@@ -141,7 +152,11 @@ void Routes::begin(Pending& pending) {
 }
 
 Json Routes::describe_model(const std::string& name) const {
-  return {{"id", name}, {"object", "model"}, {"created", started_}, {"owned_by", "millrace"}, {"max_model_len", backend_.service.context_tokens()}};
+  return {{"id", name},
+          {"object", "model"},
+          {"created", started_},
+          {"owned_by", "millrace"},
+          {"max_model_len", backend_.service.context_tokens()}};
 }
 
 void Routes::get(std::string_view path, Exchange& exchange) const {

@@ -14,7 +14,8 @@ class Routes final : public Handler {
   void admit(const HttpHead& head) override;
   void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
               const std::shared_ptr<Exchange>& exchange) override;
-  [[nodiscard]] std::string describe(const HttpHead& head, const Refusal& refusal, bool in_stream) const override;
+  [[nodiscard]] std::string describe(const HttpHead& head, const Refusal& refusal,
+                                     bool in_stream) const override;
   void count_response(int status) override { metrics_.responded(status); }
 
  private:

@@ -54,11 +54,13 @@ void Budget::check_now() {
 void Budget::measure() {
   const double spent_s = thread_seconds() - start_s_;
   if (limits_.unwanted && limits_.unwanted()) excess_ = "its client has left";
-  if (spent_s > limits_.seconds) excess_ = std::format("it takes more than the limit of {} s", limits_.seconds);
+  if (spent_s > limits_.seconds)
+    excess_ = std::format("it takes more than the limit of {} s", limits_.seconds);
   if (limits_.bytes == 0 || spent_s < weighed_s_ + kWeighingIntervalS) return;
   weighed_s_ = spent_s;
   if (resident_bytes() > start_bytes_ + limits_.bytes)
-    excess_ = std::format("it takes more than the limit of {} of memory", format_bytes(static_cast<double>(limits_.bytes)));
+    excess_ = std::format("it takes more than the limit of {} of memory",
+                          format_bytes(static_cast<double>(limits_.bytes)));
 }
 
 }  // namespace millrace

@@ -52,8 +52,7 @@ std::string read_text(const fs::path& path, std::uint64_t max_bytes) {
       throw InputError("{}: the file is larger than the limit of {} bytes", path.string(), max_bytes);
     }
   }
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
-    bytes = from_utf16(bytes, path);
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) bytes = from_utf16(bytes, path);
   std::string text;
   text.reserve(bytes.size());
   for (std::size_t at = bytes.starts_with("\xef\xbb\xbf") ? 3 : 0; at < bytes.size(); ++at) {

@@ -31,7 +31,9 @@ struct ProblemFlags {
         .add_option("--context", context,
                     "The longest request that must fit (default: 4096, or the model's if less)")
         ->check(CLI::Range(1, sim::kMaxRequestTokens));
-    command.add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 16)")->check(CLI::IsMember({32, 16, 8}));
+    command
+        .add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 16)")
+        ->check(CLI::IsMember({32, 16, 8}));
     command.add_option("--profiles", files.profiles, "A folder with a profile folder for each machine type");
     command.add_option("--capacities", files.capacities,
                        "CSV of machine,layers,tokens_per_s for the flow graph");

@@ -92,7 +92,8 @@ std::uint64_t Footprint::cache_bytes(LayerRange range, std::int64_t kv_blocks, i
 }
 
 std::uint64_t Footprint::activation_bytes(int cut) const {
-  return (cut > 0 && cut < layers ? each_[cut].activation_bytes : usual_activation_bytes_) * activation_bits / 16;
+  return (cut > 0 && cut < layers ? each_[cut].activation_bytes : usual_activation_bytes_) * activation_bits /
+         16;
 }
 
 int Footprint::cut_at_or_before(int layer) const { return *(std::ranges::upper_bound(cuts_, layer) - 1); }

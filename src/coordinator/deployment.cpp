@@ -40,7 +40,8 @@ Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& 
 }
 
 Deployment::Context Deployment::context_of(int tokens) const {
-  Context context{tokens, cluster::footprint_of(library_.shape(), model::parse_kv_type(options_.kv_type), tokens)};
+  Context context{tokens,
+                  cluster::footprint_of(library_.shape(), model::parse_kv_type(options_.kv_type), tokens)};
   if (options_.activation_bits != 0) context.model.activation_bits = options_.activation_bits;
   return context;
 }
@@ -55,10 +56,13 @@ std::vector<int> Deployment::contexts_to_try() const {
   return contexts;
 }
 
-Survey Deployment::survey(const std::function<bool(const Member&)>& include) const { return survey(include, context_); }
+Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {
+  return survey(include, context_);
+}
 
 Survey Deployment::survey(const std::function<bool(const Member&)>& include, const Context& context) const {
-  return take_survey(roster_, {context.model, library_.hash(), context.tokens, requests_.workload()}, include);
+  return take_survey(roster_, {context.model, library_.hash(), context.tokens, requests_.workload()},
+                     include);
 }
 
 void Deployment::cluster_changed() {
@@ -163,7 +167,8 @@ void Deployment::ask() {
                                                          .has_served = has_served_});
     refine_profiles(roster_, question.survey);
     const int machines = question.survey.problem.cluster.size();
-    question.one_pipeline = machines > 1 && machines == options_.local_workers && machines < std::ssize(context_.model.cuts()) &&
+    question.one_pipeline = machines > 1 && machines == options_.local_workers &&
+                            machines < std::ssize(context_.model.cuts()) &&
                             options_.objective != plan::Objective::kLatency;
   }
   planner_.post([this, questions = std::move(questions)] {
@@ -228,7 +233,8 @@ void Deployment::prepare(Member& member, const plan::Node& node) {
                  .host_expert_layers = node.host_expert_layers,
                  .context_tokens = target_context_.tokens,
                  .weight_bytes = library_.shape().weight_bytes(node.layers)};
-  member.next->cache_bytes = target_context_.model.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
+  member.next->cache_bytes =
+      target_context_.model.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
   wire::AssignT assign;
   assign.stage = member.next->id;
   assign.begin = node.layers.begin;
@@ -278,7 +284,9 @@ void Deployment::advance() {
   target_.clear();
   if (const int tokens = target_context_.tokens; std::exchange(context_, target_context_).tokens != tokens) {
     log::info("the context is {} tokens{}", tokens,
-              tokens < options_.context_tokens ? std::format("; the workers lack the memory for the model's {}", options_.context_tokens) : "");
+              tokens < options_.context_tokens
+                  ? std::format("; the workers lack the memory for the model's {}", options_.context_tokens)
+                  : "");
   }
   if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
   retire(replacements);

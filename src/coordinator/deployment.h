@@ -36,7 +36,8 @@ class Deployment {
   [[nodiscard]] Context context_of(int tokens) const;
   // Those that a new plan may have, the longest first.
   [[nodiscard]] std::vector<int> contexts_to_try() const;
-  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include, const Context& context) const;
+  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include,
+                              const Context& context) const;
   void reroute();
   [[nodiscard]] Conditions conditions() const;
   [[nodiscard]] bool is_review_due(double now_s) const;

@@ -16,7 +16,7 @@ struct Options {
   bool context_may_shrink = false;  // To what the workers have memory for.
   std::string kv_type = "auto";
   int activation_bits = 32;  // 0 chooses for each link.
-  int max_requests = 1024;  // Running and waiting together.
+  int max_requests = 1024;   // Running and waiting together.
 
   int wait_for = 1;       // The first plan waits for this many workers.
   int local_workers = 0;  // While the cluster is just these, they form one pipeline.

@@ -11,7 +11,8 @@ constexpr std::int64_t kMaxQueuedTokens = 16'000'000;
 // A token's own logprob, and then its alternatives.
 sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
   sample::Choice choice{logprobs[0].token(), logprobs[0].value()};
-  for (const wire::Weighted& other : logprobs.subspan(1)) choice.alternatives.push_back({other.token(), other.value()});
+  for (const wire::Weighted& other : logprobs.subspan(1))
+    choice.alternatives.push_back({other.token(), other.value()});
   return choice;
 }
 
@@ -72,12 +73,14 @@ void Requests::receive(wire::ResultsT& results) {
   const auto unknown = [&](Token token) { return token < 0 || token >= vocabulary_; };
   std::vector<std::pair<std::shared_ptr<Constraint>, wire::ResultT>> constrained;
   for (const auto& result : results.results) {
-    if (std::ranges::any_of(result->tokens, unknown) || std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token) ||
+    if (std::ranges::any_of(result->tokens, unknown) ||
+        std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token) ||
         std::ranges::any_of(result->prompt_logprobs, unknown, &wire::Weighted::token)) {
       throw Error("it sampled a token that is not in the vocabulary");
     }
     const auto active = active_.find(result->request);
-    if (active != active_.end() && active->second->generation.constraint && active->second->sequence == result->sequence && !result->tokens.empty()) {
+    if (active != active_.end() && active->second->generation.constraint &&
+        active->second->sequence == result->sequence && !result->tokens.empty()) {
       constrained.emplace_back(active->second->generation.constraint, std::move(*result));
     } else {
       take(*result);
@@ -95,13 +98,19 @@ void Requests::receive(wire::ResultsT& results) {
 }
 
 void Requests::take(const wire::ResultT& result) {
-  if (const auto found = active_.find(result.request); found != active_.end() && !result.prompt_logprobs.empty()) {
+  if (const auto found = active_.find(result.request);
+      found != active_.end() && !result.prompt_logprobs.empty()) {
     Active& active = *found->second;
     const std::size_t stride = 1 + std::clamp(active.generation.sampling.logprobs, 0, vocabulary_);
-    for (std::size_t row = 0; row < result.prompt_logprobs.size() / stride && result.position >= 0 && result.position + row < active.prompt_scores.size(); ++row)
-      active.prompt_scores[result.position + row] = choice_of(std::span(result.prompt_logprobs).subspan(row * stride, stride));
+    for (std::size_t row = 0; row < result.prompt_logprobs.size() / stride && result.position >= 0 &&
+                              result.position + row < active.prompt_scores.size();
+         ++row)
+      active.prompt_scores[result.position + row] =
+          choice_of(std::span(result.prompt_logprobs).subspan(row * stride, stride));
   }
-  perform(scheduler_.step(schedule::PassDone{result.sequence, result.position, result.tokens, result.continues}), &result);
+  perform(
+      scheduler_.step(schedule::PassDone{result.sequence, result.position, result.tokens, result.continues}),
+      &result);
 }
 
 void Requests::dispatch_soon() {
@@ -171,7 +180,8 @@ void Requests::send(schedule::Dispatch& dispatch) {
     const auto active = active_.find(pass.request);
     if (active == active_.end()) continue;
     active->second->sequence = pass.sequence;
-    if (pass.samples && active->second->generation.constraint) sent.allowed = active->second->generation.constraint->allowed();
+    if (pass.samples && active->second->generation.constraint)
+      sent.allowed = active->second->generation.constraint->allowed();
   }
   if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
 }
@@ -211,7 +221,8 @@ void Requests::emit(const schedule::Emit& emit, const wire::ResultT& result) {
   if (found == active_.end()) return;
   const auto active = found->second;
   ++decoded_tokens_;
-  if (active->emitted++ == 0 && active->generation.on_prompt) active->generation.on_prompt(std::exchange(active->prompt_scores, {}));
+  if (active->emitted++ == 0 && active->generation.on_prompt)
+    active->generation.on_prompt(std::exchange(active->prompt_scores, {}));
   sample::Choice choice{.token = emit.token};
   if (const std::size_t stride = result.logprobs.size() / result.tokens.size(); stride > 0)
     choice = choice_of(std::span(result.logprobs).subspan(emit.index * stride, stride));

@@ -26,7 +26,7 @@ class Constraint {
 enum class Ending {
   kStopToken,
   kLength,
-  kUnavailable,  // The cluster cannot serve it; Outcome::message says why.
+  kUnavailable,   // The cluster cannot serve it; Outcome::message says why.
   kUnfollowable,  // Its constraint cannot go on, for that reason.
 };
 
@@ -47,8 +47,8 @@ struct Generation {
   // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
   std::optional<std::string> cache_group;
 
-  // If set, it gets the scores of the prompt's tokens after the first, just before the first on_token. That needs
-  // the whole prompt to be computed, and so no cache_group.
+  // If set, it gets the scores of the prompt's tokens after the first, just before the first on_token. That
+  // needs the whole prompt to be computed, and so no cache_group.
   std::function<void(std::vector<sample::Choice>)> on_prompt;
   // Never called from inside submit() or cancel(), nor after cancel(). Both may call either.
   std::function<void(const sample::Choice&)> on_token;

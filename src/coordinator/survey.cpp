@@ -7,8 +7,8 @@
 namespace millrace::coordinator {
 namespace {
 
-// Without --memory, a CPU worker takes no more than the whole model with KV for this many tokens, or for two contexts: the prefix
-// cache fills whatever it is given, and main memory has other users.
+// Without --memory, a CPU worker takes no more than the whole model with KV for this many tokens, or for two
+// contexts: the prefix cache fills whatever it is given, and main memory has other users.
 constexpr std::uint64_t kDefaultKvTokens = 65536;
 // What handling a message costs at its two ends, beyond what a ping shows.
 constexpr double kMessageS = 50e-6;

@@ -42,20 +42,21 @@ int start_of(const Automaton& automaton) { return automaton.states.empty() ? kNo
 
 Automaton combined(const Automaton& a, const Automaton& b, bool (*keeps)(bool in_a, bool in_b)) {
   using Pair = std::pair<int, int>;
-  return Automaton::build(Pair(start_of(a), start_of(b)), [&](Pair pair, Automaton::State& state, const auto& number_of) {
-    const Automaton::State none;
-    const Automaton::State& of_a = pair.first == kNowhere ? none : a.states[pair.first];
-    const Automaton::State& of_b = pair.second == kNowhere ? none : b.states[pair.second];
-    state.ends = keeps(of_a.ends, of_b.ends);
-    std::vector<Automaton::Edge> edges = of_a.edges;
-    edges.insert(edges.end(), of_b.edges.begin(), of_b.edges.end());
-    for_each_run(edges, [&](char32_t low, char32_t high) {
-      const Pair next(after(a, pair.first, low), after(b, pair.second, low));
-      const bool in_a = next.first != kNowhere;
-      const bool in_b = next.second != kNowhere;
-      if (keeps(in_a, in_b) || keeps(in_a, false)) add_edge(state, low, high, number_of(next));
-    });
-  });
+  return Automaton::build(
+      Pair(start_of(a), start_of(b)), [&](Pair pair, Automaton::State& state, const auto& number_of) {
+        const Automaton::State none;
+        const Automaton::State& of_a = pair.first == kNowhere ? none : a.states[pair.first];
+        const Automaton::State& of_b = pair.second == kNowhere ? none : b.states[pair.second];
+        state.ends = keeps(of_a.ends, of_b.ends);
+        std::vector<Automaton::Edge> edges = of_a.edges;
+        edges.insert(edges.end(), of_b.edges.begin(), of_b.edges.end());
+        for_each_run(edges, [&](char32_t low, char32_t high) {
+          const Pair next(after(a, pair.first, low), after(b, pair.second, low));
+          const bool in_a = next.first != kNowhere;
+          const bool in_b = next.second != kNowhere;
+          if (keeps(in_a, in_b) || keeps(in_a, false)) add_edge(state, low, high, number_of(next));
+        });
+      });
 }
 
 // The start of `words`, each of which leads to `end`.
@@ -83,7 +84,8 @@ Automaton Automaton::of_length(int least, int most) {
   return build(0, [&](int length, State& state, const auto& number_of) {
     state.ends = length >= least;
     if (length != most)
-      state.edges = {{0, kLastCharacter, number_of(most == kUnbounded ? std::min(length + 1, least) : length + 1)}};
+      state.edges = {
+          {0, kLastCharacter, number_of(most == kUnbounded ? std::min(length + 1, least) : length + 1)}};
   });
 }
 
@@ -118,7 +120,8 @@ Automaton Automaton::trimmed() const {
   while (!open.empty()) {
     const int state = open.back();
     open.pop_back();
-    if (std::exchange(numbers[state], 0) == kNowhere) open.insert(open.end(), sources[state].begin(), sources[state].end());
+    if (std::exchange(numbers[state], 0) == kNowhere)
+      open.insert(open.end(), sources[state].begin(), sources[state].end());
   }
   int count = 0;
   for (int& number : numbers) number = number == kNowhere ? kNowhere : count++;
@@ -194,7 +197,8 @@ Automaton Network::automaton(int start, bool at_start) const {
   return Automaton::build(first, [&](const Key& key, Automaton::State& state, const auto& number_of) {
     state.ends = closure(key.first, key.second, true) == std::vector{kAnything};
     std::vector<Automaton::Edge> edges;
-    for (const int node : key.first) edges.insert(edges.end(), nodes_[node].edges.begin(), nodes_[node].edges.end());
+    for (const int node : key.first)
+      edges.insert(edges.end(), nodes_[node].edges.begin(), nodes_[node].edges.end());
     std::map<std::vector<int>, int> known;
     for_each_run(edges, [&](char32_t low, char32_t high) {
       std::vector<int> next;

@@ -30,7 +30,8 @@ struct Automaton {
 
   // Every state that `step` reaches from `start`; it gives none for a character that may not follow.
   template <typename Key, typename Step, typename Ends>
-  static Automaton explore(const Key& start, std::u32string_view alphabet, const Step& step, const Ends& ends) {
+  static Automaton explore(const Key& start, std::u32string_view alphabet, const Step& step,
+                           const Ends& ends) {
     return build(start, [&](const Key& key, State& state, const auto& number_of) {
       state.ends = ends(key);
       for (const char32_t c : alphabet) {

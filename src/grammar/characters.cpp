@@ -49,7 +49,8 @@ Characters category(std::string_view name) {
   }();
   Characters found;
   for (const auto& [known, characters] : kCategories) {
-    if (!name.empty() && known.starts_with(name)) found.insert(found.end(), characters.begin(), characters.end());
+    if (!name.empty() && known.starts_with(name))
+      found.insert(found.end(), characters.begin(), characters.end());
   }
   return tidied(std::move(found));
 }

@@ -14,7 +14,8 @@ namespace xgrammar {
   throw millrace::InputError("{}", message.substr(0, 300));
 }
 
-void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/, const std::string& /*message*/) {}
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
+                    const std::string& /*message*/) {}
 
 void Interrupt() { millrace::Budget::check(); }  // NOLINT(misc-use-internal-linkage)
 
@@ -41,7 +42,9 @@ Matcher::~Matcher() = default;
 
 bool Matcher::accept(Token token) { return token < state_->vocabulary && state_->matcher.AcceptToken(token); }
 
-bool Matcher::accept(std::u32string_view text) { return text.empty() || state_->matcher.AcceptString(encoded(text)); }
+bool Matcher::accept(std::u32string_view text) {
+  return text.empty() || state_->matcher.AcceptString(encoded(text));
+}
 
 void Matcher::undo_token() { state_->matcher.Rollback(1); }
 
@@ -51,7 +54,8 @@ std::vector<std::uint32_t> Matcher::allowed() {
   auto words = static_cast<std::int64_t>(mask.size());
   DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
   state_->matcher.FillNextTokenBitmask(&tensor);
-  if (std::ranges::none_of(mask, std::identity())) throw InputError("the model has no token with which to go on");
+  if (std::ranges::none_of(mask, std::identity()))
+    throw InputError("the model has no token with which to go on");
   return mask;
 }
 
@@ -70,7 +74,8 @@ Compiler::Compiler(const std::vector<std::string>& pieces, const std::vector<Tok
 Compiler::~Compiler() = default;
 
 Matcher Compiler::compile(const std::string& ebnf) const {
-  return Matcher(std::make_unique<Matcher::State>(xgrammar::GrammarMatcher(state_->compiler.CompileGrammar(ebnf)), state_->vocabulary));
+  return Matcher(std::make_unique<Matcher::State>(
+      xgrammar::GrammarMatcher(state_->compiler.CompileGrammar(ebnf)), state_->vocabulary));
 }
 
 }  // namespace millrace::grammar

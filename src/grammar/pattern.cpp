@@ -81,7 +81,8 @@ class PatternReader {
     Expression all{Kind::kChoice};
     do {
       Expression& sequence = all.parts.emplace_back();
-      while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') sequence.parts.push_back(repeated(atom(depth)));
+      while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')')
+        sequence.parts.push_back(repeated(atom(depth)));
     } while (accept(U"|"));
     return all;
   }
@@ -103,7 +104,8 @@ class PatternReader {
     if (accept(U"{")) {
       const std::optional<int> least = count();
       const std::optional<int> most = accept(U",") ? count() : least;
-      if (least && most && *most < *least) throw InputError("its counts {{{},{}}} are out of order", *least, *most);
+      if (least && most && *most < *least)
+        throw InputError("its counts {{{},{}}} are out of order", *least, *most);
       if ((least || most) && accept(U"}")) return {{least.value_or(0), most.value_or(kUnbounded)}};
     }
     rest_ = before;
@@ -124,10 +126,12 @@ class PatternReader {
     if (accept(U"^") || accept(U"\\A")) return {Kind::kStart};
     if (accept(U"$") || accept(U"\\Z") || accept(U"\\z")) return {Kind::kEnd};
     if (accept(U"(")) return group(depth);
-    const CharacterClass found = accept(U".")   ? CharacterClass::exactly(all_but({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}))
-                                 : accept(U"[") ? bracketed()
-                                                : single(false);
-    return {.kind = Kind::kCharacter, .characters = tidied(negations_ % 2 == 0 ? found.surely : found.perhaps)};
+    const CharacterClass found =
+        accept(U".")   ? CharacterClass::exactly(all_but({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}))
+        : accept(U"[") ? bracketed()
+                       : single(false);
+    return {.kind = Kind::kCharacter,
+            .characters = tidied(negations_ % 2 == 0 ? found.surely : found.perhaps)};
   }
 
   Expression group(int depth) {
@@ -172,7 +176,8 @@ class PatternReader {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, 16);
     if (error != std::errc() || end != text.data() + text.size() || value > kLastCharacter)
       throw InputError("'{}' is not the number of a character", text);
-    if (value / 0x400 == 0xd800 / 0x400 && accept(U"\\u")) return 0x10000 + ((value & 0x3ff) << 10) + (code(4) & 0x3ff);
+    if (value / 0x400 == 0xd800 / 0x400 && accept(U"\\u"))
+      return 0x10000 + ((value & 0x3ff) << 10) + (code(4) & 0x3ff);
     return value;
   }
 
@@ -192,7 +197,8 @@ class PatternReader {
     if (const std::size_t place = std::u32string_view(U"tnvfr").find(c); place != std::u32string_view::npos)
       return one(static_cast<char32_t>('\t' + place));
     if (c == '0' || (c == 'b' && in_brackets)) return one(c == '0' ? U'\0' : U'\b');
-    if (c < 128 && std::isalnum(static_cast<int>(c)) != 0) throw InputError("it has \\{}", static_cast<char>(c));
+    if (c < 128 && std::isalnum(static_cast<int>(c)) != 0)
+      throw InputError("it has \\{}", static_cast<char>(c));
     return one(c);
   }
 
@@ -204,7 +210,9 @@ class PatternReader {
 int build_before(Network& network, const Expression& expression, int next, bool in_loop) {
   using Kind = Expression::Kind;
   using When = Network::When;
-  const auto inner = [&](int after, bool loops) { return build_before(network, expression.parts[0], after, loops); };
+  const auto inner = [&](int after, bool loops) {
+    return build_before(network, expression.parts[0], after, loops);
+  };
   if (expression.kind == Kind::kSequence) {
     for (auto part = expression.parts.rbegin(); part != expression.parts.rend(); ++part)
       next = build_before(network, *part, next, in_loop);
@@ -212,7 +220,8 @@ int build_before(Network& network, const Expression& expression, int next, bool 
   }
   int start = network.add();
   if (expression.kind == Kind::kChoice) {
-    for (const Expression& part : expression.parts) network.skip(start, build_before(network, part, next, in_loop));
+    for (const Expression& part : expression.parts)
+      network.skip(start, build_before(network, part, next, in_loop));
   } else if (expression.kind == Kind::kCharacter) {
     network.take(start, expression.characters, next);
   } else if (expression.kind == Kind::kStart || expression.kind == Kind::kEnd) {

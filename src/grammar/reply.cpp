@@ -24,7 +24,9 @@ class Outline {
     std::string tool;      // The first such name,
     std::string argument;  // and the first of an argument.
 
-    [[nodiscard]] bool has_arguments() const { return roles.contains(Role::kArguments) || roles.contains(Role::kArgument); }
+    [[nodiscard]] bool has_arguments() const {
+      return roles.contains(Role::kArguments) || roles.contains(Role::kArgument);
+    }
   };
 
   explicit Outline(const Syntax& syntax) : nodes_(syntax.nodes), facts_(nodes_.size()) {}
@@ -44,7 +46,8 @@ class Outline {
       if (facts.tool.empty()) facts.tool = inner.tool;
       if (facts.argument.empty()) facts.argument = inner.argument;
     }
-    facts.is_call = node.kind == Kind::kSequence && facts.roles.contains(Role::kToolName) && facts.has_arguments();
+    facts.is_call =
+        node.kind == Kind::kSequence && facts.roles.contains(Role::kToolName) && facts.has_arguments();
     return facts_[id].emplace(std::move(facts));
   }
 
@@ -71,7 +74,12 @@ struct StrictTool {
 class Translator {
  public:
   Translator(Rules& rules, const Syntax& syntax, const ReplyShape& shape, const Markers& markers)
-      : rules_(rules), syntax_(syntax), shape_(shape), markers_(markers), outline_(syntax), any_(rules, anything_),
+      : rules_(rules),
+        syntax_(syntax),
+        shape_(shape),
+        markers_(markers),
+        outline_(syntax),
+        any_(rules, anything_),
         any_object_(rules, object_) {}
 
   Item whole() { return rule({}); }
@@ -109,10 +117,12 @@ class Translator {
     if (schema == shape_.tools.end()) return {};
     if (!schema->second) return ways({node});
     try {
-      const auto [place, is_new] = strict_.try_emplace(facts.tool, rules_, *schema->second, markers_.read(syntax_.quote));
+      const auto [place, is_new] =
+          strict_.try_emplace(facts.tool, rules_, *schema->second, markers_.read(syntax_.quote));
       StrictTool& tool = place->second;
       if (facts.roles.contains(Role::kNestedValue))
-        throw InputError("this model writes arrays and objects as tags, in which a schema cannot be enforced");
+        throw InputError(
+            "this model writes arrays and objects as tags, in which a schema cannot be enforced");
       if (is_new && facts.roles.contains(Role::kArgument)) read_arguments(tool);
       const Item item = rules_.add(ways({node, &tool, -1, 0, static_cast<int>(tool.required.size())}));
       if (rules_.is_dead(item)) throw InputError("no arguments that this model can write fit its schema");
@@ -127,7 +137,8 @@ class Translator {
     const std::vector<Parts> cases = tool.values.cases(schema.whole());
     constexpr std::string_view kWhy = "cannot be enforced, since this model writes each argument apart";
     for (const Json* part : cases.empty() ? Parts() : cases[0]) {
-      for (const char* keyword : {"anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties", "propertyNames"}) {
+      for (const char* keyword :
+           {"anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties", "propertyNames"}) {
         if (part->contains(keyword)) schema.refuse(*part, keyword, kWhy);
       }
     }
@@ -144,15 +155,18 @@ class Translator {
     if (node.role == Role::kToolName && !shape_.tools.contains(outline_.at(use.node).tool)) return {};
     if (node.role == Role::kArguments && !has(use.node, Role::kArgument)) {
       if (use.tool != nullptr && is_whole_value(use.node)) return {{object_of(*use.tool)}};
-      if (is_whole_value(use.node) && syntax_.quote.empty()) return {{any_object_.value(any_object_.schema().whole())}};
+      if (is_whole_value(use.node) && syntax_.quote.empty())
+        return {{any_object_.value(any_object_.schema().whole())}};
     }
     if (use.tool != nullptr && node.role == Role::kArgument) {
       const std::vector<std::string>& required = use.tool->required;
       const auto place = std::ranges::find(required, outline_.at(use.node).argument) - required.begin();
-      if (place == std::ssize(required) ? use.first != use.end : place != use.first || place + 1 != use.end) return {};
+      if (place == std::ssize(required) ? use.first != use.end : place != use.first || place + 1 != use.end)
+        return {};
       use = {use.node, use.tool, use.node};
     }
-    if (use.argument >= 0 && (node.role == Role::kValue || node.role == Role::kStringValue)) return {{argument(use)}};
+    if (use.argument >= 0 && (node.role == Role::kValue || node.role == Role::kStringValue))
+      return {{argument(use)}};
 
     switch (node.kind) {
       case Kind::kSequence:
@@ -199,13 +213,16 @@ class Translator {
   Item argument(const Use& use) {
     Values& values = use.tool->values;
     const Parts parts = values.schema().property(use.tool->object, outline_.at(use.argument).argument);
-    if (syntax_.nodes[use.node].role == Role::kValue) return values.value(parts, !has(use.argument, Role::kStringValue));
+    if (syntax_.nodes[use.node].role == Role::kValue)
+      return values.value(parts, !has(use.argument, Role::kStringValue));
     const std::optional<Automaton> allowed = values.strings(parts);
     int inner = use.node;
-    while (syntax_.nodes[inner].kind == Kind::kSequence && !syntax_.nodes[inner].children.empty()) inner = syntax_.nodes[inner].children[0];
+    while (syntax_.nodes[inner].kind == Kind::kSequence && !syntax_.nodes[inner].children.empty())
+      inner = syntax_.nodes[inner].children[0];
     if (!allowed) return rule({syntax_.nodes[use.node].children[0]});
     std::vector<std::u32string> ends = delimiters(syntax_.nodes[inner]);
-    if (syntax_.nodes[inner].kind != Kind::kUntil) throw InputError("this model writes strings in a way that cannot be bounded");
+    if (syntax_.nodes[inner].kind != Kind::kUntil)
+      throw InputError("this model writes strings in a way that cannot be bounded");
     return rules_.texts(*allowed & Automaton::without(ends), Spelling::kAsTheyAre);
   }
 
@@ -216,10 +233,13 @@ class Translator {
     for (; index < children.size(); ++index) {
       const int child = children[index];
       if (use.first != use.end && outline_.at(child).has_arguments() && !outline_.at(child).is_call) break;
-      // What closes a thought may be left out for a parser, but then it would take the answer for more thought.
-      const bool closes_thought = !is_free() && index > 0 && syntax_.nodes[children[index - 1]].role == Role::kThought &&
-                                  syntax_.nodes[child].kind == Kind::kRepeat && syntax_.nodes[child].most == 1;
-      items.push_back(rule({closes_thought ? syntax_.nodes[child].children[0] : child, use.tool, use.argument, use.first, use.first}));
+      // What closes a thought may be left out for a parser, but then it would take the answer for more
+      // thought.
+      const bool closes_thought =
+          !is_free() && index > 0 && syntax_.nodes[children[index - 1]].role == Role::kThought &&
+          syntax_.nodes[child].kind == Kind::kRepeat && syntax_.nodes[child].most == 1;
+      items.push_back(rule({closes_thought ? syntax_.nodes[child].children[0] : child, use.tool, use.argument,
+                            use.first, use.first}));
     }
     if (use.first == use.end) return items;
     if (index == children.size()) return {dead_};
@@ -229,7 +249,8 @@ class Translator {
       for (int middle = use.first; middle <= use.end; ++middle) {
         const Item head = rule({children[index], use.tool, use.argument, use.first, middle});
         if (rules_.is_dead(head)) continue;
-        Sequence& split = splits.emplace_back(sequence({use.node, use.tool, use.argument, middle, use.end}, index + 1));
+        Sequence& split =
+            splits.emplace_back(sequence({use.node, use.tool, use.argument, middle, use.end}, index + 1));
         split.insert(split.begin(), head);
       }
       rest->second = rules_.add(std::move(splits));
@@ -253,7 +274,8 @@ class Translator {
     const Item plain = rule({child, use.tool, use.argument, use.first, use.first});
     if (use.first == use.end) {
       if (shape_.answer && has(child, Role::kContent)) return {{plain}};
-      const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) && !outline_.at(child).has_call;
+      const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) &&
+                           !outline_.at(child).has_call;
       return {{rules_.repeat(plain, node.least, is_idle ? std::max(node.least, 1) : node.most)}};
     }
     if (node.most == 1) return {{rule(use.of(child))}};
@@ -261,7 +283,8 @@ class Translator {
     for (int middle = use.first + 1; middle <= use.end; ++middle) {
       const Item head = rule({child, use.tool, use.argument, use.first, middle});
       if (!rules_.is_dead(head))
-        alternatives.push_back({rules_.repeat(plain, 0, kUnbounded), head, rule({use.node, use.tool, use.argument, middle, use.end})});
+        alternatives.push_back({rules_.repeat(plain, 0, kUnbounded), head,
+                                rule({use.node, use.tool, use.argument, middle, use.end})});
     }
     return alternatives;
   }

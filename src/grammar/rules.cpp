@@ -15,11 +15,14 @@ constexpr int kChainLength = 256;
 constexpr int kMostIndent = 40;
 
 std::string escaped(char32_t c) {
-  return c < 128 && std::isalnum(static_cast<int>(c)) != 0 ? std::string(1, static_cast<char>(c))
-                                                           : std::format("\\U{:08x}", static_cast<unsigned>(c));
+  return c < 128 && std::isalnum(static_cast<int>(c)) != 0
+             ? std::string(1, static_cast<char>(c))
+             : std::format("\\U{:08x}", static_cast<unsigned>(c));
 }
 
-bool includes(const Characters& whole, const Characters& part) { return common_to(whole, part) == tidied(part); }
+bool includes(const Characters& whole, const Characters& part) {
+  return common_to(whole, part) == tidied(part);
+}
 
 bool needs_rule(const Item& item) { return item.rule >= 0 && item.least > 0; }
 
@@ -40,7 +43,8 @@ Item literal(std::u32string_view text) {
 
 Item one_of(const Characters& characters) {
   std::string bracketed = "[";
-  for (const auto& [low, high] : characters) bracketed += escaped(low) + (high > low ? "-" + escaped(high) : "");
+  for (const auto& [low, high] : characters)
+    bracketed += escaped(low) + (high > low ? "-" + escaped(high) : "");
   return {.terminal = bracketed + ']'};
 }
 
@@ -99,7 +103,8 @@ Item Rules::json_escapes(const Characters& characters) {
     escapes.push_back({literal(U"u0"), among(U"123456789ABCDEFabcdef"), hex, hex});
     escapes.push_back({literal(U"u"), among(U"123456789ABCEFabcef"), hex, hex, hex});
     escapes.push_back({literal(U"u"), d, one_of({{'0', '7'}}), hex, hex});
-    escapes.push_back({literal(U"u"), d, among(U"89ABab"), hex, hex, literal(U"\\u"), d, among(U"CDEFcdef"), hex, hex});
+    escapes.push_back(
+        {literal(U"u"), d, among(U"89ABab"), hex, hex, literal(U"\\u"), d, among(U"CDEFcdef"), hex, hex});
   }
   return escapes_[characters] = add(std::move(escapes));
 }
@@ -107,23 +112,27 @@ Item Rules::json_escapes(const Characters& characters) {
 Alternatives Rules::character(const Characters& characters, Spelling spelling, const Item& next) {
   Alternatives ways;
   const bool json = spelling == Spelling::kJson;
-  const Characters plain = common_to(characters, json ? all_but({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}) : all_but({{0, 0}}));
+  const Characters plain =
+      common_to(characters, json ? all_but({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}) : all_but({{0, 0}}));
   if (!plain.empty()) ways.push_back({one_of(plain), next});
   if (json) ways.push_back({literal(U"\\"), json_escapes(characters), next});
   return ways;
 }
 
-Item Rules::texts(const Automaton& automaton, Spelling spelling, const Sequence& end, const Characters& alphabet) {
+Item Rules::texts(const Automaton& automaton, Spelling spelling, const Sequence& end,
+                  const Characters& alphabet) {
   if (automaton.states.empty()) return add({});
   std::vector<Item> states(automaton.states.size());
   std::ranges::generate(states, [&] { return reserve(); });
   for (std::size_t i = 0; i < states.size(); ++i) {
     std::map<int, Characters> ways;
-    for (const Automaton::Edge& edge : automaton.states[i].edges) ways[edge.to].emplace_back(edge.low, edge.high);
+    for (const Automaton::Edge& edge : automaton.states[i].edges)
+      ways[edge.to].emplace_back(edge.low, edge.high);
     Alternatives alternatives;
     if (automaton.states[i].ends) alternatives.push_back(end);
     for (const auto& [to, characters] : ways)
-      std::ranges::move(character(common_to(characters, alphabet), spelling, states[to]), std::back_inserter(alternatives));
+      std::ranges::move(character(common_to(characters, alphabet), spelling, states[to]),
+                        std::back_inserter(alternatives));
     define(states[i], std::move(alternatives));
   }
   return states[0];
@@ -142,13 +151,16 @@ Item Rules::run_of(int count, bool exactly, Spelling spelling) {
 
 Item Rules::any_text(int least, int most, Spelling spelling) {
   if (most != kUnbounded && most < least) return add({});
-  if (most != kUnbounded && most <= kChainLength && least > 0) return texts(Automaton::of_length(least, most), spelling);
+  if (most != kUnbounded && most <= kChainLength && least > 0)
+    return texts(Automaton::of_length(least, most), spelling);
   const auto chains = [&](int fewest, int count) {
     return count == 0 ? literal(U"") : repeat(run_of(kChainLength, true, spelling), fewest, count);
   };
-  Sequence text{chains(least / kChainLength, least / kChainLength), run_of(least % kChainLength, true, spelling)};
+  Sequence text{chains(least / kChainLength, least / kChainLength),
+                run_of(least % kChainLength, true, spelling)};
   if (most == kUnbounded) {
-    if (!endless_.contains(spelling)) endless_[spelling] = texts(Automaton::of_length(0, kUnbounded), spelling);
+    if (!endless_.contains(spelling))
+      endless_[spelling] = texts(Automaton::of_length(0, kUnbounded), spelling);
     text.push_back(endless_[spelling]);
     return add({text});
   }
@@ -166,7 +178,7 @@ Item Rules::space() {
 }
 
 std::vector<bool> Rules::rules_that_end() const {
-  std::vector<std::pair<int, int>> sequences;          // Each one's rule, and how many of its items may not end.
+  std::vector<std::pair<int, int>> sequences;  // Each one's rule, and how many of its items may not end.
   std::vector<std::vector<int>> users(rules_.size());  // Of each rule: sequences.
   std::vector<int> open;
   for (int rule = 0; rule < std::ssize(rules_); ++rule) {
@@ -174,7 +186,8 @@ std::vector<bool> Rules::rules_that_end() const {
       for (const Item& item : sequence) {
         if (needs_rule(item)) users[item.rule].push_back(static_cast<int>(sequences.size()));
       }
-      if (sequences.emplace_back(rule, std::ranges::count_if(sequence, needs_rule)).second == 0) open.push_back(rule);
+      if (sequences.emplace_back(rule, std::ranges::count_if(sequence, needs_rule)).second == 0)
+        open.push_back(rule);
     }
   }
   std::vector<bool> ends(rules_.size());

@@ -67,8 +67,10 @@ class DigitComparison {
 
 std::optional<std::string> format_pattern(const std::string& format) {
   const std::string year = R"((000[1-9]|00[1-9]\d|0[1-9]\d\d|[1-9]\d\d\d))";
-  const std::string day = R"(((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))";
-  const std::string date = std::format(R"(({0}-{1}|(\d\d{2}|{2}00)-02-29))", year, day, "(0[48]|[2468][048]|[13579][26])");
+  const std::string day =
+      R"(((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))";
+  const std::string date =
+      std::format(R"(({0}-{1}|(\d\d{2}|{2}00)-02-29))", year, day, "(0[48]|[2468][048]|[13579][26])");
   const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
   const std::string time = minute + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + minute + ")";
   const std::string clock = R"((T(?=\d)(\d+H)?(\d+M)?(\d+S)?))";
@@ -107,7 +109,8 @@ std::optional<std::string> format_pattern(const std::string& format) {
 std::string plain_decimal(const Json& number) {
   if (number.is_number_integer()) return number.dump();
   std::array<char, 400> text{};  // Enough for the largest and the smallest.
-  return {text.data(), std::to_chars(text.begin(), text.end(), number.get<double>() + 0.0, std::chars_format::fixed).ptr};
+  return {text.data(),
+          std::to_chars(text.begin(), text.end(), number.get<double>() + 0.0, std::chars_format::fixed).ptr};
 }
 
 const Automaton& plain_numbers(bool integers) {
@@ -123,18 +126,20 @@ const Automaton& all_numbers() {
 
 Automaton numbers_beyond(const Json& bound, bool above, bool exclusive) {
   const DigitComparison exact(plain_decimal(bound));
-  // Clients read fractions as doubles, which would round a number that is very near the bound onto it. A bound
-  // past 64 bits has itself been rounded.
+  // Clients read fractions as doubles, which would round a number that is very near the bound onto it. A
+  // bound past 64 bits has itself been rounded.
   const double value = bound.get<double>();
   const bool is_rounded = bound.is_number_float() && std::abs(value) >= 0x1p63;
   const bool steps_in = value != 0 && (exclusive || is_rounded);
-  const DigitComparison rounded(plain_decimal(steps_in ? Json(std::nextafter(value, above ? DBL_MAX : -DBL_MAX)) : bound));
+  const DigitComparison rounded(
+      plain_decimal(steps_in ? Json(std::nextafter(value, above ? DBL_MAX : -DBL_MAX)) : bound));
   const auto beyond = [&](const DigitComparison& comparison, bool strictly, bool wholes_pass) {
     using Progress = DigitComparison::Progress;
     return Automaton::explore(
         Progress(), kNumberCharacters, [&](Progress now, char32_t c) { return comparison.after(now, c); },
         [&](Progress end) {
-          return (wholes_pass && !end.in_fraction) || comparison.order(end) * (above ? 1 : -1) >= (strictly ? 1 : 0);
+          return (wholes_pass && !end.in_fraction) ||
+                 comparison.order(end) * (above ? 1 : -1) >= (strictly ? 1 : 0);
         });
   };
   const Automaton numbers = beyond(exact, exclusive, false);
@@ -143,7 +148,10 @@ Automaton numbers_beyond(const Json& bound, bool above, bool exclusive) {
 
 Automaton multiples_of(int factor) {
   return Automaton::explore(
-      0, U"-0123456789", [&](int rest, char32_t c) { return c == '-' ? rest : (rest * 10 + static_cast<int>(c - '0')) % factor; },
+      0, U"-0123456789",
+      [&](int rest, char32_t c) {
+        return c == '-' ? rest : (rest * 10 + static_cast<int>(c - '0')) % factor;
+      },
       [](int rest) { return rest == 0; });
 }
 

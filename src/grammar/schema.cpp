@@ -22,7 +22,9 @@ constexpr std::size_t kMaxNamePatterns = 6;
 constexpr std::array kTypes = {"null", "boolean", "integer", "number", "string", "array", "object"};
 
 bool allows_anything(const Json& part) { return part == true || part == Json::object(); }
-bool is_whole(const Json& number) { return number.is_number() && std::trunc(number.get<double>()) == number.get<double>(); }
+bool is_whole(const Json& number) {
+  return number.is_number() && std::trunc(number.get<double>()) == number.get<double>();
+}
 
 // A member without a copy of it; null if there is none.
 const Json& member(const Json& part, const char* keyword) {
@@ -31,7 +33,9 @@ const Json& member(const Json& part, const char* keyword) {
   return found == part.end() ? kNone : *found;
 }
 
-const char* tuple_keyword(const Json& part) { return member(part, "items").is_array() ? "items" : "prefixItems"; }
+const char* tuple_keyword(const Json& part) {
+  return member(part, "items").is_array() ? "items" : "prefixItems";
+}
 
 // Reading it as a double has changed its digits.
 bool holds_rounded_integer(const Json& value) {
@@ -69,7 +73,8 @@ const Json* Schema::under(const Json& part, const char* keyword, const std::stri
 
 const Json* Schema::referred_to(const Json& part) {
   const std::string reference = percent_decoded(part["$ref"].get<std::string>());
-  if (reference != "#" && !reference.starts_with("#/")) refuse(part, "$ref", "must point into this schema, with '#/'");
+  if (reference != "#" && !reference.starts_with("#/"))
+    refuse(part, "$ref", "must point into this schema, with '#/'");
   try {
     const Json& target = root_.at(Json::json_pointer(reference.substr(1)));
     places_.try_emplace(&target, reference);
@@ -86,24 +91,35 @@ void Schema::check(const Json& part) const {
     }
   };
   constexpr std::string_view kCannot = "cannot be enforced";
-  require({"if", "dependentRequired", "dependentSchemas", "dependencies", "contains", "$dynamicRef", "$recursiveRef"},
-          [](const Json&) { return false; }, kCannot);
+  require(
+      {"if", "dependentRequired", "dependentSchemas", "dependencies", "contains", "$dynamicRef",
+       "$recursiveRef"},
+      [](const Json&) { return false; }, kCannot);
   require({"unevaluatedProperties", "unevaluatedItems"}, allows_anything, kCannot);
   require({"uniqueItems"}, [](const Json& value) { return value == false; }, kCannot);
   require({"not"}, [](const Json& value) { return value == false || allows_anything(value); }, kCannot);
   require({"const", "enum"}, std::not_fn(holds_rounded_integer), "may hold no number beyond 64 bits");
-  require({"multipleOf"}, [](const Json& value) { return is_whole(value) && value >= 1 && value <= kMaxFactor; },
-          std::format("can be enforced only for a whole number up to {}", kMaxFactor));
-  require({"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"},
-          [](const Json& value) { return is_whole(value) && value >= 0; }, "must be a whole number");
-  require({"minLength", "minItems", "minProperties"}, [](const Json& value) { return value <= kMaxCount; },
-          std::format("may be at most {:.0f}", kMaxCount));
+  require(
+      {"multipleOf"}, [](const Json& value) { return is_whole(value) && value >= 1 && value <= kMaxFactor; },
+      std::format("can be enforced only for a whole number up to {}", kMaxFactor));
+  require(
+      {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"},
+      [](const Json& value) { return is_whole(value) && value >= 0; }, "must be a whole number");
+  require(
+      {"minLength", "minItems", "minProperties"}, [](const Json& value) { return value <= kMaxCount; },
+      std::format("may be at most {:.0f}", kMaxCount));
   require({"minimum", "maximum"}, std::mem_fn(&Json::is_number), "must be a number");
-  require({"exclusiveMinimum", "exclusiveMaximum"}, [](const Json& value) { return value.is_number() || value.is_boolean(); }, "must be a number");
+  require(
+      {"exclusiveMinimum", "exclusiveMaximum"},
+      [](const Json& value) { return value.is_number() || value.is_boolean(); }, "must be a number");
   require({"$ref", "pattern", "format"}, std::mem_fn(&Json::is_string), "must be a string");
   require({"properties", "patternProperties"}, std::mem_fn(&Json::is_object), "must be an object");
-  require({"enum", "allOf", "anyOf", "oneOf", "prefixItems"}, std::mem_fn(&Json::is_array), "must be an array");
-  require({"required"}, [](const Json& value) { return value.is_array() && std::ranges::all_of(value, &Json::is_string); }, "must list names");
+  require({"enum", "allOf", "anyOf", "oneOf", "prefixItems"}, std::mem_fn(&Json::is_array),
+          "must be an array");
+  require(
+      {"required"},
+      [](const Json& value) { return value.is_array() && std::ranges::all_of(value, &Json::is_string); },
+      "must list names");
 }
 
 std::vector<Parts> Schema::cases(const Parts& parts, const IsEmpty& is_empty) {
@@ -114,7 +130,8 @@ std::vector<Parts> Schema::cases(const Parts& parts, const IsEmpty& is_empty) {
   return found;
 }
 
-void Schema::expand(std::vector<Pending> pending, Parts done, const IsEmpty& is_empty, std::vector<Parts>& found) {
+void Schema::expand(std::vector<Pending> pending, Parts done, const IsEmpty& is_empty,
+                    std::vector<Parts>& found) {
   while (!pending.empty()) {
     Budget::check();
     const Pending next = pending.back();
@@ -142,17 +159,22 @@ void Schema::choose(const Pending& choice, const std::vector<Pending>& pending, 
   if (done.size() > kMaxCases / 8) refuse(part, choice.choice, "combines too many schemas");
   const auto with = [&](std::initializer_list<std::size_t> branches) {
     std::vector<Pending> more = pending;
-    for (const std::size_t branch : branches) more.push_back({under(part, choice.choice, std::to_string(branch)), choice.depth + 1});
+    for (const std::size_t branch : branches)
+      more.push_back({under(part, choice.choice, std::to_string(branch)), choice.depth + 1});
     return more;
   };
   for (std::size_t branch = 0; branch < part[choice.choice].size(); ++branch) {
     expand(with({branch}), done, is_empty, found);
-    if (found.size() > kMaxCases) refuse(part, choice.choice, std::format("makes more than {} cases", kMaxCases));
+    if (found.size() > kMaxCases)
+      refuse(part, choice.choice, std::format("makes more than {} cases", kMaxCases));
     for (std::size_t other = 0; other < branch && choice.choice == std::string_view("oneOf"); ++other) {
       std::vector<Parts> both;
       expand(with({branch, other}), done, is_empty, both);
       if (!std::ranges::all_of(both, is_empty))
-        refuse(part, "oneOf", std::format("cannot be enforced, since a value may fit both branch {} and branch {}; use anyOf", other, branch));
+        refuse(
+            part, "oneOf",
+            std::format("cannot be enforced, since a value may fit both branch {} and branch {}; use anyOf",
+                        other, branch));
     }
   }
 }
@@ -163,7 +185,8 @@ std::set<std::string> Schema::types(const Parts& parts) const {
     if (!part->contains("type")) continue;
     std::set<std::string> own;
     for (const Json& type : (*part)["type"]) {
-      if (std::ranges::count(kTypes, type) == 0) refuse(*part, "type", "does not know " + dump_json(type).substr(0, 100));
+      if (std::ranges::count(kTypes, type) == 0)
+        refuse(*part, "type", "does not know " + dump_json(type).substr(0, 100));
       own.insert(type.get<std::string>());
     }
     if (own.contains("number")) own.insert("integer");
@@ -198,12 +221,14 @@ std::optional<std::vector<const Json*>> Schema::listed_values(const Parts& parts
     if (value->is_number()) return !amounts.holds(decoded(plain_decimal(*value)));
     if (value->is_string()) {
       const std::u32string text = decoded(value->get_ref<const std::string&>());
-      return std::ssize(text) < texts.length.least || (texts.length.most != kUnbounded && std::ssize(text) > texts.length.most) ||
+      return std::ssize(text) < texts.length.least ||
+             (texts.length.most != kUnbounded && std::ssize(text) > texts.length.most) ||
              (texts.texts && !texts.texts->holds(text));
     }
     for (const Json* part : value->is_structured() ? parts : Parts()) {
-      for (const char* keyword : {"items", "prefixItems", "minItems", "maxItems", "properties", "patternProperties", "additionalProperties",
-                                  "propertyNames", "required", "minProperties", "maxProperties"}) {
+      for (const char* keyword :
+           {"items", "prefixItems", "minItems", "maxItems", "properties", "patternProperties",
+            "additionalProperties", "propertyNames", "required", "minProperties", "maxProperties"}) {
         if (part->contains(keyword)) refuse(*part, keyword, "cannot be enforced on a listed array or object");
       }
     }
@@ -226,7 +251,9 @@ Schema::Bounds Schema::bounds(const Parts& parts, const char* least_keyword, con
 
 Automaton Schema::numbers(const Parts& parts, bool integers) const {
   std::optional<Automaton> allowed;
-  const auto narrow = [&](const Automaton& more) { allowed = allowed.value_or(plain_numbers(integers)) & more; };
+  const auto narrow = [&](const Automaton& more) {
+    allowed = allowed.value_or(plain_numbers(integers)) & more;
+  };
   for (const Json* part : parts) {
     for (const bool above : {true, false}) {
       const Json& bound = member(*part, above ? "minimum" : "maximum");
@@ -250,7 +277,9 @@ const Automaton& Schema::pattern(const Json& part, const char* keyword, const st
 
 Schema::Strings Schema::strings(const Parts& parts) {
   Strings allowed{bounds(parts, "minLength", "maxLength")};
-  const auto narrow = [&](const Automaton& more) { allowed.texts = allowed.texts ? *allowed.texts & more : more; };
+  const auto narrow = [&](const Automaton& more) {
+    allowed.texts = allowed.texts ? *allowed.texts & more : more;
+  };
   for (const Json* part : parts) {
     if (part->contains("pattern")) narrow(pattern(*part, "pattern", (*part)["pattern"]));
     if (!part->contains("format")) continue;
@@ -311,15 +340,19 @@ Parts Schema::name_rules(const Parts& parts) {
   return found;
 }
 
-Parts Schema::applying_to(const Parts& parts, const std::function<bool(const Automaton&)>& matches, const std::string* name) {
+Parts Schema::applying_to(const Parts& parts, const std::function<bool(const Automaton&)>& matches,
+                          const std::string* name) {
   Parts found;
   for (const Json* part : parts) {
     const std::size_t before = found.size();
-    if (name != nullptr && member(*part, "properties").contains(*name)) found.push_back(under(*part, "properties", *name));
+    if (name != nullptr && member(*part, "properties").contains(*name))
+      found.push_back(under(*part, "properties", *name));
     for (const auto& rule : member(*part, "patternProperties").items()) {
-      if (matches(pattern(*part, "patternProperties", rule.key()))) found.push_back(under(*part, "patternProperties", rule.key()));
+      if (matches(pattern(*part, "patternProperties", rule.key())))
+        found.push_back(under(*part, "patternProperties", rule.key()));
     }
-    if (found.size() == before && part->contains("additionalProperties")) found.push_back(under(*part, "additionalProperties"));
+    if (found.size() == before && part->contains("additionalProperties"))
+      found.push_back(under(*part, "additionalProperties"));
   }
   return found;
 }
@@ -328,12 +361,14 @@ Parts Schema::property(const Parts& parts, const std::string& name) {
   return applying_to(parts, [&](const Automaton& names) { return names.holds(decoded(name)); }, &name);
 }
 
-std::vector<std::pair<Automaton, Parts>> Schema::other_properties(const Parts& parts, const Automaton& names) {
+std::vector<std::pair<Automaton, Parts>> Schema::other_properties(const Parts& parts,
+                                                                  const Automaton& names) {
   std::vector<const Automaton*> patterns;
   for (const Json* part : parts) {
     for (const auto& rule : member(*part, "patternProperties").items()) {
       patterns.push_back(&pattern(*part, "patternProperties", rule.key()));
-      if (patterns.size() > kMaxNamePatterns) refuse(*part, "patternProperties", std::format("may have at most {} patterns", kMaxNamePatterns));
+      if (patterns.size() > kMaxNamePatterns)
+        refuse(*part, "patternProperties", std::format("may have at most {} patterns", kMaxNamePatterns));
     }
   }
   std::vector<std::pair<Automaton, Parts>> kinds;

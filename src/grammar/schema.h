@@ -67,10 +67,11 @@ class Schema {
   const Json* referred_to(const Json& part);
   void check(const Json& part) const;
   void expand(std::vector<Pending> pending, Parts done, const IsEmpty& is_empty, std::vector<Parts>& found);
-  void choose(const Pending& choice, const std::vector<Pending>& pending, const Parts& done, const IsEmpty& is_empty,
-              std::vector<Parts>& found);
+  void choose(const Pending& choice, const std::vector<Pending>& pending, const Parts& done,
+              const IsEmpty& is_empty, std::vector<Parts>& found);
   const Automaton& pattern(const Json& part, const char* keyword, const std::string& text);
-  Parts applying_to(const Parts& parts, const std::function<bool(const Automaton&)>& matches, const std::string* name);
+  Parts applying_to(const Parts& parts, const std::function<bool(const Automaton&)>& matches,
+                    const std::string* name);
 
   const Json& root_;
   std::map<const Json*, std::string> places_;

@@ -9,7 +9,8 @@
 
 namespace millrace::grammar {
 
-// Rules for the values that fit one schema. Declared properties come in the schema's order, before any others.
+// Rules for the values that fit one schema. Declared properties come in the schema's order, before any
+// others.
 class Values {
  public:
   // With a `quote`, keys are bare, and strings lie unescaped between two of it. The schema must outlive this.
@@ -34,7 +35,8 @@ class Values {
   Sequence string(const Parts& parts);
   Sequence array(const Parts& parts);
   Sequence object(const Parts& parts);
-  Item other_members(const Parts& parts, const std::vector<std::string>& declared, const std::optional<Automaton>& names);
+  Item other_members(const Parts& parts, const std::vector<std::string>& declared,
+                     const std::optional<Automaton>& names);
   Item members(const std::vector<Member>& declared, const Item& other, Schema::Bounds count);
   [[nodiscard]] Spelling spelling() const { return quote_.empty() ? Spelling::kJson : Spelling::kAsTheyAre; }
   [[nodiscard]] Item quote() const { return literal(quote_.empty() ? U"\"" : quote_); }

@@ -125,14 +125,16 @@ void write_sampling(const fs::path& folder, model::Metadata& metadata) {
   const model::Config config = model::Config::if_present(folder / "generation_config.json");
   const auto copy = [&](const char* name, const char* key, double least, double most) {
     if (!config.has(name)) return;
-    if (config.number(name) < least || config.number(name) > most) config.refuse(name, std::format("must be from {} to {}", least, most));
+    if (config.number(name) < least || config.number(name) > most)
+      config.refuse(name, std::format("must be from {} to {}", least, most));
     metadata.set_number(std::format("general.sampling.{}", key), static_cast<float>(config.number(name)));
   };
   copy("temperature", "temp", 0, 100);
   copy("top_p", "top_p", 0, 1);
   copy("min_p", "min_p", 0, 1);
   copy("repetition_penalty", "penalty_repeat", 0.01, 100);
-  if (config.has("top_k")) metadata.set_integer("general.sampling.top_k", std::max(0, config.integer("top_k")));
+  if (config.has("top_k"))
+    metadata.set_integer("general.sampling.top_k", std::max(0, config.integer("top_k")));
   if (!config.flag("do_sample", true)) metadata.set_number("general.sampling.temp", 0);
 }
 
@@ -175,7 +177,9 @@ class Gatherer {
     if (model_.tied_head) {
       // Either name may be the one that was saved. As in transformers, a head that differs is kept.
       const auto head = slices_.find("output.weight");
-      if (head != slices_.end() && are_equal(*head->second[0].stored, *slices_.try_emplace("token_embd.weight", head->second).first->second[0].stored))
+      if (head != slices_.end() &&
+          are_equal(*head->second[0].stored,
+                    *slices_.try_emplace("token_embd.weight", head->second).first->second[0].stored))
         slices_.erase(head);
     }
     return std::move(slices_);
@@ -263,7 +267,8 @@ const std::vector<std::string>& checkpoint_side_files() {
                                                "special_tokens_map.json",
                                                "added_tokens.json",
                                                "chat_template.jinja",
-                                               "chat_template.json", kToolTemplate,
+                                               "chat_template.json",
+                                               kToolTemplate,
                                                "tokenizer.json",
                                                "tokenizer.model",
                                                "vocab.json",

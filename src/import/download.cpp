@@ -84,11 +84,13 @@ void fetch_rest(const RemoteFile& remote, PartialFile& file) {
     };
     const std::uint64_t end = std::min(remote.bytes, file.size() + kRangeBytes);
     const bool is_whole = file.size() == 0 && end == remote.bytes;
-    const HttpResponse response = perform({remote.url, remote.token, is_whole ? "" : std::format("{}-{}", file.size(), end - 1), receive});
+    const HttpResponse response = perform(
+        {remote.url, remote.token, is_whole ? "" : std::format("{}-{}", file.size(), end - 1), receive});
     if (file.size() > furthest) patience = {};
     furthest = std::max(furthest, file.size());
     if (file.size() < end && !patience.waits_after(response, remote.label)) {
-      throw Error("cannot download {}: {}; run again to go on from byte {}", remote.label, response.trouble(), file.size());
+      throw Error("cannot download {}: {}; run again to go on from byte {}", remote.label, response.trouble(),
+                  file.size());
     }
   }
 }
@@ -131,9 +133,11 @@ std::string download_range(const RemoteFile& remote, std::uint64_t offset, std::
     return bytes.size() < count;
   };
   for (Patience patience;; bytes.clear()) {
-    const HttpResponse response = perform({remote.url, remote.token, std::format("{}-{}", offset, offset + count - 1), receive});
+    const HttpResponse response =
+        perform({remote.url, remote.token, std::format("{}-{}", offset, offset + count - 1), receive});
     if (bytes.size() == count) return bytes;
-    if (!patience.waits_after(response, remote.label)) throw Error("cannot download {}: {}", remote.label, response.trouble());
+    if (!patience.waits_after(response, remote.label))
+      throw Error("cannot download {}: {}", remote.label, response.trouble());
   }
 }
 

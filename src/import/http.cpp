@@ -65,7 +65,9 @@ std::optional<std::string> certificate_bundle() {
 
 }  // namespace
 
-bool HttpResponse::may_pass() const { return !failure.empty() || status / 100 == 5 || status == 408 || status == 429; }
+bool HttpResponse::may_pass() const {
+  return !failure.empty() || status / 100 == 5 || status == 408 || status == 429;
+}
 
 std::string HttpResponse::trouble() const {
   if (!failure.empty()) return failure;
@@ -77,12 +79,14 @@ bool Patience::waits_after(const HttpResponse& response, std::string_view label)
   if (!response.may_pass() && response.status / 100 != 2) return false;
   double asked_s = 0;
   if (const auto header = response.headers.find("retry-after"); header != response.headers.end()) {
-    asked_s = parse_number(header->second).value_or(std::difftime(curl_getdate(header->second.c_str(), nullptr), std::time(nullptr)));
+    asked_s = parse_number(header->second)
+                  .value_or(std::difftime(curl_getdate(header->second.c_str(), nullptr), std::time(nullptr)));
   }
   const double own_s = std::clamp(waited_s_, kFirstWaitS, kLongestWaitS);
   if (waited_s_ >= outage_s || (asked_s_ += std::max(0.0, asked_s)) > kMostAskedS) return false;
   waited_s_ += own_s;
-  log::warning("downloading {}: {}; trying again in {:.1f} s", label, response.trouble(), std::max(own_s, asked_s));
+  log::warning("downloading {}: {}; trying again in {:.1f} s", label, response.trouble(),
+               std::max(own_s, asked_s));
   std::this_thread::sleep_for(std::chrono::duration<double>(std::max(own_s, asked_s)));
   return true;
 }

@@ -121,7 +121,9 @@ std::string HubRepository::list_from_hub() {
   const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);
   for (Patience patience;; body.clear()) {
     response = perform({.url = url, .token = token_, .receive = receive});
-    if (!response.may_pass() || has_copy || response.status == 0 || !patience.waits_after(response, name_.repository)) break;
+    if (!response.may_pass() || has_copy || response.status == 0 ||
+        !patience.waits_after(response, name_.repository))
+      break;
   }
   if (!response.failure.empty()) return std::format("{} cannot be reached: {}", endpoint_, response.failure);
   check_access(response.status,
@@ -161,7 +163,9 @@ RemoteFile HubRepository::locate(const std::string& file) const {
   HttpResponse response;
   for (Patience patience;;) {
     response = perform({.url = remote.url, .token = token_});
-    if (!response.may_pass() || response.headers.contains("x-linked-size") || !patience.waits_after(response, remote.label)) break;
+    if (!response.may_pass() || response.headers.contains("x-linked-size") ||
+        !patience.waits_after(response, remote.label))
+      break;
   }
 
   // The hub describes a large file itself, then redirects to where it is stored.

@@ -193,7 +193,8 @@ class TokenizerWriter {
     for (const Config& names : {settings_, Config::if_present(folder_ / "special_tokens_map.json")}) {
       for (const std::string& key : names.keys()) {
         if (!key.ends_with("_token") || key.starts_with("add_") || !names.has(key)) continue;
-        pairs.insert(pairs.end(), {key, names.has_text(key) ? names.text(key) : names.section(key).text("content")});
+        pairs.insert(pairs.end(),
+                     {key, names.has_text(key) ? names.text(key) : names.section(key).text("content")});
       }
     }
     if (!pairs.empty()) metadata_.set_texts("millrace.tokenizer.named_tokens", pairs);
@@ -201,7 +202,8 @@ class TokenizerWriter {
 
   void write_templates() {
     const std::string key = "tokenizer.chat_template";
-    if (fs::exists(folder_ / kToolTemplate)) metadata_.set_text(key + ".tool_use", read_text(folder_ / kToolTemplate));
+    if (fs::exists(folder_ / kToolTemplate))
+      metadata_.set_text(key + ".tool_use", read_text(folder_ / kToolTemplate));
     if (fs::exists(folder_ / "chat_template.jinja"))
       return metadata_.set_text(key, read_text(folder_ / "chat_template.jinja"));
     const Config source =

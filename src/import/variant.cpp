@@ -65,18 +65,23 @@ std::string choose_gguf(const std::vector<std::string>& files, const std::string
   if (models.empty())
     throw InputError("{} has no GGUF file to pick with :{}; to quantize its weights, use --quantize", source,
                      variant);
-  if (variant.empty() && models.size() == 1 && (preferred.empty() || !names_a_rounded_type(models.front(), preferred))) return models.front();
+  if (variant.empty() && models.size() == 1 &&
+      (preferred.empty() || !names_a_rounded_type(models.front(), preferred)))
+    return models.front();
   // A file is converted only to a type that is no more exact than its own.
   std::vector<std::string> words = {"F32", "F16", "BF16", "Q8_0", "Q4_0"};
   const auto own = std::ranges::find(words, lower(preferred), lower);
-  words = own == words.end() ? std::vector<std::string>{"Q4_K_M", "Q8_0"} : std::vector(std::make_reverse_iterator(own + 1), words.rend());
+  words = own == words.end() ? std::vector<std::string>{"Q4_K_M", "Q8_0"}
+                             : std::vector(std::make_reverse_iterator(own + 1), words.rend());
   if (lower(preferred) == "f16") words.insert(words.begin() + 1, "BF16");
   if (lower(preferred) == "f32") words.insert(words.end(), {"BF16", "F16"});
   for (const std::string& word : variant.empty() ? words : std::vector{variant}) {
     if (std::string file = with_word(models, word); !file.empty()) return file;
   }
   throw InputError("{} has {}; name one of: {}", source,
-                   variant.empty() && preferred.empty() ? "several GGUF files" : std::format("no {} file", variant.empty() ? preferred : variant),
+                   variant.empty() && preferred.empty()
+                       ? "several GGUF files"
+                       : std::format("no {} file", variant.empty() ? preferred : variant),
                    printable(join(models, ", ")));
 }
 

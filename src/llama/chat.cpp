@@ -48,7 +48,9 @@ common_chat_templates_ptr load_templates(const std::string& source, const Chat::
     common_interrupt = Budget::check;
   });
   // llama.cpp takes some sources for names. The comment at the start changes nothing else.
-  auto templates = common_chat_templates_init(nullptr, source == "chatml" || source.empty() ? "{##}" + source : source, vocabulary.bos, vocabulary.eos);
+  auto templates =
+      common_chat_templates_init(nullptr, source == "chatml" || source.empty() ? "{##}" + source : source,
+                                 vocabulary.bos, vocabulary.eos);
   common_peg_tokens added;
   for (const auto& [text, token] : vocabulary.added) {
     added.ids[text] = token;
@@ -67,7 +69,8 @@ common_chat_templates_inputs inputs_of(const ChatInput& input) {
     turn.reasoning_content = message.thought;
     turn.tool_name = message.name;
     turn.tool_call_id = message.call_id;
-    for (const ToolCall& call : message.calls) turn.tool_calls.push_back({call.name, call.arguments, call.id});
+    for (const ToolCall& call : message.calls)
+      turn.tool_calls.push_back({call.name, call.arguments, call.id});
   }
   for (const Tool& tool : input.tools) inputs.tools.push_back({tool.name, tool.description, tool.parameters});
   inputs.tool_choice = input.must_call ? COMMON_CHAT_TOOL_CHOICE_REQUIRED : COMMON_CHAT_TOOL_CHOICE_AUTO;
@@ -96,10 +99,12 @@ struct Chat::Templates {
   common_chat_templates_ptr continuing;  // Assumes no thought, for which llama.cpp would write empty tags.
 };
 
-Chat::Chat(const std::string& source, const Vocabulary& vocabulary) : templates_(std::make_unique<Templates>()) {
+Chat::Chat(const std::string& source, const Vocabulary& vocabulary)
+    : templates_(std::make_unique<Templates>()) {
   const auto load = [&] {
     common_chat_templates_ptr templates = with_complaints([&] { return load_templates(source, vocabulary); });
-    const common_chat_template& loaded = common_chat_templates_default(templates.get());
+    common_chat_template& loaded = common_chat_templates_default(templates.get());
+    loaded.caps.supports_system_role = true;  // Its probe misses some, so text/history.cpp has its own.
     const jinja::caps& caps = loaded.caps;
     abilities_ = {caps.supports_tools, caps.supports_tool_calls, true, caps.supports_parallel_tool_calls,
                   caps.reasoning_effort_levels};
@@ -125,7 +130,8 @@ Chat::Chat(const std::string& source, const Vocabulary& vocabulary) : templates_
 Chat::~Chat() = default;
 
 AppliedChat Chat::apply(const ChatInput& input) const {
-  const auto& templates = input.continues && templates_->continuing ? templates_->continuing : templates_->usual;
+  const auto& templates =
+      input.continues && templates_->continuing ? templates_->continuing : templates_->usual;
   const common_chat_params applied =
       with_complaints([&] { return common_chat_templates_apply(templates.get(), inputs_of(input)); });
   return {applied.prompt.str(), applied.generation_prompt, applied.additional_stops, applied.preserved_tokens,

@@ -51,8 +51,8 @@ class Chat {
     std::vector<std::string> efforts;  // The levels of reasoning that it tells apart, from the lowest.
   };
 
-  // A template that says nothing of thoughts reads them between <think> tags, if the vocabulary has those. One
-  // that shows no call reads them as JSON between <tool_call> tags.
+  // A template that says nothing of thoughts reads them between <think> tags, if the vocabulary has those.
+  // One that shows no call reads them as JSON between <tool_call> tags.
   Chat(const std::string& source, const Vocabulary& vocabulary);
   ~Chat();
 

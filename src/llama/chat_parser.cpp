@@ -29,7 +29,8 @@ void for_text_under(Arena& arena, std::string_view tag, const Change& change) {
 
 using Delimiter = std::vector<common_trie::symbol>;
 
-void list_delimiters(const common_trie& trie, std::size_t node, Delimiter& path, std::vector<Delimiter>& all) {
+void list_delimiters(const common_trie& trie, std::size_t node, Delimiter& path,
+                     std::vector<Delimiter>& all) {
   if (trie.nodes[node].pattern >= 0) all.push_back(path);
   for (const auto& [symbol, child] : trie.nodes[node].children) {
     path.push_back(symbol);
@@ -50,7 +51,8 @@ std::string spelling_of(const Arena& arena, common_trie::symbol symbol) {
                            : common_unicode_cpt_to_utf8(symbol.value);
 }
 
-// Some of llama.cpp's parsers let a call end a thought, which would hand the client a call that was only a draft.
+// Some of llama.cpp's parsers let a call end a thought, which would hand the client a call that was only a
+// draft.
 void keep_calls_out_of_thoughts(Arena& arena) {
   for_text_under(arena, Tags::REASONING, [&](common_peg_until_parser& until) {
     common_trie ends;
@@ -114,7 +116,9 @@ class Describer {
   static Node describe(const Parser& /*takes_no_text*/) {
     return {};
   }
-  static Node describe(const common_peg_literal_parser& p) { return {.kind = Kind::kText, .text = p.literal}; }
+  static Node describe(const common_peg_literal_parser& p) {
+    return {.kind = Kind::kText, .text = p.literal};
+  }
   static Node describe(const common_peg_token_parser& p) { return {.kind = Kind::kToken, .text = p.piece}; }
   static Node describe(const common_peg_and_parser& /*p*/) { return {Kind::kLookahead}; }
   static Node describe(const common_peg_space_parser& /*p*/) { return {Kind::kSpace}; }
@@ -125,20 +129,26 @@ class Describer {
   Node describe(const common_peg_atomic_parser& p) { return of(Kind::kSequence, {p.child}); }
   Node describe(const common_peg_ref_parser& p) { return of(Kind::kSequence, {arena_.get_rule(p.name)}); }
   Node describe(const common_peg_schema_parser& p) { return of(Kind::kSequence, {p.child}); }
-  Node describe(const common_peg_gbnf_parser& p) { return p.grammar.empty() ? Node{} : of(Kind::kSequence, {p.child}); }
+  Node describe(const common_peg_gbnf_parser& p) {
+    return p.grammar.empty() ? Node{} : of(Kind::kSequence, {p.child});
+  }
   Node describe(const common_peg_rule_parser& p) {
     return p.name == "json-value" ? Node{Kind::kJson} : of(Kind::kSequence, {p.child});
   }
 
   Node describe(const common_peg_repetition_parser& p) {
-    return {.kind = Kind::kRepeat, .children = {place_of(p.child)}, .least = p.min_count, .most = p.max_count};
+    return {
+        .kind = Kind::kRepeat, .children = {place_of(p.child)}, .least = p.min_count, .most = p.max_count};
   }
 
   Node describe(const common_peg_chars_parser& p) {
     std::vector<std::pair<char32_t, char32_t>> ranges;
     ranges.reserve(p.ranges.size());
     for (const auto& range : p.ranges) ranges.emplace_back(range.start, range.end);
-    return {.kind = Kind::kRepeat, .children = {add(character(ranges, p.negated))}, .least = p.min_count, .most = p.max_count};
+    return {.kind = Kind::kRepeat,
+            .children = {add(character(ranges, p.negated))},
+            .least = p.min_count,
+            .most = p.max_count};
   }
 
   Node describe(const common_peg_string_parser& p) {
@@ -153,7 +163,8 @@ class Describer {
   Node describe(const common_peg_until_parser& p) {
     Node node{p.include ? Kind::kChoice : Kind::kUntil};
     if (p.include) {
-      for (const auto& branch : p.branches) node.children.push_back(add(of(Kind::kSequence, {branch.delimiter, branch.rest})));
+      for (const auto& branch : p.branches)
+        node.children.push_back(add(of(Kind::kSequence, {branch.delimiter, branch.rest})));
       if (p.optional) node.children.push_back(add({}));
       return {.children = {place_of(p.content), add(node)}};
     }
@@ -193,7 +204,8 @@ class Describer {
   std::map<ParserId, int> places_;
 };
 
-Message message_of(common_chat_format format, const common_peg_ast_arena& tree, const common_peg_parse_result& result) {
+Message message_of(common_chat_format format, const common_peg_ast_arena& tree,
+                   const common_peg_parse_result& result) {
   common_chat_msg found;
   if (format == COMMON_CHAT_FORMAT_PEG_GEMMA4) {
     common_chat_peg_gemma4_mapper(found).from_ast(tree, result);
@@ -231,7 +243,8 @@ ChatParser::ChatParser(const common_chat_params& applied)
   parsers_->without_calls = usual;
   // Where a thought and the content share one parser, a message's end closes both, and calls are messages.
   std::set<const common_peg_until_parser*> of_thoughts;
-  for_text_under(parsers_->without_calls, Tags::REASONING, [&](const auto& until) { of_thoughts.insert(&until); });
+  for_text_under(parsers_->without_calls, Tags::REASONING,
+                 [&](const auto& until) { of_thoughts.insert(&until); });
   for_text_under(parsers_->without_calls, Tags::CONTENT, [&](common_peg_until_parser& until) {
     if (!of_thoughts.contains(&until)) until = {};
   });
@@ -243,19 +256,22 @@ ChatParser::~ChatParser() = default;
 
 ChatParser::Parsed ChatParser::parse(const ReplyText& text, bool complete, bool calls_as_text) const {
   common_peg_parse_context context(text.bytes, text.starts,
-      COMMON_PEG_PARSE_FLAG_LENIENT | (complete ? COMMON_PEG_PARSE_FLAG_COMPLETE : COMMON_PEG_PARSE_FLAG_NONE));
+                                   COMMON_PEG_PARSE_FLAG_LENIENT | (complete ? COMMON_PEG_PARSE_FLAG_COMPLETE
+                                                                             : COMMON_PEG_PARSE_FLAG_NONE));
   try {
-    const common_peg_parse_result result = (calls_as_text ? parsers_->without_calls : parsers_->usual).parse(context);
+    const common_peg_parse_result result =
+        (calls_as_text ? parsers_->without_calls : parsers_->usual).parse(context);
     if (result.fail()) return {};
     Parsed parsed{message_of(parsers_->format, context.ast, result)};
     std::size_t used = result.end;
     if (complete && result.need_more_input() && parsed.message.calls.empty()) {
       // It may have ended in what could have become a call.
-      std::size_t content_end = 0;
+      std::optional<std::size_t> content_end;
       context.ast.visit(result, [&](const common_peg_ast_node& node) {
-        if (node.tag == Tags::CONTENT || node.tag == Tags::REASONING) content_end = node.tag == Tags::CONTENT ? node.end : 0;
+        if (node.tag == Tags::CONTENT) content_end = node.end;
+        if (node.tag == Tags::REASONING) content_end.reset();
       });
-      if (content_end > 0) used = content_end;
+      used = content_end.value_or(used);
     }
     parsed.fits = trim(std::string_view(text.bytes).substr(used)).empty();
     return parsed;

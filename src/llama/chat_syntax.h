@@ -12,14 +12,14 @@ struct Syntax {
   enum class Kind {
     kSequence,
     kChoice,
-    kRepeat,      // Its child, from `least` to `most` times.
-    kText,        // In any tokens.
-    kToken,       // One added token, which `text` spells.
-    kCharacter,   // One of `ranges`.
-    kSpace,       // Any white space.
-    kUntil,       // Text that holds none of its children.
-    kJson,        // Any JSON value.
-    kLookahead,   // Nothing, where something else must follow.
+    kRepeat,     // Its child, from `least` to `most` times.
+    kText,       // In any tokens.
+    kToken,      // One added token, which `text` spells.
+    kCharacter,  // One of `ranges`.
+    kSpace,      // Any white space.
+    kUntil,      // Text that holds none of its children.
+    kJson,       // Any JSON value.
+    kLookahead,  // Nothing, where something else must follow.
   };
   enum class Role {
     kNone,
@@ -44,7 +44,7 @@ struct Syntax {
   };
 
   std::vector<Node> nodes;  // The first is the whole.
-  std::string quote;        // If set, arguments are like JSON, but with bare keys and this token around strings.
+  std::string quote;  // If set, arguments are like JSON, but with bare keys and this token around strings.
 };
 
 }  // namespace millrace::llama

@@ -35,7 +35,8 @@ struct Pass {
   int run_ahead = 0;
 
   // Set on a sequence's first pass, and remembered by its stages. If `parent` is set too, the sequence starts
-  // as the first `position` tokens of that one, which has the same route. A cached sequence is opened again when a request takes it over.
+  // as the first `position` tokens of that one, which has the same route. A cached sequence is opened again
+  // when a request takes it over.
   bool opens = false;
   SequenceId parent = 0;
   std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.

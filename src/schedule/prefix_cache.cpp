@@ -39,7 +39,8 @@ void PrefixCache::remove(SequenceId sequence) {
   entries_.erase(found);
 }
 
-std::vector<PrefixCache::Match> PrefixCache::find(const std::string& group, std::span<const Token> tokens) const {
+std::vector<PrefixCache::Match> PrefixCache::find(const std::string& group,
+                                                  std::span<const Token> tokens) const {
   std::uint64_t hash = seed_of(group);
   std::size_t length = 0;
   for (; length + kKvBlockTokens <= tokens.size(); length += kKvBlockTokens) {
@@ -53,7 +54,8 @@ std::vector<PrefixCache::Match> PrefixCache::find(const std::string& group, std:
   for (int i = 0; length > 0 && i < kMaxMatches && it != index_.rend() && it->first == hash; ++i, ++it) {
     // Clients choose the tokens, so an equal hash is not trusted.
     const std::vector<Token>& known = entries_.at(it->second).tokens;
-    if (entries_.at(it->second).group == group && known.size() >= length && std::ranges::equal(tokens.first(length), std::span(known).first(length))) {
+    if (entries_.at(it->second).group == group && known.size() >= length &&
+        std::ranges::equal(tokens.first(length), std::span(known).first(length))) {
       matches.push_back({it->second, static_cast<int>(length)});
     }
   }
@@ -66,7 +68,8 @@ void PrefixCache::add_fork_point(SequenceId sequence, int tokens) {
     found->second.fork_points.insert(tokens);
 }
 
-std::vector<PrefixCache::Match> PrefixCache::find_fork_points(const std::string& group, std::span<const Token> tokens) const {
+std::vector<PrefixCache::Match> PrefixCache::find_fork_points(const std::string& group,
+                                                              std::span<const Token> tokens) const {
   std::vector<std::uint64_t> hashes;
   for (auto rest = tokens; rest.size() >= kKvBlockTokens; rest = rest.subspan(kKvBlockTokens))
     hashes.push_back(chain(hashes.empty() ? seed_of(group) : hashes.back(), rest.first(kKvBlockTokens)));

@@ -30,7 +30,8 @@ class PrefixCache {
   // many.
   void add_fork_point(SequenceId sequence, int tokens);
   // A few of the longest matches that end at such a point, the longest first.
-  [[nodiscard]] std::vector<Match> find_fork_points(const std::string& group, std::span<const Token> tokens) const;
+  [[nodiscard]] std::vector<Match> find_fork_points(const std::string& group,
+                                                    std::span<const Token> tokens) const;
 
  private:
   struct Entry {

@@ -68,7 +68,7 @@ class Scheduler {
   // The prompt and the tokens emitted so far; valid until the next step(). Empty once the request has ended.
   [[nodiscard]] std::span<const Token> tokens(RequestId request) const;
   [[nodiscard]] std::shared_ptr<const Route> route(RequestId request) const;  // Null unless it is running.
-  [[nodiscard]] int cached_tokens(RequestId request) const;  // Of its prompt, so far.
+  [[nodiscard]] int cached_tokens(RequestId request) const;                   // Of its prompt, so far.
   [[nodiscard]] StageUse use(StageId stage) const;
   [[nodiscard]] Counters counters() const;
 

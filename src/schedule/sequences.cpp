@@ -62,7 +62,8 @@ bool Scheduler::State::admit(Request& request) {
   std::vector<PrefixCache::Match> matches;
   if (request.cache_group) {
     const auto shareable = std::span(request.tokens).first(request.length - 1);
-    matches = needs_snapshots ? prefixes.find_fork_points(*request.cache_group, shareable) : prefixes.find(*request.cache_group, shareable);
+    matches = needs_snapshots ? prefixes.find_fork_points(*request.cache_group, shareable)
+                              : prefixes.find(*request.cache_group, shareable);
   }
   const std::optional<PrefixCache::Match> best = matches.empty() ? std::nullopt : std::optional(matches[0]);
   std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences.at(match.sequence)); });
@@ -96,13 +97,17 @@ bool Scheduler::State::take_over(Request& request, const PrefixCache::Match& mat
   Sequence& cached_one = sequences.at(match.sequence);
   const int blocks = std::max(cached_one.blocks, blocks_for(request.length));
   const bool fits = std::ranges::all_of(cached_one.nodes, [&](const Node* node) {
-    return node->active && node->capacity_blocks >= blocks_for(request.max_length) && admissible_blocks(*node) >= blocks &&
-           lanes[node->pipeline].stalled.empty();
+    return node->active && node->capacity_blocks >= blocks_for(request.max_length) &&
+           admissible_blocks(*node) >= blocks && lanes[node->pipeline].stalled.empty();
   });
   if (!fits || cached_one.phase != Phase::kCached || 2 * blocks_for(match.tokens) < blocks) return false;
   count(cached_one, -1);
   prefixes.remove(cached_one.id);
-  cached_one = {.id = cached_one.id, .route = cached_one.route, .nodes = cached_one.nodes, .blocks = cached_one.blocks, .taken_over = true};
+  cached_one = {.id = cached_one.id,
+                .route = cached_one.route,
+                .nodes = cached_one.nodes,
+                .blocks = cached_one.blocks,
+                .taken_over = true};
   begin(request, cached_one, match.tokens);
   return true;
 }
@@ -316,7 +321,8 @@ void Scheduler::State::settle(Sequence& sequence) {
 }
 
 void Scheduler::State::release(Sequence& sequence, bool abandoned) {
-  if (sequence.opened || sequence.taken_over) actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
+  if (sequence.opened || sequence.taken_over)
+    actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
   count(sequence, -1);
   prefixes.remove(sequence.id);
   sequences.erase(SequenceId{sequence.id});

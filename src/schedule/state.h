@@ -63,13 +63,13 @@ struct Sequence {
   std::vector<Node*> nodes;
   std::vector<Resource*> branches;  // Those of its route that only part of its pipeline's flow passes.
   int lane = 0;
-  int most_tokens = 0;    // In one pass.
-  double shortcut_s = 0;  // What running ahead saves on each token.
-  int blocks = 0;         // On each of its stages.
-  int sent = 0;           // Of the prompt.
-  int computed = 0;       // Tokens whose KV is known to be on every stage.
-  int slice = 0;          // Its part of the next batch.
-  bool opened = false;    // For its present request.
+  int most_tokens = 0;      // In one pass.
+  double shortcut_s = 0;    // What running ahead saves on each token.
+  int blocks = 0;           // On each of its stages.
+  int sent = 0;             // Of the prompt.
+  int computed = 0;         // Tokens whose KV is known to be on every stage.
+  int slice = 0;            // Its part of the next batch.
+  bool opened = false;      // For its present request.
   bool taken_over = false;  // Its stages know it from an earlier one.
   std::deque<Flight> flights;
   Sequence* parent = nullptr;  // Until its first pass is back.

@@ -68,7 +68,7 @@ struct Topology {
   // From last stages to other first stages, where run-ahead may be used. A stage can always return to itself.
   std::vector<Edge> returns;
   bool needs_snapshots = false;  // A sequence can be forked, or go back, only at its end or at one.
-  int context = 0;  // If set, a request ends at this length, as if out of tokens.
+  int context = 0;               // If set, a request ends at this length, as if out of tokens.
 };
 
 struct Hop {

@@ -8,13 +8,15 @@
 namespace millrace::text {
 namespace {
 
-// Each stands before a character that is only text. llama.cpp's tokenizer would find an added token that is no
-// control token by itself, so the second also divides the text there.
+// Each stands before a character that is only text. llama.cpp's tokenizer would find an added token that is
+// no control token by itself, so the second also divides the text there.
 constexpr std::string_view kJoin = "\ufdd0";
 constexpr std::string_view kDivide = "\ufdd1";
 
 bool is_inside_character(char byte) { return (byte & 0xC0) == 0x80; }
-bool starts_with_escape(std::string_view text) { return text.starts_with(kJoin) || text.starts_with(kDivide); }
+bool starts_with_escape(std::string_view text) {
+  return text.starts_with(kJoin) || text.starts_with(kDivide);
+}
 bool is_blank(char byte) { return std::isspace(static_cast<unsigned char>(byte)) != 0; }
 
 std::size_t opening_of(char first, char second) {
@@ -74,7 +76,8 @@ std::string AddedTokens::shielded(std::string_view text, Shield shield) const {
   return safe;
 }
 
-void AddedTokens::split(std::string_view text, bool was_shielded, const std::function<bool(std::string_view, bool)>& on_text,
+void AddedTokens::split(std::string_view text, bool was_shielded,
+                        const std::function<bool(std::string_view, bool)>& on_text,
                         const std::function<bool(const AddedToken&)>& on_token) const {
   std::string run;
   bool continues = false;

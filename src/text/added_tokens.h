@@ -34,12 +34,14 @@ class AddedTokens {
   [[nodiscard]] const AddedToken* find(std::string_view spelling) const;
   [[nodiscard]] const AddedToken* at_start_of(std::string_view text) const;  // The longest, or null.
 
-  // `text` with a noncharacter put into each such token's spelling, so that neither a template nor split() finds it.
+  // `text` with a noncharacter put into each such token's spelling, so that neither a template nor split()
+  // finds it.
   [[nodiscard]] std::string shielded(std::string_view text, Shield shield) const;
 
-  // Calls `on_text` and `on_token` for the parts of `text` in order, until one returns false. `continues` is set
-  // for text that directly follows other text. If `text` has been shielded, that is undone.
-  void split(std::string_view text, bool was_shielded, const std::function<bool(std::string_view, bool continues)>& on_text,
+  // Calls `on_text` and `on_token` for the parts of `text` in order, until one returns false. `continues` is
+  // set for text that directly follows other text. If `text` has been shielded, that is undone.
+  void split(std::string_view text, bool was_shielded,
+             const std::function<bool(std::string_view, bool continues)>& on_text,
              const std::function<bool(const AddedToken&)>& on_token) const;
 
  private:

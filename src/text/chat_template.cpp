@@ -16,15 +16,19 @@ constexpr std::uint64_t kLoadingBytes = 256'000'000;
 
 // The template's level that is nearest to the one asked for.
 std::string nearest_effort(const std::string& asked, const std::vector<std::string>& levels) {
-  const auto rank = [](const std::string& level) { return std::ranges::find(kEfforts, level) - kEfforts.begin(); };
+  const auto rank = [](const std::string& level) {
+    return std::ranges::find(kEfforts, level) - kEfforts.begin();
+  };
   if (levels.empty()) return asked;
-  return *std::ranges::min_element(levels, {}, [&](const std::string& level) { return std::abs(2 * (rank(level) - rank(asked)) - 1); });
+  return *std::ranges::min_element(
+      levels, {}, [&](const std::string& level) { return std::abs(2 * (rank(level) - rank(asked)) - 1); });
 }
 
 // An earlier call's arguments are any text to a client, but an object to a template.
 Json arguments_of(const ToolCall& call) {
   try {
-    Json arguments = call.arguments.empty() ? Json::object() : parse_request_json(call.arguments, "arguments");
+    Json arguments =
+        call.arguments.empty() ? Json::object() : parse_request_json(call.arguments, "arguments");
     if (arguments.is_object()) return arguments;
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it is shown as it is.
   }
@@ -33,7 +37,9 @@ Json arguments_of(const ToolCall& call) {
 
 bool has_plain_replies(const llama::Chat& chat) {
   const llama::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
-  if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought, &llama::Syntax::Node::role) > 0) return false;
+  if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought,
+                         &llama::Syntax::Node::role) > 0)
+    return false;
   llama::ReplyText text;
   text.append(applied.opening + "Hello", 0);
   return applied.parser->parse(text, true, false).message.content == "Hello" &&
@@ -45,19 +51,25 @@ bool has_plain_replies(const llama::Chat& chat) {
 }  // namespace
 
 ChatTemplate::Variant::Variant(const std::string& source, const llama::Chat::Vocabulary& vocabulary)
-    : chat(source, vocabulary), habits(learn_habits(chat, source)), shows_schema(source.find("response_format") != std::string::npos) {}
+    : chat(source, vocabulary),
+      habits(learn_habits(chat, source)),
+      shows_schema(source.find("response_format") != std::string::npos) {}
 
-ChatTemplate::ChatTemplate(ChatFormat format, const Tokenizer& tokenizer) : format_(std::move(format)), tokenizer_(tokenizer) {
+ChatTemplate::ChatTemplate(ChatFormat format, const Tokenizer& tokenizer)
+    : format_(std::move(format)), tokenizer_(tokenizer) {
   std::map<std::string, std::string> named = tokenizer.named();
-  llama::Chat::Vocabulary vocabulary{format_.is_built_in && !tokenizer.adds_bos() ? "" : named["bos_token"], named["eos_token"]};
+  llama::Chat::Vocabulary vocabulary{format_.is_built_in && !tokenizer.adds_bos() ? "" : named["bos_token"],
+                                     named["eos_token"]};
   const std::string sources = format_.source + format_.source_with_tools + "<think></think><|constrain|>";
   for (const AddedToken& added : tokenizer.added().all()) {
-    if (added.is_marker && sources.find(added.spelling) != std::string::npos) vocabulary.added[added.spelling] = added.token;
+    if (added.is_marker && sources.find(added.spelling) != std::string::npos)
+      vocabulary.added[added.spelling] = added.token;
   }
   try {
     const Budget budget({kLoadingSeconds, kLoadingBytes});
     usual_ = std::make_unique<Variant>(format_.source, vocabulary);
-    if (!format_.source_with_tools.empty()) with_tools_ = std::make_unique<Variant>(format_.source_with_tools, vocabulary);
+    if (!format_.source_with_tools.empty())
+      with_tools_ = std::make_unique<Variant>(format_.source_with_tools, vocabulary);
     replies_are_plain_ = usual_->habits.writes_without_tools && has_plain_replies(usual_->chat);
   } catch (const InputError& error) {
     throw InputError("{} cannot be used: {}", format_.name, error.what());
@@ -84,18 +96,26 @@ llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const 
   llama::ChatInput input{.several_calls = conversation.several_calls, .continues = conversation.continues};
   for (const Message& message : conversation.messages) {
     // Some clients keep the model's own <think> tags in what it said.
-    const auto shield = message.role == "assistant" ? AddedTokens::Shield::kControlTokens : AddedTokens::Shield::kMarkers;
-    Message& turn = input.messages.emplace_back(Message{message.role, tokenizer_.added().shielded(message.content, shield),
-                                                        safe(message.thought), {}, safe(message.name), safe(message.call_id)});
-    for (const ToolCall& call : message.calls) turn.calls.push_back({safe(call.id), safe(call.name), dump_json(shielded(arguments_of(call)))});
+    const auto shield =
+        message.role == "assistant" ? AddedTokens::Shield::kControlTokens : AddedTokens::Shield::kMarkers;
+    Message& turn = input.messages.emplace_back(Message{message.role,
+                                                        tokenizer_.added().shielded(message.content, shield),
+                                                        safe(message.thought),
+                                                        {},
+                                                        safe(message.name),
+                                                        safe(message.call_id)});
+    for (const ToolCall& call : message.calls)
+      turn.calls.push_back({safe(call.id), safe(call.name), dump_json(shielded(arguments_of(call)))});
   }
-  for (const Tool& tool : conversation.tools) input.tools.push_back({tool.name, safe(tool.description), dump_json(shielded(*tool.parameters))});
+  for (const Tool& tool : conversation.tools)
+    input.tools.push_back({tool.name, safe(tool.description), dump_json(shielded(*tool.parameters))});
 
   Json variables = conversation.variables ? shielded(*conversation.variables) : Json::object();
   for (const char* own : {"messages", "tools", "add_generation_prompt"}) variables.erase(own);
   input.thinks = conversation.thinks.value_or(conversation.effort != "none");
   if (const Json asked = variables.value("enable_thinking", Json()); asked.is_boolean()) input.thinks = asked;
-  if (!conversation.effort.empty()) variables.emplace("reasoning_effort", nearest_effort(conversation.effort, habits.abilities.efforts));
+  if (!conversation.effort.empty())
+    variables.emplace("reasoning_effort", nearest_effort(conversation.effort, habits.abilities.efforts));
   for (const auto& [name, spelling] : tokenizer_.named()) variables.emplace(name, spelling);
   for (const auto& [name, value] : variables.items()) input.variables[name] = dump_json(value);
   suit_to_habits(input, habits);
@@ -105,13 +125,16 @@ llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const 
 void ChatTemplate::reveal_markers(const llama::AppliedChat& applied, ReplyFormat& reply) const {
   std::set<std::string_view> texts(applied.markers.begin(), applied.markers.end());
   for (const llama::Syntax::Node& node : applied.parser->syntax().nodes) {
-    if (node.kind == llama::Syntax::Kind::kToken || !applied.opening.starts_with(node.text)) texts.insert(node.text);
+    if (node.kind == llama::Syntax::Kind::kToken || !applied.opening.starts_with(node.text))
+      texts.insert(node.text);
   }
   for (const std::string_view text : texts) {
-    tokenizer_.added().split(text, false, [](auto...) { return true; }, [&](const AddedToken& added) {
-      reply.visible.insert(added.token);
-      return true;
-    });
+    tokenizer_.added().split(
+        text, false, [](auto...) { return true; },
+        [&](const AddedToken& added) {
+          reply.visible.insert(added.token);
+          return true;
+        });
   }
 }
 
@@ -127,25 +150,35 @@ ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::
       throw InputError("{}: {}", format_.name, error.what());
     }
   };
-  ReplyFormat reply{.forms = {}, .stops = format_.stops, .drop_leading_space = format_.reply_follows_space || tokenizer_.adds_leading_space()};
+  ReplyFormat reply{.forms = {},
+                    .stops = format_.stops,
+                    .drop_leading_space = format_.reply_follows_space || tokenizer_.adds_leading_space()};
   llama::AppliedChat applied;
   if (!conversation.tools.empty()) {
+    reply.ends_with_first_call = !conversation.several_calls;
     input.must_call = conversation.must_call || conversation.answer;
     applied = apply();
     ReplyFormat::Form& form = reply.forms.emplace_back(applied.parser);
     form.shape.content = input.must_call ? Content::kNone : Content::kText;
     for (const Tool& tool : conversation.tools) {
-      if (tool.callable) form.shape.tools[tool.name] = tool.strict || conversation.must_call ? tool.parameters : nullptr;
+      if (tool.callable)
+        form.shape.tools[tool.name] = tool.strict || conversation.must_call ? tool.parameters : nullptr;
     }
-    reply.enforcement = input.must_call ? ReplyFormat::Enforcement::kAlways : ReplyFormat::Enforcement::kInCalls;
+    reply.enforcement =
+        input.must_call ? ReplyFormat::Enforcement::kAlways : ReplyFormat::Enforcement::kInCalls;
     reveal_markers(applied, reply);
   }
   if (conversation.tools.empty() || (conversation.answer && !conversation.must_call)) {
     input.must_call = false;
-    if (conversation.answer) input.answer_schema = variant.shows_schema && !conversation.answer->empty() ? dump_json(shielded(*conversation.answer)) : R"({"type": "object"})";
+    if (conversation.answer)
+      input.answer_schema = variant.shows_schema && !conversation.answer->empty()
+                                ? dump_json(shielded(*conversation.answer))
+                                : R"({"type": "object"})";
     applied = apply();
-    const bool is_plain = replies_are_plain_ && conversation.tools.empty() && !(conversation.continues && conversation.answer);
-    reply.forms.push_back({is_plain ? nullptr : applied.parser, {conversation.answer ? Content::kJson : Content::kText, conversation.answer}});
+    const bool is_plain =
+        replies_are_plain_ && conversation.tools.empty() && !(conversation.continues && conversation.answer);
+    reply.forms.push_back({is_plain ? nullptr : applied.parser,
+                           {conversation.answer ? Content::kJson : Content::kText, conversation.answer}});
     if (conversation.answer) reply.enforcement = ReplyFormat::Enforcement::kAlways;
     if (!is_plain) reveal_markers(applied, reply);
   }
@@ -154,7 +187,8 @@ ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::
   reply.drop_leading_space &= !conversation.continues;
 
   std::vector<Token> tokens = tokenizer_.encode(applied.prompt, {.was_shielded = true, .most = most_tokens});
-  if (const std::optional<Token> bos = tokenizer_.bos(); bos && format_.relies_on_added_bos && tokenizer_.adds_bos() && std::ranges::count(tokens, *bos) == 0)
+  if (const std::optional<Token> bos = tokenizer_.bos();
+      bos && format_.relies_on_added_bos && tokenizer_.adds_bos() && std::ranges::count(tokens, *bos) == 0)
     tokens.insert(tokens.begin(), *bos);
   return {std::move(tokens), std::move(reply)};
 }

@@ -11,7 +11,8 @@
 
 namespace millrace::text {
 
-// Writes a conversation as a prompt, in which a marker that a message spells stays text. Any thread may use it.
+// Writes a conversation as a prompt, in which a marker that a message spells stays text. Any thread may use
+// it.
 class ChatTemplate {
  public:
   struct Prompt {
@@ -24,7 +25,9 @@ class ChatTemplate {
 
   // It stops soon after it has more than `most_tokens`. Throws InputError, and heeds the thread's Budget.
   [[nodiscard]] Prompt write(const Conversation& conversation, std::size_t most_tokens) const;
-  [[nodiscard]] bool reads_calls() const { return (with_tools_ ? *with_tools_ : *usual_).habits.abilities.reads_calls; }
+  [[nodiscard]] bool reads_calls() const {
+    return (with_tools_ ? *with_tools_ : *usual_).habits.abilities.reads_calls;
+  }
 
  private:
   struct Variant {

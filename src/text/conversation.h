@@ -37,6 +37,7 @@ struct Conversation {
   std::shared_ptr<const Json> variables;  // An object of further names for the template.
 };
 
-inline constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+inline constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",
+                                                             "high", "xhigh",   "max"};
 
 }  // namespace millrace::text

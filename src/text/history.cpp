@@ -17,7 +17,9 @@ using Messages = std::vector<Message>;
 bool writes_whole(const llama::Chat& chat, const llama::ChatInput& input) {
   try {
     const std::string prompt = chat.apply(input).prompt;
-    return std::ranges::all_of(input.messages, [&](const Message& message) { return prompt.find(message.content) != std::string::npos; });
+    return std::ranges::all_of(input.messages, [&](const Message& message) {
+      return prompt.find(message.content) != std::string::npos;
+    });
   } catch (const InputError&) {
     return false;
   }
@@ -31,19 +33,23 @@ std::string paragraphs(const std::string& first, const std::string& second) {
 std::string spaced_json(const Json& value) {
   if (!value.is_structured()) return dump_json(value);
   std::vector<std::string> parts;
-  for (const auto& [key, inner] : value.items()) parts.push_back((value.is_object() ? dump_json(key) + ": " : "") + spaced_json(inner));
+  for (const auto& [key, inner] : value.items())
+    parts.push_back((value.is_object() ? dump_json(key) + ": " : "") + spaced_json(inner));
   return (value.is_object() ? "{" : "[") + join(parts, ", ") + (value.is_object() ? "}" : "]");
 }
 
 void describe_tools(llama::ChatInput& input, bool with_syntax) {
   std::string guide = "These functions are available:";
   for (const llama::Tool& tool : input.tools) {
-    Json function = {{"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}};
+    Json function = {
+        {"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}};
     if (tool.description.empty()) function.erase("description");
     guide += "\n" + spaced_json(function);
   }
   if (with_syntax)
-    guide += "\n\nTo call one, answer in this form:\n<tool_call>\n{\"name\": \"...\", \"arguments\": {...}}\n</tool_call>";
+    guide +=
+        "\n\nTo call one, answer in this form:\n<tool_call>\n{\"name\": \"...\", \"arguments\": "
+        "{...}}\n</tool_call>";
   if (input.messages[0].role != "system") input.messages.insert(input.messages.begin(), {.role = "system"});
   input.messages[0].content = paragraphs(input.messages[0].content, guide);
 }
@@ -53,8 +59,9 @@ Messages with_calls_as_text(Messages messages) {
   bool after_result = false;
   for (Message& message : messages) {
     for (const ToolCall& call : std::exchange(message.calls, {})) {
-      message.content += std::format("{}<tool_call>\n{}\n</tool_call>", message.content.empty() ? "" : "\n",
-                                     spaced_json({{"name", call.name}, {"arguments", Json::parse(call.arguments)}}));
+      message.content +=
+          std::format("{}<tool_call>\n{}\n</tool_call>", message.content.empty() ? "" : "\n",
+                      spaced_json({{"name", call.name}, {"arguments", Json::parse(call.arguments)}}));
     }
     const bool is_result = message.role == "tool";
     if (is_result) message = {"user", "<tool_response>\n" + message.content + "\n</tool_response>"};
@@ -74,7 +81,8 @@ Messages with_single_calls(Messages messages) {
     const std::vector<ToolCall> calls = message->calls;
     turns.push_back(std::move(*message++));
     if (calls.size() < 2) continue;
-    const auto results_end = std::find_if(message, messages.end(), [](const Message& one) { return one.role != "tool"; });
+    const auto results_end =
+        std::find_if(message, messages.end(), [](const Message& one) { return one.role != "tool"; });
     for (const ToolCall& call : calls) {
       Budget::check();
       if (&call != calls.data()) turns.push_back({.role = "assistant"});
@@ -95,7 +103,8 @@ void label_calls(Messages& messages, Habits::Ids ids) {
     for (ToolCall& call : message.calls) {
       ToolCall& labelled = latest[call.id];
       if (ids == Habits::Ids::kNamed) call.id = std::format("functions.{}:{}", call.name, count);
-      if (ids == Habits::Ids::kNineCharacters && call.id.size() != 9) call.id = std::format("call{:05}", count % 100'000);
+      if (ids == Habits::Ids::kNineCharacters && call.id.size() != 9)
+        call.id = std::format("call{:05}", count % 100'000);
       labelled = {call.id, call.name};
       ++count;
     }
@@ -144,7 +153,9 @@ Habits learn_habits(const llama::Chat& chat, const std::string& source) {
   habits.has_later_system_turns =
       writes({system, {"system", "probe_second"}, user, {"assistant"}, {"system", "probe_later"}, user});
   const auto takes_id = [&](const std::string& id) {
-    return writes({user, {.role = "assistant", .calls = {{id, "probe", "{}"}}}, {.role = "tool", .name = "probe", .call_id = id}});
+    return writes({user,
+                   {.role = "assistant", .calls = {{id, "probe", "{}"}}},
+                   {.role = "tool", .name = "probe", .call_id = id}});
   };
   if (source.find("<|tool_call_begin|>") != std::string::npos) habits.ids = Habits::Ids::kNamed;
   if (takes_id("call00000") && !takes_id("call_with_a_long_id")) habits.ids = Habits::Ids::kNineCharacters;
@@ -158,7 +169,8 @@ void suit_to_habits(llama::ChatInput& input, const Habits& habits) {
   if (!abilities.writes_calls) messages = with_calls_as_text(std::move(messages));
   if (!abilities.several_calls) messages = with_single_calls(std::move(messages));
   label_calls(messages, habits.ids);
-  if (!habits.has_later_system_turns) messages = with_fewer_system_turns(std::move(messages), habits.has_system_turn);
+  if (!habits.has_later_system_turns)
+    messages = with_fewer_system_turns(std::move(messages), habits.has_system_turn);
   input.several_calls &= abilities.several_calls;
 }
 

@@ -22,7 +22,8 @@ struct Habits {
 
 Habits learn_habits(const llama::Chat& chat, const std::string& source);
 
-// The same conversation in a form that the template can write. If it knows no tools, it is told of them in text.
+// The same conversation in a form that the template can write. If it knows no tools, it is told of them in
+// text.
 void suit_to_habits(llama::ChatInput& input, const Habits& habits);
 
 }  // namespace millrace::text

@@ -28,6 +28,7 @@ struct ReplyFormat {
   std::set<Token> visible;  // Control tokens that count as their spelling.
   std::vector<std::string> stops;
   bool drop_leading_space = false;
+  bool ends_with_first_call = false;
 };
 
 }  // namespace millrace::text

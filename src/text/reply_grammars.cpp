@@ -42,7 +42,9 @@ const grammar::Compiler& ReplyGrammars::compiler() const {
       const std::string& piece = tokenizer_.piece(token);
       const auto marker = markers_.find(token);
       // No other token may spell a marker's character.
-      pieces.push_back(marker != markers_.end() ? grammar::encoded({&marker->second, 1}) : piece.find(marker_byte) == std::string::npos ? piece : "");
+      pieces.push_back(marker != markers_.end()                       ? grammar::encoded({&marker->second, 1})
+                       : piece.find(marker_byte) == std::string::npos ? piece
+                                                                      : "");
     }
     compiler_.emplace(pieces, tokenizer_.stop_tokens());
   });
@@ -52,7 +54,8 @@ const grammar::Compiler& ReplyGrammars::compiler() const {
 grammar::Matcher ReplyGrammars::compile(const ReplyFormat& format) const {
   grammar::Markers markers{[this](std::string_view text) { return with_markers(text); }};
   for (const auto& [token, character] : markers_) {
-    if (!tokenizer_.piece(token).empty() || format.visible.contains(token)) markers.visible.emplace_back(character, character);
+    if (!tokenizer_.piece(token).empty() || format.visible.contains(token))
+      markers.visible.emplace_back(character, character);
   }
   grammar::Rules rules;
   grammar::Alternatives forms;
@@ -67,7 +70,8 @@ grammar::Matcher ReplyGrammars::compile(const ReplyFormat& format) const {
   const std::string ebnf = rules.ebnf(rules.add(std::move(forms)));
   if (ebnf.empty()) throw InputError("no value fits the schema");
   grammar::Matcher matcher = compiler().compile(ebnf);
-  if (!matcher.accept(with_markers(format.opening))) throw InputError("it does not fit the message that the reply continues");
+  if (!matcher.accept(with_markers(format.opening)))
+    throw InputError("it does not fit the message that the reply continues");
   return matcher;
 }
 

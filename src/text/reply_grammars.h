@@ -15,8 +15,8 @@ class ReplyGrammars {
  public:
   explicit ReplyGrammars(const Tokenizer& tokenizer);
 
-  // A matcher at the reply's start. Throws InputError for a schema that is invalid or cannot be enforced, and heeds
-  // the thread's Budget.
+  // A matcher at the reply's start. Throws InputError for a schema that is invalid or cannot be enforced, and
+  // heeds the thread's Budget.
   [[nodiscard]] grammar::Matcher compile(const ReplyFormat& format) const;
 
  private:

@@ -12,8 +12,8 @@ constexpr std::string_view kBlanks = " \t\r\n";
 constexpr Token kSomeText = std::numeric_limits<Token>::max();
 // A parser may fail for a moment in the middle of a marker.
 constexpr std::size_t kLongestMarkerBytes = 48;
-// A parser always starts from the beginning. So a long reply rests between parses, this many times as long as one
-// took.
+// A parser always starts from the beginning. So a long reply rests between parses, this many times as long as
+// one took.
 constexpr std::size_t kLongReplyBytes = 4096;
 constexpr double kRestFactor = 100;
 
@@ -48,7 +48,8 @@ ReplyReader::ReplyReader(const ReplyFormat& format, const Tokenizer& tokenizer)
   // A message that the reply continues is not given out again.
   const llama::Message begun = parse(false);
   given_.thought = without_first_blanks(begun.thought);
-  given_.content = trim(begun.thought).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
+  given_.content =
+      trim(begun.thought).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
 }
 
 std::string ReplyReader::piece_of(Token token) const {
@@ -70,8 +71,12 @@ llama::Message ReplyReader::parse(bool complete) {
   if (!complete && reply_.bytes.size() < fitted_bytes_ + kLongestMarkerBytes) return parsed.message;
   // What only looked like a call is text, and so is a reply in a form that the parser does not know.
   llama::ChatParser::Parsed as_text = format_.forms[0].parser->parse(reply_, complete, true);
-  if (!as_text.message.content.empty() || !as_text.message.thought.empty() || !complete || !given_.content.empty()) return as_text.message;
-  return {.content = as_text.fits ? "" : reply_.bytes.substr(given_.thought.empty() ? opening_bytes_ : fitted_bytes_)};
+  if (!as_text.message.content.empty() || !as_text.message.thought.empty() || !complete ||
+      !given_.content.empty())
+    return as_text.message;
+  return {.content = as_text.fits
+                         ? ""
+                         : reply_.bytes.substr(given_.thought.empty() ? opening_bytes_ : fitted_bytes_)};
 }
 
 void ReplyReader::read(Delta& delta, End end) {
@@ -85,12 +90,16 @@ void ReplyReader::read(Delta& delta, End end) {
     const std::string_view thought = trim(message.thought);
     delta.thought += advance(given_.thought, thought);
     // The space that sets text apart from a thought or a call belongs to neither.
-    std::string_view text = thought.empty() ? std::string_view(message.content) : without_first_blanks(message.content);
+    std::string_view text =
+        thought.empty() ? std::string_view(message.content) : without_first_blanks(message.content);
     if (!complete || !message.calls.empty()) text = without_last(text, kBlanks);
     detokenizer_.push(advance(given_.content, text), delta.text);
     if (!message.calls.empty()) detokenizer_.finish(delta.text);
-    if (!detokenizer_.stopped()) give_calls(message.calls, delta, end);
-    if (reply_.bytes.size() > kLongReplyBytes) next_parse_s_ = start_s + kRestFactor * (monotonic_seconds() - start_s);
+    has_spare_call_ |= format_.ends_with_first_call && message.calls.size() > 1;
+    if (has_spare_call_) message.calls.resize(1);
+    if (!detokenizer_.stopped()) give_calls(message.calls, delta, has_spare_call_ ? End::kWhole : end);
+    if (reply_.bytes.size() > kLongReplyBytes)
+      next_parse_s_ = start_s + kRestFactor * (monotonic_seconds() - start_s);
   }
   if (complete) detokenizer_.finish(delta.text);
 }
@@ -99,7 +108,8 @@ void ReplyReader::give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, 
   for (int index = std::max(0, this->calls() - 1); index < std::ssize(calls); ++index) {
     llama::ToolCall& call = calls[index];
     const bool is_open = index + 1 == std::ssize(calls) && end == End::kNotYet;
-    if (call.arguments.size() < 2 && (index + 1 < std::ssize(calls) || end == End::kWhole)) call.arguments = "{}";
+    if (call.arguments.size() < 2 && (index + 1 < std::ssize(calls) || end == End::kWhole))
+      call.arguments = "{}";
     // A parser closes what is still open, and may have taken the start of a name for a shorter one.
     const std::string_view certain = is_open ? without_last(call.arguments, "\"]} \t\r\n") : call.arguments;
     if (index == this->calls()) {
@@ -118,7 +128,8 @@ int ReplyReader::thought_tokens() const {
   const std::size_t start = reply_.bytes.find(given_.thought.substr(0, kLongestMarkerBytes));
   if (given_.thought.empty() || start == std::string::npos) return 0;
   int count = 0;
-  for (std::size_t at = opening_bytes_; at < std::min(start + given_.thought.size(), reply_.starts.size()); ++at)
+  for (std::size_t at = opening_bytes_; at < std::min(start + given_.thought.size(), reply_.starts.size());
+       ++at)
     count += reply_.starts[at] >= 0 ? 1 : 0;
   return count;
 }
@@ -128,7 +139,8 @@ ReplyReader::Place ReplyReader::place_of(Token next) const {
   const llama::ChatParser::Parsed before = parser.parse(reply_, false, false);
   llama::ReplyText longer = reply_;
   longer.append(piece_of(next), next);
-  if (!given_.calls.empty() || !before.message.calls.empty() || !parser.parse(longer, false, false).message.calls.empty())
+  if (!given_.calls.empty() || !before.message.calls.empty() ||
+      !parser.parse(longer, false, false).message.calls.empty())
     return Place::kInCall;
   return before.fits ? Place::kOutsideCalls : Place::kPastCalls;
 }

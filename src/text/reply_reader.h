@@ -22,8 +22,8 @@ struct Delta {
   std::vector<Call> calls;
 };
 
-// Turns a reply's tokens into its thought, text and calls. What it gives out adds up to the same, however the reply
-// is cut into tokens and however often it is asked.
+// Turns a reply's tokens into its thought, text and calls. What it gives out adds up to the same, however the
+// reply is cut into tokens and however often it is asked.
 class ReplyReader {
  public:
   enum class End { kNotYet, kWhole, kCutOff };
@@ -38,7 +38,10 @@ class ReplyReader {
 
   // Where the reply is, with or without one more token.
   [[nodiscard]] Place place_of(Token next) const;
-  [[nodiscard]] const std::string& stop() const { return detokenizer_.stop(); }  // The stop string that has come.
+  [[nodiscard]] const std::string& stop() const {
+    return detokenizer_.stop();
+  }  // The stop string that has come.
+  [[nodiscard]] bool is_over() const { return has_spare_call_ || !stop().empty(); }
   [[nodiscard]] int thought_tokens() const;
   [[nodiscard]] int calls() const { return static_cast<int>(given_.calls.size()); }
 
@@ -54,6 +57,7 @@ class ReplyReader {
   std::size_t opening_bytes_ = 0;
   std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
   llama::Message given_;
+  bool has_spare_call_ = false;
   double next_parse_s_ = 0;
 };
 

@@ -10,7 +10,8 @@ sample::Params sampling_of(const model::Metadata& metadata) {
   const auto number = [&](const char* name, float otherwise, float least, float most) {
     const std::string key = std::format("general.sampling.{}", name);
     const float value = metadata.number(key, otherwise);
-    if (!(value >= least && value <= most)) metadata.refuse(key, std::format("must be from {} to {}", least, most));
+    if (!(value >= least && value <= most))
+      metadata.refuse(key, std::format("must be from {} to {}", least, most));
     return value;
   };
   return {.temperature = number("temp", 1, 0, 100),

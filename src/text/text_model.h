@@ -11,7 +11,8 @@
 
 namespace millrace::text {
 
-// The text side of a model: its vocabulary, chat format, grammars and ways of sampling. Any thread may use it.
+// The text side of a model: its vocabulary, chat format, grammars and ways of sampling. Any thread may use
+// it.
 class TextModel {
  public:
   // Reads only the model's metadata. `chat_template` is what --chat-template gave: empty for the model's

@@ -17,9 +17,11 @@ namespace millrace::text {
 namespace {
 
 // Some vocabularies mark these as control tokens, but a reply cannot be understood without them.
-constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>", "<think>", "</think>"};
+constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>",
+                                                             "<think>", "</think>"};
 
-// Some of llama.cpp's splitters take stack for each letter of a word, so it is given no more than this at once.
+// Some of llama.cpp's splitters take stack for each letter of a word, so it is given no more than this at
+// once.
 constexpr std::size_t kChunkBytes = 4096;
 constexpr std::size_t kUnsettledBytes = 256;  // The tokens at a chunk's end may change with what follows.
 
@@ -34,7 +36,9 @@ llama_model* load_vocabulary(const std::filesystem::path& gguf) {
   params.devices = no_devices.data();
   const std::array<llama_model_kv_override, 3> overrides = {
       {{.tag = LLAMA_KV_OVERRIDE_TYPE_BOOL, .key = "tokenizer.ggml.add_space_prefix", .val_bool = false},
-       {.tag = LLAMA_KV_OVERRIDE_TYPE_STR, .key = "tokenizer.ggml.metaspace.prepend_scheme", .val_str = "never"}}};
+       {.tag = LLAMA_KV_OVERRIDE_TYPE_STR,
+        .key = "tokenizer.ggml.metaspace.prepend_scheme",
+        .val_str = "never"}}};
   params.kv_overrides = overrides.data();
   llama_model* model = llama_model_load_from_file(gguf.c_str(), params);
   if (model == nullptr)
@@ -44,15 +48,19 @@ llama_model* load_vocabulary(const std::filesystem::path& gguf) {
 }
 
 std::set<Token> tokens_listed(const model::Metadata& metadata, const std::string& key) {
-  const std::vector<std::int32_t> tokens = metadata.has(key) ? metadata.integers(key) : std::vector<std::int32_t>();
+  const std::vector<std::int32_t> tokens =
+      metadata.has(key) ? metadata.integers(key) : std::vector<std::int32_t>();
   return {tokens.begin(), tokens.end()};
 }
 
 std::string space_prefix_of(const model::Metadata& metadata, const llama_vocab* vocab) {
-  if (metadata.has("millrace.tokenizer.prepend_scheme")) return metadata.text("millrace.tokenizer.prepend_scheme");
+  if (metadata.has("millrace.tokenizer.prepend_scheme"))
+    return metadata.text("millrace.tokenizer.prepend_scheme");
   const bool is_sentencepiece = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_SPM;
   if (is_sentencepiece) return metadata.flag("tokenizer.ggml.add_space_prefix", true) ? "every" : "";
-  if (llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_UGM && metadata.flag("tokenizer.ggml.add_space_prefix", false)) return "always";
+  if (llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_UGM &&
+      metadata.flag("tokenizer.ggml.add_space_prefix", false))
+    return "always";
   return metadata.text("tokenizer.ggml.metaspace.prepend_scheme", "") == "first" ? "first" : "";
 }
 
@@ -77,12 +85,17 @@ std::string composed(std::string_view text) {
 }  // namespace
 
 Tokenizer::Tokenizer(const model::ModelFile& model, std::string_view templates)
-    : model_(load_vocabulary(model.files().front()), llama_model_free), vocab_(llama_model_get_vocab(model_.get())) {
+    : model_(load_vocabulary(model.files().front()), llama_model_free),
+      vocab_(llama_model_get_vocab(model_.get())) {
   const model::Metadata& metadata = model.metadata();
-  if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_NONE) throw InputError("{}: the model has no tokenizer", metadata.file());
+  if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_NONE)
+    throw InputError("{}: the model has no tokenizer", metadata.file());
   const std::string splitter = metadata.text("tokenizer.ggml.pre", "");
   if (splitter.empty() && metadata.text("tokenizer.ggml.model", "") == "gpt2") {
-    log::warning("{} does not say how its tokenizer splits text (tokenizer.ggml.pre), so llama.cpp guesses, and replies may be worse. Use a newer conversion of the model", metadata.file());
+    log::warning(
+        "{} does not say how its tokenizer splits text (tokenizer.ggml.pre), so llama.cpp guesses, and "
+        "replies may be worse. Use a newer conversion of the model",
+        metadata.file());
   }
   // A step of Hugging Face's tokenizers that older converters do not note.
   composes_accents_ = metadata.text("millrace.tokenizer.normalizer", "") == "NFC" || splitter == "qwen2";
@@ -91,34 +104,45 @@ Tokenizer::Tokenizer(const model::ModelFile& model, std::string_view templates)
   read_names(metadata);
 }
 
-// llama.cpp takes some ordinary tokens, such as Qwen's </s>, for control tokens that end a reply, by their looks.
-// That is believed only of a token that the file or the chat template also treats as special.
+// llama.cpp takes some ordinary tokens, such as Qwen's </s>, for control tokens that end a reply, by their
+// looks. That is believed only of a token that the file or the chat template also treats as special.
 void Tokenizer::read_tokens(const model::Metadata& metadata, std::string_view templates) {
   const std::string types_key = "tokenizer.ggml.token_type";
-  const std::vector<std::int32_t> types = metadata.has(types_key) ? metadata.integers(types_key) : std::vector<std::int32_t>(llama_vocab_n_tokens(vocab_), LLAMA_TOKEN_TYPE_UNDEFINED);
+  const std::vector<std::int32_t> types =
+      metadata.has(types_key)
+          ? metadata.integers(types_key)
+          : std::vector<std::int32_t>(llama_vocab_n_tokens(vocab_), LLAMA_TOKEN_TYPE_UNDEFINED);
   std::set<Token> ends = tokens_listed(metadata, "millrace.tokenizer.eos_token_ids");
   const bool lists_all_ends = !ends.empty();
-  for (const char* role : {"eos", "eot", "eom"}) ends.insert(metadata.integer(std::format("tokenizer.ggml.{}_token_id", role), -1));
+  for (const char* role : {"eos", "eot", "eom"})
+    ends.insert(metadata.integer(std::format("tokenizer.ggml.{}_token_id", role), -1));
   const std::set<Token> strip_left = tokens_listed(metadata, "millrace.tokenizer.lstrip_token_ids");
   const std::set<Token> strip_right = tokens_listed(metadata, "millrace.tokenizer.rstrip_token_ids");
 
   std::vector<AddedToken> added;
   for (Token token = 0; token < std::ssize(types); ++token) {
     const int attributes = llama_vocab_get_attr(vocab_, token);
-    const bool looks_special = (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN)) != 0;
+    const bool looks_special = (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED |
+                                              LLAMA_TOKEN_ATTR_UNKNOWN)) != 0;
     const std::string& spelled = pieces_.emplace_back(spelling(token));
-    const bool in_templates = looks_special && !trim(spelled).empty() && templates.find(spelled) != std::string_view::npos;
-    const bool is_special = looks_special && !spelled.empty() && (types[token] != LLAMA_TOKEN_TYPE_NORMAL || in_templates || ends.contains(token));
-    if (ends.contains(token) || (is_special && llama_vocab_is_eog(vocab_, token) && (in_templates || !lists_all_ends)))
+    const bool in_templates =
+        looks_special && !trim(spelled).empty() && templates.find(spelled) != std::string_view::npos;
+    const bool is_special = looks_special && !spelled.empty() &&
+                            (types[token] != LLAMA_TOKEN_TYPE_NORMAL || in_templates || ends.contains(token));
+    if (ends.contains(token) ||
+        (is_special && llama_vocab_is_eog(vocab_, token) && (in_templates || !lists_all_ends)))
       stop_tokens_.push_back(token);
     if (!is_special) continue;
     const bool is_control = (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) != 0;
     const bool is_visible = std::ranges::count(kVisibleMarkers, spelled) > 0;
     // llama.cpp makes some control tokens visible by giving them another type.
-    added.push_back({.spelling = spelled, .token = token, .is_control = is_control,
-                     .is_marker = is_control || is_visible || in_templates || types[token] == LLAMA_TOKEN_TYPE_CONTROL,
-                     .strips_left = (attributes & LLAMA_TOKEN_ATTR_LSTRIP) != 0 || strip_left.contains(token),
-                     .strips_right = (attributes & LLAMA_TOKEN_ATTR_RSTRIP) != 0 || strip_right.contains(token)});
+    added.push_back(
+        {.spelling = spelled,
+         .token = token,
+         .is_control = is_control,
+         .is_marker = is_control || is_visible || in_templates || types[token] == LLAMA_TOKEN_TYPE_CONTROL,
+         .strips_left = (attributes & LLAMA_TOKEN_ATTR_LSTRIP) != 0 || strip_left.contains(token),
+         .strips_right = (attributes & LLAMA_TOKEN_ATTR_RSTRIP) != 0 || strip_right.contains(token)});
     if (is_control && !is_visible) pieces_.back().clear();
   }
   added_ = AddedTokens(std::move(added));
@@ -126,14 +150,18 @@ void Tokenizer::read_tokens(const model::Metadata& metadata, std::string_view te
 
 void Tokenizer::read_names(const model::Metadata& metadata) {
   const std::map<std::string, Token> roles = {
-      {"bos_token", llama_vocab_bos(vocab_)}, {"eos_token", llama_vocab_eos(vocab_)},
-      {"pad_token", llama_vocab_pad(vocab_)}, {"sep_token", llama_vocab_sep(vocab_)},
-      {"mask_token", llama_vocab_mask(vocab_)}, {"unk_token", metadata.integer("tokenizer.ggml.unknown_token_id", -1)}};
+      {"bos_token", llama_vocab_bos(vocab_)},
+      {"eos_token", llama_vocab_eos(vocab_)},
+      {"pad_token", llama_vocab_pad(vocab_)},
+      {"sep_token", llama_vocab_sep(vocab_)},
+      {"mask_token", llama_vocab_mask(vocab_)},
+      {"unk_token", metadata.integer("tokenizer.ggml.unknown_token_id", -1)}};
   for (const auto& [name, token] : roles) {
     if (token >= 0 && token < size()) named_[name] = spelling(token);
   }
   const std::string key = "millrace.tokenizer.named_tokens";
-  const std::vector<std::string_view> pairs = metadata.has(key) ? metadata.texts(key) : std::vector<std::string_view>();
+  const std::vector<std::string_view> pairs =
+      metadata.has(key) ? metadata.texts(key) : std::vector<std::string_view>();
   for (std::size_t i = 0; i + 1 < pairs.size(); i += 2) named_.emplace(pairs[i], pairs[i + 1]);
 }
 
@@ -145,9 +173,13 @@ std::vector<Token> Tokenizer::encode(std::string_view text, Reading reading) con
       text, reading.was_shielded,
       [&](std::string_view run, bool continues) {
         const bool has_space = run.starts_with(' ') || run.starts_with("\u2581");
-        const bool spaced = !continues && (space_prefix_ == "every" || (!has_space && (space_prefix_ == "always" || (space_prefix_ == "first" && is_first))));
+        const bool spaced =
+            !continues &&
+            (space_prefix_ == "every" ||
+             (!has_space && (space_prefix_ == "always" || (space_prefix_ == "first" && is_first))));
         is_first = false;
-        encode_run((spaced ? " " : "") + (composes_accents_ ? composed(run) : std::string(run)), reading.most, tokens);
+        encode_run((spaced ? " " : "") + (composes_accents_ ? composed(run) : std::string(run)), reading.most,
+                   tokens);
         return tokens.size() <= reading.most;
       },
       [&](const AddedToken& added) {
@@ -166,7 +198,8 @@ void Tokenizer::encode_run(std::string_view text, std::size_t most, std::vector<
     while (length < text.size() && length > kChunkBytes - 4 && (text[length] & 0xC0) == 0x80) --length;
     std::vector<Token> own(length + 8);
     const auto run = [&] {
-      return llama_tokenize(vocab_, text.data(), static_cast<int>(length), own.data(), static_cast<int>(own.size()), false, false);
+      return llama_tokenize(vocab_, text.data(), static_cast<int>(length), own.data(),
+                            static_cast<int>(own.size()), false, false);
     };
     const int count = run();
     own.resize(std::abs(count));
@@ -178,10 +211,16 @@ void Tokenizer::encode_run(std::string_view text, std::size_t most, std::vector<
   }
 }
 
-// The bytes and the tokens before the best place to go on from: where a word or a line begins, or else a token.
-std::pair<std::size_t, std::size_t> Tokenizer::safe_cut(std::string_view text, const std::vector<Token>& tokens) const {
-  const auto is_blank = [&](std::size_t at) { return std::isspace(static_cast<unsigned char>(text[at])) != 0; };
-  const auto is_letter = [&](std::size_t at) { return std::isalpha(static_cast<unsigned char>(text[at])) != 0; };
+// The bytes and the tokens before the best place to go on from: where a word or a line begins, or else a
+// token.
+std::pair<std::size_t, std::size_t> Tokenizer::safe_cut(std::string_view text,
+                                                        const std::vector<Token>& tokens) const {
+  const auto is_blank = [&](std::size_t at) {
+    return std::isspace(static_cast<unsigned char>(text[at])) != 0;
+  };
+  const auto is_letter = [&](std::size_t at) {
+    return std::isalpha(static_cast<unsigned char>(text[at])) != 0;
+  };
   std::pair best(text.size(), tokens.size());
   int best_rank = 0;
   std::size_t at = text.size();
@@ -191,8 +230,13 @@ std::pair<std::size_t, std::size_t> Tokenizer::safe_cut(std::string_view text, c
     at -= bytes.size();
     if (at < kUnsettledBytes) break;
     if (at + kUnsettledBytes > text.size() || (text[at] & 0xC0) == 0x80) continue;
-    const bool starts_word = (text[at] == ' ' && !is_blank(at - 1)) || (text[at - 1] == '\n' && is_letter(at));
-    const int rank = starts_word ? 3 : is_letter(at - 1) && std::ispunct(static_cast<unsigned char>(text[at])) != 0 && text[at] != '\'' ? 2 : 1;
+    const bool starts_word =
+        (text[at] == ' ' && !is_blank(at - 1)) || (text[at - 1] == '\n' && is_letter(at));
+    const int rank =
+        starts_word ? 3
+        : is_letter(at - 1) && std::ispunct(static_cast<unsigned char>(text[at])) != 0 && text[at] != '\''
+            ? 2
+            : 1;
     if (rank > best_rank) best = {at, count};
     best_rank = std::max(best_rank, rank);
   }
@@ -208,7 +252,8 @@ std::string Tokenizer::decode(const std::vector<Token>& tokens) const {
     const std::string bytes = spelling(token);
     const bool is_added = added_.find(bytes) != nullptr;
     const bool is_first = text.empty() || (bos() && text == spelling(llama_vocab_bos(vocab_)));
-    const bool has_prefix = starts_run && !is_added && bytes.starts_with(' ') && (space_prefix_ == "first" ? is_first : !space_prefix_.empty());
+    const bool has_prefix = starts_run && !is_added && bytes.starts_with(' ') &&
+                            (space_prefix_ == "first" ? is_first : !space_prefix_.empty());
     text.append(bytes, has_prefix ? 1 : 0);
     starts_run = is_added;
   }

@@ -60,7 +60,8 @@ class Tokenizer {
   void read_tokens(const model::Metadata& metadata, std::string_view templates);
   void read_names(const model::Metadata& metadata);
   void encode_run(std::string_view text, std::size_t most, std::vector<Token>& tokens) const;
-  [[nodiscard]] std::pair<std::size_t, std::size_t> safe_cut(std::string_view text, const std::vector<Token>& tokens) const;
+  [[nodiscard]] std::pair<std::size_t, std::size_t> safe_cut(std::string_view text,
+                                                             const std::vector<Token>& tokens) const;
 
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
   const llama_vocab* vocab_ = nullptr;

@@ -52,7 +52,8 @@ std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::
 
 bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
   const auto terms = [](const wire::AssignT& stage) {
-    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers, stage.context);
+    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers,
+                      stage.context);
   };
   return terms(a) == terms(b);
 }

@@ -174,7 +174,8 @@ void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   const wire::PassT& pass = *item.pass;
   Sequence& sequence = sequences_.at(pass.sequence);
   if (const int next = pass.position + row + 1; sequence.scores_prompt && next < sequence.prompt_tokens)
-    return item.prompt_scores.push_back(sample::score(logits, sequence.history[next], sequence.sampling.logprobs));
+    return item.prompt_scores.push_back(
+        sample::score(logits, sequence.history[next], sequence.sampling.logprobs));
   row -= static_cast<int>(item.prompt_scores.size());
   // A row counts only if every draft before it turned out to be the token sampled.
   if (std::cmp_not_equal(item.choices.size(), row)) return;

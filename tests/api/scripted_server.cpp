@@ -51,12 +51,13 @@ class ScriptedService final : public coordinator::Service {
                      {"repetition_penalty", p.repetition_penalty},
                      {"seed", p.seed},
                      {"logit_bias", bias},
-{"constrained", generation.constraint != nullptr},
-{"cache_group", generation.cache_group ? Json(*generation.cache_group) : Json()}});
+                     {"constrained", generation.constraint != nullptr},
+                     {"cache_group", generation.cache_group ? Json(*generation.cache_group) : Json()}});
     // A reply that is drawn again goes on from where its prompt ends.
     const bool resumes = generation.constraint && script_.value("resumes", false);
     Job job{.random = Random(p.seed), .words = words()};
-    if (resumes) job.words.erase(job.words.begin(), job.words.begin() + (std::ssize(generation.prompt) - first_prompt_));
+    if (resumes)
+      job.words.erase(job.words.begin(), job.words.begin() + (std::ssize(generation.prompt) - first_prompt_));
     if (!generation.constraint) first_prompt_ = std::ssize(generation.prompt);
     job.generation = std::move(generation);
     jobs_.emplace(++last_id_, std::make_shared<Job>(std::move(job)));
@@ -90,7 +91,8 @@ class ScriptedService final : public coordinator::Service {
       reply = script_["replies"][0];
       if (script_["replies"].size() > 1) script_["replies"].erase(0);
     }
-    std::vector<Token> tokens = reply.is_array() ? reply.get<std::vector<Token>>() : tokenizer_.encode(reply.get<std::string>(), {});
+    std::vector<Token> tokens =
+        reply.is_array() ? reply.get<std::vector<Token>>() : tokenizer_.encode(reply.get<std::string>(), {});
     tokens.push_back(tokenizer_.added().find(tokenizer_.named().at("eos_token"))->token);
     return tokens;
   }
@@ -116,7 +118,9 @@ class ScriptedService final : public coordinator::Service {
     if (!job.generation.constraint) return scripted;
     const std::vector<std::uint32_t> mask = job.generation.constraint->allowed();
     const auto allows = [&](Token token) { return ((mask[token / 32] >> (token % 32)) & 1) != 0; };
-    if ((script_.contains("reply") || script_.contains("replies")) && job.made < std::ssize(job.words) && allows(scripted)) return scripted;
+    if ((script_.contains("reply") || script_.contains("replies")) && job.made < std::ssize(job.words) &&
+        allows(scripted))
+      return scripted;
     const bool closing = job.random.below(2) == 0;
     std::vector<Token> all;
     std::vector<Token> closers;
@@ -124,7 +128,8 @@ class ScriptedService final : public coordinator::Service {
       if (!allows(token)) continue;
       all.push_back(token);
       const std::string& piece = tokenizer_.piece(token);
-      if (piece.empty() || tokenizer_.added().find(piece) != nullptr || (piece.size() == 1 && std::string_view("\"]},").find(piece) != std::string::npos))
+      if (piece.empty() || tokenizer_.added().find(piece) != nullptr ||
+          (piece.size() == 1 && std::string_view("\"]},").find(piece) != std::string::npos))
         closers.push_back(token);
     }
     const std::vector<Token>& pool = closing && !closers.empty() ? closers : all;
@@ -167,7 +172,7 @@ api::Options read_options(const Json& given) {
                        .port = given.value("port", 0),
                        .model = "owner/model",
                        .aliases = given.value("aliases", std::vector<std::string>()),
-.cors_origins = given.value("cors_origins", std::vector<std::string>()),
+                       .cors_origins = given.value("cors_origins", std::vector<std::string>()),
                        .tls_certificate = given.value("tls_certificate", ""),
                        .tls_key = given.value("tls_key", ""),
                        .keep_alive = given.value("keep_alive", true)};
@@ -184,7 +189,8 @@ api::Options read_options(const Json& given) {
 
 void serve(const Json& given) {
   boost::asio::io_context io;
-  const text::TextModel text(model::ModelFile(given["gguf"].get<std::string>()), given.value("chat_template", ""));
+  const text::TextModel text(model::ModelFile(given["gguf"].get<std::string>()),
+                             given.value("chat_template", ""));
   ScriptedService service(io, text.tokenizer());
   api::Server server(io, service, text, read_options(given));
   std::cout << server.url() << '\n' << std::flush;

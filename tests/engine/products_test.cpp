@@ -67,7 +67,8 @@ TEST_P(ProductsTest, EveryWeightTimesTheLargestInputsIsExact) {
     }
     std::vector<float> out(expected.size());
     for (int panel = 0; panel < panels_of(matrix); ++panel)
-      kernels_->multiply({.matrix = matrix, .input = rounded.data(), .tokens = tokens, .out = out.data()}, panel);
+      kernels_->multiply({.matrix = matrix, .input = rounded.data(), .tokens = tokens, .out = out.data()},
+                         panel);
     EXPECT_EQ(out, expected) << ggml_type_name(type);
   }
 }

@@ -38,12 +38,16 @@ std::vector<std::string> seeds() {
 void feed(std::string_view bytes) {
   static const text::TextModel kText{model::ModelFile(tiny_gguf())};
   const auto has = [&](std::string_view word) { return bytes.find(word) != std::string_view::npos; };
-  const auto read = has("\"input\"") ? api::read_response : has("\"system\":") ? api::read_message : has("messages") ? api::read_chat_completion : api::read_completion;
+  const auto read = has("\"input\"")     ? api::read_response
+                    : has("\"system\":") ? api::read_message
+                    : has("messages")    ? api::read_chat_completion
+                                         : api::read_completion;
   const Budget budget({1, 256'000'000});
   const Json body = parse_request_json(bytes, "body");
   try {
     api::Request request = read(api::Field(&body, ""), {kText, {.model = "tiny"}, 4096});
-    if (request.format.enforcement != text::ReplyFormat::Enforcement::kNone) api::compile_grammar(request, kText);
+    if (request.format.enforcement != text::ReplyFormat::Enforcement::kNone)
+      api::compile_grammar(request, kText);
   } catch (const api::Refusal& refusal) {
     throw InputError("{}", refusal.what());
   }

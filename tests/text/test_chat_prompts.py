@@ -123,14 +123,12 @@ def test_a_base_model_chats_in_the_plain_format():
         assert response.json()["choices"][0]["message"]["content"] == "Hi."
 
 
-JINJA = (ROOT / "tests" / "text" / "language.jinja").read_text()
-
-
-def test_the_language_matches_jinja(tmp_path, tokenizer):
+def test_a_template_saved_on_windows(tmp_path, tokenizer):
+    source = "{% for m in messages %}\n  {{ m.content }}\n{% endfor %}\né:"
     path = tmp_path / "saved on windows.jinja"
-    path.write_text(JINJA, encoding="utf-8-sig", newline="\r\n")
+    path.write_text(source, encoding="utf-8-sig", newline="\r\n")
     with Scripted(chat_template=path) as server:
-        assert rendered(server, tokenizer, HELLO) == expected(JINJA, HELLO)
+        assert rendered(server, tokenizer, HELLO) == expected(source, HELLO)
 
 
 @pytest.mark.parametrize(

@@ -32,18 +32,26 @@ std::string token_json(const std::string& bytes) {
 std::string chat_logprob_members(const std::string& bytes, float logprob) {
   std::string numbers;
   for (const unsigned char byte : bytes) next(numbers) += std::to_string(byte);
-  return std::format(R"("token":{},"logprob":{},"bytes":[{}])", token_json(bytes), logprob_json(logprob), numbers);
+  return std::format(R"("token":{},"logprob":{},"bytes":[{}])", token_json(bytes), logprob_json(logprob),
+                     numbers);
 }
 
-// It runs for every token of every stream, so it appends to a string that keeps its room, and builds no JSON values.
+// It runs for every token of every stream, so it appends to a string that keeps its room, and builds no JSON
+// values.
 class CompletionWriter final : public ReplyWriter {
  public:
   CompletionWriter(const Request& request, const text::Tokenizer& tokenizer, bool chat, bool include_usage)
-      : request_(request), tokenizer_(tokenizer), chat_(chat), include_usage_(include_usage),
+      : request_(request),
+        tokenizer_(tokenizer),
+        chat_(chat),
+        include_usage_(include_usage),
         choices_(request.prompts.size() * request.choices_per_prompt) {
-    const char* object = !chat ? "text_completion" : request.stream ? "chat.completion.chunk" : "chat.completion";
-    opening_ = std::format(R"({}{{"id":"{}","object":"{}","created":{},"model":{},"choices":[)", request.stream ? "data: " : "",
-                           random_id(chat ? "chatcmpl-" : "cmpl-"), object, std::time(nullptr), text::json_string(request.model));
+    const char* object = !chat            ? "text_completion"
+                         : request.stream ? "chat.completion.chunk"
+                                          : "chat.completion";
+    opening_ = std::format(R"({}{{"id":"{}","object":"{}","created":{},"model":{},"choices":[)",
+                           request.stream ? "data: " : "", random_id(chat ? "chatcmpl-" : "cmpl-"), object,
+                           std::time(nullptr), text::json_string(request.model));
   }
 
   void write(const Update& update, std::string& out) override {
@@ -90,7 +98,9 @@ class CompletionWriter final : public ReplyWriter {
   static std::string ending(const Finish& finish) {
     std::string names;
     for (const std::string& name : finish.route) next(names) += token_json(name);
-    const char* reason = finish.reason == Finish::Reason::kLength ? "length" : finish.reason == Finish::Reason::kCalls ? "tool_calls" : "stop";
+    const char* reason = finish.reason == Finish::Reason::kLength  ? "length"
+                         : finish.reason == Finish::Reason::kCalls ? "tool_calls"
+                                                                   : "stop";
     return std::format(R"("{}","route":[{}])", reason, names);
   }
 
@@ -110,20 +120,24 @@ class CompletionWriter final : public ReplyWriter {
     for (const auto& [index, name, arguments] : delta.calls) {
       next(calls) += request_.stream ? std::format(R"({{"index":{},)", index) : "{";
       calls += name.empty() ? R"("function":{)"
-                            : std::format(R"("id":"{}","type":"function","function":{{"name":{},)", random_id("call_"), text::json_string(name));
+                            : std::format(R"("id":"{}","type":"function","function":{{"name":{},)",
+                                          random_id("call_"), text::json_string(name));
       calls += R"("arguments":)" + text::json_string(arguments) + "}}";
     }
     if (!calls.empty()) out += R"(,"tool_calls":[)" + calls + "]";
     out += '}';
   }
 
-  [[nodiscard]] std::string spelling(Token token) const { return token < tokenizer_.size() ? tokenizer_.spelling(token) : ""; }
+  [[nodiscard]] std::string spelling(Token token) const {
+    return token < tokenizer_.size() ? tokenizer_.spelling(token) : "";
+  }
 
   void write_chat_logprobs(const Update& update, std::string& out) const {
     out += R"({"content":[)";
     for (const sample::Choice& choice : update.tokens) {
       std::string alternatives;
-      for (const auto& [token, logprob] : choice.alternatives) next(alternatives) += "{" + chat_logprob_members(spelling(token), logprob) + "}";
+      for (const auto& [token, logprob] : choice.alternatives)
+        next(alternatives) += "{" + chat_logprob_members(spelling(token), logprob) + "}";
       out += std::format(R"({}{{{},"top_logprobs":[{}]}})", &choice == update.tokens.data() ? "" : ",",
                          chat_logprob_members(spelling(choice.token), choice.logprob), alternatives);
     }
@@ -139,16 +153,20 @@ class CompletionWriter final : public ReplyWriter {
     for (const sample::Choice& choice : update.tokens) {
       const std::string own = token_json(spelling(choice.token));
       std::string alternatives;
-      for (const auto& [token, logprob] : choice.alternatives) next(alternatives) += token_json(spelling(token)) + ":" + logprob_json(logprob);
-      if (std::ranges::count(choice.alternatives, choice.token, &sample::Logprob::token) == 0) next(alternatives) += own + ":" + logprob_json(choice.logprob);
+      for (const auto& [token, logprob] : choice.alternatives)
+        next(alternatives) += token_json(spelling(token)) + ":" + logprob_json(logprob);
+      if (std::ranges::count(choice.alternatives, choice.token, &sample::Logprob::token) == 0)
+        next(alternatives) += own + ":" + logprob_json(choice.logprob);
       const bool is_scored = !std::isnan(choice.logprob);
       next(tokens) += own;
       next(logprobs) += is_scored ? logprob_json(choice.logprob) : "null";
       next(tops) += is_scored ? "{" + alternatives + "}" : "null";
       next(offsets) += std::to_string(characters);
-      if (choice.token < tokenizer_.size()) characters += text::count_characters(tokenizer_.piece(choice.token));
+      if (choice.token < tokenizer_.size())
+        characters += text::count_characters(tokenizer_.piece(choice.token));
     }
-    out += std::format(R"({{"tokens":[{}],"token_logprobs":[{}],"top_logprobs":[{}],"text_offset":[{}]}})", tokens, logprobs, tops, offsets);
+    out += std::format(R"({{"tokens":[{}],"token_logprobs":[{}],"top_logprobs":[{}],"text_offset":[{}]}})",
+                       tokens, logprobs, tops, offsets);
   }
 
   const Request& request_;
@@ -161,7 +179,8 @@ class CompletionWriter final : public ReplyWriter {
 
 }  // namespace
 
-std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const text::Tokenizer& tokenizer, bool chat, bool include_usage) {
+std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const text::Tokenizer& tokenizer,
+                                               bool chat, bool include_usage) {
   return std::make_unique<CompletionWriter>(request, tokenizer, chat, include_usage);
 }
 

@@ -50,20 +50,23 @@ Request begin_completion(const Field& body, const Setting& setting, bool chat) {
   if (body["min_tokens"].integer(0, 0, INT_MAX) > 0 && !request.ignores_eos)
     body["min_tokens"].refuse("is supported only with 'ignore_eos'", "unsupported_parameter");
   request.schema_field = "response_format";
-  request.make_writer = [&tokenizer = setting.text.tokenizer(), chat, usage = body["stream_options"]["include_usage"].flag()](const Request& own) {
+  request.make_writer = [&tokenizer = setting.text.tokenizer(), chat,
+                         usage = body["stream_options"]["include_usage"].flag()](const Request& own) {
     return completion_writer(own, tokenizer, chat, usage);
   };
   return request;
 }
 
 int read_max_tokens(const Field& body, int otherwise, int least) {
-  return body["max_completion_tokens"].integer(body["max_tokens"].integer(otherwise, least, INT_MAX), least, INT_MAX);
+  return body["max_completion_tokens"].integer(body["max_tokens"].integer(otherwise, least, INT_MAX), least,
+                                               INT_MAX);
 }
 
 std::shared_ptr<const Json> read_response_format(const Field& format, const Setting& setting) {
   const std::string type = format ? format["type"].text() : "text";
   if (type == "text") return nullptr;
-  if (type != "json_object" && type != "json_schema") format["type"].refuse("must be text, json_object or json_schema");
+  if (type != "json_object" && type != "json_schema")
+    format["type"].refuse("must be text, json_object or json_schema");
   // llama.cpp's clients put a schema beside json_object.
   const Field schema = type == "json_schema" ? format["json_schema"]["schema"] : format["schema"];
   return type == "json_object" && !schema ? any_object_schema() : read_schema(schema, setting);
@@ -75,15 +78,17 @@ text::Message read_chat_message(const Field& message) {
   if (role != "system" && role != "user" && role != "assistant" && role != "tool")
     message["role"].refuse("must be system, developer, user, assistant or tool");
   if (role != "assistant" && !message["content"]) message["content"].refuse("is required");
-  text::Message turn{.role = role,
-                     .content = read_text_parts(message[message["content"] ? "content" : "refusal"], {"text", "refusal"}),
-                     .thought = message["reasoning_content"].text_or(message["reasoning"].text_or("")),
-                     .name = message["name"].text_or(""),
-                     .call_id = message["tool_call_id"].text_or("")};
+  text::Message turn{
+      .role = role,
+      .content = read_text_parts(message[message["content"] ? "content" : "refusal"], {"text", "refusal"}),
+      .thought = message["reasoning_content"].text_or(message["reasoning"].text_or("")),
+      .name = message["name"].text_or(""),
+      .call_id = message["tool_call_id"].text_or("")};
   for (const Field& call : message["tool_calls"].items(kMaxMessages)) {
     const Field arguments = call["function"]["arguments"];
-    turn.calls.push_back({call["id"].text_or(""), call["function"]["name"].text(),
-                          arguments && arguments.json().is_object() ? dump_json(arguments.json()) : arguments.text_or("")});
+    turn.calls.push_back(
+        {call["id"].text_or(""), call["function"]["name"].text(),
+         arguments && arguments.json().is_object() ? dump_json(arguments.json()) : arguments.text_or("")});
   }
   return turn;
 }
@@ -95,23 +100,30 @@ void read_chat_tools(const Field& body, const Setting& setting, text::Conversati
   }
   conversation.several_calls = body["parallel_tool_calls"].flag(true);
   const Field choice = body["tool_choice"];
-  if (!choice || !choice.json().is_object()) return choose_tools(conversation, choice, choice.text_or("auto"));
+  if (!choice || !choice.json().is_object())
+    return choose_tools(conversation, choice, choice.text_or("auto"));
   const Field allowed = choice["allowed_tools"];
   std::vector<std::string> names;
-  for (const Field& tool : allowed ? read_tool_list(allowed["tools"], setting) : std::vector{choice}) names.push_back(tool["function"]["name"].text());
+  for (const Field& tool : allowed ? read_tool_list(allowed["tools"], setting) : std::vector{choice})
+    names.push_back(tool["function"]["name"].text());
   conversation.several_calls &= static_cast<bool>(allowed);
   choose_tools(conversation, choice, allowed ? allowed["mode"].text_or("auto") : "required", names);
 }
 
-std::vector<Token> with_suffix(const std::vector<Token>& prefix, const Field& suffix, const Setting& setting) {
+std::vector<Token> with_suffix(const std::vector<Token>& prefix, const Field& suffix,
+                               const Setting& setting) {
   const text::Tokenizer& tokenizer = setting.text.tokenizer();
   const std::optional<text::Tokenizer::Infill> infill = tokenizer.infill();
-  if (!infill) suffix.refuse("cannot be used: this model has no tokens for filling in a middle", "unsupported_parameter");
+  if (!infill)
+    suffix.refuse("cannot be used: this model has no tokens for filling in a middle",
+                  "unsupported_parameter");
   std::vector<Token> tokens = tokenizer.encode("", {.add_special = true});
   tokens.push_back(infill->prefix);
   tokens.insert(tokens.end(), prefix.begin(), prefix.end());
   tokens.push_back(infill->suffix);
-  std::ranges::copy(tokenizer.encode(suffix.text(), {.most = static_cast<std::size_t>(setting.context_tokens)}), std::back_inserter(tokens));
+  std::ranges::copy(
+      tokenizer.encode(suffix.text(), {.most = static_cast<std::size_t>(setting.context_tokens)}),
+      std::back_inserter(tokens));
   tokens.push_back(infill->middle);
   return tokens;
 }
@@ -121,18 +133,22 @@ std::vector<Token> with_suffix(const std::vector<Token>& prefix, const Field& su
 text::Conversation read_chat(const Field& body, const Setting& setting) {
   text::Conversation conversation{.continues = body["continue_final_message"].flag()};
   if (!body["add_generation_prompt"].flag(true) && !conversation.continues)
-    body["add_generation_prompt"].refuse("can be false only with 'continue_final_message'", "unsupported_parameter");
-  for (const Field& message : body["messages"].items(kMaxMessages)) conversation.messages.push_back(read_chat_message(message));
+    body["add_generation_prompt"].refuse("can be false only with 'continue_final_message'",
+                                         "unsupported_parameter");
+  for (const Field& message : body["messages"].items(kMaxMessages))
+    conversation.messages.push_back(read_chat_message(message));
   read_chat_tools(body, setting, conversation);
   conversation.answer = read_response_format(body["response_format"], setting);
   conversation.effort = read_effort(body["reasoning_effort"]);
-  if (const Field variables = body["chat_template_kwargs"]) conversation.variables = std::make_shared<const Json>(variables.object());
+  if (const Field variables = body["chat_template_kwargs"])
+    conversation.variables = std::make_shared<const Json>(variables.object());
   return conversation;
 }
 
 Request read_chat_completion(const Field& body, const Setting& setting) {
   Request request = begin_completion(body, setting, true);
-  add_conversation(request, read_chat(body, setting), read_max_tokens(body, INT_MAX, 1), body["messages"], setting);
+  add_conversation(request, read_chat(body, setting), read_max_tokens(body, INT_MAX, 1), body["messages"],
+                   setting);
   return request;
 }
 
@@ -153,7 +169,8 @@ Request read_completion(const Field& body, const Setting& setting) {
   const Field all = body["prompt"];
   if (all.json().is_array() && all.json().empty()) all.refuse("is empty");
   const bool several = all.json().is_array() && !all.json()[0].is_number();
-  for (const Field& one : several ? all.items(setting.options.limits.choices / request.choices_per_prompt) : std::vector{all}) {
+  for (const Field& one :
+       several ? all.items(setting.options.limits.choices / request.choices_per_prompt) : std::vector{all}) {
     std::vector<Token> tokens;
     std::string bytes;
     if (one.json().is_array()) {
@@ -163,10 +180,12 @@ Request read_completion(const Field& body, const Setting& setting) {
         if (echo) bytes += tokenizer.piece(tokens.back());
       }
     } else {
-      tokens = tokenizer.encode(one.text(), {.add_special = !fills_in, .most = static_cast<std::size_t>(setting.context_tokens)});
+      tokens = tokenizer.encode(
+          one.text(), {.add_special = !fills_in, .most = static_cast<std::size_t>(setting.context_tokens)});
       if (echo) bytes = one.text();
     }
-    add_prompt(request, fills_in ? with_suffix(tokens, body["suffix"], setting) : std::move(tokens), max_tokens, one, setting);
+    add_prompt(request, fills_in ? with_suffix(tokens, body["suffix"], setting) : std::move(tokens),
+               max_tokens, one, setting);
     text::take_characters(bytes, request.prompts.back().echo, true);
   }
   return request;

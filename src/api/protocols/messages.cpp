@@ -15,14 +15,17 @@ std::string read_tool_result(const Field& content) {
   for (const Field& part : content.items(kMaxMessages)) {
     const std::string type = part["type"].text();
     text += text.empty() ? "" : "\n";
-    text += type == "text" ? part["text"].text() : type == "tool_reference" ? part["tool_name"].text() : "[Left out: this model reads only text.]";
+    text += type == "text"             ? part["text"].text()
+            : type == "tool_reference" ? part["tool_name"].text()
+                                       : "[Left out: this model reads only text.]";
   }
   return text;
 }
 
 void read_turn(const Field& message, text::Conversation& conversation) {
   const std::string role = message["role"].text();
-  if (role != "user" && role != "assistant" && role != "system") message["role"].refuse("must be user or assistant");
+  if (role != "user" && role != "assistant" && role != "system")
+    message["role"].refuse("must be user or assistant");
   const Field content = message["content"];
   if (!content.json().is_array()) return add_or_join(conversation, {role, content.text()});
   text::Message turn{role};
@@ -37,7 +40,9 @@ void read_turn(const Field& message, text::Conversation& conversation) {
       turn.calls.push_back({block["id"].text(), block["name"].text(), dump_json(block["input"].object())});
     } else if (type == "tool_result") {
       has_results = true;
-      conversation.messages.push_back({.role = "tool", .content = read_tool_result(block["content"]), .call_id = block["tool_use_id"].text()});
+      conversation.messages.push_back({.role = "tool",
+                                       .content = read_tool_result(block["content"]),
+                                       .call_id = block["tool_use_id"].text()});
     } else if (type != "redacted_thinking") {
       block["type"].refuse("must be text, thinking, tool_use or tool_result: this model reads nothing else");
     }
@@ -48,7 +53,8 @@ void read_turn(const Field& message, text::Conversation& conversation) {
 void read_message_tools(const Field& body, const Setting& setting, text::Conversation& conversation) {
   for (const Field& tool : read_tool_list(body["tools"], setting)) {
     // The others, such as web search, run on Anthropic's servers.
-    if (tool["type"].text_or("custom") == "custom") add_tool(conversation, tool, tool["input_schema"], setting);
+    if (tool["type"].text_or("custom") == "custom")
+      add_tool(conversation, tool, tool["input_schema"], setting);
   }
   const Field choice = body["tool_choice"];
   const std::string type = choice ? choice["type"].text() : "auto";
@@ -59,11 +65,13 @@ void read_message_tools(const Field& body, const Setting& setting, text::Convers
 
 text::Conversation read_turns(const Field& body, const Setting& setting) {
   text::Conversation conversation;
-  if (const Field system = body["system"]) conversation.messages.push_back({"system", read_text_parts(system, {"text"})});
+  if (const Field system = body["system"])
+    conversation.messages.push_back({"system", read_text_parts(system, {"text"})});
   const std::vector<Field> messages = body["messages"].items(kMaxMessages);
   if (messages.empty()) body["messages"].refuse("must hold at least one message");
   for (const Field& message : messages) read_turn(message, conversation);
-  conversation.continues = conversation.messages.back().role == "assistant" && conversation.messages.back().calls.empty();
+  conversation.continues =
+      conversation.messages.back().role == "assistant" && conversation.messages.back().calls.empty();
   read_message_tools(body, setting, conversation);
   if (const Field thinking = body["thinking"]) conversation.thinks = thinking["type"].text() != "disabled";
   conversation.effort = read_effort(body["output_config"]["effort"]);
@@ -76,8 +84,13 @@ class MessageWriter final : public ReplyWriter {
  public:
   explicit MessageWriter(const Request& request)
       : stream_(request.stream),
-        message_({{"id", random_id("msg_")}, {"type", "message"}, {"role", "assistant"}, {"model", request.model},
-                  {"content", Json::array()}, {"stop_reason", nullptr}, {"stop_sequence", nullptr},
+        message_({{"id", random_id("msg_")},
+                  {"type", "message"},
+                  {"role", "assistant"},
+                  {"model", request.model},
+                  {"content", Json::array()},
+                  {"stop_reason", nullptr},
+                  {"stop_sequence", nullptr},
                   {"usage", {{"input_tokens", request.prompts[0].tokens.size()}, {"output_tokens", 0}}}}) {}
 
   void write(const Update& update, std::string& out) override {
@@ -92,7 +105,11 @@ class MessageWriter final : public ReplyWriter {
       add(out, "text_delta", "text", delta.text);
     }
     for (const text::Delta::Call& call : delta.calls) {
-      if (!call.name.empty()) open(out, {{"type", "tool_use"}, {"id", random_id("toolu_")}, {"name", call.name}, {"input", Json::object()}});
+      if (!call.name.empty())
+        open(out, {{"type", "tool_use"},
+                   {"id", random_id("toolu_")},
+                   {"name", call.name},
+                   {"input", Json::object()}});
       add(out, "input_json_delta", "partial_json", call.arguments);
     }
     if (!update.finish) return;
@@ -103,11 +120,14 @@ class MessageWriter final : public ReplyWriter {
   }
 
   void end(const Usage& usage, std::string& out) override {
-    message_["usage"] = {{"input_tokens", usage.prompt - usage.cached}, {"cache_read_input_tokens", usage.cached},
-                         {"cache_creation_input_tokens", 0}, {"output_tokens", usage.generated}};
-    send(out, {{"type", "message_delta"},
-               {"delta", {{"stop_reason", message_["stop_reason"]}, {"stop_sequence", message_["stop_sequence"]}}},
-               {"usage", message_["usage"]}});
+    message_["usage"] = {{"input_tokens", usage.prompt - usage.cached},
+                         {"cache_read_input_tokens", usage.cached},
+                         {"cache_creation_input_tokens", 0},
+                         {"output_tokens", usage.generated}};
+    send(out,
+         {{"type", "message_delta"},
+          {"delta", {{"stop_reason", message_["stop_reason"]}, {"stop_sequence", message_["stop_sequence"]}}},
+          {"usage", message_["usage"]}});
     send(out, {{"type", "message_stop"}});
     if (stream_) return;
     message_.erase("content");
@@ -137,7 +157,9 @@ class MessageWriter final : public ReplyWriter {
     // Clients send back only a thought that has one. Nothing checks it.
     if (open_ == "thinking") {
       block_["signature"] = "unsigned";
-      send(out, {{"type", "content_block_delta"}, {"index", index_}, {"delta", {{"type", "signature_delta"}, {"signature", block_["signature"]}}}});
+      send(out, {{"type", "content_block_delta"},
+                 {"index", index_},
+                 {"delta", {{"type", "signature_delta"}, {"signature", block_["signature"]}}}});
     }
     send(out, {{"type", "content_block_stop"}, {"index", index_++}});
     // Arguments go out as the model wrote them, since reading them could round a number.
@@ -145,7 +167,8 @@ class MessageWriter final : public ReplyWriter {
     const std::string key = is_call ? "input" : open_;
     block_.erase(key);
     const std::string value = !is_call ? dump_json(text_) : Json::accept(text_) ? text_ : "{}";
-    blocks_ += (blocks_.empty() ? "" : ",") + dump_json(block_).insert(1, std::format(R"("{}":{},)", key, value));
+    blocks_ +=
+        (blocks_.empty() ? "" : ",") + dump_json(block_).insert(1, std::format(R"("{}":{},)", key, value));
     open_.clear();
     text_.clear();
   }
@@ -167,17 +190,20 @@ Request read_message(const Field& body, const Setting& setting) {
   refuse_unsupported(body, {{"container", nullptr}, {"mcp_servers", Json::array()}});
   request.schema_field = "output_config.format";
   request.make_writer = [](const Request& own) { return std::make_unique<MessageWriter>(own); };
-  add_conversation(request, read_turns(body, setting), body["max_tokens"].integer(INT_MAX, 1, INT_MAX), body["messages"], setting);
+  add_conversation(request, read_turns(body, setting), body["max_tokens"].integer(INT_MAX, 1, INT_MAX),
+                   body["messages"], setting);
   return request;
 }
 
 Request count_message_tokens(const Field& body, const Setting& setting) {
-  return {.answer = dump_json({{"input_tokens", read_message(body, without_context(setting)).prompts[0].tokens.size()}})};
+  return {.answer = dump_json(
+              {{"input_tokens", read_message(body, without_context(setting)).prompts[0].tokens.size()}})};
 }
 
 std::string message_error(const Refusal& refusal, bool in_stream) {
   Json error = refusal.json();
-  const std::map<int, const char*> types = {{404, "not_found_error"}, {413, "request_too_large"}, {500, "api_error"}, {503, "overloaded_error"}};
+  const std::map<int, const char*> types = {
+      {404, "not_found_error"}, {413, "request_too_large"}, {500, "api_error"}, {503, "overloaded_error"}};
   if (types.contains(refusal.status)) error["type"] = types.at(refusal.status);
   const Json body = {{"type", "error"}, {"error", error}};
   std::string event;

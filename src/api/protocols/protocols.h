@@ -21,8 +21,8 @@ std::string message_error(const Refusal& refusal, bool in_stream);
 
 // Parts that the files of this folder share.
 text::Conversation read_chat(const Field& body, const Setting& setting);
-std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const text::Tokenizer& tokenizer, bool chat,
-                                               bool include_usage);
+std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const text::Tokenizer& tokenizer,
+                                               bool chat, bool include_usage);
 // With its "type" as the event's name.
 void append_event(std::string& out, const Json& event);
 // For a request that is only counted, however long it is.

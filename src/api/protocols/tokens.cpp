@@ -6,7 +6,8 @@
 namespace millrace::api {
 
 Setting without_context(const Setting& setting) {
-  return {setting.text, setting.options, static_cast<int>(setting.options.limits.counted_tokens), setting.key_name};
+  return {setting.text, setting.options, static_cast<int>(setting.options.limits.counted_tokens),
+          setting.key_name};
 }
 
 Request tokenize(const Field& body, const Setting& setting) {
@@ -18,18 +19,22 @@ Request tokenize(const Field& body, const Setting& setting) {
     tokens = std::move(request.prompts[0].tokens);
   } else {
     const Field text = body[body["content"] ? "content" : "prompt"];
-    const bool add_special = body["content"] ? body["add_special"].flag() : body["add_special_tokens"].flag(true);
-    tokens = setting.text.tokenizer().encode(text.text(), {.add_special = add_special, .most = setting.options.limits.counted_tokens});
+    const bool add_special =
+        body["content"] ? body["add_special"].flag() : body["add_special_tokens"].flag(true);
+    tokens = setting.text.tokenizer().encode(
+        text.text(), {.add_special = add_special, .most = setting.options.limits.counted_tokens});
     if (std::ssize(tokens) >= roomy.context_tokens) refuse_length(text, roomy);
   }
-  return {.answer = dump_json({{"count", tokens.size()}, {"max_model_len", setting.context_tokens}, {"tokens", tokens}})};
+  return {.answer = dump_json(
+              {{"count", tokens.size()}, {"max_model_len", setting.context_tokens}, {"tokens", tokens}})};
 }
 
 Request detokenize(const Field& body, const Setting& setting) {
   std::ignore = begin_request(body, setting, body["stop"]);
   std::ignore = body["tokens"].json();
   std::vector<Token> tokens;
-  for (const Field& id : body["tokens"].items(setting.options.limits.counted_tokens)) tokens.push_back(read_token(id, setting));
+  for (const Field& id : body["tokens"].items(setting.options.limits.counted_tokens))
+    tokens.push_back(read_token(id, setting));
   const std::string text = setting.text.tokenizer().decode(tokens);
   return {.answer = dump_json({{"prompt", text}, {"content", text}})};
 }

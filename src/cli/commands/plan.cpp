@@ -87,7 +87,8 @@ std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& pl
 }
 
 // What the layout does with each size of activations, as a multiple of what it does with them unrounded.
-std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& plan, plan::Objective objective) {
+std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& plan,
+                                     plan::Objective objective) {
   std::map<int, double> rates;
   for (const int bits : {32, 16, 8}) {
     problem.model.activation_bits = bits;
@@ -95,8 +96,8 @@ std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& pl
     const auto* scored = std::get_if<plan::Plan>(&outcome);
     if (scored == nullptr) return {};
     rates[bits] = !scored->predicted || objective == plan::Objective::kFlow ? scored->flow_tokens_per_s
-                  : objective == plan::Objective::kLatency                  ? scored->predicted->single_stream_tokens_per_s
-                                                                            : scored->predicted->decode_tokens_per_s;
+                  : objective == plan::Objective::kLatency ? scored->predicted->single_stream_tokens_per_s
+                                                           : scored->predicted->decode_tokens_per_s;
   }
   if (rates[32] <= 0) return {};
   return {{16, rates[16] / rates[32]}, {8, rates[8] / rates[32]}};
@@ -104,8 +105,10 @@ std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& pl
 
 std::string describe_rounding(int bits, const std::map<int, double>& gains) {
   if (gains.empty()) return {};
-  return std::format("These figures are for {}-bit activations. `serve` sends 32 unless --activations rounds them, which here gains {:.0f}% at 16 bits and {:.0f}% at 8.\n",
-                     bits, std::max(0.0, 100 * (gains.at(16) - 1)), std::max(0.0, 100 * (gains.at(8) - 1)));
+  return std::format(
+      "These figures are for {}-bit activations. `serve` sends 32 unless --activations rounds them, which "
+      "here gains {:.0f}% at 16 bits and {:.0f}% at 8.\n",
+      bits, std::max(0.0, 100 * (gains.at(16) - 1)), std::max(0.0, 100 * (gains.at(8) - 1)));
 }
 
 void run_plan(const PlanFlags& flags) {
@@ -124,7 +127,9 @@ void run_plan(const PlanFlags& flags) {
   for (const auto& [bits, gain] : gains) json["rounding_gains"][std::to_string(bits)] = gain;
   if (!flags.output.empty()) write_file(flags.output, dump_json(json, 2) + '\n');
   if (!flags.report.empty()) write_file(flags.report, report_page(inputs, plan, options));
-  print(flags.json ? dump_json(json) + '\n' : plan::plan_to_text(inputs.problem, plan) + describe_rounding(flags.problem.activation_bits, gains));
+  print(flags.json ? dump_json(json) + '\n'
+                   : plan::plan_to_text(inputs.problem, plan) +
+                         describe_rounding(flags.problem.activation_bits, gains));
 }
 
 const Command kPlan(40, [](CLI::App& app) {

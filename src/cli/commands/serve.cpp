@@ -95,9 +95,11 @@ void raise_descriptor_limit() {
 std::string checked_origin(const std::string& typed) {
   std::smatch parts;
   const std::string origin = lower(trim(typed));
-  static const std::regex kOrigin(R"((https://[\w.-]+):443/?|(http://[\w.-]+):80/?|([a-z][a-z0-9+.-]*://[\w.:\[\]-]+)/?)");
+  static const std::regex kOrigin(
+      R"((https://[\w.-]+):443/?|(http://[\w.-]+):80/?|([a-z][a-z0-9+.-]*://[\w.:\[\]-]+)/?)");
   if (!std::regex_match(origin, parts, kOrigin))
-    throw InputError("--cors-origin: '{}' is not one site's origin, such as https://chat.example.org", printable(typed));
+    throw InputError("--cors-origin: '{}' is not one site's origin, such as https://chat.example.org",
+                     printable(typed));
   return parts.str(1) + parts.str(2) + parts.str(3);
 }
 
@@ -154,7 +156,8 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
       ->transform(CLI::IsMember({"throughput", "latency"}, CLI::ignore_case))
       ->capture_default_str();
   app.add_option("--plan", cluster.forced_plan, "Force this layout, by worker name")->type_name("LAYOUT");
-  app.add_option("--activations", flags.activations, "Bits for each value sent between stages; auto rounds on slow links")
+  app.add_option("--activations", flags.activations,
+                 "Bits for each value sent between stages; auto rounds on slow links")
       ->check(CLI::IsMember({"auto", "32", "16", "8"}))
       ->capture_default_str();
   app.add_flag("!--no-prefix-cache", cluster.scheduling.prefix_cache, "Keep no KV once a request has ended");
@@ -169,9 +172,15 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
       ->capture_default_str();
   app.add_option("--api-key", flags.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
       ->type_name("KEY");
-  app.add_option("--api-keys", flags.api_keys, "The same for several users: a line 'NAME KEY' for each")->type_name("FILE");
-  app.add_option("--alias", flags.api.aliases, "Another name for the model; may be repeated")->type_name("NAME")->allow_extra_args(false);
-  app.add_option("--cors-origin", flags.api.cors_origins, "Let this site's pages call the API; may be repeated")->type_name("ORIGIN")->allow_extra_args(false);
+  app.add_option("--api-keys", flags.api_keys, "The same for several users: a line 'NAME KEY' for each")
+      ->type_name("FILE");
+  app.add_option("--alias", flags.api.aliases, "Another name for the model; may be repeated")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  app.add_option("--cors-origin", flags.api.cors_origins,
+                 "Let this site's pages call the API; may be repeated")
+      ->type_name("ORIGIN")
+      ->allow_extra_args(false);
   app.add_flag("--allow-unauthenticated", flags.api.allow_unauthenticated,
                "Serve beyond loopback without a key");
   app.add_option("--tls-cert", flags.api.tls_certificate, "Serve HTTPS with this PEM certificate chain")

@@ -35,8 +35,9 @@ static inline Ints whole_sum(Ints sum, const QuantizedGroup& /*input*/) {
 
 #else
 
-// Two neighbouring products are added in 16 bits. For Q8_0's weights, of up to 255, inputs are therefore scaled
-// so that two neighbours add up to at most 128. That costs normally distributed inputs a third of a bit.
+// Two neighbouring products are added in 16 bits. For Q8_0's weights, of up to 255, inputs are therefore
+// scaled so that two neighbours add up to at most 128. That costs normally distributed inputs a third of a
+// bit.
 constexpr bool kPairsMustFit = true;
 
 using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));

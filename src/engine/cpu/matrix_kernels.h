@@ -79,7 +79,7 @@ __attribute__((noinline)) static void finish_some(const Product& product, int to
 
 template <int kTokens>
 __attribute__((always_inline)) static inline void finish(const Product& product, const Tile& tile,
-                          const Floats (&sums)[kTokens][kTileVectors]) {
+                                                         const Floats (&sums)[kTokens][kTileVectors]) {
   const std::size_t rows = product.matrix.rows;
   const std::size_t first = tile.token * rows + tile.row;
   const bool whole = tile.row + kTileRows <= product.matrix.rows;

@@ -51,7 +51,9 @@ struct Panel {
   const Factor& factor;
   int number;
 
-  [[nodiscard]] const std::byte* data() const { return factor.matrix.data + number * factor.matrix.panel_bytes; }
+  [[nodiscard]] const std::byte* data() const {
+    return factor.matrix.data + number * factor.matrix.panel_bytes;
+  }
 };
 
 int panels_in(const Operands& operands) {

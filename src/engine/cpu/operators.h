@@ -36,8 +36,9 @@ struct Operands {
 };
 
 // Their sources are listed in order; those in brackets may be null.
-void run_quantize(Operands& operands, ggml_tensor* node, Share share);   // Rows.
-void run_multiply(Operands& operands, ggml_tensor* node, Share share);   // Rows, [residual], its factors' tensors.
+void run_quantize(Operands& operands, ggml_tensor* node, Share share);  // Rows.
+void run_multiply(Operands& operands, ggml_tensor* node,
+                  Share share);  // Rows, [residual], its factors' tensors.
 void run_look_up(Operands& operands, ggml_tensor* node, Share share);    // The packed matrix, row numbers.
 void run_normalise(Operands& operands, ggml_tensor* node, Share share);  // Rows, weight, [bias].
 void run_activate(Operands& operands, ggml_tensor* node, Share share);   // Gate and up, or only GELU's rows.

@@ -15,8 +15,8 @@ struct Share {
   [[nodiscard]] std::int64_t end(std::int64_t count) const { return count * (thread + 1) / threads; }
 };
 
-// Cores are seldom equally fast. Each thread works through its own share from the front, which keeps its reads
-// in order, and then takes what is left of the others' from the back.
+// Cores are seldom equally fast. Each thread works through its own share from the front, which keeps its
+// reads in order, and then takes what is left of the others' from the back.
 class TaskShares {
  public:
   // Every thread calls this once. work(task, the task that it will probably do next, or -1).
@@ -31,13 +31,15 @@ class TaskShares {
       // Half of what is left at a time, since an atomic addition stalls the reads in flight.
       for (int left = own ? count : 1; left > 0;) {
         const int wanted = (left + 1) / 2;
-        const std::uint64_t before = taken_[owner.thread].both.fetch_add(own ? wanted : wanted * kOneFromBack, kRelaxed);
+        const std::uint64_t before =
+            taken_[owner.thread].both.fetch_add(own ? wanted : wanted * kOneFromBack, kRelaxed);
         const auto front = static_cast<int>(before % kOneFromBack);
         const auto back = static_cast<int>(before / kOneFromBack);
         left = count - front - back - wanted;
         const int begin = first + (own ? front : front + std::max(left, 0));
         const int end = first + (own ? count - back - std::max(left, 0) : count - back);
-        for (int task = begin; task < end; ++task) work(task, task + 1 < end || (own && left > 0) ? task + 1 : -1);
+        for (int task = begin; task < end; ++task)
+          work(task, task + 1 < end || (own && left > 0) ? task + 1 : -1);
       }
     }
     if (finished_.fetch_add(1, std::memory_order_acq_rel) + 1 < share.threads) return;

@@ -151,7 +151,8 @@ class Rewriter {
 
   // Products of one input share a node, which spares the threads a wait between them. A later product's own
   // node then only holds its memory: ggml runs nothing for a reshape, and allocates one that is no view.
-  bool join_last_products(const ggml_tensor* input, const Factor& factor, ggml_tensor* node, ggml_tensor* bias) {
+  bool join_last_products(const ggml_tensor* input, const Factor& factor, ggml_tensor* node,
+                          ggml_tensor* bias) {
     ggml_tensor* first = last_products_node_;
     if (first == nullptr || first->src[0] != input || first->src[1] != nullptr) return false;
     const std::size_t place = 1 + 2 * last_products_->factors.size();
