@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
 
@@ -17,6 +18,10 @@ class MockHub:
         self.break_every = None  # Or: bytes that it sends on each connection.
         self.honour_ranges = True
         self.corrupt = False
+        self.claimed_bytes = None  # The size that it gives for a large file, if not the true one.
+        self.refusals = []  # The statuses and headers with which the next requests are answered.
+        self.times = []  # Of all requests.
+        self.ranges = []
         self.served = {}  # File name to the bytes sent of it.
         self.tokens_at_storage = []
         self._servers = [self._serve(self._answer_hub), self._serve(self._answer_storage)]
@@ -28,10 +33,15 @@ class MockHub:
             server.shutdown()
             server.server_close()
 
-    @staticmethod
-    def _serve(answer):
+    def _serve(self, answer):
+        hub = self
+
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
+                hub.times.append(time.monotonic())
+                if hub.refusals and (refusal := hub.refusals.pop(0)):
+                    self.reply(refusal[0], headers=refusal[1])
+                    return
                 answer(self, unquote(urlsplit(self.path).path))
 
             do_HEAD = do_GET
@@ -62,7 +72,7 @@ class MockHub:
             return request.reply(404)
         data = self.files[name]
         if name.endswith((".safetensors", ".gguf")):
-            linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
+            linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": self.claimed_bytes or len(data)}
             return request.reply(
                 302,
                 headers=linked | {"X-Repo-Commit": COMMIT, "Location": f"{self._storage_url}/{quote(name)}"},
@@ -72,6 +82,7 @@ class MockHub:
 
     def _answer_storage(self, request, path):
         self.tokens_at_storage += request.headers.get_all("Authorization", [])
+        self.ranges.append(request.headers["Range"])
         name, status = path[1:], 200
         data = self.files[name][:-1] + b"?" if self.corrupt else self.files[name]
         if request.headers["Range"] and self.honour_ranges:

@@ -89,9 +89,10 @@ class Scripted:
         return connection
 
 
-def raw_post(**body):
-    content = json.dumps({"prompt": "Hello"} | body).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (
+def raw_post(path="/v1/completions", **body):
+    content = json.dumps(body if "messages" in body else {"prompt": "Hello"} | body).encode()
+    return b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (
+        path.encode(),
         len(content),
         content,
     )

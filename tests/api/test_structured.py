@@ -74,7 +74,7 @@ def with_schema(schema):
 def template_for(call, folder):
     path = folder / "template.jinja"
     path.write_text(
-        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}"
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}"
         "{% for f in m.tool_calls | map(attribute='function') %}" + call + "{% endfor %}{% endfor %}"
     )
     return path
@@ -148,10 +148,10 @@ def test_the_parse_helper(server):
         ({"type": "array", "items": {"not": {"type": "string"}}}, "#/items: the keyword 'not'"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "number", "multipleOf": 0.5}, "multipleOf"),
-        ({"allOf": [{"type": "string"}, {"type": "string", "maxLength": 2}]}, "allOf"),
-        ({"anyOf": [{"type": "integer"}], "minimum": 3}, "beside 'anyOf'"),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 3}]}, "oneOf"),
+        ({"type": "string", "minLength": 3, "maxLength": 2}, "no value fits"),
         ({"$ref": "#/$defs/absent"}, "absent"),
-        ({"$ref": "#"}, "schema"),
+        ({"$ref": "#"}, "circle"),
         ({"type": "wizard"}, "wizard"),
         ({"type": "string", "pattern": "("}, "refused"),
         ({"type": "string", "minLength": 10**9}, "at most"),
@@ -172,7 +172,7 @@ def test_a_call_is_read_in_each_style(styled, stream):
     assert calls(choice) == [("weather", {"city": 'Zürich "}'})]
     assert choice.finish_reason == "tool_calls" and not choice.message.content
 
-    for text in ["Just words.\n", reply.replace("weather", "unknown"), reply[:30]]:
+    for text in ["Just words.\n", reply.replace("weather", "unknown"), reply[:20]]:
         server.script(reply=text)
         choice = ask(server, stream)
         assert (calls(choice), choice.message.content, choice.finish_reason) == ([], text, "stop")

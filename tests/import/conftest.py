@@ -20,6 +20,7 @@ class User:
             name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))
         }
         self.env |= {"MILLRACE_HOME": str(self.home), "HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1"}
+        self.env["MILLRACE_OUTAGE_S"] = "1"
 
     def start(self, *arguments, file_limit=None):
         def limit():

@@ -1,3 +1,5 @@
+import re
+import threading
 from pathlib import Path
 
 import checkpoints
@@ -104,6 +106,37 @@ def test_a_later_run_goes_on_where_one_gave_up(trouble, user, hub):
     size = len(hub.files[WEIGHTS])
     assert hub.served[WEIGHTS] == {None: size, "no ranges": size + 700_000, "spoiled": 2 * size}[trouble]
     assert unfinished(user) == []
+
+
+@pytest.mark.parametrize("before", [0, 1, 2, 3])
+def test_retry_after_is_honoured_at_each_step(before, user, hub):
+    del user.env["MILLRACE_OUTAGE_S"]
+    hub.refusals = [None] * before + [(429, {"Retry-After": 2})]
+    user.imports("acme/tiny")
+    assert hub.times[before + 1] - hub.times[before] >= 2
+
+
+def test_an_outage_of_a_minute_is_ridden_out(user, hub):
+    del user.env["MILLRACE_OUTAGE_S"]
+    hub.allowance = 700_000
+    threading.Timer(61, setattr, [hub, "allowance", None]).start()
+    user.imports("acme/tiny")
+    assert hub.served[WEIGHTS] == len(hub.files[WEIGHTS])
+    assert all(re.fullmatch(r"bytes=700000-\d+", asked) for asked in hub.ranges[1:]) and len(hub.ranges) < 40
+
+
+def test_a_very_large_file_is_asked_for_in_ranges(user, hub):
+    hub.claimed_bytes = 2**30 + 1000
+    user.error("import", "acme/tiny", status=1)
+    assert hub.ranges[0] == f"bytes=0-{2**30 - 1}"
+
+
+def test_a_quantized_file_is_not_widened(user, hub):
+    hub.files = {"tiny-Q4_K_M.gguf": checkpoints.gguf("gpt2", "q4_0").read_bytes()}
+    assert "tiny-Q4_K_M.gguf" in user.error("import", "acme/tiny", "--quantize", "f16")
+    assert hub.served == {}
+    hub.files["tiny-F16.gguf"] = checkpoints.gguf("gpt2", "f16").read_bytes()
+    assert user.imports("acme/tiny", "--quantize", "f16").endswith("tiny-F16.gguf")
 
 
 def test_a_corrupt_download_is_not_kept(user, hub):

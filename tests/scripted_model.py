@@ -1,0 +1,81 @@
+"""A real GGUF whose next token depends only on the last one, so that it says what a test wants."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+END = "<|end_of_test|>"
+WIDTH = 64
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def _spelling(piece: bytes) -> str:
+    """As byte-level BPE writes it."""
+    shifted = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    return "".join(chr(256 + shifted.index(byte) if byte in shifted else byte) for byte in piece)
+
+
+def write_model(
+    path: Path,
+    template: str = CHATML,
+    control: Sequence[str] = ("<|im_start|>", "<|im_end|>"),
+    added: Sequence[str] = (),
+    pieces: Sequence[bytes] = (),
+    follows: Mapping[str | bytes, str | bytes] | None = None,
+    keys: Mapping[str, float] | None = None,
+) -> dict[str | bytes, int]:
+    """Gives the token ids. The first 256 are the bytes, and text is never tokenized into `pieces`.
+
+    A token that `follows` does not name is followed by END.
+    """
+    plain = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), b"\0\0", *pieces]))
+    marked = [END, *control, *added]
+    tokens: list[str | bytes] = [*plain, *marked]
+    ids = {token: index for index, token in enumerate(tokens)}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(2)
+    writer.add_context_length(131072)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(WIDTH)
+    writer.add_head_count(1)
+    writer.add_head_count_kv(1)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*map(_spelling, plain), *marked])
+    writer.add_token_merges([" ".join(_spelling(b"\0\0"))])
+    kinds = gguf.TokenType
+    writer.add_token_types(
+        [kinds.NORMAL] * len(plain) + [kinds.CONTROL] * (1 + len(control)) + [kinds.USER_DEFINED] * len(added)
+    )
+    writer.add_bos_token_id(ids[END])
+    writer.add_eos_token_id(ids[END])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(template)
+    for key, value in (keys or {}).items():
+        (writer.add_int32 if isinstance(value, int) else writer.add_float32)(key, value)
+
+    embeddings, head = np.zeros((2, len(ids), WIDTH), np.float32)
+    embeddings[:, 0] = 1
+    head[ids[END], 0] = 8
+    for column, (last, following) in enumerate((follows or {}).items(), 1):
+        embeddings[ids[last]] = np.eye(WIDTH)[column]
+        head[ids[following], column] = 8
+    tensors = {"token_embd": embeddings, "output": head, "output_norm": np.ones(WIDTH, np.float32)}
+    for layer in range(2):
+        for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+            tensors[f"blk.{layer}.{name}"] = np.zeros((WIDTH, WIDTH), np.float32)
+        for name in ("attn_norm", "ffn_norm"):
+            tensors[f"blk.{layer}.{name}"] = np.ones(WIDTH, np.float32)
+    for name, tensor in tensors.items():
+        writer.add_tensor(f"{name}.weight", tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return ids
