@@ -15,6 +15,8 @@ check-clients: test-environment build
 	$(PYTHON) -m venv --system-site-packages $(BUILD)/deps/clients
 	$(BUILD)/deps/clients/bin/pip install --quiet --requirement benchmarks/api/requirements.txt
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.clients
+	$(BUILD)/deps/clients/bin/python -m benchmarks.api.agents
+	$(BUILD)/deps/clients/bin/python -m benchmarks.api.evaluation
 
 bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload

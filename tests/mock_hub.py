@@ -72,7 +72,10 @@ class MockHub:
             return request.reply(404)
         data = self.files[name]
         if name.endswith((".safetensors", ".gguf")):
-            linked = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": self.claimed_bytes or len(data)}
+            linked = {
+                "X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"',
+                "X-Linked-Size": self.claimed_bytes or len(data),
+            }
             return request.reply(
                 302,
                 headers=linked | {"X-Repo-Commit": COMMIT, "Location": f"{self._storage_url}/{quote(name)}"},

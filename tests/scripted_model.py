@@ -20,6 +20,39 @@ def _spelling(piece: bytes) -> str:
     return "".join(chr(256 + shifted.index(byte) if byte in shifted else byte) for byte in piece)
 
 
+def _add_vocabulary(
+    writer: gguf.GGUFWriter,
+    template: str,
+    control: Sequence[str],
+    added: Sequence[str],
+    pieces: Sequence[bytes],
+) -> dict[str | bytes, int]:
+    plain = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), b"\0\0", *pieces]))
+    marked = [END, *control, *added]
+    tokens: list[str | bytes] = [*plain, *marked]
+    ids = {token: index for index, token in enumerate(tokens)}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*map(_spelling, plain), *marked])
+    writer.add_token_merges([" ".join(_spelling(b"\0\0"))])
+    kinds = gguf.TokenType
+    writer.add_token_types(
+        [kinds.NORMAL] * len(plain) + [kinds.CONTROL] * (1 + len(control)) + [kinds.USER_DEFINED] * len(added)
+    )
+    writer.add_bos_token_id(ids[END])
+    writer.add_eos_token_id(ids[END])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(template)
+    return ids
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_model(
     path: Path,
     template: str = CHATML,
@@ -33,10 +66,6 @@ def write_model(
 
     A token that `follows` does not name is followed by END.
     """
-    plain = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), b"\0\0", *pieces]))
-    marked = [END, *control, *added]
-    tokens: list[str | bytes] = [*plain, *marked]
-    ids = {token: index for index, token in enumerate(tokens)}
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(2)
     writer.add_context_length(131072)
@@ -45,18 +74,7 @@ def write_model(
     writer.add_head_count(1)
     writer.add_head_count_kv(1)
     writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list([*map(_spelling, plain), *marked])
-    writer.add_token_merges([" ".join(_spelling(b"\0\0"))])
-    kinds = gguf.TokenType
-    writer.add_token_types(
-        [kinds.NORMAL] * len(plain) + [kinds.CONTROL] * (1 + len(control)) + [kinds.USER_DEFINED] * len(added)
-    )
-    writer.add_bos_token_id(ids[END])
-    writer.add_eos_token_id(ids[END])
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(template)
+    ids = _add_vocabulary(writer, template, control, added, pieces)
     for key, value in (keys or {}).items():
         (writer.add_int32 if isinstance(value, int) else writer.add_float32)(key, value)
 
@@ -74,8 +92,25 @@ def write_model(
             tensors[f"blk.{layer}.{name}"] = np.ones(WIDTH, np.float32)
     for name, tensor in tensors.items():
         writer.add_tensor(f"{name}.weight", tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer)
     return ids
+
+
+def with_byte_vocabulary(source: Path, path: Path, template: str) -> None:
+    """Copies a model of random weights, so that it can chat in a long context."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if (
+            field.contents() != []
+            and not key.startswith(("GGUF.", "general.architecture", "tokenizer."))
+            and not key.endswith((".context_length", ".vocab_size"))
+        ):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    writer.add_context_length(131072)
+    rows = len(_add_vocabulary(writer, template, ["<|im_start|>", "<|im_end|>"], [], []))
+    for tensor in reader.tensors:
+        has_token_rows = tensor.name in ("token_embd.weight", "output.weight", "output.bias")
+        data = np.array(tensor.data)
+        writer.add_tensor(tensor.name, np.resize(data, (rows, *data.shape[1:])) if has_token_rows else data)
+    _finish(writer)

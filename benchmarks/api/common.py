@@ -13,9 +13,9 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
-def two_stages(model: str, *flags: object) -> Iterator[Cluster]:
-    """`model` in Q8_0, in halves on two one-thread workers."""
-    path = import_model(model, "q8_0")
+def two_stages(model: str, *flags: object, quantization: str = "q8_0") -> Iterator[Cluster]:
+    """`model` in halves on two one-thread workers."""
+    path = import_model(model, quantization)
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
         cluster.serve(path, "--wait-for", 2, *flags)
         layers = cluster.describe()["layers"]

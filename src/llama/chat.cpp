@@ -84,6 +84,13 @@ common_chat_templates_inputs inputs_of(const ChatInput& input) {
   return inputs;
 }
 
+void amend(autoparser::analyze_tools& calls) {
+  // Otherwise a space before the tag that ends a call would leave its arguments unclosed.
+  calls.arguments.tolerate_intertag_whitespace = true;
+  // In Mistral's format the marker that follows a call's id is taken to follow its name too.
+  if (calls.function.name_suffix == calls.call_id.suffix) calls.function.name_suffix.clear();
+}
+
 void assume_tagged_calls(autoparser::autoparser& analysis) {
   analysis.jinja_caps.supports_tool_calls = true;
   analysis.tools.format = {.mode = autoparser::tool_format::JSON_NATIVE,
@@ -105,6 +112,7 @@ Chat::Chat(const std::string& source, const Vocabulary& vocabulary)
     common_chat_templates_ptr templates = with_complaints([&] { return load_templates(source, vocabulary); });
     common_chat_template& loaded = common_chat_templates_default(templates.get());
     loaded.caps.supports_system_role = true;  // Its probe misses some, so text/history.cpp has its own.
+    if (loaded.analysis) amend(loaded.analysis->tools);
     const jinja::caps& caps = loaded.caps;
     abilities_ = {caps.supports_tools, caps.supports_tool_calls, true, caps.supports_parallel_tool_calls,
                   caps.reasoning_effort_levels};
@@ -118,12 +126,12 @@ Chat::Chat(const std::string& source, const Vocabulary& vocabulary)
   };
   templates_->usual = load();
   autoparser::autoparser* analysis = common_chat_templates_default(templates_->usual.get()).analysis.get();
-  if (analysis == nullptr || analysis->reasoning.mode != autoparser::reasoning_mode::NONE ||
-      !vocabulary.added.contains("<think>"))
-    return;
+  if (analysis == nullptr || analysis->reasoning.mode != autoparser::reasoning_mode::NONE) return;
+  const bool is_solar = source.find("<|begin|>assistant<|think|>") != std::string::npos;
+  if (!is_solar && !vocabulary.added.contains("<think>")) return;
   analysis->reasoning.mode = autoparser::reasoning_mode::TAG_BASED;
-  analysis->reasoning.start = "<think>";
-  analysis->reasoning.end = "</think>";
+  analysis->reasoning.start = is_solar ? "<|think|>" : "<think>";
+  analysis->reasoning.end = is_solar ? "<|end|><|begin|>assistant" : "</think>";
   templates_->continuing = load();
 }
 

@@ -271,7 +271,7 @@ ChatParser::Parsed ChatParser::parse(const ReplyText& text, bool complete, bool 
         if (node.tag == Tags::CONTENT) content_end = node.end;
         if (node.tag == Tags::REASONING) content_end.reset();
       });
-      used = content_end.value_or(used);
+      used = content_end.value_or(calls_as_text ? used : 0);
     }
     parsed.fits = trim(std::string_view(text.bytes).substr(used)).empty();
     return parsed;

@@ -171,7 +171,6 @@ void suit_to_habits(llama::ChatInput& input, const Habits& habits) {
   label_calls(messages, habits.ids);
   if (!habits.has_later_system_turns)
     messages = with_fewer_system_turns(std::move(messages), habits.has_system_turn);
-  input.several_calls &= abilities.several_calls;
 }
 
 }  // namespace millrace::text

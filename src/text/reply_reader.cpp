@@ -4,6 +4,7 @@
 
 #include "base/system.h"
 #include "base/text.h"
+#include "text/utf8.h"
 
 namespace millrace::text {
 namespace {
@@ -57,7 +58,21 @@ std::string ReplyReader::piece_of(Token token) const {
   return format_.visible.contains(token) ? tokenizer_.spelling(token) : tokenizer_.piece(token);
 }
 
-void ReplyReader::push(Token token) { reply_.append(piece_of(token), token); }
+void ReplyReader::push(Token token) {
+  reply_.append(piece_of(token), token);
+  if (format_.forms[0].parser) replace_broken_characters(false);
+}
+
+// Neither parsers nor JSON can take them.
+void ReplyReader::replace_broken_characters(bool complete) {
+  std::string rest = reply_.bytes.substr(whole_bytes_);
+  std::string characters;
+  take_characters(rest, characters, complete);
+  reply_.bytes.replace(whole_bytes_, std::string::npos, characters + rest);
+  if (const std::size_t added = reply_.bytes.size() - reply_.starts.size(); added > 0)
+    reply_.starts.insert(reply_.starts.begin() + static_cast<std::ptrdiff_t>(whole_bytes_) + 1, added, -1);
+  whole_bytes_ += characters.size();
+}
 
 llama::Message ReplyReader::parse(bool complete) {
   llama::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
@@ -86,6 +101,7 @@ void ReplyReader::read(Delta& delta, End end) {
     reply_.bytes.clear();
     reply_.starts.clear();
   } else if (const double start_s = monotonic_seconds(); complete || start_s >= next_parse_s_) {
+    replace_broken_characters(complete);
     llama::Message message = parse(complete);
     const std::string_view thought = trim(message.thought);
     delta.thought += advance(given_.thought, thought);

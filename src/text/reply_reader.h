@@ -47,6 +47,7 @@ class ReplyReader {
 
  private:
   [[nodiscard]] std::string piece_of(Token token) const;
+  void replace_broken_characters(bool complete);
   [[nodiscard]] llama::Message parse(bool complete);
   void give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end);
 
@@ -55,6 +56,7 @@ class ReplyReader {
   Detokenizer detokenizer_;
   llama::ReplyText reply_;  // Without a parser, only what has not been read.
   std::size_t opening_bytes_ = 0;
+  std::size_t whole_bytes_ = 0;   // Those that are known to be UTF-8.
   std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
   llama::Message given_;
   bool has_spare_call_ = false;

@@ -26,7 +26,9 @@ def named_events(response):
     assert response.status_code == 200, response.text
     *blocks, rest = response.content.decode().split("\n\n")
     events = [json.loads(block.split("\ndata: ")[1]) for block in blocks]
-    assert rest == "" and [f"event: {event['type']}" for event in events] == [b.split("\n")[0] for b in blocks]
+    assert rest == "" and [f"event: {event['type']}" for event in events] == [
+        b.split("\n")[0] for b in blocks
+    ]
     return events
 
 
@@ -52,7 +54,9 @@ def chat(server, functions, stream, **more):
 
 def responses(server, functions, stream, **more):
     tools = [{"type": "function"} | function for function in functions]
-    response = server.http.post("/v1/responses", json={"input": HELLO, "tools": tools, "stream": stream} | more)
+    response = server.http.post(
+        "/v1/responses", json={"input": HELLO, "tools": tools, "stream": stream} | more
+    )
     events = named_events(response) if stream else []
     whole = Reply()
     for item in (events[-1]["response"] if stream else body_of(response))["output"]:
@@ -77,7 +81,10 @@ def responses(server, functions, stream, **more):
 
 
 def messages(server, functions, stream, **more):
-    tools = [{"name": one["name"], "description": one["description"], "input_schema": one["parameters"]} for one in functions]
+    tools = [
+        {"name": one["name"], "description": one["description"], "input_schema": one["parameters"]}
+        for one in functions
+    ]
     body = {"messages": HELLO, "max_tokens": 32000, "tools": tools, "stream": stream}
     response = server.http.post("/v1/messages", json=body | more)
     if stream:

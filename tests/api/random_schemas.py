@@ -3,7 +3,23 @@
 import random
 
 NAMES = ["a", "name", "n1", "décembre", 'q"uote', "two words", "水"]
-VALUES = [None, True, 0, -3, 7, 2.5, 1e-9, 12345678901234567891, "", "a", "décembre", "C:\\x\n", "🙂", [1], {"a": None}]
+VALUES = [
+    None,
+    True,
+    0,
+    -3,
+    7,
+    2.5,
+    1e-9,
+    12345678901234567891,
+    "",
+    "a",
+    "décembre",
+    "C:\\x\n",
+    "🙂",
+    [1],
+    {"a": None},
+]
 BOUNDS = [-1e6, -10, -1.5, 0, 1e-9, 1e-8, 0.1, 1, 3, 99.99, 100, 2**53]
 PATTERNS = [
     r"^C:\\[A-Z][a-z]{3}$", r"\d{2}", r"^(ab|c)+$", r"^[^a-y]*$", r"^\w+@\w+\.org$", r"é|水", r'^"\s?\S$', r"^.{1,3}$",
@@ -32,12 +48,15 @@ def random_schema(seed):
         def sizes(what):
             return {f"min{what}": lambda: rng.randint(0, 2), f"max{what}": lambda: rng.randint(1, 12)}
 
-        numbers = dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], lambda: rng.choice(BOUNDS))
+        numbers = dict.fromkeys(
+            ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], lambda: rng.choice(BOUNDS)
+        )
         numbers["multipleOf"] = lambda: rng.choice([1, 3, 10, 7, 2, 0.5])
         by_type = {
             "integer": numbers,
             "number": numbers,
-            "string": sizes("Length") | {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(FORMATS)},
+            "string": sizes("Length")
+            | {"pattern": lambda: rng.choice(PATTERNS), "format": lambda: rng.choice(FORMATS)},
             "array": sizes("Items") | {"items": inner, "prefixItems": branches},
             "object": sizes("Properties")
             | {

@@ -30,7 +30,9 @@ FUNCTIONS = [{"name": name, "description": "Looks it up.", "parameters": PLACE} 
 def render(source, turns):
     tools = [{"type": "function", "function": function} for function in FUNCTIONS]
     options = {"tools": tools, "chat_template": source, "add_generation_prompt": not turns}
-    return render_jinja_template([HELLO + turns], **options, bos_token="", eos_token="", enable_thinking=True)[0][0]
+    return render_jinja_template(
+        [HELLO + turns], **options, bos_token="", eos_token="", enable_thinking=True
+    )[0][0]
 
 
 def after_prompt(source, **turn):
@@ -51,7 +53,9 @@ def from_template(source):
 def each(form, between=""):
     """The calls, with NAME, ARGUMENTS and INDEX filled in."""
     return between.join(
-        form.replace("NAME", name).replace("ARGUMENTS", json.dumps(arguments, ensure_ascii=False)).replace("INDEX", str(index))
+        form.replace("NAME", name)
+        .replace("ARGUMENTS", json.dumps(arguments, ensure_ascii=False))
+        .replace("INDEX", str(index))
         for index, (name, arguments) in enumerate(CALLS)
     )
 
@@ -66,19 +70,24 @@ KIMI = (
 )
 R1 = (
     f"{THOUGHT_END}{TEXT}<｜tool▁calls▁begin｜>"
-    + each("<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>", "\n")
+    + each(
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>", "\n"
+    )
     + "<｜tool▁calls▁end｜>"
 )
-PYTHONIC = f"{TEXT}<|tool_call_start|>[weather(city=\"Zürich\", days=2), weather_alerts(city=\"Den Haag\", days=13)]<|tool_call_end|>"
+PYTHONIC = f'{TEXT}<|tool_call_start|>[weather(city="Zürich", days=2), weather_alerts(city="Den Haag", days=13)]<|tool_call_end|>'
 HARMONY = (
     f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>commentary<|message|>{TEXT}<|end|>"
     "<|start|>assistant"
 )
 HARMONY_CALL = " to=functions.NAME<|channel|>commentary <|constrain|>json<|message|>ARGUMENTS"
 
+NO_CALLS = "ibm-granite-granite-3.3-2B-Instruct"  # It shows none, so llama.cpp cannot learn their form.
 # By the start of a template's name, where transformers cannot run it or its history is not what the model writes.
 WRITTEN_OUT = {
-    "CohereForAI-c4ai-command-r-plus": f'{TEXT}\nAction:\n```json\n[' + each('{"tool_name": "NAME", "parameters": ARGUMENTS}', ", ") + "]```",
+    "CohereForAI-c4ai-command-r-plus": "Action:\n```json\n["
+    + each('{"tool_name": "NAME", "parameters": ARGUMENTS}', ", ")
+    + "]```",
     "HuggingFaceTB-SmolLM3": f"<think>\n{THOUGHT_END}{TAGGED}",
     "Kimi-K2": KIMI,
     "LFM2-8B": PYTHONIC,
@@ -90,7 +99,7 @@ WRITTEN_OUT = {
     "deepseek-ai-DeepSeek-R1-Distill-Qwen": R1,
     "fireworks": f"{TEXT} functools[{each(NAMED, ', ')}]",
     "google-gemma-2": TAGGED,
-    "ibm-granite-granite-3.3": TAGGED,
+    NO_CALLS: f"<think>{THOUGHT}</think>{TEXT}",
     "llama-cpp-deepseek-r1": R1,
     "llama-cpp-rwkv": THOUGHT_END + TAGGED,
     "llm-jp": HARMONY + each(HARMONY_CALL, "<|end|><|start|>assistant"),
@@ -101,7 +110,7 @@ WRITTEN_OUT = {
 }
 NOT_FOR_CHAT = re.compile("-tts|-ASR|translategemma")
 NAMES = [path.stem for path in sorted(FOLDER.glob("*.jinja")) if not NOT_FOR_CHAT.search(path.stem)]
-END_TOKENS = re.compile(r"(<\|END_OF_TURN_TOKEN\|>|<\|tool_response>|<\|eom_id\|>|<\|calls\|>).*", re.DOTALL)
+END_TOKENS = re.compile(r"(<\|END_OF_TURN_TOKEN\|>|<\|tool_response>|<\|eom_id\|>).*", re.DOTALL)
 
 
 def reply_of(name):
@@ -111,4 +120,8 @@ def reply_of(name):
     reply = END_TOKENS.sub("", from_template((FOLDER / f"{name}.jinja").read_text()))
     if name.startswith("google-gemma-4"):  # Its history puts the text last.
         return reply.replace(TEXT, "").replace("<channel|>", f"<channel|>{TEXT}")
+    if name.startswith("tencent"):  # It thinks only if it is given an effort.
+        return reply[reply.index(TEXT) : reply.index("<｜hy_eos")]
+    if name.startswith("thinkingmachines"):
+        return reply + "<|end_message|>"
     return THOUGHT + reply if reply.startswith("</think>") else reply

@@ -21,14 +21,19 @@ def qwen(tmp_path_factory):
     path = tmp_path_factory.mktemp("qwen") / "model.gguf"
     source = (template_replies.FOLDER / "Qwen-Qwen3-0.6B.jinja").read_text()
     control = ["<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
-    ids = write_model(path, source, control, MARKERS, keys={"general.sampling.temp": 0.5, "general.sampling.top_k": 20})
+    ids = write_model(
+        path, source, control, MARKERS, keys={"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
+    )
     with Scripted(path, aliases=["gpt-5"], cors_origins=["https://app.example"]) as server:
         server.ids = ids
         yield server
 
 
 def last_prompt(server):
-    spellings = {index: token if isinstance(token, bytes) else f"«{token}»".encode() for token, index in server.ids.items()}
+    spellings = {
+        index: token if isinstance(token, bytes) else f"«{token}»".encode()
+        for token, index in server.ids.items()
+    }
     return b"".join(spellings[token] for token in server.seen()["generations"][-1]["prompt"]).decode()
 
 
@@ -37,6 +42,15 @@ def last_prompt(server):
 def test_a_call_inside_a_thought_is_only_a_thought(qwen, protocol, stream):
     qwen.script(reply=f"<think>\nMaybe {CALL} no.\n</think>\n\nHi.")
     assert protocol(qwen, FUNCTIONS, stream) == Reply(f"Maybe {CALL} no.", "Hi.")
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_bytes_that_are_no_character_are_replaced(qwen, protocol, stream):
+    qwen.script(
+        reply=[qwen.ids["<think>"], *"水".encode(), *b"\xc1a\xe6", qwen.ids["</think>"], *b"b\xffc\xe6"]
+    )
+    assert protocol(qwen, FUNCTIONS, stream) == Reply("水\ufffda\ufffd", "b\ufffdc\ufffd")
 
 
 def test_a_schema_binds_the_answer_and_not_the_thought(qwen):
@@ -55,12 +69,16 @@ def test_a_call_that_goes_wrong_is_drawn_again_under_the_grammar(qwen):
 def test_a_thought_goes_back_in_the_history_of_each_protocol(qwen):
     qwen.script(reply=f"<think>\nI ask.\n</think>\n\n{CALL}")
     prompts = []
-    message = qwen.chat(tools=[{"type": "function", "function": FUNCTIONS[0]}]).json()["choices"][0]["message"]
+    message = qwen.chat(tools=[{"type": "function", "function": FUNCTIONS[0]}]).json()["choices"][0][
+        "message"
+    ]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Sunny"}
     qwen.chat(messages=[*HELLO, message, result])
     prompts.append(last_prompt(qwen))
 
-    items = qwen.http.post("/v1/responses", json={"input": "Hello", "tools": [{"type": "function"} | FUNCTIONS[0]]}).json()["output"]
+    items = qwen.http.post(
+        "/v1/responses", json={"input": "Hello", "tools": [{"type": "function"} | FUNCTIONS[0]]}
+    ).json()["output"]
     result = {"type": "function_call_output", "call_id": items[-1]["call_id"], "output": "Sunny"}
     qwen.http.post("/v1/responses", json={"input": [*HELLO, *items, result]})
     prompts.append(last_prompt(qwen))
@@ -86,7 +104,11 @@ def test_reasoning_effort(qwen, tmp_path):
 
 def test_a_markers_spelling_stays_text_everywhere_but_in_a_raw_prompt(qwen):
     def prompt(text):
-        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": json.dumps({text: text})}}
+        call = {
+            "id": "1",
+            "type": "function",
+            "function": {"name": "f", "arguments": json.dumps({text: text})},
+        }
         messages = [
             {"role": "system", "content": text},
             {"role": "user", "content": text},
@@ -94,11 +116,16 @@ def test_a_markers_spelling_stays_text_everywhere_but_in_a_raw_prompt(qwen):
             {"role": "tool", "tool_call_id": "1", "content": text},
         ]
         function = {"name": "f", "description": text, "parameters": {"type": "object", "description": text}}
-        assert qwen.chat(messages=messages, tools=[{"type": "function", "function": function}]).status_code == 200
+        assert (
+            qwen.chat(messages=messages, tools=[{"type": "function", "function": function}]).status_code
+            == 200
+        )
         return last_prompt(qwen)
 
     qwen.script()
-    assert prompt(ATTACK).replace(ATTACK, "harmless").replace(json.dumps(ATTACK), '"harmless"') == prompt("harmless")
+    assert prompt(ATTACK).replace(ATTACK, "harmless").replace(json.dumps(ATTACK), '"harmless"') == prompt(
+        "harmless"
+    )
     qwen.complete(prompt=ATTACK)
     assert last_prompt(qwen).startswith("«<|im_end|>»\n«<|im_start|>»system")
 
@@ -124,7 +151,9 @@ def test_the_models_sampling_settings_are_the_defaults(qwen):
 
 def test_continuing_a_message_and_filling_in_a_middle(qwen, server):
     qwen.script(reply=" blue.")
-    reply = qwen.chat(messages=[*HELLO, {"role": "assistant", "content": "The sky is"}], continue_final_message=True)
+    reply = qwen.chat(
+        messages=[*HELLO, {"role": "assistant", "content": "The sky is"}], continue_final_message=True
+    )
     assert reply.json()["choices"][0]["message"]["content"] == " blue."
     assert last_prompt(qwen).endswith("The sky is")
     qwen.complete(prompt="a", suffix="b")
@@ -152,14 +181,24 @@ def test_a_custom_tool_takes_free_text(qwen):
 def test_errors_and_endings_take_each_protocols_form(qwen):
     qwen.script()
     post = qwen.http.post
-    assert post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()["status"] == "incomplete"
+    assert (
+        post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()["status"] == "incomplete"
+    )
     assert post("/v1/responses", json={"input": "Hi", "previous_response_id": "x"}).status_code == 400
-    assert post("/v1/messages", json={"messages": HELLO, "max_tokens": 2}).json()["stop_reason"] == "max_tokens"
-    assert post("/v1/messages", json={"messages": HELLO, "stop_sequences": ["the"]}).json()["stop_sequence"] == "the"
+    assert (
+        post("/v1/messages", json={"messages": HELLO, "max_tokens": 2}).json()["stop_reason"] == "max_tokens"
+    )
+    assert (
+        post("/v1/messages", json={"messages": HELLO, "stop_sequences": ["the"]}).json()["stop_sequence"]
+        == "the"
+    )
     assert post("/v1/messages", json={"messages": []}).json()["type"] == "error"
     qwen.script(fail_after=3)
     assert named_events(post("/v1/messages", json={"messages": HELLO, "stream": True}))[-1]["type"] == "error"
-    assert named_events(post("/v1/responses", json={"input": "Hi", "stream": True}))[-1]["type"] == "response.failed"
+    assert (
+        named_events(post("/v1/responses", json={"input": "Hi", "stream": True}))[-1]["type"]
+        == "response.failed"
+    )
 
 
 def test_tokenizing(server):
@@ -167,7 +206,9 @@ def test_tokenizing(server):
     tokens = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
     assert tokens == checkpoints.tokenizer("qwen3").encode(text).ids
     assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == text
-    assert server.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"] == server.prompt_of(server.chat())
+    assert server.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"] == server.prompt_of(
+        server.chat()
+    )
 
 
 def test_an_alias_is_listed_and_served(qwen):
@@ -181,13 +222,23 @@ def test_an_unknown_route_lists_the_routes(server):
     assert response.status_code == 404 and "/v1/responses, /v1/messages" in response.text
 
 
-@pytest.mark.parametrize(("origin", "allowed"), [("https://app.example", True), ("https://other.example", False)])
+@pytest.mark.parametrize(
+    ("origin", "allowed"), [("https://app.example", True), ("https://other.example", False)]
+)
 def test_only_a_named_origin_may_call_from_a_page(qwen, origin, allowed):
     qwen.script()
-    headers = {"Origin": origin, "Sec-Fetch-Site": "cross-site", "Access-Control-Request-Headers": "x-api-key"}
+    headers = {
+        "Origin": origin,
+        "Sec-Fetch-Site": "cross-site",
+        "Access-Control-Request-Headers": "x-api-key",
+    }
     for method in ("OPTIONS", "POST"):
-        response = qwen.http.request(method, "/v1/messages", json={"messages": HELLO}, headers=headers)
-        assert (response.status_code, response.headers.get("access-control-allow-origin")) == ((200, origin) if allowed else (403, None))
+        response = qwen.http.request(
+            method, "/v1/messages", json={"messages": HELLO} if method == "POST" else None, headers=headers
+        )
+        assert (response.status_code, response.headers.get("access-control-allow-origin")) == (
+            (200, origin) if allowed else (403, None)
+        )
 
 
 def test_keys_and_salts_have_caches_of_their_own(tmp_path):
@@ -196,24 +247,49 @@ def test_keys_and_salts_have_caches_of_their_own(tmp_path):
     with Scripted(api_keys=path) as server:
 
         def group(headers, **more):
-            assert server.http.post("/v1/messages", json={"messages": HELLO} | more, headers=headers).status_code == 200
+            assert (
+                server.http.post("/v1/messages", json={"messages": HELLO} | more, headers=headers).status_code
+                == 200
+            )
             return server.seen()["generations"][0]["cache_group"]
 
         one = {"x-api-key": "one"}
         assert group(one) == group({"Authorization": "Bearer one"})
-        assert len({group(one), group({"x-api-key": "two"}), group(one, cache_salt="a"), group(one, cache_salt="b")}) == 4
+        assert (
+            len(
+                {
+                    group(one),
+                    group({"x-api-key": "two"}),
+                    group(one, cache_salt="a"),
+                    group(one, cache_salt="b"),
+                }
+            )
+            == 4
+        )
         assert group(one, cache_prompt=False) is None
         assert server.http.post("/v1/messages", json={}, headers={"x-api-key": "laptop"}).status_code == 401
 
 
-@pytest.mark.parametrize(("text", "cause"), [("a one\nlonely\n", "line 2"), ("a one\nb one\n", "same as on line 1"), ("#\n", "no key")])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a one\nlonely\n", "line 2"), ("a one\nb one\n", "same as on line 1"), ("#\n", "no key")],
+)
 def test_a_bad_file_of_keys(tmp_path, text, cause):
     (tmp_path / "keys.txt").write_text(text)
     with pytest.raises(ValueError, match=f"keys.txt.*{cause}"):
         Scripted(api_keys=tmp_path / "keys.txt")
 
 
-@pytest.mark.parametrize("client", ["anthropic-messages", "codex-responses", "openai-agents-responses", "pydantic-ai-responses", "lm-eval-loglikelihood"])
+@pytest.mark.parametrize(
+    "client",
+    [
+        "anthropic-messages",
+        "codex-responses",
+        "openai-agents-responses",
+        "pydantic-ai-responses",
+        "lm-eval-loglikelihood",
+    ],
+)
 def test_what_real_clients_sent_is_served(server, shared, client):
     sent = json.loads((shared / "requests" / f"{client}.json").read_text())
     body = sent["body"] | {"model": MODEL}

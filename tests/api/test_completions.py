@@ -188,7 +188,10 @@ def test_a_bad_body_is_400(server, content, cause):
 
 def test_the_context_bounds_prompt_and_reply(server):
     server.script(context=100)
-    assert server.complete(prompt=[5] * 90, max_tokens=32000, ignore_eos=True).json()["usage"]["total_tokens"] == 100
+    assert (
+        server.complete(prompt=[5] * 90, max_tokens=32000, ignore_eos=True).json()["usage"]["total_tokens"]
+        == 100
+    )
     for body in ({"prompt": [5] * 100}, {"prompt": "x " * 2_000_000}):
         assert server.complete(**body).json()["error"]["code"] == "context_length_exceeded"
     assert server.chat(ignore_eos=True).json()["usage"]["total_tokens"] == 100

@@ -41,7 +41,10 @@ PAST_A_LIMIT = {
     "messages": (lambda: {"messages": HELLO * 40960}, "4096"),
     "choices": (lambda: {"n": 640}, "64"),
     "alternatives": (lambda: {"logprobs": True, "top_logprobs": 200}, "20"),
-    "held values": (lambda: {"n": 64, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}, "at most 500000"),
+    "held values": (
+        lambda: {"n": 64, "logprobs": True, "top_logprobs": 20, "ignore_eos": True},
+        "at most 500000",
+    ),
     "stops": (lambda: {"stop": ["x"] * 640}, "64"),
     "stop length": (lambda: {"stop": "x" * 2560}, "256"),
     "salt": (lambda: {"cache_salt": "x" * 10240}, "1024"),
@@ -55,7 +58,10 @@ PAST_A_LIMIT = {
     "schema factor": (lambda: answer({"type": "integer", "multipleOf": 100_003}), "multipleOf"),
     "schema cases": (lambda: answer({"allOf": [EITHER] * 16}), "anyOf"),
     "pattern states": (lambda: answer({"type": "string", "pattern": "^[ab]*a[ab]{19}$"}), "pattern"),
-    "pattern repeats": (lambda: answer({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}), "pattern"),
+    "pattern repeats": (
+        lambda: answer({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}),
+        "pattern",
+    ),
 }
 
 
@@ -77,7 +83,9 @@ def test_ten_times_a_limit_is_refused(capped, limit):
 
 
 def test_ten_times_the_largest_body_is_refused_unread(capped):
-    with capped.connect(b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 80000000\r\n\r\n") as client:
+    with capped.connect(
+        b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 80000000\r\n\r\n"
+    ) as client:
         assert client.recv(100).startswith(b"HTTP/1.1 413")
 
 
@@ -89,7 +97,10 @@ def test_counting_has_a_limit_of_its_own(capped):
 
 @pytest.mark.parametrize(
     "schema",
-    [nested(5, lambda inner: REQUIRED | {"additionalProperties": inner}), {"type": "string", "pattern": r"^(\w+ ?){20,50}$"}],
+    [
+        nested(5, lambda inner: REQUIRED | {"additionalProperties": inner}),
+        {"type": "string", "pattern": r"^(\w+ ?){20,50}$"},
+    ],
     ids=["nested objects", "repeated words"],
 )
 def test_a_small_schema_with_many_meanings_compiles(capped, schema):

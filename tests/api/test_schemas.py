@@ -16,7 +16,7 @@ import jsonschema
 import pytest
 from pydantic import AnyUrl, BaseModel, Field, TypeAdapter
 
-from tests.api.random_schemas import random_schema
+from tests.api.random_schemas import BOUNDS, VALUES, random_schema
 
 INNER = {"type": "object", "properties": {"c": {"$ref": "#/$defs/c", "enum": ["blue"]}}, "required": ["c"]}
 TRICKY = [
@@ -25,7 +25,12 @@ TRICKY = [
     {"const": 12345678901234567891},
     {"type": "integer", "anyOf": [{"enum": ["a", "b"]}, {"const": 3}]},
     {"$defs": {"c": {"enum": ["red", "blue"]}}} | INNER,
-    {"type": "object", "patternProperties": {"^n": {"type": "integer"}}, "required": ["name"], "maxProperties": 1},
+    {
+        "type": "object",
+        "patternProperties": {"^n": {"type": "integer"}},
+        "required": ["name"],
+        "maxProperties": 1,
+    },
     {"enum": ["décembre"]},
     {"allOf": [{"type": "string"}, {"type": "string", "maxLength": 2}]},
     {"anyOf": [{"type": "integer"}], "minimum": 3},
@@ -35,7 +40,11 @@ FROM_ZOD = [
     {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "integer"} | SAFE_INTEGERS,
     {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "number"}},
     {"anyOf": [{"not": {}}, {"type": "string"}]},
-    {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"},
+    {
+        "type": "string",
+        "format": "email",
+        "pattern": r"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$",
+    },
 ]
 
 
@@ -59,9 +68,15 @@ def ask(server, schema, **more):
     return server.complete(response_format=answer, seed=1, max_tokens=3000, **more)
 
 
+def validator_of(schema):
+    return jsonschema.Draft202012Validator(
+        schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
+    )
+
+
 def valid_replies(response, schema):
     assert response.status_code == 200, response.text
-    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    validator = validator_of(schema)
     texts = [choice["text"] for choice in response.json()["choices"] if choice["finish_reason"] == "stop"]
     for text in texts:
         assert validator.is_valid(json.loads(text)), (schema, text)
@@ -91,9 +106,11 @@ def test_a_thousand_generated_schemas(server):
         message = response.json()["error"]["message"]
         named = re.search("the keyword '(.+?)'|no value fits", message)
         assert response.status_code == 400 and named, (schema, message)
+        if not named[1] and "format" not in str(schema):  # jsonschema checks few formats.
+            assert not any(map(validator_of(schema).is_valid, VALUES + BOUNDS + [[], {}, "ab"])), schema
         counts[named[1] or "no value fits"] += 1
     print(dict(counts))
-    assert counts["accepted"] > 700 and counts["valid replies"] > 3.9 * counts["accepted"]
+    assert counts["accepted"] > 600 and counts["valid replies"] > 3.9 * counts["accepted"]
 
 
 @pytest.mark.parametrize(

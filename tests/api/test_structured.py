@@ -172,7 +172,7 @@ def test_a_call_is_read_in_each_style(styled, stream):
     assert calls(choice) == [("weather", {"city": 'Zürich "}'})]
     assert choice.finish_reason == "tool_calls" and not choice.message.content
 
-    for text in ["Just words.\n", reply.replace("weather", "unknown"), reply[:20]]:
+    for text in ["Just words.\n", reply.replace("weather", "unknown"), reply[:12]]:
         server.script(reply=text)
         choice = ask(server, stream)
         assert (calls(choice), choice.message.content, choice.finish_reason) == ([], text, "stop")
@@ -229,12 +229,6 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_results(server):
     prompt = checkpoints.tokenizer("qwen3").decode(server.seen()["generations"][-1]["prompt"], False)
     assert json.dumps(TOOLS[0]["function"]) in prompt and TAGGED in prompt
     assert "user\n<tool_response>\nSunny\n</tool_response>" in prompt
-
-
-def test_calls_in_an_unknown_style_are_refused(tmp_path):
-    with Scripted(chat_template=template_for("<function={{ f.name }}>", tmp_path)) as server:
-        assert server.chat().status_code == 200
-        assert "--chat-template" in server.chat(tools=TOOLS).json()["error"]["message"]
 
 
 def test_langchain(server):

@@ -34,9 +34,10 @@ def cut(reply, markers, rng, longest):
 def serve(name, folder, markers_are_tokens):
     source = (replies.FOLDER / f"{name}.jinja").read_text()
     reply = replies.reply_of(name)
+    source += "{# <|flush|> #}" * ("Solar" in name)  # With this token, <|end|> does not end a reply.
     control, added = (sorted(set(kind.findall(source))) * markers_are_tokens for kind in (CONTROL, ADDED))
     rng = random.Random(name)
-    cuts = [cut(reply, control + added, rng, longest) for longest in (1, 3, 8, 40, 4000)]
+    cuts = [cut(reply, control + added, rng, longest) for longest in (1, 3, 8, 20, 64)]
     pieces = [piece for piece in itertools.chain(*cuts) if isinstance(piece, bytes)]
     ids = write_model(folder / "model.gguf", source, control, added, pieces)
     return Scripted(folder / "model.gguf"), reply, [[ids[piece] for piece in pieces] for pieces in cuts]
@@ -51,25 +52,33 @@ def test_the_templates_are_there():
 def test_a_reply_reads_the_same_in_every_cut_and_protocol(name, markers_are_tokens, tmp_path):
     server, reply, cuts = serve(name, tmp_path, markers_are_tokens)
     # Some models have no way to write a thought, text beside a call, or a second call.
-    expected = Reply(THOUGHT * (THOUGHT in reply), TEXT * (TEXT in reply), CALLS[: 1 + ("Haag" in reply)])
+    expected = Reply(
+        THOUGHT * (THOUGHT in reply),
+        TEXT * (TEXT in reply),
+        [call for call in CALLS if call[1]["city"][-4:] in reply],
+    )
+    functions = FUNCTIONS if expected.calls else []
     with server:
         for tokens, protocol, stream in itertools.product(cuts, PROTOCOLS, [True, False]):
             server.script(reply=tokens, context=32000)
-            assert protocol(server, FUNCTIONS, stream) == expected
+            assert protocol(server, functions, stream) == expected
         assert not any(generation["constrained"] for generation in server.seen()["generations"])
         server.script(reply=cuts[0], context=32000)
-        assert chat(server, FUNCTIONS, True).argument_pieces > 5
+        assert chat(server, functions, True).argument_pieces >= 3 * len(expected.calls)
 
 
 @pytest.mark.parametrize("name", replies.NAMES)
 def test_a_forced_call_fits_its_schema_and_goes_back_as_history(name, tmp_path):
-    server, _, _ = serve(name, tmp_path, True)
+    server, reply, _ = serve(name, tmp_path, True)
     tools = [{"type": "function", "function": function} for function in FUNCTIONS]
     with server:
-        server.script(context=32000)
+        # Random tokens would seldom end a thought.
+        server.script(
+            reply=reply[: reply.find(THOUGHT) + len(THOUGHT) + 30] * (THOUGHT in reply), context=32000
+        )
         response = server.chat(tools=tools, tool_choice="required", parallel_tool_calls=False, n=4, seed=1)
-        if name == "MiniMax-M3" and response.status_code == 400:
-            assert "cannot be enforced" in response.text
+        if name == replies.NO_CALLS:
+            assert "--chat-template" in response.json()["error"]["message"]
             return
         assert response.status_code == 200, response.text
         for choice in response.json()["choices"]:

@@ -209,6 +209,27 @@ TEST(PrefixCache, SendsEachChatBackToItsHistory) {
   EXPECT_EQ(driver.scheduler.counters().prompt_tokens - computed, 2U * (950 - 928));
 }
 
+TEST(PrefixCache, IsNotSharedBetweenGroups) {
+  Driver driver(chain(2));
+  RequestId id = 0;
+  const auto cached = [&](std::optional<std::string> group) {
+    driver.apply(Submit{.request = ++id, .prompt = counting(100), .cache_group = std::move(group)});
+    driver.run();
+    return driver.finished[id].cached_tokens;
+  };
+  EXPECT_THAT(
+      (std::vector{cached("a"), cached("b"), cached(std::nullopt), cached(std::nullopt), cached("a")}),
+      ElementsAre(0, 0, 0, 0, 96));
+}
+
+TEST(PrefixCache, AChatThatFillsMostOfTheMemoryKeepsItsHistory) {
+  Driver driver(chain(2, 0, 100));
+  driver.serve(1, counting(70 * kKvBlockTokens));
+  driver.serve(2, counting(80 * kKvBlockTokens));
+  EXPECT_EQ(driver.finished[2].cached_tokens, 70 * kKvBlockTokens);
+  EXPECT_THAT(driver.replies[2], ElementsAre(80 * kKvBlockTokens + 1, 80 * kKvBlockTokens + 2));
+}
+
 TEST(PrefixCache, ASharedBeginningDoesNotPutEveryoneOnOneRoute) {
   Driver driver(replicas(1, 1));
   driver.serve(100, counting(200));

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from tests import checkpoints
-from tests.architectures.models import write_models
 from tests.scripted_model import write_model
 
 ROOT = checkpoints.ROOT
@@ -34,7 +33,7 @@ def test_only_the_models_own_end_tokens_end_a_reply(cluster, tmp_path):
     write_model(tmp_path / "model.gguf", pieces=[b"</s>"], follows=follows)
     cluster.serve(tmp_path / "model.gguf", "--workers", 1, "--threads", 1)
     assert cluster.complete("a", 32000) == "</s>b"
-    assert "with a context of 131072 tokens" in cluster.coordinator.log.replace(",", "")
+    assert "with a context of up to 131072 tokens" in cluster.coordinator.log
 
 
 def test_a_prompts_log_probabilities_are_those_of_transformers(cluster):
@@ -60,18 +59,22 @@ def test_the_prefix_cache_is_kept_apart_by_salt(cluster):
         reply = post(cluster, "/v1/completions", prompt=list(range(200)), max_tokens=1, **more)
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
-    assert [cached(cache_prompt=False), cached(), cached(), cached(cache_prompt=False)] == [False, False, True, False]
+    assert [cached(cache_prompt=False), cached(), cached(), cached(cache_prompt=False)] == [
+        False,
+        False,
+        True,
+        False,
+    ]
     assert [cached(cache_salt="a"), cached(cache_salt="a"), cached(cache_salt="b")] == [False, True, False]
 
 
 def test_the_context_is_as_long_as_memory_allows(cluster, tmp_path):
     write_model(tmp_path / "model.gguf")
     cluster.serve(tmp_path / "model.gguf")
-    cluster.worker("small", "--memory", MEMORY)
+    cluster.worker("small", "--memory", "40MB")
     cluster.wait_healthy()
     with cluster.open("/v1/models") as response:
         context = json.load(response)["data"][0]["max_model_len"]
-    assert 2048 <= context < 131072
+    assert 2048 <= context < 131072 and f"{context} tokens" in cluster.coordinator.log
     reply = post(cluster, "/v1/completions", prompt=[5] * (context - 9), max_tokens=32000, ignore_eos=True)
     assert reply["usage"]["total_tokens"] == context
-MEMORY = "40MB"
