@@ -58,6 +58,7 @@ def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: 
         "profiles": profiles,
         "lengths": lengths,
         "context": 512,
+        "activations": 32,
         "concurrency": streams,
         "requests": streams * waves,
         "warmup": "0s",
