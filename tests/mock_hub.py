@@ -85,7 +85,6 @@ class MockHub:
 
     def _answer_storage(self, request, path):
         self.tokens_at_storage += request.headers.get_all("Authorization", [])
-        self.ranges.append(request.headers["Range"])
         name, status = path[1:], 200
         data = self.files[name][:-1] + b"?" if self.corrupt else self.files[name]
         if request.headers["Range"] and self.honour_ranges:
@@ -93,6 +92,7 @@ class MockHub:
             data, status = data[int(first) : int(last) + 1 if last else None], 206
         sent = min(limit for limit in (len(data), self.allowance, self.break_every) if limit is not None)
         if request.command == "GET":
+            self.ranges.append(request.headers["Range"])
             self.served[name] = self.served.get(name, 0) + sent
             self.allowance = None if self.allowance is None else self.allowance - sent
         request.reply(status, data, sent=sent)

@@ -74,6 +74,22 @@ void ReplyReader::replace_broken_characters(bool complete) {
   whole_bytes_ += characters.size();
 }
 
+// Not every length of the reply has been parsed, so those just before its end are tried now.
+bool ReplyReader::may_be_in_a_marker() {
+  const std::size_t length = reply_.bytes.size();
+  if (length < fitted_bytes_ + kLongestMarkerBytes) return true;
+  if (unfit_bytes_ > fitted_bytes_) return false;
+  for (llama::ReplyText start = reply_; start.bytes.size() + kLongestMarkerBytes > length + 1;) {
+    start.bytes.pop_back();
+    start.starts.pop_back();
+    if (!format_.forms[0].parser->parse(start, false, false).fits) continue;
+    fitted_bytes_ = start.bytes.size();
+    return true;
+  }
+  unfit_bytes_ = length;
+  return false;
+}
+
 llama::Message ReplyReader::parse(bool complete) {
   llama::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
   if (format_.forms.size() > 1 && parsed.message.calls.empty()) {
@@ -83,7 +99,7 @@ llama::Message ReplyReader::parse(bool complete) {
   }
   if (parsed.fits) fitted_bytes_ = reply_.bytes.size();
   if (parsed.fits || !parsed.message.calls.empty() || !given_.calls.empty()) return parsed.message;
-  if (!complete && reply_.bytes.size() < fitted_bytes_ + kLongestMarkerBytes) return parsed.message;
+  if (!complete && may_be_in_a_marker()) return parsed.message;
   // What only looked like a call is text, and so is a reply in a form that the parser does not know.
   llama::ChatParser::Parsed as_text = format_.forms[0].parser->parse(reply_, complete, true);
   if (!as_text.message.content.empty() || !as_text.message.thought.empty() || !complete ||

@@ -48,6 +48,7 @@ class ReplyReader {
  private:
   [[nodiscard]] std::string piece_of(Token token) const;
   void replace_broken_characters(bool complete);
+  [[nodiscard]] bool may_be_in_a_marker();
   [[nodiscard]] llama::Message parse(bool complete);
   void give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end);
 
@@ -58,6 +59,7 @@ class ReplyReader {
   std::size_t opening_bytes_ = 0;
   std::size_t whole_bytes_ = 0;   // Those that are known to be UTF-8.
   std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
+  std::size_t unfit_bytes_ = 0;   // Its length when it was last found not to fit for good.
   llama::Message given_;
   bool has_spare_call_ = false;
   double next_parse_s_ = 0;

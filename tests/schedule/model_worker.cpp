@@ -18,6 +18,10 @@ int blocks_for(std::int64_t tokens) {
   return static_cast<int>((tokens + kKvBlockTokens - 1) / kKvBlockTokens);
 }
 
+SequenceId source_of(const Pass& pass) {
+  return pass.opens && pass.parent != 0 ? pass.parent : pass.sequence;
+}
+
 }  // namespace
 
 Token next_token(std::span<const Token> tokens) {
@@ -54,7 +58,7 @@ int ModelWorker::used_blocks() const {
 }
 
 bool ModelWorker::can_start(const Pass& pass) const {
-  const auto source = sequences_.find(pass.opens ? pass.parent : pass.sequence);
+  const auto source = sequences_.find(source_of(pass));
   return pass.position <= (source == sequences_.end() ? 0 : std::ssize(source->second.tokens)) &&
          (pass.opens || source != sequences_.end());
 }
@@ -82,7 +86,8 @@ ModelWorker::Output ModelWorker::run(const Excuses& excuses) {
 }
 
 void ModelWorker::open(const Pass& pass) {
-  require(!sequences_.contains(pass.sequence), "a sequence opens once");
+  require(sequences_.contains(pass.sequence) == (pass.parent == 0 && pass.position > 0),
+          "a sequence opens again only when it is taken over");
   Held& held = sequences_[pass.sequence];
   held.route = *pass.route;
   if (pass.parent == 0) return;
@@ -97,11 +102,12 @@ bool ModelWorker::run(Traveller& traveller, Output& output) {
   require(pass.count > pass.drafts && std::cmp_equal(pass.tokens.size(), pass.count),
           "a pass has its tokens");
   const int end = pass.position + pass.count;
-  const int has = pass.opens ? 0 : blocks_for(std::ssize(sequences_.at(pass.sequence).tokens));
+  const bool is_new = !sequences_.contains(pass.sequence);
+  const int has = is_new ? 0 : blocks_for(std::ssize(sequences_.at(pass.sequence).tokens));
   if (used_blocks() + blocks_for(end) - has > stage_.kv_blocks) return false;
-  if (pass.opens && std::ssize(sequences_) == stage_.sequences) return false;
+  if (is_new && std::ssize(sequences_) == stage_.sequences) return false;
   if (needs_snapshots_ && pass.position > 0) {
-    const Held& source = sequences_.at(pass.opens ? pass.parent : pass.sequence);
+    const Held& source = sequences_.at(source_of(pass));
     require(
         pass.position == std::ssize(source.tokens) || std::ranges::count(source.snapshots, pass.position) > 0,
         "a state is taken up only at its end or at a snapshot");

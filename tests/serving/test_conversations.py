@@ -36,13 +36,40 @@ def conversation(cluster, seed):
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": rng.randbytes(320).hex()})
 
 
-@pytest.mark.parametrize("model", ["llama-dense", "qwen35moe-moe"], ids=["dense", "recurrent"])
-def test_two_long_conversations_take_turns(cluster, tmp_path, model):
-    write_models(tmp_path, [model])
-    path = tmp_path / "chat.gguf"
-    with_byte_vocabulary(tmp_path / f"{model}.gguf", path, (FOLDER / "Qwen3.5-4B.jinja").read_text())
+@pytest.fixture(params=["llama-dense", "qwen35moe-moe"], ids=["dense", "recurrent"])
+def model(request, tmp_path):
+    write_models(tmp_path, [request.param])
+    template = (FOLDER / "Qwen3.5-4B.jinja").read_text()
+    with_byte_vocabulary(tmp_path / f"{request.param}.gguf", tmp_path / "chat.gguf", template)
+    return tmp_path / "chat.gguf"
+
+
+def test_a_conversation_that_fills_the_memory_keeps_its_history(cluster, model):
+    cluster.serve(model)
+    cluster.worker("small", "--memory", "90MB")
+    cluster.wait_healthy()
+    context = cluster.describe()["context"]
+    prompt = random.Random(1).choices(range(256), k=context - 20)
+
+    def ask(length, **more):
+        with cluster.open(
+            "/v1/completions", cluster.request(prompt[:length], 8) | {"logprobs": 1} | more
+        ) as response:
+            reply = json.load(response)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]["logprobs"][
+            "token_logprobs"
+        ]
+
+    ask(context - 300)
+    cached, scores = ask(len(prompt))
+    assert cached > context - 400 and scores == pytest.approx(
+        ask(len(prompt), cache_prompt=False)[1], abs=1e-4
+    )
+
+
+def test_two_long_conversations_take_turns(cluster, model):
     cluster.serve(
-        path, "--workers", 2, "--threads", 1, "--plan", cluster.plan({"local-0": (0, 3), "local-1": (3, 6)})
+        model, "--workers", 2, "--threads", 1, "--plan", cluster.plan({"local-0": (0, 3), "local-1": (3, 6)})
     )
     turns = [
         turn for both in zip(conversation(cluster, 1), conversation(cluster, 2), strict=True) for turn in both
