@@ -76,7 +76,7 @@ def write_model(
     writer.add_layer_norm_rms_eps(1e-6)
     ids = _add_vocabulary(writer, template, control, added, pieces)
     for key, value in (keys or {}).items():
-        (writer.add_int32 if isinstance(value, int) else writer.add_float32)(key, value)
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
     embeddings, head = np.zeros((2, len(ids), WIDTH), np.float32)
     embeddings[:, 0] = 1

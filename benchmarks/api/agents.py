@@ -1,7 +1,7 @@
 """Agents' own clients, unchanged, each finish a streamed turn with a tool call and its result.
 
-A small real model is too weak for that, so the cluster serves a scripted one. It thinks and calls a tool, and once
-it has a result it thinks and answers. Run it with `make check-clients`.
+A small real model is too weak for that, so the cluster serves a scripted one. It thinks and calls a tool,
+and once it has a result it thinks and answers. Run it with `make check-clients`.
 """
 
 import asyncio
@@ -166,7 +166,7 @@ def lite_llm(url: str) -> str:
 
 
 def codex(url: str) -> str:
-    """With the settings that docs/agents.md gives. Its sandbox is off, since containers often cannot make one."""
+    """With the settings in docs/agents.md. Its sandbox is off, since containers often cannot make one."""
     import codex_cli_bin
 
     page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()

@@ -16,7 +16,8 @@ from benchmarks.api.common import CHAT_MODEL, conclude, two_stages
 TOLERANCE = 0.01
 CAPITALS = {
     "France": "Paris", "Norway": "Oslo", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima",
-    "Iceland": "Reykjavík", "Argentina": "Buenos Aires", "Egypt": "Cairo", "Canada": "Ottawa", "Poland": "Warsaw",
+    "Iceland": "Reykjavík", "Argentina": "Buenos Aires", "Egypt": "Cairo", "Canada": "Ottawa",
+    "Poland": "Warsaw",
 }  # fmt: skip
 
 

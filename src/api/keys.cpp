@@ -15,6 +15,7 @@ std::vector<ApiKey> read_api_keys(const fs::path& path) {
   int number = 0;
   for (std::string line; std::getline(file, line);) {
     ++number;
+    for (std::size_t at = 0; (at = line.find("\u00a0", at)) != std::string::npos;) line.replace(at, 2, "  ");
     ApiKey key;
     std::string rest;
     std::istringstream(line) >> key.name >> key.secret >> rest;

@@ -40,7 +40,7 @@ class DigitComparison {
     if (c == '-') return {.negative = true};
     if (c == '.') return now.in_fraction ? now : Progress{now.negative, true, 0, order_of_wholes(now)};
     const std::string& digits = now.in_fraction ? fraction_ : whole_;
-    const int expected = now.digits < std::ssize(digits) ? digits[now.digits] : '0';
+    const char expected = now.digits < std::ssize(digits) ? digits[now.digits] : '0';
     if (now.order == 0) now.order = sign_of(static_cast<int>(c) - expected);
     now.digits = std::min(now.digits + 1, static_cast<int>(digits.size()) + 1);
     if (now.in_fraction && now.order != 0) now.digits = 0;

@@ -83,7 +83,8 @@ bool Patience::waits_after(const HttpResponse& response, std::string_view label)
                   .value_or(std::difftime(curl_getdate(header->second.c_str(), nullptr), std::time(nullptr)));
   }
   const double own_s = std::clamp(waited_s_, kFirstWaitS, kLongestWaitS);
-  if (waited_s_ >= outage_s || (asked_s_ += std::max(0.0, asked_s)) > kMostAskedS) return false;
+  asked_s_ += std::max(0.0, asked_s);
+  if (waited_s_ >= outage_s || asked_s_ > kMostAskedS) return false;
   waited_s_ += own_s;
   log::warning("downloading {}: {}; trying again in {:.1f} s", label, response.trouble(),
                std::max(own_s, asked_s));

@@ -198,6 +198,7 @@ void Tokenizer::encode_run(std::string_view text, std::size_t most, std::vector<
     while (length < text.size() && length > kChunkBytes - 4 && (text[length] & 0xC0) == 0x80) --length;
     std::vector<Token> own(length + 8);
     const auto run = [&] {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the length goes with it.
       return llama_tokenize(vocab_, text.data(), static_cast<int>(length), own.data(),
                             static_cast<int>(own.size()), false, false);
     };

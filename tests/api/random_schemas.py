@@ -22,8 +22,8 @@ VALUES = [
 ]
 BOUNDS = [-1e6, -10, -1.5, 0, 1e-9, 1e-8, 0.1, 1, 3, 99.99, 100, 2**53]
 PATTERNS = [
-    r"^C:\\[A-Z][a-z]{3}$", r"\d{2}", r"^(ab|c)+$", r"^[^a-y]*$", r"^\w+@\w+\.org$", r"é|水", r'^"\s?\S$', r"^.{1,3}$",
-    r"x$", r"^\D\W$", r"^(?!a)[a-c]{2}$", r"(a)\1",
+    r"^C:\\[A-Z][a-z]{3}$", r"\d{2}", r"^(ab|c)+$", r"^[^a-y]*$", r"^\w+@\w+\.org$", r"é|水", r'^"\s?\S$',
+    r"^.{1,3}$", r"x$", r"^\D\W$", r"^(?!a)[a-c]{2}$", r"(a)\1",
 ]  # fmt: skip
 FORMATS = ["date", "date-time", "time", "email", "uuid", "ipv4", "uri", "unheard-of"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]

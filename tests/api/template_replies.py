@@ -75,7 +75,10 @@ R1 = (
     )
     + "<｜tool▁calls▁end｜>"
 )
-PYTHONIC = f'{TEXT}<|tool_call_start|>[weather(city="Zürich", days=2), weather_alerts(city="Den Haag", days=13)]<|tool_call_end|>'
+PYTHONIC = (
+    f"{TEXT}<|tool_call_start|>"
+    '[weather(city="Zürich", days=2), weather_alerts(city="Den Haag", days=13)]<|tool_call_end|>'
+)
 HARMONY = (
     f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>commentary<|message|>{TEXT}<|end|>"
     "<|start|>assistant"
@@ -83,7 +86,7 @@ HARMONY = (
 HARMONY_CALL = " to=functions.NAME<|channel|>commentary <|constrain|>json<|message|>ARGUMENTS"
 
 NO_CALLS = "ibm-granite-granite-3.3-2B-Instruct"  # It shows none, so llama.cpp cannot learn their form.
-# By the start of a template's name, where transformers cannot run it or its history is not what the model writes.
+# By the start of a template's name, where transformers cannot run it or it shows no whole reply.
 WRITTEN_OUT = {
     "CohereForAI-c4ai-command-r-plus": "Action:\n```json\n["
     + each('{"tool_name": "NAME", "parameters": ARGUMENTS}', ", ")

@@ -243,7 +243,9 @@ def test_only_a_named_origin_may_call_from_a_page(qwen, origin, allowed):
 
 def test_keys_and_salts_have_caches_of_their_own(tmp_path):
     path = tmp_path / "keys.txt"
-    path.write_text("# The team\nlaptop one\n\nbuilder  two # For CI\n", encoding="utf-8-sig", newline="\r\n")
+    path.write_text(
+        "# The team\nlaptop\u00a0one\n\nbuilder  two # For CI\n", encoding="utf-8-sig", newline="\r\n"
+    )
     with Scripted(api_keys=path) as server:
 
         def group(headers, **more):

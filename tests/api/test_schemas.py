@@ -58,8 +58,8 @@ class Tree(BaseModel):
 
 
 PYTHON_TYPES = [
-    Tree, Colour, dict[str, int], dict[str, Any], tuple[int, str], int | str | None, Literal[1, "a"], bytes, uuid.UUID,
-    decimal.Decimal, datetime.timedelta, ipaddress.IPv4Address, pathlib.Path, AnyUrl,
+    Tree, Colour, dict[str, int], dict[str, Any], tuple[int, str], int | str | None, Literal[1, "a"], bytes,
+    uuid.UUID, decimal.Decimal, datetime.timedelta, ipaddress.IPv4Address, pathlib.Path, AnyUrl,
 ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Every chat template that ships with llama.cpp reads its model's replies, however they are cut into tokens."""
+"""Each of llama.cpp's chat templates reads its model's replies, however they are cut into tokens."""
 
 import itertools
 import json
@@ -26,6 +26,8 @@ def cut(reply, markers, rng, longest):
         pieces += [part] * (part in markers)
         while rest:
             length = rng.randint(1, longest)
+            if CONTROL.fullmatch(rest[:length].decode(errors="replace")):
+                continue  # llama.cpp would take it for a control token, by its spelling.
             pieces.append(rest[:length])
             rest = rest[length:]
     return pieces

@@ -40,7 +40,7 @@ Request begin_completion(const Field& body, const Setting& setting, bool chat) {
   Request request = begin_request(body, setting, body["stop"]);
   refuse_unsupported(body, kNeutral);
   for (const char* name : chat ? std::vector{"prompt", "echo", "suffix"} : std::vector{"messages", "tools"}) {
-    if (body[name] && body[name].json() != false && body[name].json() != "")
+    if (body[name] && body[name].json() != false && body[name].json() != Json(""))
       body[name].refuse("belongs to the other completions route", "unsupported_parameter");
   }
   request.choices_per_prompt = body["n"].integer(1, 1, setting.options.limits.choices);

@@ -64,7 +64,7 @@ std::string ask(const ChatFlags& flags, const Json& messages) {
         is_thinking = true;
       }
       const Json content = choice.value("/delta/content"_json_pointer, Json());
-      if (!content.is_string() || content == "") continue;
+      if (!content.is_string() || content.get_ref<const std::string&>().empty()) continue;
       if (std::exchange(is_thinking, false)) std::cerr << "\n\n";
       reply += content.get<std::string>();
       print(harmless(content.get<std::string>()));
