@@ -35,6 +35,22 @@ Json arguments_of(const ToolCall& call) {
   return {{"invalid_json", call.arguments}};
 }
 
+// A function cannot take an argument that it does not name, and many formats have no way to write one.
+std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Json>& parameters) {
+  const auto has = [&](const char* keyword) { return parameters->contains(keyword); };
+  if (!has("properties") ||
+      std::ranges::any_of(std::array{"additionalProperties", "patternProperties", "minProperties", "allOf",
+                                     "anyOf", "oneOf", "$ref"},
+                          has))
+    return parameters;
+  Json closed = *parameters;
+  for (const Json& name : parameters->value("required", Json::array())) {
+    if (!name.is_string() || !closed["properties"].contains(name)) return parameters;
+  }
+  closed["additionalProperties"] = false;
+  return std::make_shared<const Json>(std::move(closed));
+}
+
 bool has_plain_replies(const llama::Chat& chat) {
   const llama::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
   if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought,
@@ -162,7 +178,8 @@ ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::
     form.shape.content = input.must_call ? Content::kNone : Content::kText;
     for (const Tool& tool : conversation.tools) {
       if (tool.callable)
-        form.shape.tools[tool.name] = tool.strict || conversation.must_call ? tool.parameters : nullptr;
+        form.shape.tools[tool.name] =
+            tool.strict || conversation.must_call ? with_named_arguments(tool.parameters) : nullptr;
     }
     reply.enforcement =
         input.must_call ? ReplyFormat::Enforcement::kAlways : ReplyFormat::Enforcement::kInCalls;

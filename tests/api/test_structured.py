@@ -204,6 +204,16 @@ def test_a_strict_tool_binds_its_arguments_but_not_the_text(styled):
     assert list(calls(ask(server, False, tools=strict, seed=1, parallel_tool_calls=False))[0][1]) == ["city"]
 
 
+@pytest.mark.parametrize(
+    ("more", "names"), [({}, ["city"]), ({"additionalProperties": True}, ["city", "other"])]
+)
+def test_a_forced_call_has_only_named_arguments_unless_its_schema_asks(server, more, names):
+    parameters = {"type": "object", "properties": CITY["properties"]} | more
+    server.script(reply='<tool_call>\n{"name": "f", "arguments": {"city": "Oslo", "other": 1}}\n</tool_call>')
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert list(calls(ask(server, False, tools=tools, tool_choice="required", seed=1))[0][1]) == names
+
+
 def test_tools_beside_a_response_format_allow_either(server):
     choices = server.chat(tools=TOOLS, response_format=with_schema({"type": "boolean"}), n=30, seed=1).json()[
         "choices"
