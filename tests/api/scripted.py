@@ -111,3 +111,7 @@ def chunks(response):
     assert (done, rest) == ("data: [DONE]", "")
     assert all(event.startswith("data: {") and "\n" not in event for event in events)
     return [json.loads(event[6:]) for event in events]
+
+
+def with_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

@@ -7,7 +7,7 @@ import pytest
 from tests import checkpoints
 from tests.api import template_replies
 from tests.api.protocols import PROTOCOLS, Reply, chat, named_events
-from tests.api.scripted import HELLO, MODEL, Scripted
+from tests.api.scripted import HELLO, MODEL, Scripted, with_schema
 from tests.api.template_replies import FUNCTIONS
 from tests.scripted_model import write_model
 
@@ -55,7 +55,7 @@ def test_bytes_that_are_no_character_are_replaced(qwen, protocol, stream):
 
 def test_a_schema_binds_the_answer_and_not_the_thought(qwen):
     qwen.script(reply="<think>\nFree words.\n</think>\n\nMore free words.")
-    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": 7}}}
+    schema = with_schema({"const": 7})
     assert chat(qwen, [], True, response_format=schema, seed=1) == Reply("Free words.", "7")
 
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.api.scripted import HELLO, Scripted, raw_post
+from tests.api.scripted import HELLO, Scripted, raw_post, with_schema
 from tests.serving.cluster import Process
 
 PEAK_BYTES = 700_000_000
@@ -18,7 +18,7 @@ def tool(name="f", **more):
 
 
 def answer(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+    return {"response_format": with_schema(schema)}
 
 
 def nested(depth, wrap):

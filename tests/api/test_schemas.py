@@ -17,6 +17,7 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field, TypeAdapter
 
 from tests.api.random_schemas import BOUNDS, VALUES, random_schema
+from tests.api.scripted import with_schema
 
 INNER = {"type": "object", "properties": {"c": {"$ref": "#/$defs/c", "enum": ["blue"]}}, "required": ["c"]}
 TRICKY = [
@@ -64,8 +65,7 @@ PYTHON_TYPES = [
 
 
 def ask(server, schema, **more):
-    answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    return server.complete(response_format=answer, seed=1, max_tokens=3000, **more)
+    return server.complete(response_format=with_schema(schema), seed=1, max_tokens=3000, **more)
 
 
 def validator_of(schema):

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from tests import checkpoints
-from tests.api.scripted import HELLO, MODEL, Scripted
+from tests.api.scripted import HELLO, MODEL, Scripted, with_schema
 
 CITY = {
     "type": "object",
@@ -65,10 +65,6 @@ SCHEMAS = [
     {"type": "string", "format": "email"},
     {"enum": ["é\n", 1, None, {"a": []}]},
 ]
-
-
-def with_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 def template_for(call, folder):
