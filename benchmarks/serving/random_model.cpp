@@ -1,7 +1,10 @@
-// Usage: random_model SHAPE OUT.gguf [QUANTIZATION]
+// Usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]
 // Writes a built-in shape with random weights and llama.cpp's tokenizer for tests. Its text means nothing.
+// With fewer layers the vocabulary shrinks too, so that the head keeps its share of the work. A quantized
+// matrix gets the ggml type of the first pattern that is found in its name.
 #include <format>
 #include <iostream>
+#include <regex>
 
 #include "base/error.h"
 #include "engine/stand_in.h"
@@ -9,6 +12,31 @@
 
 namespace millrace {
 namespace {
+
+void keep_layers(model::Shape& shape, int layers) {
+  const int vocabulary = shape.vocabulary * layers / shape.layers / 64 * 64;
+  std::erase_if(shape.tensors, [&](const model::Tensor& tensor) {
+    return tensor.name.starts_with("blk.") && std::stoi(tensor.name.substr(4)) >= layers;
+  });
+  for (model::Tensor& tensor : shape.tensors) {
+    if (tensor.dims[1] == shape.vocabulary) tensor = model::make_tensor(tensor.name, tensor.type, {tensor.dims[0], vocabulary, 1, 1});
+  }
+  const std::string architecture = shape.keys.text("general.architecture");
+  shape.keys.set_integer(architecture + ".block_count", layers);
+  shape.keys.set_integer(architecture + ".vocab_size", shape.vocabulary = vocabulary);
+}
+
+void retype(model::Shape& shape, const std::string& rule) {
+  const std::size_t sign = rule.rfind('=');
+  const std::regex pattern(rule.substr(0, sign));
+  int type = 0;
+  while (type < GGML_TYPE_COUNT && model::weight_type_info(type).value_or(model::TypeInfo{}).name != rule.substr(sign + 1)) ++type;
+  if (type == GGML_TYPE_COUNT) throw InputError("{} names no ggml type", rule);
+  for (model::Tensor& tensor : shape.tensors) {
+    if (ggml_is_quantized(static_cast<ggml_type>(tensor.type)) && std::regex_search(tensor.name, pattern))
+      tensor = model::make_tensor(tensor.name, type, tensor.dims);
+  }
+}
 
 void write_model(const model::Shape& shape, const fs::path& path) {
   model::Metadata keys = shape.keys;
@@ -37,10 +65,12 @@ void write_model(const model::Shape& shape, const fs::path& path) {
 int main(int argc, char** argv) {
   using namespace millrace;
   try {
-    if (argc < 3) throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION]");
-    const auto shape = model::builtin_shape(
+    if (argc < 3) throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]");
+    auto shape = model::builtin_shape(
         argv[1], argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
     if (!shape) throw InputError("{} is not a built-in shape", argv[1]);
+    if (argc > 4) keep_layers(*shape, std::stoi(argv[4]));
+    for (int rule = argc - 1; rule > 4; --rule) retype(*shape, argv[rule]);
     write_model(*shape, argv[2]);
     return 0;
   } catch (const std::exception& error) {

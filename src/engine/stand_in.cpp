@@ -1,6 +1,8 @@
 #include "engine/stand_in.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <map>
 
 #include "base/random.h"
@@ -9,19 +11,33 @@
 namespace millrace::engine {
 namespace {
 
-constexpr int kNoiseValues = 256 * 67;  // Whole blocks of any type, and out of step with any row.
+constexpr int kPieceValues = 256;  // Whole blocks of any type.
+constexpr int kPieces = 61;
 constexpr int kLeastSize = 64;
+constexpr float kMatrixRange = 1.0F / 16;
+// An embedding that outweighs what the layers add keeps each token's experts its own.
+constexpr float kEmbeddingRange = 16;
 
-std::vector<char> noise(ggml_type type) {
-  std::vector<char> bytes(ggml_row_size(type, kNoiseValues));
+std::vector<char> noise(ggml_type type, float range) {
+  constexpr int kValues = kPieces * kPieceValues;
+  std::vector<char> bytes(ggml_row_size(type, kValues));
   if (type != GGML_TYPE_F32 && ggml_get_type_traits(type)->to_float == nullptr) return bytes;  // Indices.
   Random random(1);
-  std::vector<float> values(kNoiseValues);
-  for (float& value : values) value = static_cast<float>(random.uniform() - 0.5) / 16;
-  const std::vector<float> importance(kNoiseValues, 1);
-  ggml_quantize_chunk(type, values.data(), bytes.data(), 0, 1, kNoiseValues,
+  std::vector<float> values(kValues);
+  for (float& value : values) value = static_cast<float>(random.uniform() - 0.5) * range;
+  const std::vector<float> importance(kValues, 1);
+  ggml_quantize_chunk(type, values.data(), bytes.data(), 0, 1, kValues,
                       ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
   return bytes;
+}
+
+// Norms pass their input on, a recurrent state decays, and a router has its favourites, as after training.
+float trained_value(const model::Tensor& tensor, std::uint64_t seed, std::uint64_t index) {
+  if (tensor.name.ends_with("norm.weight")) return 1;
+  if (tensor.name.ends_with(".ssm_a")) return -0.1F;
+  const auto uniform = [&](std::uint64_t key) { return static_cast<float>(Random(seed + key).uniform() - 0.5); };
+  const float favour = tensor.name.ends_with("ffn_gate_inp.weight") ? 1.2F * uniform(~(index / tensor.dims[0])) : 0;
+  return uniform(index) * kMatrixRange * std::exp(favour);
 }
 
 const model::Tensor* find(const model::Shape& shape, const std::string& name) {
@@ -32,14 +48,24 @@ const model::Tensor* find(const model::Shape& shape, const std::string& name) {
 }  // namespace
 
 llama::ReadWeight random_weights(const model::Shape& shape) {
-  return [&shape, by_type = std::map<int, std::vector<char>>()](const std::string& name, std::uint64_t offset,
-                                                                std::span<char> out) mutable {
-    const int type = find(shape, name)->type;
-    std::vector<char>& bytes = by_type[type];
-    if (bytes.empty()) bytes = noise(static_cast<ggml_type>(type));
-    for (std::size_t from = offset % bytes.size(); !out.empty(); from = 0) {
-      const std::size_t count = std::min(out.size(), bytes.size() - from);
-      std::copy_n(&bytes[from], count, out.data());
+  return [&shape, pools = std::map<std::pair<int, bool>, std::vector<char>>()](
+             const std::string& name, std::uint64_t offset, std::span<char> out) mutable {
+    const model::Tensor& tensor = *find(shape, name);
+    const std::uint64_t seed = mix(&tensor - shape.tensors.data() + 1);
+    if (tensor.type == model::kF32 && (tensor.dims[1] == 1 || name.ends_with("ffn_gate_inp.weight"))) {
+      for (std::size_t at = 0; at < out.size(); at += sizeof(float)) {
+        const float value = trained_value(tensor, seed, (offset + at) / sizeof value);
+        std::memcpy(&out[at], &value, sizeof value);
+      }
+      return;
+    }
+    const bool embedding = name == "token_embd.weight";
+    std::vector<char>& pool = pools[{tensor.type, embedding}];
+    if (pool.empty()) pool = noise(static_cast<ggml_type>(tensor.type), embedding ? kEmbeddingRange : kMatrixRange);
+    const std::size_t piece_bytes = pool.size() / kPieces;
+    for (std::uint64_t piece = offset / piece_bytes, from = offset % piece_bytes; !out.empty(); ++piece, from = 0) {
+      const std::size_t count = std::min(out.size(), piece_bytes - from);
+      std::copy_n(&pool[mix(seed + piece) % kPieces * piece_bytes + from], count, out.data());
       out = out.subspan(count);
     }
   };
