@@ -1,73 +1,74 @@
-// Usage: engine_speed GGUF [DEVICE [THREADS [CONTEXT]]]
-// Times the engine alone, with no server, and prints beside each figure what measure() predicts for it.
+// Usage: engine_speed GGUF THREADS STREAMS,TOKENS,DEPTH...
+// Times batches on the CPU with no server, for work on the kernels. The caches hold zeros.
 #include <algorithm>
+#include <cstdio>
 #include <format>
 #include <iostream>
 
+#include "base/random.h"
 #include "base/system.h"
-#include "engine/measure.h"
+#include "engine/runner_settings.h"
 #include "model/model_file.h"
 #include "sample/sampler.h"
 
 namespace millrace {
 namespace {
 
-constexpr int kSteps = 15;
-constexpr int kMostStreams = 32;
+constexpr double kSeconds = 2;
 
-// Each step goes back to the same place.
-double median_seconds(engine::Engine& engine, std::vector<engine::Entry> batch) {
-  for (engine::Entry& entry : batch) entry.snapshots[kDraftSnapshot] = entry.position;
+struct Load {
+  int streams = 0;
+  int tokens = 0;
+  int depth = 0;
+};
+
+// In each step of a decode the streams go on. A prompt starts again.
+std::vector<double> step_seconds(llama::Runner& runner, Load load, int vocabulary) {
+  Random random(1);
+  const auto rows = [&](int position, int tokens) {
+    std::vector<llama::Row> all;
+    for (int slot = 0; slot < load.streams; ++slot) {
+      for (int i = 0; i < tokens; ++i)
+        all.push_back({static_cast<Token>(random.below(vocabulary)), position + i, slot, i + 1 == tokens});
+    }
+    return all;
+  };
   std::vector<double> seconds;
-  for (int step = 0; step < kSteps; ++step) {
-    const double start = monotonic_seconds();
-    engine.run(batch, [](std::size_t, int, std::span<float> logits) {
-      sample::choose(logits, {.temperature = 0}, {});
-    });
-    seconds.push_back(monotonic_seconds() - start);
+  for (const double end = monotonic_seconds() + kSeconds; seconds.size() < 3 || monotonic_seconds() < end;) {
+    for (int slot = 0; slot < load.streams; ++slot) runner.clear(slot);
+    for (int done = 0; done < load.depth; done += 32) runner.pretend(rows(done, std::min(32, load.depth - done)));
+    for (int done = 0; done < 16; done += load.tokens) {
+      const auto batch = rows(load.depth + done, load.tokens);
+      const double start = monotonic_seconds();
+      runner.run(batch, 0, {}, {}, [](int, std::span<float> logits) { sample::choose(logits, {.temperature = 0}, {}); });
+      seconds.push_back(monotonic_seconds() - start);
+    }
   }
   std::ranges::sort(seconds);
-  return seconds[kSteps / 2];
+  return seconds;
 }
 
-void report(const model::ModelFile& model, const std::string& device, int threads, int context) {
-  const int layers = model.shape().layers;
+void report(const model::ModelFile& model, int threads, std::span<char*> words) {
+  std::vector<Load> loads;
+  engine::Options options{.layers = {0, model.shape().layers}, .threads = threads, .sequences = 1};
+  for (const char* word : words) {
+    Load& load = loads.emplace_back();
+    if (std::sscanf(word, "%d,%d,%d", &load.streams, &load.tokens, &load.depth) != 3)  // NOLINT(cert-err34-c)
+      throw std::invalid_argument(std::format("{} is not STREAMS,TOKENS,DEPTH", word));
+    options.sequences = std::max(options.sequences, load.streams);
+    options.kv_blocks = std::max(options.kv_blocks, load.streams * ((load.depth + load.tokens) / kKvBlockTokens + 4));
+  }
   const double start = monotonic_seconds();
-  const engine::Costs costs = engine::measure(model.shape(), {device, threads});
-  const double measured = monotonic_seconds();
-  const auto engine = engine::load(
-      model,
-      {{0, layers}, device, threads, (kMostStreams + 1) * (context / 16 + 16), {}, 0, kMostStreams + 1});
-  std::cout << std::format("{}; measured in {:.2f} s, loaded in {:.2f} s\n", engine->kernels(),
-                           measured - start, monotonic_seconds() - measured);
-  const auto print = [&](const std::string& what, const std::vector<engine::Entry>& batch,
-                         const engine::BatchLoad& load) {
-    const double seconds = median_seconds(*engine, batch);
-    const double predicted =
-        layers * engine::layer_seconds(costs, load) + engine::head_seconds(costs, batch.size());
-    std::cout << std::format("{:<20}{:8.2f} ms{:8.0f} tokens/s   predicted{:8.2f} ms\n", what, 1e3 * seconds,
-                             (load.decode_tokens + load.prompt_tokens) / seconds, 1e3 * predicted);
-  };
-
-  std::vector<Token> tokens(256);
-  for (int i = 0; i < 256; ++i) tokens[i] = i * 37 % model.shape().vocabulary;
-  const auto entry = [&](engine::SequenceId sequence, int position, int count) {
-    return engine::Entry{sequence, position, count, 0, std::span(tokens).last(count), {}, 1};
-  };
-  std::vector<engine::Entry> decodes;
-  for (int stream = 0; stream < kMostStreams; ++stream) {
-    for (int done = 0; done < context; done += 256) {
-      engine->run(std::vector{entry(stream, done, std::min(256, context - done))}, [](auto...) {});
-    }
-    decodes.push_back(entry(stream, context, 1));
-  }
-  for (const int streams : {1, 4, 8, 16, kMostStreams}) {
-    print(std::format("{} streams", streams), {decodes.begin(), decodes.begin() + streams},
-          {.decode_tokens = streams, .decode_context = 1.0 * streams * context});
-  }
-  print("slice of 32", {entry(0, context, 32)}, {.prompt_tokens = 32, .prompt_context = 32.0 * context});
-  for (const int count : {64, 256}) {
-    print(std::format("prompt of {}", count), {entry(kMostStreams, 0, count)}, {.prompt_tokens = count});
+  llama::Runner runner(model.shape().outline, model.shape().anatomy, engine::runner_settings(model.shape(), options),
+                       [&](const std::string& name, std::uint64_t offset, std::span<char> out) { model.read(*model.find(name), offset, out); });
+  runner.touch_caches();
+  std::cout << std::format("loaded in {:.2f} s\n", monotonic_seconds() - start);
+  for (const Load load : loads) {
+    const std::vector<double> seconds = step_seconds(runner, load, model.shape().vocabulary);
+    const double median = seconds[seconds.size() / 2];
+    const double tokens = load.streams * load.tokens;
+    std::cout << std::format("{:3} x {:4} tokens at {:5}:{:9.2f} ms{:8.1f} tokens/s, at best {:.1f}\n", load.streams, load.tokens, load.depth,
+                             1e3 * median, tokens / median, tokens / seconds[0]);
   }
 }
 
@@ -76,9 +77,8 @@ void report(const model::ModelFile& model, const std::string& device, int thread
 
 int main(int argc, char** argv) {
   try {
-    if (argc < 2) throw std::invalid_argument("usage: engine_speed GGUF [DEVICE [THREADS [CONTEXT]]]");
-    millrace::report(millrace::model::ModelFile(argv[1]), argc > 2 ? argv[2] : "cpu",
-                     argc > 3 ? std::stoi(argv[3]) : 1, argc > 4 ? std::stoi(argv[4]) : 96);
+    if (argc < 4) throw std::invalid_argument("usage: engine_speed GGUF THREADS STREAMS,TOKENS,DEPTH...");
+    millrace::report(millrace::model::ModelFile(argv[1]), std::stoi(argv[2]), {argv + 3, argv + argc});
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

@@ -308,7 +308,7 @@ class Attender {
 static void attend(const Attention& work) {
   if (work.format == Format::kF32) return Attender<Format::kF32>(work).run();
   if (work.format == Format::kF16) return Attender<Format::kF16>(work).run();
-  Attender<Format::kQ8>(work).run();
+  Attender<Format::kQ8_0>(work).run();
 }
 
 }  // namespace millrace::engine::cpu

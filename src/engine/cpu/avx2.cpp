@@ -1,12 +1,10 @@
 #if defined(__x86_64__)
 
-#include "engine/cpu/attention_kernels.h"
-#include "engine/cpu/matrix_kernels.h"
-#include "engine/cpu/row_kernels.h"
+#include "engine/cpu/kernel_set.h"
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvx2Kernels{"AVX2", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
+constinit const Kernels kAvx2Kernels = all_kernels("AVX2");
 
 }  // namespace millrace::engine::cpu
 

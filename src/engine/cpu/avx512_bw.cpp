@@ -1,12 +1,10 @@
 #if defined(__x86_64__)
 
-#include "engine/cpu/attention_kernels.h"
-#include "engine/cpu/matrix_kernels.h"
-#include "engine/cpu/row_kernels.h"
+#include "engine/cpu/kernel_set.h"
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvx512BwKernels{"AVX-512 BW", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
+constinit const Kernels kAvx512BwKernels = all_kernels("AVX-512 BW");
 
 }  // namespace millrace::engine::cpu
 

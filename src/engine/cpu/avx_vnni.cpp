@@ -1,12 +1,10 @@
 #if defined(__x86_64__)
 
-#include "engine/cpu/attention_kernels.h"
-#include "engine/cpu/matrix_kernels.h"
-#include "engine/cpu/row_kernels.h"
+#include "engine/cpu/kernel_set.h"
 
 namespace millrace::engine::cpu {
 
-const Kernels kAvxVnniKernels{"AVX-VNNI", normalise, swiglu, gelu, rotate, attend, quantize, multiply};
+constinit const Kernels kAvxVnniKernels = all_kernels("AVX-VNNI");
 
 }  // namespace millrace::engine::cpu
 

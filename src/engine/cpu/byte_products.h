@@ -3,85 +3,114 @@
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
-// The exact sum of one group's products of weights and inputs, in each lane: first_sum(), then add_products()
-// for four columns at a time, then whole_sum(). Q4_0's sum is 16 times too large, since at that scale its
-// offset is Q8_0's and one correction serves both.
+// What each instruction set offers for bytes. A lane holds four columns of one row. A sum of products is exact:
+// it begins at the input's start, takes add_products() for four columns at a time, and is read by whole_sum()
+// or scaled_sum(). Weights are "wide" if they need all eight bits.
 namespace millrace::engine::cpu {
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));
+using Quads = std::int8_t __attribute__((vector_size(kLanes * 4)));
+using Sixteen = std::uint8_t __attribute__((vector_size(16)));
 
-constexpr bool kPairsMustFit = false;
-
-static inline Words nibbles(Words both, bool upper) { return (upper ? both : both << 4) & 0xf0f0f0f0; }
-
-template <Format>
-static inline Ints first_sum(const QuantizedGroup& input) {
-  return input.correction + Ints{};
+// shuffle() picks within each 16 bytes, and gives 0 for an index with its top bit set.
+#if defined(__AVX512F__)
+static inline Words shuffle(Words bytes, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(indices))); }
+static inline Words repeat(Sixteen bytes) { return Words(_mm512_broadcast_i32x4(__m128i(bytes))); }
+static inline Ints pair_sums(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+static inline Pairs pair_products(Words positive, Ints inputs) { return Pairs(_mm512_maddubs_epi16(__m512i(positive), __m512i(inputs))); }
+static inline Words load_unsigned(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
+static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
+static inline Words gather(const std::uint32_t* table, Words indices) { return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4)); }
+#elif defined(__AVX2__)
+static inline Words shuffle(Words bytes, Words indices) { return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(indices))); }
+static inline Words repeat(Sixteen bytes) { return Words(_mm256_broadcastsi128_si256(__m128i(bytes))); }
+static inline Ints pair_sums(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+static inline Pairs pair_products(Words positive, Ints inputs) { return Pairs(_mm256_maddubs_epi16(__m256i(positive), __m256i(inputs))); }
+static inline Words load_unsigned(const void* from) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
+// AVX2's own gather is slower than these loads on AMD's processors, and on Intel's with current microcode.
+static inline Words gather(const std::uint32_t* table, Words indices) {
+  std::uint32_t at[kLanes];
+  put(at, indices);
+  asm("" : "+m"(at));  // Or the compiler takes each index out of the vector.
+  const auto all = [&](int lane) { return __m256i(table[at[lane]] + Words{}); };
+  const auto two = [&](int lane) { return _mm256_blend_epi32(all(lane), all(lane + 1), 0xaa); };
+  const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+  return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
+}
+#else
+static inline Words shuffle(Words bytes, Words indices) { return Words(vqtbl1q_u8(uint8x16_t(bytes), uint8x16_t(indices))); }
+static inline Words repeat(Sixteen bytes) { return Words(bytes); }
+static inline Ints pair_sums(Ints a, Ints b) {
+  return vpaddq_s32(vmull_s16(vget_low_s16(Pairs(a)), vget_low_s16(Pairs(b))), vmull_high_s16(Pairs(a), Pairs(b)));
+}
+static inline Words load_unsigned(const void* from) { return __builtin_convertvector(load<Bytes>(from), Words) & 0xff; }
+static inline void put_bytes(std::int8_t* to, Ints values) { put(to, __builtin_convertvector(values, Bytes)); }
+static inline Words gather(const std::uint32_t* table, Words indices) {
+  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+#endif
 
-template <Format>
+// In each lane, the bytes of that lane which `pattern` numbers.
+static inline Words pick(Words bytes, std::uint32_t pattern) {
+  return shuffle(bytes, repeat(Sixteen{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12}) + pattern);
+}
+static inline Words spread(Words bytes, int byte) { return pick(bytes, 0x01010101 * byte); }
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__aarch64__)
+
+constexpr bool kSumsInPairs = false;
+
+template <bool kWide>
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
-#else
+#elif defined(__AVXVNNI__)
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
+#else
+  return vdotq_s32(sum, Quads(kWide ? weights ^ 0x80808080 : weights), Quads(inputs));
 #endif
 }
 
-template <Format>
-static inline Ints whole_sum(Ints sum, const QuantizedGroup& /*input*/) {
-  return sum;
-}
+template <bool kWide>
+static inline Ints whole_sum(Ints sum) { return sum; }
+
+// A signed byte of each lane, as scaled_sum() takes it.
+static inline Ints factor_from(Words bytes, int byte) { return Ints(spread(bytes, byte)) >> 24; }
+static inline Ints scaled_sum(Ints sum, Ints factor) { return sum * factor; }
 
 #else
 
-// Two neighbouring products are added in 16 bits. For Q8_0's weights, of up to 255, inputs are therefore
-// scaled so that two neighbours add up to at most 128. That costs normally distributed inputs a third of a
-// bit.
-constexpr bool kPairsMustFit = true;
+// Two neighbouring products are added in 16 bits. For wide weights, inputs are therefore scaled so that two
+// neighbours add up to at most 128, which costs normally distributed inputs a third of a bit. Narrower weights'
+// sums stay in the two halves of a lane. They may wrap on the way, but with the offset undone they fit.
+constexpr bool kSumsInPairs = true;
 
-using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));
-
-#if defined(__AVX512F__)
-static inline Pairs pair_products(Words positive, Ints inputs) {
-  return Pairs(_mm512_maddubs_epi16(__m512i(positive), __m512i(inputs)));
-}
-static inline Ints widen(Pairs pairs, std::int16_t factor) {
-  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(factor)));
-}
-#else
-static inline Pairs pair_products(Words positive, Ints inputs) {
-  return Pairs(_mm256_maddubs_epi16(__m256i(positive), __m256i(inputs)));
-}
-static inline Ints widen(Pairs pairs, std::int16_t factor) {
-  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
-}
-#endif
-
-static inline Words nibbles(Words both, bool upper) { return (upper ? both >> 4 : both) & 0x0f0f0f0f; }
-
-template <Format kFormat>
-static inline Ints first_sum(const QuantizedGroup& input) {
-  return kFormat == Format::kQ8 ? input.correction + Ints{} : Ints{};
-}
-
-// Half a Q4_0 group's sum fits in 16 bits (16 * 15 * 127), so it is widened once.
-template <Format kFormat>
+template <bool kWide>
 static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
-  if constexpr (kFormat == Format::kQ4) {
-    sum = Ints(Pairs(sum) + pair_products(weights, inputs));
-  } else {
-    sum += widen(pair_products(weights, inputs), 1);
-  }
+  using Wrapping = std::uint16_t __attribute__((vector_size(kLanes * 4)));
+  const Pairs products = pair_products(weights, inputs);
+  sum = kWide ? sum + pair_sums(Ints(products), 0x10001 + Ints{}) : Ints(Wrapping(sum) + Wrapping(products));
   asm("" : "+v"(sum));  // Or the compiler regroups a tile's additions and runs out of registers.
   return sum;
 }
 
-template <Format kFormat>
-static inline Ints whole_sum(Ints sum, const QuantizedGroup& input) {
-  return kFormat == Format::kQ4 ? widen(Pairs(sum), 16) + input.correction : sum;
-}
+template <bool kWide>
+static inline Ints whole_sum(Ints sum) { return kWide ? sum : pair_sums(sum, 0x10001 + Ints{}); }
 
+static inline Ints factor_from(Words bytes, int byte) { return Ints(Pairs(spread(bytes, byte)) >> 8); }
+static inline Ints scaled_sum(Ints sum, Ints factor) { return pair_sums(sum, factor); }
+
+#endif
+
+// ARM multiplies signed bytes, so there a wide weight loses its offset again.
+#if defined(__aarch64__)
+constexpr int kWideOffset = 0;
+#else
+constexpr int kWideOffset = 128;
 #endif
 
 }  // namespace millrace::engine::cpu

@@ -2,6 +2,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "base/error.h"
@@ -10,8 +12,8 @@
 
 namespace millrace::engine::cpu {
 
-const Kernels* chosen_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable;
+std::vector<NamedKernels> usable_kernels() {
+  std::vector<NamedKernels> usable;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq")) {
@@ -24,13 +26,20 @@ const Kernels* chosen_kernels() {
     if ((features[0] & bit_AVXVNNI) != 0) usable.emplace_back("avxvnni", &kAvxVnniKernels);
     usable.emplace_back("avx2", &kAvx2Kernels);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) usable.emplace_back("neon", &kNeonKernels);
+#elif defined(__aarch64__)
+  usable.emplace_back("neon", &kNeonKernels);  // Every Apple processor has the dot products.
 #endif
   usable.emplace_back("portable", &kPortableKernels);
   usable.emplace_back("ggml", nullptr);
+  return usable;
+}
 
+const Kernels* chosen_kernels() {
   const auto wanted = environment("MILLRACE_KERNELS");
   std::vector<std::string> names;
-  for (const auto& [name, kernels] : usable) {
+  for (const auto& [name, kernels] : usable_kernels()) {
     if (!wanted || lower(trim(*wanted)) == name) return kernels;
     names.push_back(name);
   }

@@ -1,8 +1,19 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 #include "engine/cpu/kernels.h"
 
 namespace millrace::engine::cpu {
+
+struct NamedKernels {
+  std::string name;
+  const Kernels* kernels;  // Null for ggml's own.
+};
+
+// Those that this processor runs, the best first.
+std::vector<NamedKernels> usable_kernels();
 
 // The widest set that this processor runs, unless $MILLRACE_KERNELS names one: avx512, avx512bw, avxvnni,
 // avx2, portable, or ggml, which gives null and so runs the GPUs' graph on the CPU. Throws InputError for one

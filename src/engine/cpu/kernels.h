@@ -8,40 +8,84 @@
 namespace millrace::engine::cpu {
 
 inline constexpr int kGroup = 32;       // Values that share a scale, as in Q8_0 and Q4_0.
+inline constexpr int kBlock = 256;      // Values in a block of the K and IQ types.
 inline constexpr int kPanelRows = 32;   // Matrix rows that are interleaved.
 inline constexpr int kWindow = 64;      // Cached tokens that attention takes at a time.
 inline constexpr int kMaxQueries = 96;  // That share one reading of them.
 
-enum class Format { kF32, kF16, kBf16, kQ8, kQ4 };
+// NOLINTBEGIN(readability-identifier-naming): ggml's names.
+enum class Format {
+  kF32, kF16, kBf16, kQ8_0, kQ5_0, kQ4_0, kMxfp4, kIq4_NL, kIq4_XS, kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
+  kIq2_XXS, kIq2_XS, kIq2_S, kIq3_XXS, kIq3_S
+};
+// NOLINTEND(readability-identifier-naming)
 
-static constexpr bool is_quantized(Format format) { return format == Format::kQ8 || format == Format::kQ4; }
+// How a product's input is rounded to bytes. Weights are multiplied as positive bytes, with an offset added.
+enum class Rounding {
+  kNone,
+  kBlocks,     // One scale for a block. The offset is 32, unless the type has minimums.
+  kNarrow,     // A scale for each group, and an offset of 16.
+  kWide,       // A scale for each group, and an offset of 128.
+  kWideHalves  // The same, for weights with a scale for each half of a group.
+};
 
-// Rows are padded to whole panels. Quantized, a panel holds for each group of columns its rows' F16 scales,
-// then the rows' bytes, four of each row at a time, Q8_0's with 128 added. Otherwise it holds one column
-// after another.
+static constexpr Rounding rounding_for(Format format) {
+  using enum Format;
+  if (format <= kBf16) return Rounding::kNone;
+  if (format == kQ5_0 || format == kQ4_0 || format == kMxfp4) return Rounding::kNarrow;
+  if (format == kIq2_XS || format == kIq2_S) return Rounding::kWideHalves;
+  return (format >= kQ2_K && format <= kQ6_K) || format == kIq3_S ? Rounding::kBlocks : Rounding::kWide;
+}
+
+// Rows are padded to whole panels. A panel holds ggml's own bytes, a piece of each row at a time: one value of
+// a float type, one scale, or four bytes of codes. Q8_0's codes have 128 added.
 struct PackedMatrix {
   const std::byte* data;
   Format format;
-  int rows;
+  int rows;  // Of each expert, or head.
   int columns;
   std::size_t panel_bytes;
+  const std::uint32_t* codebook;  // Of the IQ2 and IQ3 types.
 };
 
-struct QuantizedGroup {
-  std::int8_t values[kGroup];
-  float scale;
-  std::int32_t correction;  // -128 times the values' sum, which undoes the weights' offset.
+// 256 inputs of one token.
+struct RoundedBlock {
+  std::int8_t values[kBlock];
+  std::int16_t group_sums[kBlock / kGroup];
+  float scales[kBlock / kGroup];
+  std::int32_t starts[2 * kBlock / kGroup];  // What a sum starts from, to undo the weights' offset.
+  std::int16_t half_sums[2 * kBlock / kGroup];
 };
 
-// out = matrix * input + bias + residual, for each token.
+// Adds the products of one panel and some tokens to their sums.
 struct Product {
-  PackedMatrix matrix;
-  const void* input;  // Rows of QuantizedGroup for a quantized matrix, else of float.
-  int tokens;
-  const float* bias;      // May be null.
+  const PackedMatrix& matrix;
+  const std::byte* panel;
+  const std::byte* next;  // The panel that this thread will read afterwards, to be prefetched. May be null.
+  const void* input;      // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
+  int input_tokens;
+  const int* tokens;  // Which of them.
+  int count;
+  float* sums;  // [count][kPanelRows]
+};
+
+// Where a panel's sums go: token i's to row places[i] of `out`, with that row of `residual` added.
+struct Placing {
+  const float* sums;
+  const int* places;
+  int count;
+  int values;  // Of each token's kPanelRows.
+  std::size_t row_values;
   const float* residual;  // May be null.
   float* out;
-  const std::byte* next;  // The weights that this thread will read afterwards, to be prefetched. May be null.
+};
+
+// out = activation(gate) * up
+struct Gating {
+  enum class Kind { kSilu, kGelu, kClamped };  // The last is gpt-oss's.
+  Kind kind;
+  float slope = 0;
+  float limit = 0;
 };
 
 struct Normalisation {
@@ -108,16 +152,20 @@ static constexpr int attention_scratch(int key_size, int value_size) {
 struct Kernels {
   const char* name;
   void (*normalise)(const Normalisation& norm, const float* in, float* out, int count);
-  void (*swiglu)(const float* gate, const float* up, float* out, int count);
+  void (*gate)(const Gating& gating, const float* gate, const float* up, float* out, int count);
   void (*gelu)(const float* in, float* out, int count);
   void (*rotate)(const Rotation& rotation, const float* in, float* out, int count);
+  // The sum of `terms` rows that follow each other, each times its weight.
+  void (*weigh)(const float* rows, const float* weights, int terms, float* out, int count);
   void (*attend)(const Attention& attention);
-  // Both are null where ggml's own matrix kernels are used.
-  void (*quantize)(Format weights, const float* in, QuantizedGroup* out, int groups);
-  void (*multiply)(const Product& product, int panel);
+  // These are null where ggml's own matrix kernels are used.
+  void (*round)(Rounding rounding, const float* in, int count, RoundedBlock& out);
+  void (*multiply)(const Product& product);
+  void (*place)(const Placing& placing);
 };
 
 extern const Kernels kPortableKernels;
+extern const Kernels kNeonKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvxVnniKernels;
 extern const Kernels kAvx512BwKernels;

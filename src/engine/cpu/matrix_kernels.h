@@ -1,232 +1,283 @@
 #pragma once
 
-#include "engine/cpu/byte_products.h"
-#include "engine/cpu/kernels.h"
-#include "engine/cpu/simd.h"
+#include "engine/cpu/codebook_types.h"
 
-// Products with packed matrices, for AVX2 and AVX-512. A vector's lanes are rows of the matrix, so no sum
-// crosses lanes, and a tile of tokens shares each load of weights. While one panel is multiplied the next is
-// prefetched, at an even pace, so that memory and arithmetic overlap.
+// Products with packed matrices. A vector's lanes are rows of the matrix, so no sum crosses lanes, and a tile
+// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For several tokens
+// the block is first unpacked to bytes in the nearest cache. Meanwhile the next is prefetched, at an even pace,
+// so that memory and arithmetic overlap.
 namespace millrace::engine::cpu {
+namespace {
 
-constexpr int kTileVectors = 2;
-constexpr int kTileRows = kTileVectors * kLanes;
-constexpr int kQuantizedTile = kLanes == 16 ? 6 : 4;  // Tokens.
-constexpr int kFloatTile = kLanes == 16 ? 12 : 6;
+constexpr int kPanelVectors = kPanelRows / kLanes;
+constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
+constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
+constexpr int kFloatTileTokens = kLanes == 16 ? 12 : 6;
+constexpr int kGroupSteps = kGroup / 4;
 
-#if defined(__AVX512F__)
-static inline void put_bytes(std::int8_t* to, Ints values) {
-  put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
-}
-#else
-static inline void put_bytes(std::int8_t* to, Ints values) {
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
-  _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
-}
-#endif
+// Into the first-level cache: asking for the second is slower on a busy bus.
+class Prefetcher {
+ public:
+  Prefetcher(const std::byte* first, int bytes, int visits)
+      : next_(first), goal_(first), pace_(first != nullptr ? (bytes + visits - 1) / visits : 0) {}
 
-template <int... kLane>
-static inline Floats neighbours(Floats values, std::integer_sequence<int, kLane...> /*lanes*/) {
-  return __builtin_shufflevector(values, values, (kLane ^ 1)...);
-}
-
-static void quantize(Format format, const float* in, QuantizedGroup* out, int groups) {
-  const bool bounds_pairs = format == Format::kQ8 && kPairsMustFit;
-  for (int g = 0; g < groups; ++g, in += kGroup) {
-    Floats largest{};
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Floats values = load(in + i);
-      const Floats pairs = values + neighbours(values, std::make_integer_sequence<int, kLanes>());
-      largest = greater(largest, greater(magnitude(values), bounds_pairs ? magnitude(pairs) : Floats{}));
-    }
-    out[g].scale = greatest_of(largest) * (1.0F / 127);
+  void visit() {
+    for (goal_ += pace_; next_ < goal_; next_ += kLineBytes) __builtin_prefetch(next_);
   }
-  in -= groups * kGroup;
-  for (int g = 0; g < groups; ++g, in += kGroup) {
-    const float inverse = 1 / (out[g].scale + 1e-35F);
-    Ints sum{};
-    for (int i = 0; i < kGroup; i += kLanes) {
-      const Ints values = round_to_ints(load(in + i) * inverse);
-      put_bytes(out[g].values + i, values);
-      sum += values;
-    }
-    out[g].correction = static_cast<std::int32_t>(sum_of(to_floats(sum)) * -128);
-  }
-}
 
-// kTileRows rows of one panel, against a few tokens.
-struct Tile {
-  const std::byte* panel;
-  int row;  // In the matrix.
-  int token;
-  const std::byte* ahead;  // Prefetching goes on from here,
-  int lines;               // this many lines for each group of columns.
+ private:
+  const std::byte* next_;
+  const std::byte* goal_;
+  int pace_;
 };
 
-// Into the first-level cache, though a panel may not fit: asking for the second is slower on a busy bus.
-static inline void prefetch(const std::byte*& ahead, int lines) {
-  for (int i = 0; i < lines; ++i, ahead += kLineBytes) __builtin_prefetch(ahead);
+// Calls work<n>(first) for runs of n tokens: as many of kMost as there are, and then the rest.
+template <int kMost, typename Work>
+__attribute__((always_inline)) inline void for_each_tile(int tokens, const Work& work, int first = 0) {
+  for (; first + kMost <= tokens; first += kMost) work.template operator()<kMost>(first);
+  if constexpr (kMost > 1) for_each_tile<kMost - 1>(tokens, work, first);
 }
 
-__attribute__((noinline)) static void finish_some(const Product& product, int token, int row, Floats sum) {
-  const int left = product.matrix.rows - row;
-  const std::size_t place = static_cast<std::size_t>(token) * product.matrix.rows + row;
-  if (product.bias != nullptr) sum += load_some(product.bias + row, left);
-  if (product.residual != nullptr) sum += load_some(product.residual + place, left);
-  put_some(product.out + place, sum, left);
-}
-
-template <int kTokens>
-__attribute__((always_inline)) static inline void finish(const Product& product, const Tile& tile,
-                                                         const Floats (&sums)[kTokens][kTileVectors]) {
-  const std::size_t rows = product.matrix.rows;
-  const std::size_t first = tile.token * rows + tile.row;
-  const bool whole = tile.row + kTileRows <= product.matrix.rows;
-  const float* bias = product.bias;
-  const float* residual = product.residual;
-  float* out = product.out;
-  const int row = tile.row;
-#pragma GCC unroll 24
-  for (int i = 0; i < kTokens * kTileVectors; ++i) {
-    const int lane = i % kTileVectors * kLanes;
-    Floats sum = sums[i / kTileVectors][i % kTileVectors];
-    if (!whole) {
-      finish_some(product, tile.token + i / kTileVectors, row + lane, sum);
-      continue;
-    }
-    const std::size_t place = first + i / kTileVectors * rows + lane;
-    if (bias != nullptr) sum += load(bias + row + lane);
-    if (residual != nullptr) sum += load(residual + place);
-    put(out + place, sum);
+template <Scheme kScheme, int kVectors, int kTokens>
+class Tile {
+ public:
+  __attribute__((always_inline)) Tile(const Scales* scales, const RoundedBlock* blocks, const int* tokens, float* sums) : scales_(scales), sums_(sums) {
+    for (int t = 0; t < kTokens; ++t) in_[t] = blocks + tokens[t];
+    each([&](int t, int v) { totals_[t][v] = kWhole ? Ints{} : load<Ints>(place(t, v)); });
   }
-}
 
-// Weights 4 * step to 4 * step + 3 of each row, a byte each.
-template <Format kFormat>
-static inline Words load_weights(const std::byte* bytes, int step) {
-  if constexpr (kFormat == Format::kQ8) return load<Words>(bytes + step * kPanelRows * 4);
-  const auto both = load<Words>(bytes + step % 4 * kPanelRows * 4);
-  return nibbles(both, step >= 4);
-}
-
-template <Format kFormat, int kTokens>
-static void multiply_quantized(const Product& product, Tile& tile) {
-  constexpr int kGroupBytes = kPanelRows * (2 + (kFormat == Format::kQ8 ? kGroup : kGroup / 2));
-  const int groups = product.matrix.columns / kGroup;
-  const auto* input = static_cast<const QuantizedGroup*>(product.input) + tile.token * groups;
-  const std::byte* scales = tile.panel + tile.row % kPanelRows * 2;
-  const std::byte* bytes = tile.panel + kPanelRows * 2 + tile.row % kPanelRows * 4;
-  const std::byte* ahead = tile.ahead;
-  Floats sums[kTokens][kTileVectors] = {};
-  for (int g = 0; g < groups; ++g, ++input, scales += kGroupBytes, bytes += kGroupBytes) {
-    prefetch(ahead, tile.lines);
-    Ints dots[kTokens][kTileVectors];
-#pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t) dots[t][0] = dots[t][1] = first_sum<kFormat>(input[t * groups]);
-#pragma GCC unroll 8
-    for (int step = 0; step < kGroup / 4; ++step) {
-      const Words low = load_weights<kFormat>(bytes, step);
-      const Words high = load_weights<kFormat>(bytes + kLanes * 4, step);
-#pragma GCC unroll 8
-      for (int t = 0; t < kTokens; ++t) {
-        const Ints four = load<std::int32_t>(input[t * groups].values + step * 4) + Ints{};
-        dots[t][0] = add_products<kFormat>(dots[t][0], low, four);
-        dots[t][1] = add_products<kFormat>(dots[t][1], high, four);
-      }
-    }
+  // weights(step, vector)
+  template <typename Weights>
+  __attribute__((always_inline)) void add_group(int g, const Weights& weights) {
+    constexpr int kSteps = kGroupSteps / kScheme.runs;
 #pragma GCC unroll 2
-    for (int v = 0; v < kTileVectors; ++v) {
-      Floats scale = load_halves(scales + v * kLanes * 2);
-      if constexpr (kFormat == Format::kQ4) scale *= 1.0F / 16;
+    for (int part = 0; part < kScheme.runs; ++part) {
+      const int run = g * kScheme.runs + part;
+      Ints dots[kTokens][kVectors];
+      each([&](int t, int v) { dots[t][v] = (kScheme.minimums > 0 ? 0 : in_[t]->starts[run]) + Ints{}; });
 #pragma GCC unroll 8
-      for (int t = 0; t < kTokens; ++t) {
-        const Ints dot = whole_sum<kFormat>(dots[t][v], input[t * groups]);
-        sums[t][v] = fused(to_floats(dot), scale * input[t * groups].scale, sums[t][v]);
+      for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
+        Words bytes[kVectors];
+#pragma GCC unroll 8
+        for (int v = 0; v < kVectors; ++v) bytes[v] = weights(step, v);
+        each([&](int t, int v) {
+          dots[t][v] = add_products<kWide>(dots[t][v], bytes[v], load<std::int32_t>(in_[t]->values + g * kGroup + step * 4) + Ints{});
+        });
       }
+      each([&](int t, int v) {
+        const Words scale = scales_[v].runs[run];
+        if constexpr (kWhole) {
+          totals_[t][v] += scaled_sum(dots[t][v], Ints(scale));
+        } else {
+          totals_[t][v] = Ints(fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g], Floats(totals_[t][v])));
+        }
+      });
+      if constexpr (kSpills) asm("" : "+m"(totals_));
     }
   }
-  tile.ahead = ahead;
-  finish(product, tile, sums);
+
+  __attribute__((always_inline)) void finish() {
+    each([&](int t, int v) {
+      if constexpr (!kWhole) return put(place(t, v), totals_[t][v]);
+      Floats sum = to_floats(totals_[t][v]) * scales_[v].block;
+      if constexpr (kScheme.minimums > 0) {
+        const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
+        Ints below{};
+#pragma GCC unroll 8
+        for (int i = 0; i < kScheme.minimums / 2; ++i)
+          below += pair_sums(scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
+        sum = fused(-to_floats(below), scales_[v].minimum, sum);
+      }
+      put(place(t, v), fused(sum, splat(in_[t]->scales[0]), load(place(t, v))));
+    });
+  }
+
+ private:
+  static constexpr bool kWhole = kScheme.rounding == Rounding::kBlocks;  // A block is summed in integers.
+  static constexpr bool kWide = !kWhole && kScheme.rounding != Rounding::kNarrow;
+  // Where the totals do not fit the registers they all stay in memory, or the compiler evicts the sums.
+  static constexpr bool kSpills = kVectors * kTokens > (kLanes == 8 ? 4 : 12);
+
+  template <typename Work>
+  __attribute__((always_inline)) static void each(const Work& work) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kTokens * kVectors; ++i) work(i / kVectors, i % kVectors);
+  }
+
+  [[nodiscard]] float* place(int t, int v) const { return sums_ + t * kPanelRows + v * kLanes; }
+
+  const Scales* scales_;
+  const RoundedBlock* in_[kTokens];
+  float* sums_;
+  Ints totals_[kTokens][kVectors];  // Or the bits of floats.
+};
+
+struct Unpacked {
+  Words weights[kPanelVectors / kTileVectors][kBlock / 4][kTileVectors];
+  Scales scales[kPanelVectors];
+  int groups;
+};
+
+template <Scheme kScheme, int kTokens>
+__attribute__((noinline, flatten)) void multiply_tile(const Unpacked& block, const RoundedBlock* inputs, const int* tokens, float* sums, Prefetcher& shared) {
+  Prefetcher prefetcher = shared;
+  for (int first = 0; first < kPanelVectors; first += kTileVectors) {
+    Tile<kScheme, kTileVectors, kTokens> tile(block.scales + first, inputs, tokens, sums + first * kLanes);
+    const auto* weights = block.weights[first / kTileVectors];
+#pragma GCC unroll 1
+    for (int g = 0; g < block.groups; ++g, weights += kGroupSteps) {
+      prefetcher.visit();
+      tile.add_group(g, [&](int step, int v) { return weights[step][v]; });
+    }
+    tile.finish();
+  }
+  shared = prefetcher;
 }
 
 template <Format kFormat>
-static inline Floats load_floats(const std::byte* from) {
+class QuantizedPanel {
+ public:
+  static void multiply(const Product& product) {
+    const int all_groups = product.matrix.columns / kGroup;
+    const auto* inputs = static_cast<const RoundedBlock*>(product.input);
+    const std::byte* block = product.panel;
+    for (int done = 0; done < all_groups; done += 8, block += kBytes, inputs += product.input_tokens) {
+      const int groups = Read::kScheme.rounding == Rounding::kBlocks ? 8 : lesser(8, all_groups - done);
+      const std::byte* next = done + 8 < all_groups ? block + kBytes : product.next;
+      if constexpr (!has_codebook(kFormat)) {
+        if (product.count == 1) {
+          multiply_one(product, block, groups, inputs, {next, kBytes, groups});
+          continue;
+        }
+      }
+      multiply_many(product, block, groups, inputs, next);
+    }
+  }
+
+ private:
+  using Read = Type<kFormat>;
+  static constexpr int kBytes = Read::kBytes * kPanelRows;
+
+  // The K types' shifts differ from group to group, and are cheapest as constants.
+  template <typename Work>
+  __attribute__((always_inline)) static void for_each_group(int groups, const Work& work) {
+    if constexpr (Read::kScheme.rounding == Rounding::kBlocks && !has_codebook(kFormat)) {
+#pragma GCC unroll 8
+      for (int g = 0; g < 8; ++g) work(g);
+    } else {
+#pragma GCC unroll 1
+      for (int g = 0; g < groups; ++g) work(g);
+    }
+  }
+
+  __attribute__((flatten)) static void multiply_one(const Product& product, const std::byte* block, int groups, const RoundedBlock* inputs, Prefetcher prefetcher) {
+    Scales scales[kPanelVectors];
+    for (int v = 0; v < kPanelVectors; ++v) Read::scales({block, v * kLanes}, groups, scales[v]);
+    asm("" : "+m"(scales));
+    Tile<Read::kScheme, kPanelVectors, 1> tile(scales, inputs, product.tokens, product.sums);
+    for_each_group(groups, [&](int g) {
+      prefetcher.visit();
+      asm("" : "+r"(block));  // Or the compiler keeps a word for a later group, on the stack.
+      tile.add_group(g, [&](int step, int v) { return Read::weights({block, v * kLanes}, g, step); });
+    });
+    tile.finish();
+  }
+
+  __attribute__((flatten)) static void multiply_many(const Product& product, const std::byte* block, int groups, const RoundedBlock* inputs, const std::byte* next) {
+    constexpr int kRowTiles = kPanelVectors / kTileVectors;
+    const int tiles = (product.count + kTileTokens - 1) / kTileTokens;
+    Prefetcher prefetcher(next, kBytes, groups * kRowTiles * (1 + tiles));
+    Unpacked unpacked;
+    unpacked.groups = groups;
+#pragma GCC unroll 1
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Rows rows{block, v * kLanes, product.matrix.codebook};
+      Read::scales(rows, groups, unpacked.scales[v]);
+      for_each_group(groups, [&](int g) {
+        if (g % kTileVectors == 0) prefetcher.visit();
+        unpack_group<kFormat>(rows, g, &unpacked.weights[v / kTileVectors][g * kGroupSteps][v % kTileVectors], kTileVectors);
+      });
+    }
+    for_each_tile<kTileTokens>(product.count, [&]<int kTokens>(int first) {
+      multiply_tile<Read::kScheme, kTokens>(unpacked, inputs, product.tokens + first, product.sums + first * kPanelRows, prefetcher);
+    });
+  }
+};
+
+template <Format kFormat>
+inline Floats load_floats(const std::byte* from) {
   if constexpr (kFormat == Format::kF32) return load(from);
   if constexpr (kFormat == Format::kF16) return load_halves(from);
   return Floats(load_shorts(from) << 16);
 }
 
 template <Format kFormat, int kTokens>
-static void multiply_floats(const Product& product, Tile& tile) {
+__attribute__((noinline)) void multiply_floats(const Product& product, int lane, int first, Prefetcher& shared) {
   constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
   const int columns = product.matrix.columns;
-  const float* input =
-      static_cast<const float*>(product.input) + static_cast<std::size_t>(tile.token) * columns;
-  const std::byte* weights = tile.panel + tile.row % kPanelRows * kBytes;
-  const std::byte* ahead = tile.ahead;
-  Floats sums[kTokens][kTileVectors] = {};
+  const std::byte* weights = product.panel + lane * kBytes;
+  float* kept = product.sums + first * kPanelRows + lane;
+  Prefetcher prefetcher = shared;
+  const float* in[kTokens];
+  Floats sums[kTokens][2];
+#pragma GCC unroll 12
+  for (int t = 0; t < kTokens; ++t) {
+    in[t] = static_cast<const float*>(product.input) + static_cast<std::size_t>(product.tokens[first + t]) * columns;
+    for (int v = 0; v < 2; ++v) sums[t][v] = load(kept + t * kPanelRows + v * kLanes);
+  }
   for (int g = 0; g < columns; g += kGroup) {
-    prefetch(ahead, tile.lines);
+    prefetcher.visit();
 #pragma GCC unroll 1
-    for (int i = 0; i < kGroup; ++i, ++input, weights += kPanelRows * kBytes) {
+    for (int i = g; i < g + kGroup; ++i, weights += kPanelRows * kBytes) {
       const Floats low = load_floats<kFormat>(weights);
       const Floats high = load_floats<kFormat>(weights + kLanes * kBytes);
 #pragma GCC unroll 12
       for (int t = 0; t < kTokens; ++t) {
-        const Floats value = splat(input[t * columns]);
+        const Floats value = splat(in[t][i]);
         sums[t][0] = fused(low, value, sums[t][0]);
         sums[t][1] = fused(high, value, sums[t][1]);
       }
     }
   }
-  tile.ahead = ahead;
-  finish(product, tile, sums);
-}
-
-template <Format kFormat, int kTokens>
-static void multiply_tile(const Product& product, Tile& tile, int tokens) {
-  if (tokens < kTokens) {
-    if constexpr (kTokens > 1) multiply_tile<kFormat, kTokens - 1>(product, tile, tokens);
-  } else if constexpr (is_quantized(kFormat)) {
-    multiply_quantized<kFormat, kTokens>(product, tile);
-  } else {
-    multiply_floats<kFormat, kTokens>(product, tile);
-  }
+#pragma GCC unroll 24
+  for (int i = 0; i < 2 * kTokens; ++i) put(kept + i / 2 * kPanelRows + i % 2 * kLanes, sums[i / 2][i % 2]);
+  shared = prefetcher;
 }
 
 template <Format kFormat>
-static void multiply_as(const Product& product, int number) {
-  constexpr int kTokens = is_quantized(kFormat) ? kQuantizedTile : kFloatTile;
-  const PackedMatrix& matrix = product.matrix;
-  const int tiles = (product.tokens + kTokens - 1) / kTokens;
-  const int visits = tiles * (kPanelRows / kTileRows) * (matrix.columns / kGroup);
-  const std::byte* panel = matrix.data + number * matrix.panel_bytes;
-  Tile tile{.panel = panel, .ahead = product.next};
-  if (product.next != nullptr) tile.lines = (matrix.panel_bytes / kLineBytes + visits - 1) / visits;
-  for (tile.row = number * kPanelRows; tile.row < (number + 1) * kPanelRows; tile.row += kTileRows) {
-    tile.token = 0;
-    for (int i = 0; i < tiles; ++i) {
-      const int count = product.tokens / tiles + (i < product.tokens % tiles ? 1 : 0);
-      multiply_tile<kFormat, kTokens>(product, tile, count);
-      tile.token += count;
+void multiply_float_panel(const Product& product) {
+  const int tiles = (product.count + kFloatTileTokens - 1) / kFloatTileTokens;
+  Prefetcher prefetcher(product.next, static_cast<int>(product.matrix.panel_bytes), tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
+  for (int lane = 0; lane < kPanelRows; lane += 2 * kLanes) {
+    for_each_tile<kFloatTileTokens>(product.count, [&]<int kTokens>(int first) { multiply_floats<kFormat, kTokens>(product, lane, first, prefetcher); });
+  }
+}
+
+template <int kNumber = 0>
+void multiply_as_its_type(const Product& product) {
+  constexpr auto kFormat = static_cast<Format>(kNumber);
+  if (product.matrix.format != kFormat) {
+    if constexpr (kFormat != Format::kIq3_S) multiply_as_its_type<kNumber + 1>(product);
+  } else if constexpr (rounding_for(kFormat) == Rounding::kNone) {
+    multiply_float_panel<kFormat>(product);
+  } else {
+    static_assert(Type<kFormat>::kScheme.rounding == rounding_for(kFormat));
+    QuantizedPanel<kFormat>::multiply(product);
+  }
+}
+
+void multiply(const Product& product) { multiply_as_its_type(product); }
+
+void place(const Placing& placing) {
+  for (int t = 0; t < placing.count; ++t) {
+    const std::size_t row = placing.places[t] * placing.row_values;
+    for (int i = 0; i < placing.values; i += kLanes) {
+      Floats sum = load(placing.sums + t * kPanelRows + i);
+      if (placing.residual != nullptr) sum += load_some(placing.residual + row + i, placing.values - i);
+      put_some(placing.out + row + i, sum, placing.values - i);
     }
   }
 }
 
-static void multiply(const Product& product, int panel) {
-  switch (product.matrix.format) {
-    case Format::kF32:
-      return multiply_as<Format::kF32>(product, panel);
-    case Format::kF16:
-      return multiply_as<Format::kF16>(product, panel);
-    case Format::kBf16:
-      return multiply_as<Format::kBf16>(product, panel);
-    case Format::kQ8:
-      return multiply_as<Format::kQ8>(product, panel);
-    case Format::kQ4:
-      return multiply_as<Format::kQ4>(product, panel);
-  }
-}
-
+}  // namespace
 }  // namespace millrace::engine::cpu

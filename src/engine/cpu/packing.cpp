@@ -1,29 +1,67 @@
 #include "engine/cpu/packing.h"
 
+#include <algorithm>
 #include <cstring>
-#include <utility>
+#include <vector>
+
+#include "llama/codebooks.h"
 
 namespace millrace::engine::cpu {
 namespace {
 
+// A block is words of four bytes, between so many bytes of smaller pieces.
+struct Pieces {
+  ggml_type type;
+  int before = 0;
+  int after = 0;
+};
+
+// In the order of Format.
+constexpr Pieces kPieces[] = {
+    {GGML_TYPE_F32}, {GGML_TYPE_F16, 2}, {GGML_TYPE_BF16, 2}, {GGML_TYPE_Q8_0, 2}, {GGML_TYPE_Q5_0, 2},
+    {GGML_TYPE_Q4_0, 2}, {GGML_TYPE_MXFP4, 1}, {GGML_TYPE_IQ4_NL, 2}, {GGML_TYPE_IQ4_XS, 4}, {GGML_TYPE_Q2_K, 0, 4},
+    {GGML_TYPE_Q3_K, 0, 2}, {GGML_TYPE_Q4_K, 4}, {GGML_TYPE_Q5_K, 4}, {GGML_TYPE_Q6_K, 0, 2}, {GGML_TYPE_IQ2_XXS, 2},
+    {GGML_TYPE_IQ2_XS, 2}, {GGML_TYPE_IQ2_S, 2}, {GGML_TYPE_IQ3_XXS, 2}, {GGML_TYPE_IQ3_S, 2}};
+
 // Calls move(packed offset, plain offset, a value of the piece's type to XOR with) for each piece of a row.
 template <typename Move>
-void for_each_piece(const PackedMatrix& matrix, int row, const Move& move) {
-  const std::size_t lane = row % kPanelRows;
-  std::size_t packed = row / kPanelRows * matrix.panel_bytes;
+void for_each_piece(const PackedMatrix& matrix, std::int64_t row, const Move& move) {
+  const std::size_t lane = row % matrix.rows % kPanelRows;
+  const std::size_t panel = (row / matrix.rows * panels_of(matrix) + row % matrix.rows / kPanelRows) * matrix.panel_bytes;
   std::size_t plain = 0;
-  const auto run = [&](int pieces, auto flip) {
-    for (int i = 0; i < pieces; ++i, plain += sizeof flip, packed += sizeof flip * kPanelRows) {
-      move(packed + lane * sizeof flip, plain, flip);
-    }
+  const auto run = [&](std::size_t bytes, auto flip) {
+    for (const std::size_t end = plain + bytes; plain < end; plain += sizeof flip)
+      move(panel + plain * kPanelRows + lane * sizeof flip, plain, flip);
   };
-  if (matrix.format == Format::kF32) return run(matrix.columns, std::uint32_t{0});
-  if (!is_quantized(matrix.format)) return run(matrix.columns, std::uint16_t{0});
-  const bool wide = matrix.format == Format::kQ8;
-  for (int groups = matrix.columns / kGroup; groups > 0; --groups) {
-    run(1, std::uint16_t{0});
-    run(wide ? kGroup / 4 : kGroup / 8, std::uint32_t{wide ? 0x80808080 : 0});
+  const auto [type, before, after] = kPieces[static_cast<int>(matrix.format)];
+  const std::size_t row_bytes = matrix.panel_bytes / kPanelRows;
+  const std::size_t words = ggml_type_size(type) - before - after;
+  while (plain < row_bytes) {
+    before == 1 ? run(1, std::uint8_t{0}) : run(before, std::uint16_t{0});
+    run(words, std::uint32_t{type == GGML_TYPE_Q8_0 ? 0x80808080 : 0});
+    run(after, std::uint16_t{0});
   }
+}
+
+// An IQ3 entry is its four magnitudes. An IQ2 entry has eight, each one of three: their ranks are in the low
+// halves of its bytes, and then in the high.
+std::vector<std::uint32_t> entries_of(ggml_type type) {
+  const llama::Codebook book = llama::codebook_of(type);
+  std::vector<std::uint32_t> entries(book.magnitudes.size() / book.entry_size);
+  for (std::size_t i = 0; i < book.magnitudes.size(); ++i) {
+    const std::uint32_t magnitude = book.magnitudes[i];
+    entries[i / book.entry_size] |= (book.entry_size == 4 ? magnitude : magnitude / 16 << i / 4 % 2 * 4) << i % 4 * 8;
+  }
+  return entries;
+}
+
+const std::uint32_t* codebook_of(Format format) {
+  static const auto kBooks = [] {
+    std::vector<std::vector<std::uint32_t>> books;
+    for (const Pieces& pieces : kPieces) books.push_back(entries_of(pieces.type));
+    return books;
+  }();
+  return kBooks[static_cast<int>(format)].data();
 }
 
 template <typename Piece>
@@ -37,30 +75,24 @@ void copy_flipped(std::byte* to, const std::byte* from, Piece flip) {
 }  // namespace
 
 std::optional<Format> format_of(ggml_type type) {
-  constexpr std::pair<ggml_type, Format> kFormats[] = {{GGML_TYPE_F32, Format::kF32},
-                                                       {GGML_TYPE_F16, Format::kF16},
-                                                       {GGML_TYPE_BF16, Format::kBf16},
-                                                       {GGML_TYPE_Q8_0, Format::kQ8},
-                                                       {GGML_TYPE_Q4_0, Format::kQ4}};
-  for (const auto& [known, format] : kFormats) {
-    if (known == type) return format;
-  }
-  return std::nullopt;
+  const Pieces* found = std::ranges::find(kPieces, type, &Pieces::type);
+  if (found == std::end(kPieces)) return std::nullopt;
+  return static_cast<Format>(found - kPieces);
 }
 
 std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns) {
   const std::optional<Format> format = format_of(type);
   if (!format || columns % kGroup != 0) return std::nullopt;
-  return PackedMatrix{nullptr, *format, rows, columns, ggml_row_size(type, columns) * kPanelRows};
+  return PackedMatrix{nullptr, *format, rows, columns, ggml_row_size(type, columns) * kPanelRows, codebook_of(*format)};
 }
 
-void pack_row(const PackedMatrix& matrix, std::byte* packed, int row, const std::byte* from) {
+void pack_row(const PackedMatrix& matrix, std::byte* packed, std::int64_t row, const std::byte* from) {
   for_each_piece(matrix, row, [=](std::size_t inside, std::size_t plain, auto flip) {
     copy_flipped(packed + inside, from + plain, flip);
   });
 }
 
-void unpack_row(const PackedMatrix& matrix, int row, std::byte* to) {
+void unpack_row(const PackedMatrix& matrix, std::int64_t row, std::byte* to) {
   for_each_piece(matrix, row, [to, packed = matrix.data](std::size_t inside, std::size_t plain, auto flip) {
     copy_flipped(to + plain, packed + inside, flip);
   });

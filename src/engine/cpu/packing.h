@@ -15,8 +15,9 @@ std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns)
 
 inline int panels_of(const PackedMatrix& matrix) { return (matrix.rows + kPanelRows - 1) / kPanelRows; }
 
-// Moves one row between ggml's layout and its place in the matrix whose memory starts at `packed`.
-void pack_row(const PackedMatrix& matrix, std::byte* packed, int row, const std::byte* from);
-void unpack_row(const PackedMatrix& matrix, int row, std::byte* to);
+// Moves one row between ggml's layout and its place in the matrix whose memory starts at `packed`. Rows are
+// counted through all the experts.
+void pack_row(const PackedMatrix& matrix, std::byte* packed, std::int64_t row, const std::byte* from);
+void unpack_row(const PackedMatrix& matrix, std::int64_t row, std::byte* to);
 
 }  // namespace millrace::engine::cpu

@@ -1,8 +1,7 @@
-#include "engine/cpu/attention_kernels.h"
-#include "engine/cpu/row_kernels.h"
+#include "engine/cpu/kernel_set.h"
 
 namespace millrace::engine::cpu {
 
-const Kernels kPortableKernels{"128-bit", normalise, swiglu, gelu, rotate, attend, nullptr, nullptr};
+constinit const Kernels kPortableKernels = kernels_without_matrices("128-bit");
 
 }  // namespace millrace::engine::cpu

@@ -30,19 +30,35 @@ static void normalise(const Normalisation& norm, const float* in, float* out, in
   }
 }
 
-static void swiglu(const float* gate, const float* up, float* out, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats x = load_some(gate + i, count - i);
-    put_some(out + i, x * load_some(up + i, count - i) / (1.0F + exponential(-x)), count - i);
-  }
+// The tanh form, as x times the logistic function of twice tanh's argument.
+static inline Floats gelu_of(Floats x) {
+  return x / (1.0F + exponential(x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F))));
 }
 
-// The tanh form, as x times the logistic function of twice tanh's argument.
 static void gelu(const float* in, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) put_some(out + i, gelu_of(load_some(in + i, count - i)), count - i);
+}
+
+static void gate(const Gating& gating, const float* gate, const float* up, float* out, int count) {
+  const auto each = [=](const auto& gated) {
+    for (int i = 0; i < count; i += kLanes)
+      put_some(out + i, gated(load_some(gate + i, count - i), load_some(up + i, count - i)), count - i);
+  };
+  if (gating.kind == Gating::Kind::kSilu) return each([](Floats x, Floats y) { return x * y / (1.0F + exponential(-x)); });
+  if (gating.kind == Gating::Kind::kGelu) return each([](Floats x, Floats y) { return gelu_of(x) * y; });
+  each([limit = splat(gating.limit), slope = gating.slope](Floats x, Floats y) {
+    x = x < limit ? x : limit;
+    y = greater(y < limit ? y : limit, -limit);
+    return x * (y + 1.0F) / (1.0F + exponential(x * -slope));
+  });
+}
+
+static void weigh(const float* rows, const float* weights, int terms, float* out, int count) {
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = load_some(in + i, count - i);
-    const Floats argument = x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F));
-    put_some(out + i, x / (1.0F + exponential(argument)), count - i);
+    Floats sum{};
+    for (int term = 0; term < terms; ++term)
+      sum = fused(load_some(rows + term * count + i, count - i), splat(weights[term]), sum);
+    put_some(out + i, sum, count - i);
   }
 }
 

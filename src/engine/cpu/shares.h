@@ -22,6 +22,10 @@ class TaskShares {
   // Every thread calls this once. work(task, the task that it will probably do next, or -1).
   template <typename Work>
   void run(int tasks, Share share, const Work& work) {
+    if (share.threads == 1) {
+      for (int task = 0; task < tasks; ++task) work(task, task + 1 < tasks ? task + 1 : -1);
+      return;
+    }
     const int lists = std::min(share.threads, kLists);
     for (int visit = 0; visit < std::min(lists, kMostVisits); ++visit) {
       const Share owner{(share.thread + visit) % lists, lists};

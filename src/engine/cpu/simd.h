@@ -6,6 +6,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // Vectors as wide as the instruction set that the including file is compiled for. The kernels have internal
@@ -90,12 +92,10 @@ static inline Words load_shorts(const void* from) {
 static inline Floats load_bytes(const void* from) {
   return __builtin_convertvector(load<Bytes>(from), Floats);
 }
+static inline Words load_shorts(const void* from) { return __builtin_convertvector(load<Shorts>(from), Words); }
 #if defined(__aarch64__)
 using Halves = _Float16 __attribute__((vector_size(kLanes * 2)));
-static inline Floats fused(Floats a, Floats b, Floats c) {
-  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
-}
+static inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 static inline Floats load_halves(const void* from) {
   return __builtin_convertvector(load<Halves>(from), Floats);
 }
@@ -103,7 +103,7 @@ static inline Floats load_halves(const void* from) {
 static inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 // Finite values only. Multiplying by 2^112 moves the exponent's bias, and is right for subnormals too.
 static inline Floats load_halves(const void* from) {
-  const Words bits = __builtin_convertvector(load<Shorts>(from), Words);
+  const Words bits = load_shorts(from);
   return Floats(((bits & 0x8000) << 16) | ((bits & 0x7fff) << 13)) * 0x1p112F;
 }
 #endif
