@@ -12,3 +12,8 @@ target_link_libraries(relay PRIVATE wire Threads::Threads)
 
 add_executable(throttle throttle.cpp)
 target_link_libraries(throttle PRIVATE wire)
+
+# It needs AVX2 or ARM's dot products, so only `make bench` builds it.
+add_executable(limits EXCLUDE_FROM_ALL limits.cpp)
+target_link_libraries(limits PRIVATE engine Threads::Threads)
+target_compile_options(limits PRIVATE -O3 -march=native -Wno-psabi)

@@ -14,7 +14,7 @@
 namespace millrace {
 namespace {
 
-constexpr double kSeconds = 2;
+constexpr double kSeconds = 3;
 
 struct Load {
   int streams = 0;

@@ -45,9 +45,9 @@ std::vector<RoundedBlock> round_inputs(Check& check, Rounding rounding, std::vec
 
 void check_matrix(Check& check, ggml_type type, int rows, int columns) {
   constexpr int kTokens = 19;
-  PackedMatrix matrix = packed_layout(type, rows, columns).value_or(PackedMatrix{});
+  PackedMatrix matrix = packed_layout(type, rows, columns, check.kernels.strip_rows).value_or(PackedMatrix{});
   const std::string name = std::format("{} of {} x {}", ggml_type_name(type), rows, columns);
-  std::vector<std::byte> packed(panels_of(matrix) * matrix.panel_bytes);
+  std::vector<std::byte> packed(bytes_of(matrix));
   matrix.data = packed.data();
   std::vector<float> weights(static_cast<std::size_t>(rows) * columns);
   for (int row = 0; row < rows; ++row) {
@@ -78,7 +78,7 @@ void check_matrix(Check& check, ggml_type type, int rows, int columns) {
       for (int row = 0; row < rows; row += kPanelRows) {
         std::vector<float> sums(static_cast<std::size_t>(count) * kPanelRows);
         const void* input = blocks.empty() ? static_cast<const void*>(inputs.data()) : blocks.data();
-        check.kernels.multiply({matrix, &packed[row / kPanelRows * matrix.panel_bytes], nullptr, input, kTokens, &order[first], count, sums.data()});
+        check.kernels.multiply({matrix, &packed[row / kPanelRows * matrix.strip_bytes], nullptr, 0, input, kTokens, &order[first], count, sums.data()});
         check.kernels.place({sums.data(), &order[first], count, std::min(kPanelRows, rows - row), static_cast<std::size_t>(rows), &residual[row], &out[row]});
       }
     }

@@ -33,6 +33,11 @@ ggml_tensor* GraphEditor::ahead(std::size_t places) const {
   return next_ + places <= nodes_.size() ? nodes_[next_ + places - 1] : nullptr;
 }
 
+ggml_tensor* GraphEditor::after(const ggml_tensor* node) const {
+  const std::ptrdiff_t place = uses_.at(node).place;
+  return place >= 0 && place + 1 < std::ssize(nodes_) ? nodes_[place + 1] : nullptr;
+}
+
 std::shared_ptr<void> GraphEditor::finish() {
   std::erase(nodes_, nullptr);
   return std::make_shared<decltype(kept_)>(std::move(kept_));
@@ -60,6 +65,14 @@ ggml_tensor* GraphEditor::absorb(ggml_tensor*& result, ggml_op op, bool (*suits)
   remove(result);
   result = next();
   return other;
+}
+
+bool GraphEditor::absorb_unary(ggml_tensor*& result, ggml_unary_op op) {
+  const ggml_tensor* reader = ahead(1);
+  if (reader == nullptr || !is_read_by(result, 1) || reader->op != GGML_OP_UNARY || ggml_get_unary_op(reader) != op || reader->view_src != nullptr || reader->src[0] != result) return false;
+  remove(result);
+  result = next();
+  return true;
 }
 
 void GraphEditor::remove(const ggml_tensor* node) {

@@ -44,6 +44,7 @@ class GraphEditor {
   ggml_tensor* next();  // Null at the end.
   // The node so many places after the current one, or null.
   [[nodiscard]] ggml_tensor* ahead(std::size_t places) const;
+  [[nodiscard]] ggml_tensor* after(const ggml_tensor* node) const;
   // Returns the operators, which must live as long as the graph.
   std::shared_ptr<void> finish();
 
@@ -75,6 +76,7 @@ class GraphEditor {
   // If the next node is the only reader of `result`, by `op` with something that `suits`, it takes over and
   // that is returned. Otherwise null.
   ggml_tensor* absorb(ggml_tensor*& result, ggml_op op, bool (*suits)(const ggml_tensor*, const ggml_tensor*));
+  bool absorb_unary(ggml_tensor*& result, ggml_unary_op op);
   void remove(const ggml_tensor* node);
   // One reader has let go of it. It is removed with its last.
   void release(const ggml_tensor* node);

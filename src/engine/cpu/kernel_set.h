@@ -1,12 +1,13 @@
 #pragma once
 
 #include "engine/cpu/attention_kernels.h"
+#include "engine/cpu/recurrence_kernels.h"
 #include "engine/cpu/row_kernels.h"
 
 namespace millrace::engine::cpu {
 
 static constexpr Kernels kernels_without_matrices(const char* name) {
-  return {name, normalise, gate, gelu, rotate, weigh, attend};
+  return {name, normalise, gate, gelu, rotate, weigh, attend, delta_rule, convolve};
 }
 
 }  // namespace millrace::engine::cpu
@@ -20,6 +21,7 @@ namespace millrace::engine::cpu {
 
 static constexpr Kernels all_kernels(const char* name) {
   Kernels kernels = kernels_without_matrices(name);
+  kernels.strip_rows = kStripRows;
   kernels.round = round_block;
   kernels.multiply = multiply;
   kernels.place = place;

@@ -37,14 +37,18 @@ static constexpr Rounding rounding_for(Format format) {
   return (format >= kQ2_K && format <= kQ6_K) || format == kIq3_S ? Rounding::kBlocks : Rounding::kWide;
 }
 
-// Rows are padded to whole panels. A panel holds ggml's own bytes, a piece of each row at a time: one value of
-// a float type, one scale, or four bytes of codes. Q8_0's codes have 128 added.
+// Rows are padded to whole panels, and a panel is a few strips of rows. A strip holds ggml's own bytes, a piece
+// of each row at a time: one value of a float type, one scale, or four bytes of codes. Q8_0's codes have 128
+// added. The panels' first strips come first in memory, then their second, and so on, because a core fetches
+// several runs of memory at once faster than one.
 struct PackedMatrix {
   const std::byte* data;
   Format format;
   int rows;  // Of each expert, or head.
   int columns;
-  std::size_t panel_bytes;
+  int strip_rows;
+  std::size_t strip_bytes;
+  std::size_t run_bytes;          // From one of a panel's strips to its next.
   const std::uint32_t* codebook;  // Of the IQ2 and IQ3 types.
 };
 
@@ -57,18 +61,6 @@ struct RoundedBlock {
   std::int16_t half_sums[2 * kBlock / kGroup];
 };
 
-// Adds the products of one panel and some tokens to their sums.
-struct Product {
-  const PackedMatrix& matrix;
-  const std::byte* panel;
-  const std::byte* next;  // The panel that this thread will read afterwards, to be prefetched. May be null.
-  const void* input;      // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
-  int input_tokens;
-  const int* tokens;  // Which of them.
-  int count;
-  float* sums;  // [count][kPanelRows]
-};
-
 // Where a panel's sums go: token i's to row places[i] of `out`, with that row of `residual` added.
 struct Placing {
   const float* sums;
@@ -78,6 +70,20 @@ struct Placing {
   std::size_t row_values;
   const float* residual;  // May be null.
   float* out;
+};
+
+// Adds the products of one panel and some tokens to their sums.
+struct Product {
+  const PackedMatrix& matrix;
+  const std::byte* panel;  // Its first strip.
+  const std::byte* next;  // The panel that this thread will read afterwards, to be prefetched. May be null.
+  std::size_t next_run_bytes;
+  const void* input;      // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
+  int input_tokens;
+  const int* tokens;  // Which of them.
+  int count;
+  float* sums;  // [count][kPanelRows]
+  const Placing* placing;  // Where they will go, to be prefetched. May be null.
 };
 
 // out = activation(gate) * up
@@ -149,6 +155,47 @@ static constexpr int attention_scratch(int key_size, int value_size) {
   return kWindow * whole_groups(key_size) + (kWindow + kMaxQueries) * whole_groups(value_size);
 }
 
+// Rows of floats, one for each token.
+struct TokenRows {
+  float* first;
+  std::size_t stride;
+
+  [[nodiscard]] __attribute__((always_inline)) float* operator[](int token) const { return first + token * stride; }
+};
+
+// One head of the gated delta rule, for some tokens of one sequence. Its state is a square of `size`, a multiple
+// of kGroup, in a layout of the kernel's own. `from` may be `to`.
+struct DeltaHead {
+  TokenRows queries;
+  TokenRows keys;
+  TokenRows values;
+  TokenRows log_decays;
+  TokenRows rates;  // One value for each token.
+  TokenRows out;
+  const float* from;
+  float* to;
+  int size;
+  int tokens;
+  bool decay_by_key;  // Each of a key's dimensions has its own decay.
+};
+
+inline constexpr int kMostDeltaSize = 256;
+inline constexpr int kMostTaps = 8;
+inline constexpr int kConvolutionChannels = 256;
+
+// A causal convolution over time, of at most kConvolutionChannels channels of one sequence.
+struct Convolution {
+  const float* weights;  // [channel][tap]
+  const float* history;  // [channel][tap - 1]
+  const float* bias;     // May be null.
+  TokenRows in;
+  TokenRows out;
+  int channels;
+  int taps;
+  int tokens;
+  bool silu;
+};
+
 struct Kernels {
   const char* name;
   void (*normalise)(const Normalisation& norm, const float* in, float* out, int count);
@@ -158,7 +205,10 @@ struct Kernels {
   // The sum of `terms` rows that follow each other, each times its weight.
   void (*weigh)(const float* rows, const float* weights, int terms, float* out, int count);
   void (*attend)(const Attention& attention);
-  // These are null where ggml's own matrix kernels are used.
+  void (*delta_rule)(const DeltaHead& head);
+  void (*convolve)(const Convolution& convolution);
+  // These are zero where ggml's own matrix kernels are used.
+  int strip_rows;
   void (*round)(Rounding rounding, const float* in, int count, RoundedBlock& out);
   void (*multiply)(const Product& product);
   void (*place)(const Placing& placing);

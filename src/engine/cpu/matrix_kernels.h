@@ -3,7 +3,7 @@
 #include "engine/cpu/codebook_types.h"
 
 // Products with packed matrices. A vector's lanes are rows of the matrix, so no sum crosses lanes, and a tile
-// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For several tokens
+// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For over two tokens
 // the block is first unpacked to bytes in the nearest cache. Meanwhile the next is prefetched, at an even pace,
 // so that memory and arithmetic overlap.
 namespace millrace::engine::cpu {
@@ -15,21 +15,44 @@ constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
 constexpr int kFloatTileTokens = kLanes == 16 ? 12 : 6;
 constexpr int kGroupSteps = kGroup / 4;
 
+constexpr int kStrips = kPanelRows / kStripRows;
+
+// The same columns of each of a panel's strips.
+struct Strips {
+  const std::byte* first;
+  std::size_t run_bytes;
+
+  [[nodiscard]] Rows rows(int vector, const std::uint32_t* codebook = nullptr) const {
+    return {first + vector * kLanes / kStripRows * run_bytes, vector * kLanes % kStripRows, codebook};
+  }
+};
+
 // Into the first-level cache: asking for the second is slower on a busy bus.
 class Prefetcher {
  public:
-  Prefetcher(const std::byte* first, int bytes, int visits)
-      : next_(first), goal_(first), pace_(first != nullptr ? (bytes + visits - 1) / visits : 0) {}
+  Prefetcher(Strips strips, int bytes, int visits)
+      : next_(strips), goal_(strips.first), pace_(goal_ != nullptr ? (bytes + visits - 1) / visits : 0) {}
 
   void visit() {
-    for (goal_ += pace_; next_ < goal_; next_ += kLineBytes) __builtin_prefetch(next_);
+#pragma GCC unroll 1
+    for (goal_ += pace_; next_.first < goal_; next_.first += kLineBytes) {
+      for (int strip = 0; strip < kStrips; ++strip) __builtin_prefetch(next_.first + strip * next_.run_bytes);
+    }
   }
 
  private:
-  const std::byte* next_;
+  Strips next_;
   const std::byte* goal_;
   int pace_;
 };
+
+inline void prefetch_place(const Placing& placing, int token) {
+  const std::size_t row = placing.places[token] * placing.row_values;
+  for (int i = 0; i < kPanelRows; i += kLineBytes / 4) {
+    __builtin_prefetch(placing.out + row + i);
+    if (placing.residual != nullptr) __builtin_prefetch(placing.residual + row + i);
+  }
+}
 
 // Calls work<n>(first) for runs of n tokens: as many of kMost as there are, and then the rest.
 template <int kMost, typename Work>
@@ -41,9 +64,9 @@ __attribute__((always_inline)) inline void for_each_tile(int tokens, const Work&
 template <Scheme kScheme, int kVectors, int kTokens>
 class Tile {
  public:
-  __attribute__((always_inline)) Tile(const Scales* scales, const RoundedBlock* blocks, const int* tokens, float* sums) : scales_(scales), sums_(sums) {
+  __attribute__((always_inline)) Tile(const Scales* scales, const RoundedBlock* blocks, const int* tokens, float* sums, Ints* totals) : scales_(scales), sums_(sums), totals_(totals) {
     for (int t = 0; t < kTokens; ++t) in_[t] = blocks + tokens[t];
-    each([&](int t, int v) { totals_[t][v] = kWhole ? Ints{} : load<Ints>(place(t, v)); });
+    if (kWhole) each([&](int t, int v) { total(t, v) = Ints{}; });
   }
 
   // weights(step, vector)
@@ -58,28 +81,28 @@ class Tile {
 #pragma GCC unroll 8
       for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
         Words bytes[kVectors];
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) bytes[v] = weights(step, v);
         each([&](int t, int v) {
-          dots[t][v] = add_products<kWide>(dots[t][v], bytes[v], load<std::int32_t>(in_[t]->values + g * kGroup + step * 4) + Ints{});
+          if (t == 0) bytes[v] = weights(step, v);
+          const Ints four = load<std::int32_t>(in_[t]->values + g * kGroup + step * 4) + Ints{};
+          dots[t][v] = add_products<kWide>(dots[t][v], bytes[v], four);
         });
       }
       each([&](int t, int v) {
         const Words scale = scales_[v].runs[run];
         if constexpr (kWhole) {
-          totals_[t][v] += scaled_sum(dots[t][v], Ints(scale));
+          total(t, v) += scaled_sum(dots[t][v], Ints(scale));
         } else {
-          totals_[t][v] = Ints(fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g], Floats(totals_[t][v])));
+          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g], load(place(t, v))));
         }
       });
-      if constexpr (kSpills) asm("" : "+m"(totals_));
+      asm volatile("" ::: "memory");  // The totals stay in memory, or the compiler shuffles them for registers.
     }
   }
 
   __attribute__((always_inline)) void finish() {
     each([&](int t, int v) {
-      if constexpr (!kWhole) return put(place(t, v), totals_[t][v]);
-      Floats sum = to_floats(totals_[t][v]) * scales_[v].block;
+      if constexpr (!kWhole) return;
+      Floats sum = to_floats(total(t, v)) * scales_[v].block;
       if constexpr (kScheme.minimums > 0) {
         const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
         Ints below{};
@@ -95,34 +118,36 @@ class Tile {
  private:
   static constexpr bool kWhole = kScheme.rounding == Rounding::kBlocks;  // A block is summed in integers.
   static constexpr bool kWide = !kWhole && kScheme.rounding != Rounding::kNarrow;
-  // Where the totals do not fit the registers they all stay in memory, or the compiler evicts the sums.
-  static constexpr bool kSpills = kVectors * kTokens > (kLanes == 8 ? 4 : 12);
 
+  // The longer side goes outermost, so that the registers need only hold the other's operands.
   template <typename Work>
   __attribute__((always_inline)) static void each(const Work& work) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kTokens * kVectors; ++i) work(i / kVectors, i % kVectors);
+    for (int i = 0; i < kTokens * kVectors; ++i) kTokens < kVectors ? work(i % kTokens, i / kTokens) : work(i / kVectors, i % kVectors);
   }
 
   [[nodiscard]] float* place(int t, int v) const { return sums_ + t * kPanelRows + v * kLanes; }
 
+  [[nodiscard]] Ints& total(int t, int v) const { return totals_[t * kVectors + v]; }
+
   const Scales* scales_;
   const RoundedBlock* in_[kTokens];
   float* sums_;
-  Ints totals_[kTokens][kVectors];  // Or the bits of floats.
+  Ints* totals_;
 };
 
 struct Unpacked {
   Words weights[kPanelVectors / kTileVectors][kBlock / 4][kTileVectors];
   Scales scales[kPanelVectors];
+  Ints totals[kTileTokens * kTileVectors];
   int groups;
 };
 
 template <Scheme kScheme, int kTokens>
-__attribute__((noinline, flatten)) void multiply_tile(const Unpacked& block, const RoundedBlock* inputs, const int* tokens, float* sums, Prefetcher& shared) {
+__attribute__((noinline, flatten)) void multiply_tile(Unpacked& block, const RoundedBlock* inputs, const int* tokens, float* sums, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   for (int first = 0; first < kPanelVectors; first += kTileVectors) {
-    Tile<kScheme, kTileVectors, kTokens> tile(block.scales + first, inputs, tokens, sums + first * kLanes);
+    Tile<kScheme, kTileVectors, kTokens> tile(block.scales + first, inputs, tokens, sums + first * kLanes, block.totals);
     const auto* weights = block.weights[first / kTileVectors];
 #pragma GCC unroll 1
     for (int g = 0; g < block.groups; ++g, weights += kGroupSteps) {
@@ -140,23 +165,23 @@ class QuantizedPanel {
   static void multiply(const Product& product) {
     const int all_groups = product.matrix.columns / kGroup;
     const auto* inputs = static_cast<const RoundedBlock*>(product.input);
-    const std::byte* block = product.panel;
-    for (int done = 0; done < all_groups; done += 8, block += kBytes, inputs += product.input_tokens) {
+    Strips block{product.panel, product.matrix.run_bytes};
+    for (int done = 0; done < all_groups; done += 8, block.first += kBytes, inputs += product.input_tokens) {
       const int groups = Read::kScheme.rounding == Rounding::kBlocks ? 8 : lesser(8, all_groups - done);
-      const std::byte* next = done + 8 < all_groups ? block + kBytes : product.next;
+      const Strips next = done + 8 < all_groups ? Strips{block.first + kBytes, block.run_bytes} : Strips{product.next, product.next_run_bytes};
       if constexpr (!has_codebook(kFormat)) {
-        if (product.count == 1) {
-          multiply_one(product, block, groups, inputs, {next, kBytes, groups});
+        if (product.count <= 2) {
+          (product.count == 1 ? multiply_few<1> : multiply_few<2>)(product, block, groups, inputs, next);
           continue;
         }
       }
-      multiply_many(product, block, groups, inputs, next);
+      multiply_many(product, block, groups, inputs, next, done + 8 < all_groups ? nullptr : product.placing);
     }
   }
 
  private:
   using Read = Type<kFormat>;
-  static constexpr int kBytes = Read::kBytes * kPanelRows;
+  static constexpr int kBytes = Read::kBytes * kStripRows;
 
   // The K types' shifts differ from group to group, and are cheapest as constants.
   template <typename Work>
@@ -170,20 +195,23 @@ class QuantizedPanel {
     }
   }
 
-  __attribute__((flatten)) static void multiply_one(const Product& product, const std::byte* block, int groups, const RoundedBlock* inputs, Prefetcher prefetcher) {
+  template <int kTokens>
+  __attribute__((flatten)) static void multiply_few(const Product& product, Strips block, int groups, const RoundedBlock* inputs, Strips next) {
+    Prefetcher prefetcher(next, kBytes, groups);
     Scales scales[kPanelVectors];
-    for (int v = 0; v < kPanelVectors; ++v) Read::scales({block, v * kLanes}, groups, scales[v]);
+    for (int v = 0; v < kPanelVectors; ++v) Read::scales(block.rows(v), groups, scales[v]);
     asm("" : "+m"(scales));
-    Tile<Read::kScheme, kPanelVectors, 1> tile(scales, inputs, product.tokens, product.sums);
+    Ints totals[kPanelVectors * kTokens];
+    Tile<Read::kScheme, kPanelVectors, kTokens> tile(scales, inputs, product.tokens, product.sums, totals);
     for_each_group(groups, [&](int g) {
       prefetcher.visit();
-      asm("" : "+r"(block));  // Or the compiler keeps a word for a later group, on the stack.
-      tile.add_group(g, [&](int step, int v) { return Read::weights({block, v * kLanes}, g, step); });
+      asm("" : "+r"(block.first));  // Or the compiler keeps a word for a later group, on the stack.
+      tile.add_group(g, [&](int step, int v) { return Read::weights(block.rows(v), g, step); });
     });
     tile.finish();
   }
 
-  __attribute__((flatten)) static void multiply_many(const Product& product, const std::byte* block, int groups, const RoundedBlock* inputs, const std::byte* next) {
+  __attribute__((flatten)) static void multiply_many(const Product& product, Strips block, int groups, const RoundedBlock* inputs, Strips next, const Placing* placing) {
     constexpr int kRowTiles = kPanelVectors / kTileVectors;
     const int tiles = (product.count + kTileTokens - 1) / kTileTokens;
     Prefetcher prefetcher(next, kBytes, groups * kRowTiles * (1 + tiles));
@@ -191,7 +219,7 @@ class QuantizedPanel {
     unpacked.groups = groups;
 #pragma GCC unroll 1
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Rows rows{block, v * kLanes, product.matrix.codebook};
+      const Rows rows = block.rows(v, product.matrix.codebook);
       Read::scales(rows, groups, unpacked.scales[v]);
       for_each_group(groups, [&](int g) {
         if (g % kTileVectors == 0) prefetcher.visit();
@@ -199,6 +227,7 @@ class QuantizedPanel {
       });
     }
     for_each_tile<kTileTokens>(product.count, [&]<int kTokens>(int first) {
+      for (int t = first; placing != nullptr && t < first + kTokens; ++t) prefetch_place(*placing, t);
       multiply_tile<Read::kScheme, kTokens>(unpacked, inputs, product.tokens + first, product.sums + first * kPanelRows, prefetcher);
     });
   }
@@ -215,7 +244,10 @@ template <Format kFormat, int kTokens>
 __attribute__((noinline)) void multiply_floats(const Product& product, int lane, int first, Prefetcher& shared) {
   constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
   const int columns = product.matrix.columns;
-  const std::byte* weights = product.panel + lane * kBytes;
+  const Strips panel{product.panel, product.matrix.run_bytes};
+  const auto start = [&](int vector) { return panel.rows(vector).block + panel.rows(vector).lane * kBytes; };
+  const std::byte* weights = start(lane / kLanes);
+  const std::ptrdiff_t apart = start(lane / kLanes + 1) - weights;
   float* kept = product.sums + first * kPanelRows + lane;
   Prefetcher prefetcher = shared;
   const float* in[kTokens];
@@ -228,9 +260,9 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int lane,
   for (int g = 0; g < columns; g += kGroup) {
     prefetcher.visit();
 #pragma GCC unroll 1
-    for (int i = g; i < g + kGroup; ++i, weights += kPanelRows * kBytes) {
+    for (int i = g; i < g + kGroup; ++i, weights += kStripRows * kBytes) {
       const Floats low = load_floats<kFormat>(weights);
-      const Floats high = load_floats<kFormat>(weights + kLanes * kBytes);
+      const Floats high = load_floats<kFormat>(weights + apart);
 #pragma GCC unroll 12
       for (int t = 0; t < kTokens; ++t) {
         const Floats value = splat(in[t][i]);
@@ -247,7 +279,7 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int lane,
 template <Format kFormat>
 void multiply_float_panel(const Product& product) {
   const int tiles = (product.count + kFloatTileTokens - 1) / kFloatTileTokens;
-  Prefetcher prefetcher(product.next, static_cast<int>(product.matrix.panel_bytes), tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
+  Prefetcher prefetcher({product.next, product.next_run_bytes}, static_cast<int>(product.matrix.strip_bytes), tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
   for (int lane = 0; lane < kPanelRows; lane += 2 * kLanes) {
     for_each_tile<kFloatTileTokens>(product.count, [&]<int kTokens>(int first) { multiply_floats<kFormat, kTokens>(product, lane, first, prefetcher); });
   }

@@ -70,7 +70,7 @@ struct Panel {
   int number;
 
   [[nodiscard]] const std::byte* data() const {
-    return factor->matrix.data + (static_cast<std::size_t>(matrix) * panels_of(factor->matrix) + number) * factor->matrix.panel_bytes;
+    return factor == nullptr ? nullptr : factor->matrix.data + matrix * bytes_of(factor->matrix) + number * factor->matrix.strip_bytes;
   }
   [[nodiscard]] int rows() const { return std::min(kPanelRows, factor->matrix.rows - number * kPanelRows); }
 };
@@ -89,9 +89,9 @@ Panel panel_at(const Multiplication& work, int matrix, int number) {
 }
 
 // Where this thread will begin in the following operator, if that is known.
-const std::byte* first_panel(const Multiplication* work, Share share) {
-  if (work == nullptr || work->matrices > 1) return nullptr;
-  return panel_at(*work, 0, static_cast<int>(share.begin(panels_in(*work)))).data();
+Panel first_panel(const Multiplication* work, Share share) {
+  if (work == nullptr || work->matrices > 1) return {};
+  return panel_at(*work, 0, static_cast<int>(share.begin(panels_in(*work))));
 }
 
 void begin_sums(const Panel& panel, int tokens, float* sums) {
@@ -111,33 +111,34 @@ void Multiplication::operator()(const ggml_tensor* node, Share share) const {
   const int panels = panels_in(*this);
   const auto panel_of = [&](int task) { return panel_at(*this, routing.sweeps[task / panels].matrix, task % panels); };
   float* const sums = scratch_floats(std::size_t{3} * kSweepTokens * kPanelRows);
-  const std::byte* afterwards = first_panel(following, share);
+  const Panel afterwards = first_panel(following, share);
 
   shares.run(static_cast<int>(routing.sweeps.size()) * panels, share, [&](int task, int next_task) {
     const Sweep sweep = routing.sweeps[task / panels];
-    const auto multiply = [&](const Panel& panel, const std::byte* next, float* to) {
-      begin_sums(panel, sweep.count, to);
-      kernels.multiply({panel.factor->matrix, panel.data(), next, node->src[0]->data, input_tokens, &routing.inputs[sweep.first], sweep.count, to});
-    };
     const Panel panel = panel_of(task);
-    const std::byte* next = next_task < 0 ? afterwards : panel_of(next_task).data();
-    if (gating) {
-      const Panel partner{&factors[1], panel.matrix, panel.number};
-      float* up = sums + sweep.count * kPanelRows;
-      multiply(panel, partner.data(), sums);
-      multiply(partner, next, up);
-      kernels.gate(*gating, sums, up, sums, sweep.count * kPanelRows);
-    } else {
-      multiply(panel, next, sums);
-    }
     const int column = panel.number * kPanelRows;
-    kernels.place({.sums = sums,
+    const Placing placing{.sums = sums,
                    .places = &routing.outputs[sweep.first],
                    .count = sweep.count,
                    .values = panel.rows(),
                    .row_values = static_cast<std::size_t>(panel.factor->matrix.rows),
                    .residual = node->src[1] != nullptr ? floats(node->src[1]) + column : nullptr,
-                   .out = floats(panel.factor->out) + column});
+                   .out = floats(panel.factor->out) + column};
+    const auto multiply = [&](const Panel& weights, const Panel& next, float* to) {
+      begin_sums(weights, sweep.count, to);
+      kernels.multiply({weights.factor->matrix, weights.data(), next.data(), next.factor != nullptr ? next.factor->matrix.run_bytes : 0, node->src[0]->data, input_tokens, &routing.inputs[sweep.first], sweep.count, to, &placing});
+    };
+    const Panel next = next_task < 0 ? afterwards : panel_of(next_task);
+    if (gating) {
+      const Panel partner{&factors[1], panel.matrix, panel.number};
+      float* up = sums + sweep.count * kPanelRows;
+      multiply(panel, partner, sums);
+      multiply(partner, next, up);
+      kernels.gate(*gating, sums, up, sums, sweep.count * kPanelRows);
+    } else {
+      multiply(panel, next, sums);
+    }
+    kernels.place(placing);
   });
 }
 

@@ -26,15 +26,17 @@ constexpr Pieces kPieces[] = {
 // Calls move(packed offset, plain offset, a value of the piece's type to XOR with) for each piece of a row.
 template <typename Move>
 void for_each_piece(const PackedMatrix& matrix, std::int64_t row, const Move& move) {
-  const std::size_t lane = row % matrix.rows % kPanelRows;
-  const std::size_t panel = (row / matrix.rows * panels_of(matrix) + row % matrix.rows / kPanelRows) * matrix.panel_bytes;
+  const std::size_t inside = row % matrix.rows;
+  const std::size_t strip_rows = matrix.strip_rows;
+  const std::size_t lane = inside % strip_rows;
+  const std::size_t strip = row / matrix.rows * bytes_of(matrix) + inside % kPanelRows / strip_rows * matrix.run_bytes + inside / kPanelRows * matrix.strip_bytes;
   std::size_t plain = 0;
   const auto run = [&](std::size_t bytes, auto flip) {
     for (const std::size_t end = plain + bytes; plain < end; plain += sizeof flip)
-      move(panel + plain * kPanelRows + lane * sizeof flip, plain, flip);
+      move(strip + plain * strip_rows + lane * sizeof flip, plain, flip);
   };
   const auto [type, before, after] = kPieces[static_cast<int>(matrix.format)];
-  const std::size_t row_bytes = matrix.panel_bytes / kPanelRows;
+  const std::size_t row_bytes = matrix.strip_bytes / strip_rows;
   const std::size_t words = ggml_type_size(type) - before - after;
   while (plain < row_bytes) {
     before == 1 ? run(1, std::uint8_t{0}) : run(before, std::uint16_t{0});
@@ -80,10 +82,12 @@ std::optional<Format> format_of(ggml_type type) {
   return static_cast<Format>(found - kPieces);
 }
 
-std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns) {
+std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns, int strip_rows) {
   const std::optional<Format> format = format_of(type);
-  if (!format || columns % kGroup != 0) return std::nullopt;
-  return PackedMatrix{nullptr, *format, rows, columns, ggml_row_size(type, columns) * kPanelRows, codebook_of(*format)};
+  if (!format || strip_rows == 0 || columns % kGroup != 0) return std::nullopt;
+  PackedMatrix matrix{nullptr, *format, rows, columns, strip_rows, ggml_row_size(type, columns) * strip_rows, 0, codebook_of(*format)};
+  matrix.run_bytes = panels_of(matrix) * matrix.strip_bytes;
+  return matrix;
 }
 
 void pack_row(const PackedMatrix& matrix, std::byte* packed, std::int64_t row, const std::byte* from) {

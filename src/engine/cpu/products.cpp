@@ -23,8 +23,8 @@ bool is_expert_bias(const ggml_tensor* other, const ggml_tensor* /*product*/) { 
 
 }  // namespace
 
-std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix) {
-  std::optional<PackedMatrix> layout = packed_layout(matrix.type, matrix.ne[1], matrix.ne[0]);
+std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix, const Kernels& kernels) {
+  std::optional<PackedMatrix> layout = packed_layout(matrix.type, matrix.ne[1], matrix.ne[0], kernels.strip_rows);
   if (layout) layout->data = static_cast<const std::byte*>(matrix.data);
   return layout;
 }
@@ -66,7 +66,7 @@ ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
 }
 
 void ProductRewriter::multiply(ggml_tensor* node) {
-  const PackedMatrix matrix = *layout_of(*node->src[0]);
+  const PackedMatrix matrix = *layout_of(*node->src[0], graph_.kernels);
   ggml_tensor* chosen = node->op == GGML_OP_MUL_MAT_ID ? node->src[2] : nullptr;
   Multiplication work{.kernels = graph_.kernels,
                       .shares = shares_,
@@ -125,7 +125,7 @@ bool ProductRewriter::gate_last(ggml_tensor* node) {
 void ProductRewriter::look_up(ggml_tensor* node) {
   ggml_tensor* table = node->src[0];
   ggml_tensor* numbers = ggml_is_contiguous(node->src[1]) ? node->src[1] : ggml_cont(graph_.arena, node->src[1]);
-  graph_.become(node, {table, numbers}, [=, matrix = *layout_of(*table)](const ggml_tensor* out, Share share) {
+  graph_.become(node, {table, numbers}, [=, matrix = *layout_of(*table, graph_.kernels)](const ggml_tensor* out, Share share) {
     for (std::int64_t row = share.begin(out->ne[1]); row < share.end(out->ne[1]); ++row) {
       float* plain = table->type == GGML_TYPE_F32 ? row_at(out, row) : scratch_floats(out->ne[0]);
       unpack_row(matrix, static_cast<const std::int32_t*>(numbers->data)[row], reinterpret_cast<std::byte*>(plain));

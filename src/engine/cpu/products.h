@@ -7,7 +7,7 @@
 namespace millrace::engine::cpu {
 
 // With its data; empty if the kernels cannot multiply it.
-std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix);
+std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix, const Kernels& kernels);
 void mark_packed(ggml_tensor& matrix);
 
 // Takes over every node that uses a packed matrix, with the bias, residual or gating that follows it.

@@ -3,18 +3,18 @@
 #include "engine/cpu/attention.h"
 #include "engine/cpu/packing.h"
 #include "engine/cpu/products.h"
+#include "engine/cpu/recurrence.h"
 #include "engine/cpu/rows.h"
 
 namespace millrace::engine::cpu {
 
 std::size_t KernelTuning::packed_bytes(const ggml_tensor& matrix) const {
-  const std::optional<PackedMatrix> layout = layout_of(matrix);
-  if (kernels_.multiply == nullptr || !layout || matrix.ne[3] != 1) return 0;
-  return matrix.ne[2] * panels_of(*layout) * layout->panel_bytes;
+  const std::optional<PackedMatrix> layout = layout_of(matrix, kernels_);
+  return layout && matrix.ne[3] == 1 ? matrix.ne[2] * bytes_of(*layout) : 0;
 }
 
 void KernelTuning::pack(ggml_tensor& matrix, std::int64_t first_row, std::span<const char> rows) const {
-  const PackedMatrix layout = *layout_of(matrix);
+  const PackedMatrix layout = *layout_of(matrix, kernels_);
   mark_packed(matrix);
   for (std::size_t offset = 0; offset < rows.size(); offset += matrix.nb[1])
     pack_row(layout, static_cast<std::byte*>(matrix.data), first_row++,
@@ -30,6 +30,8 @@ std::shared_ptr<void> KernelTuning::rewrite(ggml_context* arena, std::vector<ggm
     if (products.replace(node)) continue;
     if (node->view_src != nullptr || node->src[0] == nullptr || !has_float_rows(node->src[0])) continue;
     if (node->op == GGML_OP_FLASH_ATTN_EXT) replace_attention(graph, node, visibilities);
+    if (node->op == GGML_OP_GATED_DELTA_NET) replace_delta_rule(graph, node);
+    if (node->op == GGML_OP_SSM_CONV) replace_convolution(graph, node);
     rows.replace_if_known(node);
   }
   return graph.finish();

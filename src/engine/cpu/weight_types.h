@@ -2,11 +2,13 @@
 
 #include "engine/cpu/byte_products.h"
 
-// Reads ggml's quantized types from a panel, a row in each lane. Each type gives, for one block of columns:
+// Reads ggml's quantized types from a strip, a row in each lane. Each type gives, for one block of columns:
 //   weights(rows, group, step)  four columns as positive bytes, with its rounding's offset added;
 //   scales(rows, groups, out)   what its sums are multiplied by.
 namespace millrace::engine::cpu {
 namespace {
+
+constexpr int kStripRows = larger(8, kLanes);
 
 // The arithmetic, which several types share.
 struct Scheme {
@@ -28,10 +30,10 @@ struct Rows {
   int lane;
   const std::uint32_t* codebook;
 
-  [[nodiscard]] Words word(int at) const { return load<Words>(block + at * kPanelRows + lane * 4); }
-  [[nodiscard]] Floats half(int at) const { return load_halves(block + at * kPanelRows + lane * 2); }
-  [[nodiscard]] Words two_bytes(int at) const { return load_shorts(block + at * kPanelRows + lane * 2); }
-  [[nodiscard]] Words byte(int at) const { return load_unsigned(block + at * kPanelRows + lane); }
+  [[nodiscard]] Words word(int at) const { return load<Words>(block + at * kStripRows + lane * 4); }
+  [[nodiscard]] Floats half(int at) const { return load_halves(block + at * kStripRows + lane * 2); }
+  [[nodiscard]] Words two_bytes(int at) const { return load_shorts(block + at * kStripRows + lane * 2); }
+  [[nodiscard]] Words byte(int at) const { return load_unsigned(block + at * kStripRows + lane); }
 };
 
 constexpr std::uint32_t kEach = 0x01010101;
