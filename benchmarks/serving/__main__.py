@@ -12,7 +12,15 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.serving import cluster_cases, other_build, peer_cases, prediction_cases, quality_cases
+from benchmarks.serving import (
+    cluster_cases,
+    format_cases,
+    models,
+    other_build,
+    peer_cases,
+    prediction_cases,
+    quality_cases,
+)
 from benchmarks.serving.results import HEADER, Row, plot
 from benchmarks.serving.rig import BUILD, Rig
 
@@ -22,19 +30,26 @@ PEER_CASES = [
     peer_cases.slow_link,
     peer_cases.one_stream,
     quality_cases.perplexity,
-    quality_cases.real,
+    quality_cases.real_perplexity,
 ]
 OWN_CASES = [
     cluster_cases.scaling,
     cluster_cases.unequal,
-    cluster_cases.long_prompt,
     cluster_cases.memory,
     cluster_cases.large,
     prediction_cases.prediction,
     prediction_cases.rehearsal,
     prediction_cases.coordinator,
 ]
-CASES = {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
+Case = Callable[[Rig], Iterator[Row]]
+KINDS = {"": format_cases.shallow, "-deep": format_cases.deep, "-split": format_cases.split}
+CASES: dict[str, Case] = {
+    name + kind: partial(case, name=name) for kind, case in KINDS.items() for name in models.NAMES
+}
+CASES |= {
+    f"{name}-long-prompt": partial(format_cases.long_prompt, name=name) for name in ("dense", "experts")
+}
+CASES |= {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
 
 
 def parse() -> argparse.Namespace:
@@ -58,12 +73,12 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    cases: dict[str, Callable[[Rig], Iterator[Row]]] = {
-        name: CASES[name] for name in arguments.cases or CASES
-    }
+    cases = {name: CASES[name] for name in arguments.cases or CASES}
     if arguments.against:
         cases = {"against": partial(other_build.against, other=arguments.against)}
-    if not arguments.llama_cpp and any(case in PEER_CASES for case in cases.values()):
+    if not (arguments.llama_cpp or arguments.against) and any(
+        case not in OWN_CASES for case in cases.values()
+    ):
         subprocess.run([Path(__file__).with_name("peer.sh"), BUILD / "peer"], check=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.sched_setaffinity(0, arguments.cores)

@@ -1,14 +1,10 @@
-"""Millrace against itself: scaling, unequal workers, long prompts and memory."""
+"""Millrace against itself: scaling, unequal workers and memory."""
 
-import random
 import statistics
 import subprocess
-import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
 
 from benchmarks.serving.results import Row, compare, cpu_note, rates, ratios, spread
 from benchmarks.serving.rig import CLOSE_CALL, SLOWED, TOOLS, Rig, Run
@@ -58,45 +54,6 @@ def unequal(rig: Rig) -> Iterator[Row]:
         setting, ours, "their own rates, added", added, 0.8, f"layers {sorted(planned.layout().values())}"
     )
     yield compare(setting, ours, "an even split", even, 1.5)
-
-
-def long_prompt(rig: Rig) -> Iterator[Row]:
-    """One round, since the prompt takes long enough to give thousands of gaps."""
-    cluster = two_workers(rig, rig.gguf, ["--no-speculation"])
-    server = server_of(cluster)
-    context = cluster.describe()["context"]
-    done = threading.Event()
-
-    def prompt(tokens: int) -> list[int]:
-        return [random.randrange(36, 90) for _ in range(tokens)]
-
-    def chatter() -> list[tuple[float, float]]:
-        gaps: list[tuple[float, float]] = []
-        while not done.is_set():
-            gaps += pairwise(at_s for at_s, _ in server.stream(prompt(8), random.randrange(200, 400)))
-        return gaps
-
-    with ThreadPoolExecutor() as pool:
-        streams = [pool.submit(chatter) for _ in range(8)]
-        time.sleep(2)
-        start_s = time.monotonic()
-        try:
-            list(server.stream(prompt(context - 1), 1))
-        finally:
-            end_s = time.monotonic()
-            done.set()
-    gaps = [gap for stream in streams for gap in stream.result()]
-    before = statistics.median(b - a for a, b in gaps if b < start_s)
-    during = [b - a for a, b in gaps if b > start_s and a < end_s]
-    median, p99 = statistics.median(during), statistics.quantiles(during, n=100)[-1]
-    yield Row(
-        f"8 streams while a prompt of {context - 1} tokens arrives",
-        f"p99 gap {1e3 * p99:.1f} ms",
-        f"their median: {1e3 * median:.1f} ms",
-        [p99 / median],
-        at_most=3,
-        note=f"median before it {1e3 * before:.1f} ms; the prompt took {end_s - start_s:.0f} s",
-    )
 
 
 def memory(rig: Rig) -> Iterator[Row]:

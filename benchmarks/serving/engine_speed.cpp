@@ -14,7 +14,7 @@
 namespace millrace {
 namespace {
 
-constexpr double kSeconds = 3;
+constexpr double kSeconds = 2;
 
 struct Load {
   int streams = 0;

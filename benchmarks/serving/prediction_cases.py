@@ -17,13 +17,13 @@ LOOPBACK = '{ bandwidth = "10Gbit/s", latency = "0.05ms" }'
 SLOW_LINK = f'{{ bandwidth = "{LINK_BYTES_PER_S / 1e6}MB/s", latency = "{ROUND_TRIP_S / 2}s" }}'
 
 
-def profile(rig: Rig, prefixes: Mapping[str, Sequence[str]]) -> Path:
+def profile(rig: Rig, gguf: Path, prefixes: Mapping[str, Sequence[str]]) -> Path:
     """Profiles each machine type at once: in use, too, the workers share the memory bus."""
     folder = rig.folder()
     command = [
         MILLRACE,
         "profile",
-        rig.gguf,
+        gguf,
         "--device",
         "cpu",
         "--threads",
@@ -39,7 +39,14 @@ def profile(rig: Rig, prefixes: Mapping[str, Sequence[str]]) -> Path:
     return folder
 
 
-def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: int, waves: int) -> Summary:
+def simulate(
+    cluster: Cluster,
+    profiles: Path,
+    network: str,
+    streams: int,
+    waves: int,
+    tokens: tuple[int, int] = (64, 64),
+) -> Summary:
     """The same load on the cluster's layout. A worker's type is its name, up to any hyphen."""
     nodes = cluster.nodes()
     machines = [
@@ -48,12 +55,12 @@ def simulate(rig: Rig, cluster: Cluster, profiles: Path, network: str, streams: 
     ]
     description, lengths = cluster.folder / "cluster.toml", cluster.folder / "lengths.csv"
     description.write_text(f"network = {network}\nmachines = [{', '.join(machines)}]\n")
-    lengths.write_text("input_tokens,output_tokens\n64,64\n")
+    lengths.write_text(f"input_tokens,output_tokens\n{tokens[0]},{tokens[1]}\n")
     layout = cluster.folder / "layout.json"
     placements = [{key: node[key] for key in ("name", "layers", "pipeline")} for node in nodes.values()]
     layout.write_text(json.dumps({"version": 1, "nodes": placements}))
     flags = {
-        "model": rig.gguf,
+        "model": cluster.model,
         "plan": layout,
         "profiles": profiles,
         "lengths": lengths,
@@ -93,9 +100,9 @@ def predict_pair(rig: Rig, setting: str, slow_link: bool, second: Sequence[str])
     server = server_of(cluster)
     predicted, real = [], []
     for _ in range(CLOSE_CALL * rig.repeats):
-        profiles = profile(rig, {"first": rig.pin(0), "second": [*rig.pin(1), *second]})
+        profiles = profile(rig, rig.gguf, {"first": rig.pin(0), "second": [*rig.pin(1), *second]})
         real.append(server.load(32))
-        predicted.append(simulate(rig, cluster, profiles, SLOW_LINK if slow_link else LOOPBACK, 32, 2))
+        predicted.append(simulate(cluster, profiles, SLOW_LINK if slow_link else LOOPBACK, 32, 2))
     yield from accuracy(setting, predicted, real)
 
 
@@ -144,7 +151,7 @@ def rehearsal(rig: Rig) -> Iterator[Row]:
     for _ in range(rig.repeats):  # Each start measures the links anew, and so may choose another plan.
         with timed_cluster(rig, profiles, 8, layers_of(rig.gguf) // 5) as cluster:
             real.append(server_of(cluster).load(64, 1))
-            predicted.append(simulate(rig, cluster, profiles, LOOPBACK, 64, 1))
+            predicted.append(simulate(cluster, profiles, LOOPBACK, 64, 1))
             serving.append(len(cluster.layout()))
     yield from accuracy(f"Timed rehearsal, {min(serving)} of 24 workers serving", predicted, real, False)
 

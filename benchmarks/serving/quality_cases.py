@@ -8,16 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from benchmarks.serving.models import model_named
 from benchmarks.serving.results import Row
-from benchmarks.serving.rig import BUILD, TOOLS, Rig
+from benchmarks.serving.rig import TOOLS, Rig
 from benchmarks.serving.servers import two_workers
-from tests.serving.cluster import import_model
 
 # A part of Python's language reference, which every Python carries.
 TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
 WINDOWS = 8
 STAGES = 4
-REAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str) -> float:
@@ -47,13 +46,8 @@ def their_perplexity(rig: Rig, gguf: Path) -> float:
     return float(re.findall(r"PPL = ([\d.]+)", output)[-1])
 
 
-def real(rig: Rig) -> Iterator[Row]:
-    gguf = BUILD / "bench" / "real-Q4_K_M.gguf"
-    if not gguf.exists():
-        unfinished = gguf.with_suffix(".unfinished")
-        command = [rig.llama_cpp / "llama-quantize", import_model(REAL_MODEL, "f16"), unfinished, "Q4_K_M"]
-        subprocess.run(list(map(str, command)), check=True, capture_output=True)
-        unfinished.rename(gguf)
+def real_perplexity(rig: Rig) -> Iterator[Row]:
+    gguf = model_named(rig, "real").path
     cluster = two_workers(rig, gguf, [])
     question = {"role": "user", "content": "What is the capital of France?"}
     with cluster.open(
@@ -72,8 +66,8 @@ def real(rig: Rig) -> Iterator[Row]:
         f"{ours:.3f}",
         f"llama.cpp: {theirs.result():.3f}",
         [change],
-        -0.5,
-        0.5,
+        -0.3,
+        0.3,
         f"two workers said {reply!r}",
     )
 

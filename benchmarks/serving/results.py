@@ -63,10 +63,11 @@ def compare(
     at_least: float | None,
     note: str = "",
 ) -> Row:
+    digits = 1 if min(theirs) < 30 else 0
     return Row(
         setting,
-        f"{spread(ours)} tokens/s",
-        f"{name}: {spread(theirs)}",
+        f"{spread(ours, digits)} tokens/s",
+        f"{name}: {spread(theirs, digits)}",
         ratios(ours, theirs),
         at_least,
         note=note,
@@ -98,7 +99,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     axes.set_yticks(
         range(len(shown)), [f"{row.setting}\nagainst {row.against.split(':')[0]}" for row in shown]
     )
-    axes.set_xlabel("Ratio of decode tokens/s (black: range; red: target)")
+    axes.set_xlabel("Ratio of tokens/s (black: range; red: target)")
     axes.margins(x=0.1, y=0.02)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "millrace"}):
         figure.savefig(path, metadata={"Date": None})

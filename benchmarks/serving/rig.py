@@ -105,6 +105,7 @@ class Server:
     model: str
     front: Process
     warm: set[int] = field(default_factory=set)
+    prepare: Callable[[], object] = lambda: None  # Puts its cache as a measurement needs it.
 
     def load(self, streams: int, waves: int = 2, prompt_tokens: int = 64, output_tokens: int = 64) -> Run:
         """`waves` greedy requests on each stream, with random prompts. Every token must arrive."""

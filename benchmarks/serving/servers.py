@@ -27,9 +27,11 @@ def server_of(cluster: Cluster) -> Server:
     return Server(cluster.url, cluster.model, cluster.coordinator)
 
 
-def one_worker(rig: Rig, gguf: Path, threads: int, prefix: Sequence[str] = ()) -> Cluster:
+def one_worker(
+    rig: Rig, gguf: Path, threads: int, prefix: Sequence[str] = (), flags: Sequence[object] = PLAIN
+) -> Cluster:
     cluster = new_cluster(rig)
-    cluster.serve(gguf, *PLAIN)
+    cluster.serve(gguf, *flags)
     cluster.worker("only", "--threads", threads, "--device", "cpu", "--model", gguf, prefix=prefix)
     cluster.wait_healthy()
     return cluster
@@ -73,7 +75,9 @@ def llama_cpp(rig: Rig, streams: int, *flags: object, gguf: Path | None = None) 
     return Server(url, "model", process)
 
 
-def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = False) -> Server:
+def llama_cpp_rpc(
+    rig: Rig, streams: int, *flags: object, slow_link: bool = False, gguf: Path | None = None
+) -> Server:
     """The layers go to two one-thread RPC servers."""
     program = next(
         path for name in ("ggml-rpc-server", "rpc-server") if (path := rig.llama_cpp / name).exists()
@@ -90,7 +94,7 @@ def llama_cpp_rpc(rig: Rig, streams: int, *flags: object, slow_link: bool = Fals
     links = [Link(rig.stack, port) for port in ports if slow_link]
     addresses = [link.address for link in links] or [f"127.0.0.1:{port}" for port in ports]
     server = llama_cpp(
-        rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags
+        rig, streams, "--rpc", ",".join(addresses), "--gpu-layers", 999, "--fit", "off", *flags, gguf=gguf
     )
     for link in links:
         link.slow_down()

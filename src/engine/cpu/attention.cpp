@@ -56,17 +56,13 @@ class AttentionTasks {
   }
 
  private:
-  // Of a cell's keys in one task, so that two windows of keys and values stay in a core's own cache.
-  static constexpr std::size_t kMostCellBytes = 2048;
-
   void take_sequence() {
     row_ = end_row_;
     while (end_row_ < std::ssize(tokens_) && tokens_[end_row_].cells == tokens_[row_].cells) ++end_row_;
     count_ = (end_row_ - row_) * group_;
     tiles_ = (count_ + most_ - 1) / most_;
     // A decode has few queries and waits for memory, which is fastest when a cell's heads are read together.
-    heads_ =
-        std::clamp<int>(std::min<int>(most_ / (2 * count_), kMostCellBytes / keys_->nb[2]), 1, kv_heads_);
+    heads_ = std::clamp(most_ / count_, 1, kv_heads_);
     while (kv_heads_ % heads_ != 0) --heads_;
     first_task_ = std::exchange(end_task_, end_task_ + tiles_ * kv_heads_ / heads_);
   }

@@ -4,18 +4,13 @@
 #include "engine/cpu/simd.h"
 
 // Attention over a sequence's own cells, with a running softmax over windows of tokens. Windows begin at
-// fixed positions, so a query's result does not depend on the others. Keys are turned so that a vector holds
-// one dimension of many tokens, and then no sum crosses lanes.
+// fixed positions, so a query's result does not depend on the others. A window's keys, and then its values, are
+// read a few cells at a time with all their heads, as they lie in memory.
 namespace millrace::engine::cpu {
 
-constexpr int kTileQueries = 6;
-constexpr int kFewQueries = 4;  // A tile of no more is probably a decode, which waits for memory.
-
-// Vectors of sums for each query of a tile: enough to hide an addition's delay, in the registers that there
-// are.
-static constexpr int span_for(int queries) {
-  return lesser(kWindow / kLanes, queries == 1 ? 8 : queries == 2 || kLanes != 8 ? 4 : 2);
-}
+constexpr int kTileQueries = kLanes == 8 ? 3 : 4;
+constexpr int kTileKeys = 4;
+constexpr int kValueVectors = lesser(4, kGroup / kLanes);
 
 static constexpr int row_bytes(Format format, int values) {
   return format == Format::kF32   ? 4 * values
@@ -47,12 +42,14 @@ class Attender {
  public:
   explicit Attender(const Attention& work)
       : work_(work),
-        key_size_(work.past.keys.size),
-        value_size_(work.past.values.size),
-        padded_(whole_groups(value_size_)),
-        keys_(work.scratch),
-        values_(keys_ + kWindow * whole_groups(key_size_)),
-        sums_(values_ + kWindow * padded_) {}
+        key_size_(whole_groups(work.past.keys.size)),
+        value_size_(whole_groups(work.past.values.size)),
+        converts_(work.queries > kTileQueries || key_size_ != work.past.keys.size || value_size_ != work.past.values.size),
+        // Many queries go through as many converted cells as the nearest cache holds.
+        step_(work.queries <= 16 ? 8 : key_size_ <= 128 ? 32 : 16),
+        queries_(work.scratch),
+        sums_(queries_ + kMaxQueries * key_size_),
+        converted_(sums_ + kMaxQueries * value_size_) {}
 
   void run() {
     const Query* query = work_.query;
@@ -60,247 +57,178 @@ class Attender {
     for (int q = 0; q < all_queries; ++q) {
       top_[q] = query[q].sink != nullptr ? *query[q].sink : -1e30F;
       total_[q] = query[q].sink != nullptr ? 1 : 0;
-      for (int i = 0; i < padded_; i += kLanes) put(sums_ + q * padded_ + i, Floats{});
+      for (int i = 0; i < key_size_; i += kLanes)
+        put(queries_ + q * key_size_ + i, load_some(query[q].values + i, work_.past.keys.size - i) * work_.scale);
+      for (int i = 0; i < value_size_; i += kLanes) put(sums_ + q * value_size_ + i, Floats{});
     }
     const int end = query[work_.queries - 1].end;
-    coming_ = {&work_.past, work_.past.cells.first + kWindow};
-    settle_coming();
-    for (int start = query[0].begin / kWindow * kWindow; start < end; start += kWindow) {
-      for (int head = 0; head < work_.past.heads; ++head)
-        attend_window(head, start, lesser(kWindow, end - start));
+    for (start_ = query[0].begin / kWindow * kWindow; start_ < end; start_ += kWindow) {
+      count_ = (lesser(kWindow, end - start_) + kTileKeys - 1) / kTileKeys * kTileKeys;
+      list_rows(start_ + kWindow >= end);
+      pass<true>(work_.past.keys, 0);
+      for (int q = 0; q < all_queries; ++q) soften(q);
+      pass<false>(work_.past.values, count_);
     }
+    const int size = work_.past.values.size;
     for (int q = 0; q < all_queries; ++q) {
-      for (int i = 0; i < value_size_; i += kLanes)
-        put_some(query[q].out + i, load(sums_ + q * padded_ + i) * (1 / total_[q]), value_size_ - i);
+      for (int i = 0; i < size; i += kLanes)
+        put_some(query[q].out + i, load(sums_ + q * value_size_ + i) * (1 / total_[q]), size - i);
     }
   }
 
  private:
-  // The next head's key and value to prefetch.
-  struct Coming {
-    const Past* past;  // Null once there are no more.
-    int position;
-    int head = 0;
-    const std::byte* key = nullptr;
-    const std::byte* value = nullptr;
-  };
-
   // Outside the sequence it is the nearest cell, whose score is then ignored.
-  static std::size_t cell_of(const Cells& cells, int position) {
-    return cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)];
+  static const std::byte* row_of(const CacheRows& rows, const Cells& cells, int position) {
+    return rows.first + cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)] * rows.cell_bytes;
   }
 
-  static const std::byte* row_of(const CacheRows& rows, std::size_t cell, int head) {
-    return rows.first + cell * rows.cell_bytes + head * rows.head_bytes;
-  }
-
-  static void prefetch_row(const std::byte* row, int size) {
-    for (int offset = 0; offset < row_bytes(kFormat, size); offset += kLineBytes)
-      __builtin_prefetch(row + offset);
-  }
-
-  void settle_coming() {
-    if (coming_.position >= coming_.past->cells.end && coming_.past == &work_.past)
-      coming_ = {&work_.next, work_.next.cells.first};
-    const Past& past = *coming_.past;
-    if (coming_.position >= past.cells.end) {
-      coming_.past = nullptr;
-      return;
+  void list_rows(bool last) {
+    const Past& past = work_.past;
+    for (int i = 0; i < count_; ++i) {
+      rows_[i] = row_of(past.keys, past.cells, start_ + i);
+      rows_[count_ + i] = row_of(past.values, past.cells, start_ + i);
     }
-    const std::size_t cell = cell_of(past.cells, coming_.position);
-    coming_.key = row_of(past.keys, cell, 0);
-    coming_.value = row_of(past.values, cell, 0);
+    const Past& later = last && work_.next.heads > 0 ? work_.next : past;
+    const int position = last ? later.cells.first : start_ + kWindow;
+    for (int i = 0; i < step_; ++i) rows_[2 * count_ + i] = row_of(later.keys, later.cells, position + i);
   }
 
-  // Prefetching runs a window ahead, cell by cell as they lie in memory. It is spread over all the
-  // arithmetic, since in bursts many of the rows were still missing when they were read.
-  void prefetch_head() {
-    if (coming_.past == nullptr) return;
-    prefetch_row(coming_.key, key_size_);
-    prefetch_row(coming_.value, value_size_);
-    coming_.key += work_.past.keys.head_bytes;
-    coming_.value += work_.past.values.head_bytes;
-    if (++coming_.head < coming_.past->heads) return;
-    coming_.head = 0;
-    ++coming_.position;
-    settle_coming();
-  }
-
-  // Keeps pace with the work done, in values: a key's count twice when it is turned and once when it is
-  // scored.
-  void prefetch_for(int values) {
-    const int each = 3 * key_size_ + value_size_;
-    for (worked_ += values; worked_ >= each; worked_ -= each) prefetch_head();
-  }
-
-  void attend_window(int head, int start, int count) {
-    const int tiles = (work_.queries + kTileQueries - 1) / kTileQueries;
-    // Converting the values once pays only if several tiles read them.
-    const bool converted = tiles > 1 || value_size_ != padded_;
-    read_keys(head, start, count);
-    if (converted) convert_values(count);
-    for (int tile = 0, first = 0; tile < tiles; ++tile) {
-      const int queries = work_.queries * (tile + 1) / tiles - first;
-      const int seen = lesser(count, work_.query[first + queries - 1].end - start);
-      if (seen > 0 && work_.query[first].begin < start + count)
-        attend_tile(head * work_.queries + first, queries, start, seen, converted);
-      first += queries;
-    }
-  }
-
-  void read_keys(int head, int start, int count) {
-    for (int token = 0; token < count; token += kLanes) {
-      const std::byte* rows[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const std::size_t cell = cell_of(work_.past.cells, start + token + i);
-        rows[i] = row_of(work_.past.keys, cell, head);
-        value_rows_[token + i] = row_of(work_.past.values, cell, head);
-      }
-      int first = 0;
-      for (; first + kLanes <= key_size_; first += kLanes) {
-        prefetch_for((work_.queries <= kFewQueries ? 2 : 4) * kLanes * kLanes);
-        turn(first, token, [&](int i) { return load_values<kFormat>(rows[i], first); });
-      }
-      if (first < key_size_)
-        turn(first, token, [&](int i) { return load_last_values<kFormat>(rows[i], first, key_size_); });
-    }
-  }
-
-  template <typename Load>
-  void turn(int dimension, int token, const Load& load_row) {
-    Floats square[kLanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = load_row(i);
-    transpose(square);
-    float* to = keys_ + dimension * kWindow + token;
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) put(to + i * kWindow, square[i]);
-  }
-
-  void convert_values(int count) {
-    const int size = value_size_;
-    for (int token = 0; token < count; ++token) {
-      for (int i = 0; i < padded_; i += kLanes) {
-        put(values_ + token * padded_ + i, i + kLanes <= size ? load_values<kFormat>(value_rows_[token], i)
-                                           : i < size ? load_last_values<kFormat>(value_rows_[token], i, size)
-                                                      : Floats{});
+  // Over the window's keys or its values, which begin at rows_[first_row].
+  template <bool kKeys>
+  void pass(const CacheRows& cache, int first_row) {
+    const int size = kKeys ? key_size_ : value_size_;
+    for (int token = 0; token < count_; token += step_) {
+      const int tokens = lesser(step_, count_ - token);
+      const std::byte* const* rows = rows_ + first_row + token;
+      for (int head = 0; head < work_.past.heads; ++head) {
+        const std::size_t offset = head * cache.head_bytes;
+        const auto tiles = [&](const auto& load_row) {
+          for_each_tile<kTileQueries>(work_.queries, [&]<int kQueries>(int first) {
+            if (work_.query[first].begin >= start_ + token + tokens || work_.query[first + kQueries - 1].end <= start_ + token) return;
+            if constexpr (kKeys) {
+              score<kQueries>(head * work_.queries + first, token, tokens, load_row);
+            } else {
+              accumulate<kQueries>(head * work_.queries + first, token, tokens, load_row);
+            }
+          });
+        };
+        for (int t = 0; t < tokens; ++t) {
+          for (int at = 0; at < row_bytes(kFormat, size); at += kLineBytes) __builtin_prefetch(rows[t + step_] + offset + at);
+          if (converts_) convert(rows[t] + offset, cache.size, converted_ + t * size);
+        }
+        if (converts_) {
+          tiles([from = converted_, size](int t, int i) { return load(from + t * size + i); });
+        } else {
+          tiles([rows, offset](int t, int i) { return load_values<kFormat>(rows[t] + offset, i); });
+        }
       }
     }
   }
 
-  template <int kQueries = kTileQueries>
-  void attend_tile(int first, int queries, int start, int count, bool converted) {
-    if (queries < kQueries) {
-      if constexpr (kQueries > 1) attend_tile<kQueries - 1>(first, queries, start, count, converted);
-      return;
+  static void convert(const std::byte* row, int size, float* to) {
+    int i = 0;
+    for (; i + kGroup <= size; i += kGroup) {
+      Floats group[kGroup / kLanes];
+      for (int v = 0; v < kGroup / kLanes; ++v) group[v] = load_values<kFormat>(row + row_bytes(kFormat, i), v * kLanes);
+      for (int v = 0; v < kGroup / kLanes; ++v) put(to + i + v * kLanes, group[v]);
     }
-    constexpr int kSpan = span_for(kQueries);
-    for (int token = 0; token < count; token += kSpan * kLanes) score<kQueries, kSpan>(first, token);
-    for (int q = 0; q < kQueries; ++q) soften(first + q, scores_[q], start, count);
-    const auto all_dimensions = [&](const auto& value) {
+    for (; i < whole_groups(size); i += kLanes)
+      put(to + i, i < size ? load_last_values<kFormat>(row, i, lesser(size, i + kLanes)) : Floats{});
+  }
+
+  template <int kQueries, typename Load>
+  __attribute__((noinline)) void score(int first, int token, int tokens, const Load load_key) {
+    const int size = key_size_;
+    const float* queries = queries_ + first * size;
+    for (int t = 0; t < tokens; t += kTileKeys) {
+      Floats sums[kQueries][kTileKeys] = {};
       int i = 0;
-      for (; i + kSpan * kLanes <= padded_; i += kSpan * kLanes)
-        accumulate<kQueries, kSpan>(first, count, i, value);
-      for (; i < padded_; i += 2 * kLanes) accumulate<kQueries, 2>(first, count, i, value);
-    };
-    if (converted) {
-      all_dimensions(
-          [rows = values_, stride = padded_](int token, int i) { return load(rows + token * stride + i); });
-    } else {
-      all_dimensions([this](int token, int i) { return load_values<kFormat>(value_rows_[token], i); });
-    }
-  }
-
-  template <int kQueries, int kSpan>
-  void score(int first, int token) {
-    Floats sums[kQueries][kSpan] = {};
-    const Query* query = work_.query + first;
-    const float* keys = keys_ + token;
-    for (int i = 0; i < key_size_; ++i, keys += kWindow) {
-      if (kQueries <= kFewQueries && i % kLanes == 0) prefetch_for(kSpan * kLanes * kLanes);
-#pragma GCC unroll 6
-      for (int q = 0; q < kQueries; ++q) {
-        const Floats factor = splat(query[q].values[i]);
-#pragma GCC unroll 8
-        for (int v = 0; v < kSpan; ++v) sums[q][v] = fused(factor, load(keys + v * kLanes), sums[q][v]);
-      }
-    }
-#pragma GCC unroll 6
-    for (int q = 0; q < kQueries; ++q) {
-#pragma GCC unroll 8
-      for (int v = 0; v < kSpan; ++v) put(&scores_[q][token + v * kLanes], sums[q][v] * work_.scale);
+      do {
+        Floats query[kQueries];
+#pragma GCC unroll 4
+        for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * size + i);
+#pragma GCC unroll 4
+        for (int k = 0; k < kTileKeys; ++k) {
+          const Floats key = in_register(load_key(t + k, i));
+#pragma GCC unroll 4
+          for (int q = 0; q < kQueries; ++q) sums[q][k] = fused(query[q], key, sums[q][k]);
+        }
+      } while ((i += kLanes) < size);
+#pragma GCC unroll 4
+      for (int q = 0; q < kQueries; ++q) put(&scores_[first + q][token + t], sums_of(sums[q]));
     }
   }
 
   // Turns a query's scores into weights, and rescales what it has so far.
-  void soften(int q, float* scores, int start, int count) {
-    const int padded_count = (count + kLanes - 1) / kLanes * kLanes;
-    for (int i = 0; work_.cap != 0 && i < padded_count; i += kLanes)
+  void soften(int q) {
+    float* scores = scores_[q];
+    const int count = count_;
+    const int begin = work_.query[q].begin - start_;
+    const int end = work_.query[q].end - start_;
+    for (int i = 0; work_.cap != 0 && i < count; i += kLanes)
       put(scores + i, work_.cap * (1.0F - 2.0F / (exponential(load(scores + i) * (2 / work_.cap)) + 1.0F)));
-    Ints position{};
-    for (int i = 0; i < kLanes; ++i) position[i] = i;
-    position += start;
+    for (int i = 0; i < lesser(begin, kWindow); ++i) scores[i] = -kInfinity;
+    for (int i = larger(end, 0); i < kWindow; ++i) scores[i] = -kInfinity;
     Floats tops = splat(top_[q]);
-    for (int i = 0; i < padded_count; i += kLanes, position += kLanes) {
-      Floats seen = position >= work_.query[q].begin ? load(scores + i) : splat(-kInfinity);
-      seen = position < work_.query[q].end ? seen : splat(-kInfinity);
-      put(scores + i, seen);
-      tops = greater(tops, seen);
-    }
+    for (int i = 0; i < count; i += kLanes) tops = greater(tops, load(scores + i));
     const float top = greatest_of(tops);
     Floats total{};
-    for (int i = 0; i < padded_count; i += kLanes) {
+    for (int i = 0; i < count; i += kLanes) {
       const Floats weights = exponential(load(scores + i) - top);
       put(scores + i, weights);
       total += weights;
     }
     if (top > top_[q] && total_[q] > 0) {
       const Floats shrink = exponential(splat(top_[q] - top));
-      for (int i = q * padded_; i < (q + 1) * padded_; i += kLanes) put(sums_ + i, load(sums_ + i) * shrink);
+      for (int i = q * value_size_; i < (q + 1) * value_size_; i += kLanes) put(sums_ + i, load(sums_ + i) * shrink);
       total_[q] *= shrink[0];
     }
     total_[q] += sum_of(total);
     top_[q] = top;
   }
 
-  // Adds the window's weighted values, in kVectors vectors from `dimension` on.
-  template <int kQueries, int kVectors, typename Load>
-  void accumulate(int first, int count, int dimension, const Load& load_value) {
-    float* kept = sums_ + first * padded_ + dimension;
-    Floats sums[kQueries][kVectors];
-#pragma GCC unroll 24
-    for (int i = 0; i < kQueries * kVectors; ++i)
-      sums[i / kVectors][i % kVectors] = load(kept + i / kVectors * padded_ + i % kVectors * kLanes);
-    for (int token = 0; token < count; ++token) {
-      if (kQueries <= kFewQueries && token % kLanes == 0) prefetch_for(kVectors * kLanes * kLanes);
-      Floats value[kVectors];
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) value[v] = load_value(token, dimension + v * kLanes);
-#pragma GCC unroll 6
-      for (int q = 0; q < kQueries; ++q) {
-        const Floats weight = splat(scores_[q][token]);
-#pragma GCC unroll 8
-        for (int v = 0; v < kVectors; ++v) sums[q][v] = fused(weight, value[v], sums[q][v]);
-      }
+  template <int kQueries, typename Load>
+  __attribute__((noinline)) void accumulate(int first, int token, int tokens, const Load load_value) {
+    const int size = value_size_;
+    for (int i = 0; i < size; i += kValueVectors * kLanes) {
+      float* kept = sums_ + first * size + i;
+      Floats sums[kQueries][kValueVectors];
+#pragma GCC unroll 16
+      for (int j = 0; j < kQueries * kValueVectors; ++j)
+        sums[j / kValueVectors][j % kValueVectors] = load(kept + j / kValueVectors * size + j % kValueVectors * kLanes);
+      int t = 0;
+      do {
+        Floats weight[kQueries];
+#pragma GCC unroll 4
+        for (int q = 0; q < kQueries; ++q) weight[q] = splat(scores_[first + q][token + t]);
+#pragma GCC unroll 4
+        for (int v = 0; v < kValueVectors; ++v) {
+          const Floats value = in_register(load_value(t, i + v * kLanes));
+#pragma GCC unroll 4
+          for (int q = 0; q < kQueries; ++q) sums[q][v] = fused(weight[q], value, sums[q][v]);
+        }
+      } while (++t < tokens);
+#pragma GCC unroll 16
+      for (int j = 0; j < kQueries * kValueVectors; ++j)
+        put(kept + j / kValueVectors * size + j % kValueVectors * kLanes, sums[j / kValueVectors][j % kValueVectors]);
     }
-#pragma GCC unroll 24
-    for (int i = 0; i < kQueries * kVectors; ++i)
-      put(kept + i / kVectors * padded_ + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
   }
 
   const Attention& work_;
-  const int key_size_;
+  const int key_size_;  // In whole groups.
   const int value_size_;
-  const int padded_;     // The same, in whole groups.
-  float* const keys_;    // [dimension][token]
-  float* const values_;  // [token][dimension]
-  float* const sums_;    // [query][dimension]
-  Coming coming_{};
-  int worked_ = 0;
-  const std::byte* value_rows_[kWindow];
+  const bool converts_;     // To floats, which pays only if several tiles read them.
+  const int step_;          // Cells at a time.
+  float* const queries_;    // [query][dimension]
+  float* const sums_;       // [query][dimension]
+  float* const converted_;  // [cell][dimension]
+  int start_ = 0;           // Of the window,
+  int count_ = 0;           // and its length in whole tiles.
+  // In the order of reading: the window's keys, its values, and the keys that come next.
+  const std::byte* rows_[3 * kWindow];
   float top_[kMaxQueries];
   float total_[kMaxQueries];
-  alignas(kLineBytes) float scores_[kTileQueries][kWindow];
+  alignas(kLineBytes) float scores_[kMaxQueries][kWindow];
 };
 
 }  // namespace

@@ -152,7 +152,7 @@ struct Attention {
 
 static constexpr int whole_groups(int size) { return (size + kGroup - 1) / kGroup * kGroup; }
 static constexpr int attention_scratch(int key_size, int value_size) {
-  return kWindow * whole_groups(key_size) + (kWindow + kMaxQueries) * whole_groups(value_size);
+  return (kWindow + kMaxQueries) * (whole_groups(key_size) + whole_groups(value_size));
 }
 
 // Rows of floats, one for each token.

@@ -54,13 +54,6 @@ inline void prefetch_place(const Placing& placing, int token) {
   }
 }
 
-// Calls work<n>(first) for runs of n tokens: as many of kMost as there are, and then the rest.
-template <int kMost, typename Work>
-__attribute__((always_inline)) inline void for_each_tile(int tokens, const Work& work, int first = 0) {
-  for (; first + kMost <= tokens; first += kMost) work.template operator()<kMost>(first);
-  if constexpr (kMost > 1) for_each_tile<kMost - 1>(tokens, work, first);
-}
-
 template <Scheme kScheme, int kVectors, int kTokens>
 class Tile {
  public:

@@ -23,6 +23,7 @@ constexpr int kLanes = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Four = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = std::uint32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = std::uint16_t __attribute__((vector_size(kLanes * 2)));
@@ -57,6 +58,14 @@ static inline Floats load_some(const float* from, int count) {
 static inline void put_some(float* to, Floats vector, int count) {
   if (count >= kLanes) return put(to, vector);
   for (int i = 0; i < count; ++i) to[i] = vector[i];
+}
+
+// Or the compiler may load it again for each use.
+static inline Floats in_register(Floats value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("" : "+x"(value));
+#endif
+  return value;
 }
 
 static inline Floats splat(float value) { return value - Floats{}; }
@@ -108,36 +117,44 @@ static inline Floats load_halves(const void* from) {
 }
 #endif
 #endif
+template <typename Combine>
+static inline Four reduce(Floats a, const Combine& combine) {
+  Four parts[kLanes / 4];
+  put(parts, a);
+  Four four = kLanes == 8 ? combine(parts[0], parts[kLanes / 8]) : parts[0];
+  four = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+  return combine(four, __builtin_shufflevector(four, four, 1, 0, 3, 2));
+}
 static inline float sum_of(Floats a) {
-  for (int step = kLanes / 2; step > 0; step /= 2) {
-    for (int i = 0; i < step; ++i) a[i] += a[i + step];
-  }
-  return a[0];
+  return reduce(a, [](Four x, Four y) { return x + y; })[0];
 }
 static inline float greatest_of(Floats a) {
-  float greatest = a[0];
-  for (int i = 1; i < kLanes; ++i) greatest = a[i] > greatest ? a[i] : greatest;
-  return greatest;
+  return reduce(a, [](Four x, Four y) { return x > y ? x : y; })[0];
 }
 #endif
 
-// Swaps the runs of kStep lanes that lie off the diagonal of two rows.
-template <int kStep, int... kLane>
-static inline void exchange(Floats& a, Floats& b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  const Floats low =
-      __builtin_shufflevector(a, b, ((kLane & kStep) != 0 ? kLanes + kLane - kStep : kLane)...);
-  b = __builtin_shufflevector(a, b, ((kLane & kStep) != 0 ? kLanes + kLane : kLane + kStep)...);
-  a = low;
+template <int... kLane>
+static inline Floats fold(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  // Within each four lanes: the sums of a's pairs, and then of b's.
+  constexpr auto kFirst = [](int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 * kLanes; };
+  return __builtin_shufflevector(a, b, kFirst(kLane)...) + __builtin_shufflevector(a, b, (kFirst(kLane) + 1)...);
 }
 
-template <int kStep = kLanes / 2>
-static inline void transpose(Floats (&rows)[kLanes]) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if ((i & kStep) == 0)
-      exchange<kStep>(rows[i], rows[i | kStep], std::make_integer_sequence<int, kLanes>());
-  }
-  if constexpr (kStep > 1) transpose<kStep / 2>(rows);
+// The sum of each vector's lanes.
+static inline Four sums_of(const Floats (&vectors)[4]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
+  const Floats folded = fold(fold(vectors[0], vectors[1], kAll), fold(vectors[2], vectors[3], kAll), kAll);
+  Four parts[kLanes / 4];
+  put(parts, folded);
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return parts[0];
+}
+
+// Calls work<n>(first) for runs of n items: as many of kMost as there are, and then the rest.
+template <int kMost, typename Work>
+__attribute__((always_inline)) static inline void for_each_tile(int count, const Work& work, int first = 0) {
+  for (; first + kMost <= count; first += kMost) work.template operator()<kMost>(first);
+  if constexpr (kMost > 1) for_each_tile<kMost - 1>(count, work, first);
 }
 
 // e^x to a relative 2e-7. It is 0 below -80, which keeps subnormals out, and stops growing at 80.

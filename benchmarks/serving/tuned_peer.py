@@ -1,0 +1,45 @@
+"""Finds llama.cpp's best flags for each kind of work."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from benchmarks.serving.rig import BUILD, Rig, Server
+
+Flags = list[str]
+NO_REPACKING = ["--no-repack"]
+NO_FLASH_ATTENTION = ["--flash-attn", "off"]
+SMALL_BATCHES = ["--ubatch-size", "128"]
+ONE_CACHE = ["--kv-unified"]
+HEAD_IN_SERVER = ["--override-tensor", "token_embd=CPU,output=CPU"]
+
+
+def best_flags(
+    rig: Rig,
+    name: str,
+    choices: Sequence[Flags],
+    start: Callable[[Rig, Flags], Server],
+    rate: Callable[[Server], float],
+    given: Sequence[str] = (),
+) -> Flags:
+    """Adds each choice in turn, and keeps those that make it faster. The answer is kept until the peer is rebuilt."""
+    path = BUILD / "bench" / "peer-flags" / f"{name}.json"
+    if path.exists() and path.stat().st_mtime > (rig.llama_cpp / "llama-server").stat().st_mtime:
+        return list(json.loads(path.read_text())["best"])
+
+    def trial(flags: Flags) -> float:
+        with ExitStack() as stack:
+            server = start(replace(rig, stack=stack), flags)
+            tried[" ".join(flags)] = max(rate(server), rate(server))
+        return tried[" ".join(flags)]
+
+    tried: dict[str, float] = {}
+    best = list(given)
+    fastest = trial(best)
+    for choice in choices:
+        if (found := trial(best + choice)) > fastest:
+            best, fastest = best + choice, found
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"best": best, "tried": tried}))
+    return best
