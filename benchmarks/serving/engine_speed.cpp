@@ -36,11 +36,13 @@ std::vector<double> step_seconds(llama::Runner& runner, Load load, int vocabular
   std::vector<double> seconds;
   for (const double end = monotonic_seconds() + kSeconds; seconds.size() < 3 || monotonic_seconds() < end;) {
     for (int slot = 0; slot < load.streams; ++slot) runner.clear(slot);
-    for (int done = 0; done < load.depth; done += 32) runner.pretend(rows(done, std::min(32, load.depth - done)));
+    for (int done = 0; done < load.depth; done += 32)
+      runner.pretend(rows(done, std::min(32, load.depth - done)));
     for (int done = 0; done < 16; done += load.tokens) {
       const auto batch = rows(load.depth + done, load.tokens);
       const double start = monotonic_seconds();
-      runner.run(batch, 0, {}, {}, [](int, std::span<float> logits) { sample::choose(logits, {.temperature = 0}, {}); });
+      runner.run(batch, 0, {}, {},
+                 [](int, std::span<float> logits) { sample::choose(logits, {.temperature = 0}, {}); });
       seconds.push_back(monotonic_seconds() - start);
     }
   }
@@ -56,19 +58,24 @@ void report(const model::ModelFile& model, int threads, std::span<char*> words) 
     if (std::sscanf(word, "%d,%d,%d", &load.streams, &load.tokens, &load.depth) != 3)  // NOLINT(cert-err34-c)
       throw std::invalid_argument(std::format("{} is not STREAMS,TOKENS,DEPTH", word));
     options.sequences = std::max(options.sequences, load.streams);
-    options.kv_blocks = std::max(options.kv_blocks, load.streams * ((load.depth + load.tokens) / kKvBlockTokens + 4));
+    options.kv_blocks =
+        std::max(options.kv_blocks, load.streams * ((load.depth + load.tokens) / kKvBlockTokens + 4));
   }
   const double start = monotonic_seconds();
-  llama::Runner runner(model.shape().outline, model.shape().anatomy, engine::runner_settings(model.shape(), options),
-                       [&](const std::string& name, std::uint64_t offset, std::span<char> out) { model.read(*model.find(name), offset, out); });
+  llama::Runner runner(model.shape().outline, model.shape().anatomy,
+                       engine::runner_settings(model.shape(), options),
+                       [&](const std::string& name, std::uint64_t offset, std::span<char> out) {
+                         model.read(*model.find(name), offset, out);
+                       });
   runner.touch_caches();
   std::cout << std::format("loaded in {:.2f} s\n", monotonic_seconds() - start);
   for (const Load load : loads) {
     const std::vector<double> seconds = step_seconds(runner, load, model.shape().vocabulary);
     const double median = seconds[seconds.size() / 2];
     const double tokens = load.streams * load.tokens;
-    std::cout << std::format("{:3} x {:4} tokens at {:5}:{:9.2f} ms{:8.1f} tokens/s, at best {:.1f}\n", load.streams, load.tokens, load.depth,
-                             1e3 * median, tokens / median, tokens / seconds[0]);
+    std::cout << std::format("{:3} x {:4} tokens at {:5}:{:9.2f} ms{:8.1f} tokens/s, at best {:.1f}\n",
+                             load.streams, load.tokens, load.depth, 1e3 * median, tokens / median,
+                             tokens / seconds[0]);
   }
 }
 

@@ -1,6 +1,6 @@
 // Usage: limits THREADS
-// Prints, as JSON, the most that so many threads can do in a second: bytes read from main memory, and products
-// of bytes and of floats that are added up in registers. It is compiled for this processor.
+// Prints, as JSON, the most that so many threads can do in a second: bytes read from main memory, and
+// products of bytes and of floats that are added up in registers. It is compiled for this processor.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -23,7 +23,7 @@ constexpr int kSteps = 4'000'000;
 template <typename Work>
 double rate(int threads, double amount, const Work& work) {
   double best = 0;
-  for (int round = 0; round < 5; ++round) {
+  for (int round = 0; round < 8; ++round) {
     const double start = monotonic_seconds();
     std::vector<std::jthread> running;
     running.reserve(threads);
@@ -44,17 +44,17 @@ double bytes_read(int threads) {
   for (const std::size_t runs : {1, 2, 4, 8}) {
     for (const std::size_t ahead : {0, 1024, 4096}) {
       best = std::max(best, rate(threads, static_cast<double>(share), [=](int thread) {
-        const char* first = static_cast<const char*>(memory) + thread * share;
-        const std::size_t length = share / runs - 4160;
-        std::uint64_t sum = 0;
-        for (std::size_t at = 0; at < length; at += kLineBytes) {
-          for (const char* line = first + at; line < first + runs * length; line += length) {
-            if (ahead > 0) __builtin_prefetch(line + ahead);
-            sum += load<std::uint64_t>(line);
-          }
-        }
-        asm volatile("" : : "r"(sum));
-      }));
+                        const char* first = static_cast<const char*>(memory) + thread * share;
+                        const std::size_t length = share / runs - 4160;
+                        std::uint64_t sum = 0;
+                        for (std::size_t at = 0; at < length; at += kLineBytes) {
+                          for (const char* line = first + at; line < first + runs * length; line += length) {
+                            if (ahead > 0) __builtin_prefetch(line + ahead);
+                            sum += load<std::uint64_t>(line);
+                          }
+                        }
+                        asm volatile("" : : "r"(sum));
+                      }));
     }
   }
   return best;
@@ -79,9 +79,14 @@ void add_up(const Step& step) {
 
 void report(int threads) {
   const double steps = 1.0 * kSteps * kSums * kLanes;
-  const double bytes = rate(threads, 4 * steps, [](int) { add_up<Ints>([](Ints sum, Ints x) { return add_products<false>(sum, Words(x), x); }); });
-  const double floats = rate(threads, steps, [](int) { add_up<Floats>([](Floats sum, Floats x) { return fused(x, x, sum); }); });
-  std::cout << std::format(R"({{"bytes_read": {:.4g}, "byte_products": {:.4g}, "float_products": {:.4g}}})", bytes_read(threads), bytes, floats) << '\n';
+  const double bytes = rate(threads, 4 * steps, [](int) {
+    add_up<Ints>([](Ints sum, Ints x) { return add_products<false>(sum, Words(x), x); });
+  });
+  const double floats = rate(
+      threads, steps, [](int) { add_up<Floats>([](Floats sum, Floats x) { return fused(x, x, sum); }); });
+  std::cout << std::format(R"({{"bytes_read": {:.4g}, "byte_products": {:.4g}, "float_products": {:.4g}}})",
+                           bytes_read(threads), bytes, floats)
+            << '\n';
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ void keep_layers(model::Shape& shape, int layers) {
     return tensor.name.starts_with("blk.") && std::stoi(tensor.name.substr(4)) >= layers;
   });
   for (model::Tensor& tensor : shape.tensors) {
-    if (tensor.dims[1] == shape.vocabulary) tensor = model::make_tensor(tensor.name, tensor.type, {tensor.dims[0], vocabulary, 1, 1});
+    if (tensor.dims[1] == shape.vocabulary)
+      tensor = model::make_tensor(tensor.name, tensor.type, {tensor.dims[0], vocabulary, 1, 1});
   }
   const std::string architecture = shape.keys.text("general.architecture");
   shape.keys.set_integer(architecture + ".block_count", layers);
@@ -30,7 +31,9 @@ void retype(model::Shape& shape, const std::string& rule) {
   const std::size_t sign = rule.rfind('=');
   const std::regex pattern(rule.substr(0, sign));
   int type = 0;
-  while (type < GGML_TYPE_COUNT && model::weight_type_info(type).value_or(model::TypeInfo{}).name != rule.substr(sign + 1)) ++type;
+  while (type < GGML_TYPE_COUNT &&
+         model::weight_type_info(type).value_or(model::TypeInfo{}).name != rule.substr(sign + 1))
+    ++type;
   if (type == GGML_TYPE_COUNT) throw InputError("{} names no ggml type", rule);
   for (model::Tensor& tensor : shape.tensors) {
     if (ggml_is_quantized(static_cast<ggml_type>(tensor.type)) && std::regex_search(tensor.name, pattern))
@@ -65,7 +68,8 @@ void write_model(const model::Shape& shape, const fs::path& path) {
 int main(int argc, char** argv) {
   using namespace millrace;
   try {
-    if (argc < 3) throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]");
+    if (argc < 3)
+      throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]");
     auto shape = model::builtin_shape(
         argv[1], argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
     if (!shape) throw InputError("{} is not a built-in shape", argv[1]);

@@ -143,7 +143,8 @@ void Coordinator::tick() {
   if (ticks_ % kTicksToForgiveAFailure == 0) {
     for (auto& [id, member] : roster_.members()) member.failures /= 2;
   }
-  recent_decodes_.emplace_back(monotonic_seconds(), requests_.decoded_tokens());
+  recent_decodes_.push_back(
+      {monotonic_seconds(), requests_.decoded_tokens(), requests_.scheduler().predicted_tokens_per_s()});
   if (recent_decodes_.size() > kTicksPerRate) recent_decodes_.pop_front();
   review_links();
   deployment_.tick();
@@ -154,7 +155,7 @@ Health Coordinator::health() const { return {deployment_.flow().has_value(), dep
 
 Json Coordinator::describe() const {
   const double now_s = monotonic_seconds();
-  const auto& [since_s, tokens_then] = recent_decodes_.front();
+  const auto& [since_s, tokens_then, predicted_then] = recent_decodes_.front();
   const schedule::Counters counters = requests_.scheduler().counters();
   const plan::Plan none;
   const plan::Plan& plan = deployment_.flow() ? deployment_.flow()->plan : none;
@@ -170,6 +171,9 @@ Json Coordinator::describe() const {
   json["uptime_s"] = now_s - started_s_;
   json["join_command"] = "millrace worker --join " + public_address().text();
   json["predicted"]["decode_tokens_per_s"] = plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
+  double predicted = 0;
+  for (const Decodes& tick : recent_decodes_) predicted += tick.predicted_per_s;
+  json["predicted"]["current_load_tokens_per_s"] = predicted / static_cast<double>(recent_decodes_.size());
   json["measured"]["decode_tokens_per_s"] =
       static_cast<double>(requests_.decoded_tokens() - tokens_then) / std::max(kTickS, now_s - since_s);
   json["flow_tokens_per_s"] = plan.flow_tokens_per_s;

@@ -48,7 +48,12 @@ class Coordinator final : public Service {
   wire::Timer ticker_;
   double started_s_;
   std::uint64_t ticks_ = 0;
-  std::deque<std::pair<double, std::uint64_t>> recent_decodes_;  // Time, and tokens so far.
+  struct Decodes {
+    double time_s = 0;
+    std::uint64_t tokens = 0;  // So far.
+    double predicted_per_s = 0;
+  };
+  std::deque<Decodes> recent_decodes_;
 };
 
 }  // namespace millrace::coordinator

@@ -11,6 +11,7 @@
 #include "base/system.h"
 #include "cluster/footprint.h"
 #include "engine/devices.h"
+#include "engine/layer_samples.h"
 #include "engine/runner_settings.h"
 #include "engine/stand_in.h"
 #include "sample/sampler.h"
@@ -23,6 +24,7 @@ namespace {
 constexpr std::int64_t kLayerBytes = 60'000'000;
 constexpr std::int64_t kHeadBytes = 16'000'000;
 constexpr std::int64_t kKvBytes = 26'000'000;
+constexpr int kMostContext = 8192;
 constexpr int kGpuFactor = 12;
 constexpr int kContextSequences = 8;
 constexpr int kMostPromptTokens = 512;
@@ -69,33 +71,17 @@ double jitter_of(const std::vector<Probe>& probes) {
   return std::sqrt(squares / std::max<std::size_t>(1, freedom));
 }
 
-// Layers that stand for the model: the lightest with a growing cache, and then those that follow, up to
-// `bytes`.
-LayerRange sample_layers(const cluster::Footprint& model, std::uint64_t bytes) {
-  const std::vector<int>& cuts = model.cuts();
-  const auto rank = [&](std::size_t i) {
-    const LayerRange range{cuts[i], cuts[i + 1]};
-    const cluster::Totals held = model.totals(range);
-    return std::tuple(range.end == model.layers, held.attention < 1e-9, range.begin == 0 && model.layers > 2,
-                      held.expert_bytes == 0, model.weight_bytes(range) / bytes);
-  };
-  std::size_t first = 0;
-  for (std::size_t i = 1; i + 1 < cuts.size(); ++i) first = rank(i) < rank(first) ? i : first;
-  std::size_t end = first + 1;
-  while (end + 2 < cuts.size() && model.weight_bytes({cuts[first], cuts[end + 1]}) <= bytes) ++end;
-  return {cuts[first], cuts[end]};
-}
+int size_factor(const MeasureOptions& options) { return find_device(options.device).gpu ? kGpuFactor : 1; }
 
 class Trial {
  public:
   static constexpr int kMostSequences = 128;
   static constexpr int kMostHeadRows = 32;
 
-  Trial(const model::Shape& shape, const MeasureOptions& options) : shape_(shape) {
-    const int factor = find_device(options.device).gpu ? kGpuFactor : 1;
-    const cluster::Footprint model = cluster::footprint_of(shape, options.kv_type, kMostContext);
-    layers_ = sample_layers(model, factor * kLayerBytes);
-    held_ = model.totals(layers_);
+  Trial(const model::Shape& shape, const cluster::Footprint& model, LayerRange layers,
+        const MeasureOptions& options)
+      : shape_(shape), layers_(layers), held_(model.totals(layers)) {
+    const int factor = size_factor(options);
     blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (held_.kv_bytes * kKvBlockTokens + 1), 32,
                                        kMostContext / kKvBlockTokens);
     sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
@@ -157,7 +143,6 @@ class Trial {
   }
 
  private:
-  static constexpr int kMostContext = 8192;
   static constexpr double kLongRunS = 0.05;  // Building a graph is nothing beside it.
 
   [[nodiscard]] std::vector<llama::Row> rows_of(std::pair<int, int> slots, int position, int tokens,
@@ -237,10 +222,7 @@ void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, 
   }
 }
 
-}  // namespace
-
-Costs measure(const model::Shape& shape, const MeasureOptions& options) {
-  Trial trial(shape, options);
+Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& options) {
   const double deadline = monotonic_seconds() + options.seconds;
   const int room = std::min({trial.blocks() * kKvBlockTokens, shape.context, kMostPromptTokens});
 
@@ -288,6 +270,34 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options) {
   costs.decode_context_s = per_cached_token(long_probes[0], short_decode);
   costs.prompt_context_s = per_cached_token(long_probes[1], short_prompt);
   return costs;
+}
+
+// Moves `mean` so far towards `curve`, at the points of the longer.
+void blend(std::vector<Timing>& mean, const std::vector<Timing>& curve, double share) {
+  std::vector<Timing> blended = mean.size() < curve.size() ? curve : mean;
+  for (Timing& point : blended)
+    point.seconds = std::lerp(read_curve(mean, point.tokens), read_curve(curve, point.tokens), share);
+  mean = blended;
+}
+
+}  // namespace
+
+Costs measure(const model::Shape& shape, const MeasureOptions& options) {
+  const cluster::Footprint model = cluster::footprint_of(shape, options.kv_type, kMostContext);
+  Costs mean;
+  LayerSample timed;
+  for (const LayerSample& sample : choose_samples(shape, model, size_factor(options) * kLayerBytes)) {
+    Trial trial(shape, model, sample.layers, options);
+    const Costs costs = costs_of(trial, shape, options);
+    const double share = sample.work / (timed.work += sample.work);
+    for (const auto curve : {&Costs::decode, &Costs::prompt, &Costs::head})
+      blend(mean.*curve, costs.*curve, share);
+    mean.jitter = std::lerp(mean.jitter, costs.jitter, share);
+    const double context_share = sample.attention / std::max(1e-9, timed.attention += sample.attention);
+    for (const auto cost : {&Costs::decode_context_s, &Costs::prompt_context_s})
+      mean.*cost = std::lerp(mean.*cost, costs.*cost, context_share);
+  }
+  return mean;
 }
 
 double measure_main_memory(int threads) {

@@ -26,11 +26,12 @@ struct MeasureOptions {
   std::string device = "cpu";
   int threads = 1;
   KvType kv_type = KvType::kAuto;
-  double seconds = 1;  // About how long to spend; a layer too slow for that gets fewer points.
+  double seconds = 1;  // For each kind of layer. One too slow for that gets fewer points.
 };
 
-// Times some of the model's own layers with random weights. They are given more memory than the processor's
-// caches hold, as a real stage has, but at most about 110 MB or the fewest layers that can be cut out.
+// Times each kind of the model's own layers with random weights, one after another. They are given more
+// memory than the processor's caches hold, as a real stage has, but at most about 110 MB or the fewest layers
+// that can be cut out.
 Costs measure(const model::Shape& shape, const MeasureOptions& options);
 
 // Bytes a second that so many threads read from main memory.

@@ -35,8 +35,11 @@ std::vector<char> noise(ggml_type type, float range) {
 float trained_value(const model::Tensor& tensor, std::uint64_t seed, std::uint64_t index) {
   if (tensor.name.ends_with("norm.weight")) return 1;
   if (tensor.name.ends_with(".ssm_a")) return -0.1F;
-  const auto uniform = [&](std::uint64_t key) { return static_cast<float>(Random(seed + key).uniform() - 0.5); };
-  const float favour = tensor.name.ends_with("ffn_gate_inp.weight") ? 1.2F * uniform(~(index / tensor.dims[0])) : 0;
+  const auto uniform = [&](std::uint64_t key) {
+    return static_cast<float>(Random(seed + key).uniform() - 0.5);
+  };
+  const float favour =
+      tensor.name.ends_with("ffn_gate_inp.weight") ? 1.2F * uniform(~(index / tensor.dims[0])) : 0;
   return uniform(index) * kMatrixRange * std::exp(favour);
 }
 
@@ -61,9 +64,11 @@ llama::ReadWeight random_weights(const model::Shape& shape) {
     }
     const bool embedding = name == "token_embd.weight";
     std::vector<char>& pool = pools[{tensor.type, embedding}];
-    if (pool.empty()) pool = noise(static_cast<ggml_type>(tensor.type), embedding ? kEmbeddingRange : kMatrixRange);
+    if (pool.empty())
+      pool = noise(static_cast<ggml_type>(tensor.type), embedding ? kEmbeddingRange : kMatrixRange);
     const std::size_t piece_bytes = pool.size() / kPieces;
-    for (std::uint64_t piece = offset / piece_bytes, from = offset % piece_bytes; !out.empty(); ++piece, from = 0) {
+    for (std::uint64_t piece = offset / piece_bytes, from = offset % piece_bytes; !out.empty();
+         ++piece, from = 0) {
       const std::size_t count = std::min(out.size(), piece_bytes - from);
       std::copy_n(&pool[mix(seed + piece) % kPieces * piece_bytes + from], count, out.data());
       out = out.subspan(count);

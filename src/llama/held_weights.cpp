@@ -45,7 +45,8 @@ bool multiplies_in(ggml_backend_buffer_type_t type, const Held& held) {
 void place_on_cpu(Held& held, const Tuning* tuning) {
   held.type = ggml_backend_dev_buffer_type(lazy_host_device());
   if (held.use.multiplied_share == 0 || held.use.viewed || held.use.otherwise) return;
-  if (tuning != nullptr && (ggml_is_matrix(held.tensor) || !held.use.looked_up)) held.bytes = tuning->packed_bytes(*held.tensor);
+  if (tuning != nullptr && (ggml_is_matrix(held.tensor) || !held.use.looked_up))
+    held.bytes = tuning->packed_bytes(*held.tensor);
   if (held.bytes > 0) {
     held.layout = Held::Layout::kTuned;
     return;

@@ -14,6 +14,7 @@ constexpr double kLeastBudgetShare = 0.15;  // Smaller slices would only add pas
 constexpr double kSmoothingS = 0.25;        // What a prompt may be delayed to keep batches equal,
 constexpr double kMostSmoothingLoops = 4;   // unless that is more than this many loops.
 constexpr double kLongPromptS = 2;
+constexpr double kMostHurriedStretch = 16;
 constexpr std::size_t kMostOvertaking = 4;
 constexpr double kMostDraftCost = 0.6;
 constexpr double kLeastDraftCost = 0.02;
@@ -118,6 +119,12 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
     even = std::min(even, lane.peak_pending / loops);
   }
   tokens = std::min(tokens, std::max(even, kLeastBudgetShare * usual));
+
+  // Someone waits for a long prompt with nothing to read. The streams must give it the same time in all
+  // however it is sliced, and less with large slices.
+  if (waiting.empty() &&
+      lane.prefilling.front()->request->length * lane.pacer.lone_token_s(demand.position) > kLongPromptS)
+    tokens = std::max(tokens, lane.pacer.hurried_budget(demand, kMostHurriedStretch));
   lane.pace = lane.pacer.pace(demand, tokens);
 }
 

@@ -14,6 +14,7 @@ constexpr int kMaxWindow = 1024;
 constexpr int kLargeSliceTokens = 512;
 constexpr double kClearlyCheaper = 1.25;
 constexpr double kFarDearer = 2;
+constexpr double kHurriedSlowdown = 1.25;
 
 // Keeps the highest `bits` bits, rounding to the nearest.
 int rounded(double value, int bits) {
@@ -212,12 +213,32 @@ double Pacer::prompt_budget(Demand demand, double stretch) {
   });
 }
 
+double Pacer::lone_token_s(int position) {
+  const Demand demand = rounded(Demand{0, 0, position});
+  return remembered(lone_tokens_s_, demand.position, [&] {
+    const double slice = std::min(largest_slice_, limits_.tokens);
+    return times({demand, 0, slice}).busiest_s / slice;
+  });
+}
+
+double Pacer::hurried_budget(Demand demand, double most_stretch) {
+  demand = rounded(demand);
+  return remembered(hurried_budgets_, demand, [&] {
+    const double token_s = kHurriedSlowdown * lone_token_s(demand.position);
+    const double most = prompt_budget(demand, most_stretch);
+    double tokens = kKvBlockTokens;
+    while (tokens < most && best_cut(demand, tokens).loop_s > tokens * token_s) tokens *= 1.125;
+    return std::min(tokens, most);
+  });
+}
+
 std::shared_ptr<const Pace> Pacer::large_slice_pace(Demand demand) {
   demand = rounded(demand);
   return remembered(large_slice_paces_, demand, [&]() -> std::shared_ptr<const Pace> {
     if (pipeline_->nodes.empty() || !has_experts({demand})) return nullptr;
     auto large = std::make_shared<Pace>(*pace(demand, 0));
     large->slice_tokens = std::min(largest_slice_, limits_.tokens);
+    large->loop_s = loop_s(part(demand, large->slice_tokens * large->window, large->window), large->window);
     return large;
   });
 }

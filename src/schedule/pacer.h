@@ -46,6 +46,10 @@ class Pacer {
   std::shared_ptr<const Pace> pace(Demand demand, double prompt_tokens);
   // The prompt tokens in each loop that make it `stretch` times as long as it is with the decodes alone.
   double prompt_budget(Demand demand, double stretch);
+  // The fewest that give a prompt nearly the speed that it has alone, within `most_stretch`.
+  double hurried_budget(Demand demand, double most_stretch);
+  // What a prompt's token takes while nothing decodes.
+  double lone_token_s(int position);
   // With slices so large that a still larger one would cost each token about the same. Null if a small one
   // does.
   std::shared_ptr<const Pace> large_slice_pace(Demand demand);
@@ -81,6 +85,8 @@ class Pacer {
   int largest_slice_;
   std::map<std::pair<Demand, int>, std::shared_ptr<const Pace>> paces_;
   std::map<std::pair<Demand, int>, double> budgets_;
+  std::map<Demand, double> hurried_budgets_;
+  std::map<int, double> lone_tokens_s_;
   std::map<Demand, std::shared_ptr<const Pace>> large_slice_paces_;
 };
 

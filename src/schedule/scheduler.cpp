@@ -54,6 +54,12 @@ Counters Scheduler::counters() const {
   return counters;
 }
 
+double Scheduler::predicted_tokens_per_s() const {
+  double rate = 0;
+  for (const Lane& lane : state_->lanes) rate += lane.decoding > 0 ? lane.decoding / lane.pace->loop_s : 0;
+  return rate;
+}
+
 void Scheduler::audit() const { state_->audit(); }
 
 void Scheduler::State::on(Submit& event) {

@@ -71,6 +71,8 @@ class Scheduler {
   [[nodiscard]] int cached_tokens(RequestId request) const;                   // Of its prompt, so far.
   [[nodiscard]] StageUse use(StageId stage) const;
   [[nodiscard]] Counters counters() const;
+  // What the stages' costs promise for the requests that are running now, without drafts.
+  [[nodiscard]] double predicted_tokens_per_s() const;
 
   // Recounts every block and batch, and aborts if they do not add up. For tests.
   void audit() const;

@@ -55,7 +55,7 @@ def sample_cluster(machines):
         "context": 4096,
         "uptime_s": 100,
         "join_command": "millrace worker --join 127.0.0.1:7070",
-        "predicted": {"decode_tokens_per_s": 130.0},
+        "predicted": {"decode_tokens_per_s": 130.0, "current_load_tokens_per_s": 90.0},
         "measured": {"decode_tokens_per_s": 120.5},
         "requests": {"running": 12, "waiting": 3, "resumed": 2, "preempted": 0},
         "nodes": nodes,

@@ -17,12 +17,12 @@ struct Place {
   std::string kernels;
 
   [[nodiscard]] bool own_kernels() const { return device == "cpu" && kernels != "ggml"; }
-  [[nodiscard]] bool own_matrices() const { return kernels.starts_with("avx"); }
+  [[nodiscard]] bool own_matrices() const { return own_kernels() && kernels != "portable"; }
 };
 
 std::vector<Place> places() {
   std::vector<Place> found;
-  for (const char* kernels : {"avx512", "avx512bw", "avxvnni", "avx2", "portable", "ggml"})
+  for (const char* kernels : {"avx512", "avx512bw", "avxvnni", "avx2", "neon", "portable", "ggml"})
     found.push_back({"cpu", kernels});
   for (const Device& device : list_devices()) {
     if (device.gpu) found.push_back({device.name, "ggml"});
@@ -60,8 +60,8 @@ class EngineTest : public ::testing::TestWithParam<Place> {
   void TearDown() override { unsetenv("MILLRACE_KERNELS"); }
 
   // How far a change of batching may move F32 logits.
-  static double slack(Kind kind) {
-    if (GetParam().own_matrices() && kind != Kind::kMixture) return 0;
+  static double slack() {
+    if (GetParam().own_matrices()) return 0;
     return GetParam().own_kernels() ? 1e-5 : GetParam().device == "cpu" ? 1e-3 : 2e-2;
   }
 };
@@ -72,9 +72,9 @@ const Place kReference{"cpu", "ggml"};
 TEST_P(EngineTest, AgreesWithGgmlsOwnOperatorsForEachKindAndWeightType) {
   const auto tokens = random_tokens(21, 1);
   for (const Kind kind : kKinds) {
-    for (const ggml_type type :
-         {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
-      const auto model = random_model(kind, type);
+    for (const ggml_type type : {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0,
+                                 GGML_TYPE_MXFP4, GGML_TYPE_Q5_K}) {
+      const auto model = random_model(kind, type, type == GGML_TYPE_Q5_K ? 256 : 128);
       const bool exact = type == GGML_TYPE_F32 && GetParam().device == "cpu";
       EXPECT_LT(error_of(whole_run(model, GetParam(), tokens), whole_run(model, kReference, tokens)),
                 exact                    ? 1e-3
@@ -127,14 +127,14 @@ TEST_P(EngineTest, SlicingBatchingAndThreadsChangeNothing) {
     const auto stage = make(model, GetParam(), {0, 3}, KvType::kAuto, 2);
     const auto first =
         logits_of(*stage, {entry_of(1, a, 0, 17), entry_of(2, b, 0, 18), entry_of(1, a, 17, 40)});
-    EXPECT_LE(error_of(first[1], rows(of_b, 0, 18)), slack(kind));
-    EXPECT_LE(error_of(first[2], rows(of_a, 17, 40)), slack(kind));
+    EXPECT_LE(error_of(first[1], rows(of_b, 0, 18)), slack());
+    EXPECT_LE(error_of(first[2], rows(of_a, 17, 40)), slack());
     const auto mixed = logits_of(*stage, {entry_of(1, a, 40, 69), entry_of(2, b, 18, 19)});
-    EXPECT_LE(error_of(mixed[0], rows(of_a, 40, 69)), slack(kind));
-    EXPECT_LE(error_of(mixed[1], rows(of_b, 18, 19)), slack(kind));
+    EXPECT_LE(error_of(mixed[0], rows(of_a, 40, 69)), slack());
+    EXPECT_LE(error_of(mixed[1], rows(of_b, 18, 19)), slack());
     const auto decodes = logits_of(*stage, {entry_of(2, b, 19, 20), entry_of(1, a, 69, 70)});
-    EXPECT_LE(error_of(decodes[0], rows(of_b, 19, 20)), slack(kind));
-    EXPECT_LE(error_of(decodes[1], rows(of_a, 69, 70)), slack(kind));
+    EXPECT_LE(error_of(decodes[0], rows(of_b, 19, 20)), slack());
+    EXPECT_LE(error_of(decodes[1], rows(of_a, 69, 70)), slack());
   }
 }
 
@@ -166,8 +166,8 @@ TEST_P(EngineTest, SplitStagesAndLateEntryEqualOneStage) {
       const auto logits = logits_of(
           *last, {{1, begin, end - begin, 2, first_a[0].token_ids, two_layers->run(first_a, {})[0], 1},
                   {2, begin, end - begin, 1, first_b[0].token_ids, one_layer->run(first_b, {})[0], 1}});
-      EXPECT_LE(error_of(logits[0], rows(of_a, end - 1, end)), slack(kind));
-      EXPECT_LE(error_of(logits[1], rows(of_b, end - 1, end)), slack(kind));
+      EXPECT_LE(error_of(logits[0], rows(of_a, end - 1, end)), slack()) << static_cast<int>(kind);
+      EXPECT_LE(error_of(logits[1], rows(of_b, end - 1, end)), slack()) << static_cast<int>(kind);
     }
   }
 }
@@ -184,13 +184,11 @@ TEST_P(EngineTest, ForksAndOverwritesLeaveOtherSequencesAlone) {
   logits_of(*stage, {entry_of(1, parent, 0, 40)});
   Entry fork = entry_of(2, child, 21, 30);
   fork.parent = 1;
-  EXPECT_LE(error_of(logits_of(*stage, {fork})[0], rows(of_child, 21, 30)), slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {fork})[0], rows(of_child, 21, 30)), slack());
   EXPECT_EQ(stage->free_blocks(), 123);
-  EXPECT_LE(error_of(logits_of(*stage, {entry_of(1, parent, 40, 45)})[0], rows(of_parent, 40, 45)),
-            slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {entry_of(1, parent, 40, 45)})[0], rows(of_parent, 40, 45)), slack());
   stage->release(1);
-  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 25, 45)})[0], rows(of_child, 25, 45)),
-            slack(Kind::kQwen));
+  EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 25, 45)})[0], rows(of_child, 25, 45)), slack());
   stage->release(2);
   EXPECT_EQ(stage->free_blocks(), 128);
 }
@@ -204,7 +202,7 @@ TEST_P(EngineTest, TheMostStreamsAndTheLargestBatchGiveWhatOneStreamDoes) {
   std::vector<Entry> batch;
   batch.reserve(kMaxStageSequences);
   for (int i = 1; i <= kMaxStageSequences; ++i) batch.push_back(entry_of(i, tokens, 0, 2));
-  for (const auto& logits : logits_of(*stage, batch)) EXPECT_LE(error_of(logits, alone), slack(Kind::kLlama));
+  for (const auto& logits : logits_of(*stage, batch)) EXPECT_LE(error_of(logits, alone), slack());
 }
 
 INSTANTIATE_TEST_SUITE_P(Places, EngineTest, ::testing::ValuesIn(places()), [](const auto& info) {

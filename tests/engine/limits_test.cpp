@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "engine/devices.h"
+#include "engine/layer_samples.h"
 #include "engine/measure.h"
 #include "engine/timed.h"
 #include "random_model.h"
@@ -89,6 +90,22 @@ TEST(TimedEngine, WaitsCountsBlocksAndSaysWhatItIs) {
   EXPECT_EQ(logits[0].size(), 20U * 16);
   EXPECT_EQ(engine->free_blocks(), 1);
   EXPECT_TRUE(engine->kernels().starts_with("timed"));
+}
+
+TEST(Measure, SamplesEachKindOfLayerForTheWorkOfAllItsLike) {
+  model::Shape shape =
+      model::builtin_shape("qwen3.5-35b-a3b").value();  // NOLINT(bugprone-unchecked-optional-access)
+  for (model::Tensor& tensor : shape.tensors) {
+    if (tensor.name == "blk.8.ffn_down_exps.weight") tensor.type = GGML_TYPE_BF16;
+  }
+  const auto samples = choose_samples(shape, cluster::footprint_of(shape, KvType::kAuto, 8192), 1);
+  ASSERT_EQ(samples.size(), 3U);
+  EXPECT_EQ(samples[0].layers.begin % 4, 3);  // Full attention.
+  EXPECT_NEAR(samples[0].attention, shape.layers, 1e-6);
+  EXPECT_NE(samples[1].layers.begin % 4, 3);
+  EXPECT_EQ(samples[2].layers, (LayerRange{8, 9}));
+  EXPECT_NEAR(samples[1].work / samples[2].work, 29, 1e-6);
+  EXPECT_NEAR(samples[0].work + samples[1].work + samples[2].work, shape.layers, 1e-6);
 }
 
 TEST(Measure, GivesRisingCurvesForEachKindFromTheShapeAlone) {

@@ -27,14 +27,16 @@ struct Check {
   }
 
   // `tolerance` is a share of the largest value expected.
-  void expect(const std::string& what, std::span<const float> actual, std::span<const double> expected, double tolerance) {
+  void expect(const std::string& what, std::span<const float> actual, std::span<const double> expected,
+              double tolerance) {
     double largest = 0;
     for (const double value : expected) largest = std::max(largest, std::abs(value));
     ++made;
     for (std::size_t i = 0; i < expected.size(); ++i) {
       if (std::abs(actual[i] - expected[i]) <= tolerance * largest) continue;
       ++failed;
-      std::cout << std::format("{}, {}: value {} is {}, not {}\n", kernels.name, what, i, actual[i], expected[i]);
+      std::cout << std::format("{}, {}: value {} is {}, not {}\n", kernels.name, what, i, actual[i],
+                               expected[i]);
       return;
     }
   }

@@ -13,8 +13,11 @@ int main() {
   for (const NamedKernels& set : sets) {
     if (set.kernels == nullptr) continue;
     testing::Check check{*set.kernels};
-    for (const auto part : {testing::check_products}) part(check);
-    std::cout << std::format("{}: {} of {} checks pass\n", set.kernels->name, check.made - check.failed, check.made);
+    for (const auto part :
+         {testing::check_products, testing::check_rows, testing::check_attention, testing::check_recurrence})
+      part(check);
+    std::cout << std::format("{}: {} of {} checks pass\n", set.kernels->name, check.made - check.failed,
+                             check.made);
     failed += check.failed;
   }
   return failed == 0 ? 0 : 1;

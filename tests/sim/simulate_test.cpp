@@ -103,6 +103,19 @@ TEST(Simulate, LongPromptsKeepOtherStreamsGapsUnderThreeTimesTheMedian) {
   }
 }
 
+TEST(Simulate, APromptOfManySecondsIsNotMuchDelayedByAFewStreams) {
+  const auto first_token_s = [](int concurrency) {
+    Options options = streams(concurrency);
+    options.lengths.assign(concurrency - 1, {16, 4000});
+    options.lengths.push_back({4000, 1});
+    options.requests = concurrency;
+    options.warmup_s = 0;
+    return Case({0.02}, 5e-5).run(options).ttft_s.percentiles[100];
+  };
+  EXPECT_GT(first_token_s(1), 4);
+  EXPECT_LT(first_token_s(5), 1.4 * first_token_s(1));
+}
+
 TEST(Simulate, AnOpenLoadIsServedAtItsRate) {
   Options options{.lengths = {{20, 10}}, .requests_per_s = 4, .warmup_s = 0, .duration_s = 900};
   EXPECT_NEAR(Case({1, 1}, 1e-3).run(options).decode_tokens_per_s, 40, 2);

@@ -42,15 +42,17 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     const timing = (label, times) => ({ label, value: duration(times?.mean), note: times ? `mean; 95% within ${duration(times.p95)}` : "" });
     draw("summary", { kind: "tiles", tiles: [
       { label: "Tokens/s now", value: measured?.decode_tokens_per_s, note: "decoded" },
-      { label: "Tokens/s predicted", value: predicted?.decode_tokens_per_s, note: "at full load" },
+      { label: "Tokens/s predicted", value: predicted?.current_load_tokens_per_s,
+        note: `for this load; ${Math.round(predicted?.decode_tokens_per_s ?? 0)} at full load` },
       timing("First token", latency.ttft_s),
       timing("Between tokens", latency.token_gap_s),
       { label: "Requests running", value: requests.running, note: `${requests.waiting} waiting, ${requests.resumed} resumed` },
       { label: "Machines serving", value: nodes.filter((node) => node.state === "serving").length, note: `of ${nodes.length} joined` },
     ] });
-    const points = (key) => history.map((past) => [past.time - history.at(-1).time, past.cluster[key]?.decode_tokens_per_s]);
+    const points = (key, rate) => history.map((past) => [past.time - history.at(-1).time, past.cluster[key]?.[rate]]);
     draw("speed", { kind: "lines", x_label: "seconds", y_label: "decode tokens/s", series: [
-      { name: "measured", points: points("measured") }, { name: "predicted at full load", points: points("predicted") }] });
+      { name: "measured", points: points("measured", "decode_tokens_per_s") },
+      { name: "predicted for this load", points: points("predicted", "current_load_tokens_per_s") }] });
   }
 
   function drawPlacement(cluster, nodes) {

@@ -71,9 +71,12 @@ std::string describe(const Json& cluster) {
   std::string text = std::format("{}: {}{}\n", words(cluster, "/model"), words(cluster, "/state"),
                                  detail.empty() ? "" : " (" + detail + ")");
   text += std::format(
-      "Decode tokens/s: {:.1f} now, {:.1f} predicted at full load\nRequests: {} running, {} waiting\n",
-      number(cluster, "/measured/decode_tokens_per_s"), number(cluster, "/predicted/decode_tokens_per_s"),
-      number(cluster, "/requests/running"), number(cluster, "/requests/waiting"));
+      "Decode tokens/s: {:.1f} now, {:.1f} predicted for this load and {:.1f} at full load\nRequests: {} "
+      "running, {} waiting\n",
+      number(cluster, "/measured/decode_tokens_per_s"),
+      number(cluster, "/predicted/current_load_tokens_per_s"),
+      number(cluster, "/predicted/decode_tokens_per_s"), number(cluster, "/requests/running"),
+      number(cluster, "/requests/waiting"));
   if (at(cluster, "/latency/token_gap_s").is_object()) {
     text += std::format("Mean latency: {} to the first token, {} between tokens\n",
                         format_seconds(number(cluster, "/latency/ttft_s/mean")),

@@ -94,35 +94,35 @@ struct Attend {
 
   // Tasks' costs differ, so threads take them as they go, each one ahead so that it can be prefetched.
   void operator()(ggml_tensor* node, Share share) const {
-  const ggml_tensor* queries = node->src[0];
-  const ggml_tensor* keys = node->src[1];
-  const float* sinks = floats(node->src[3]);
-  const std::span<const llama::Visibility::Token> tokens = visibility.tokens;
-  const int group = queries->ne[2] / keys->ne[2];
-  Query query[kMaxQueries];
-  Attention work{.format = format_of(keys->type).value(),
-                 .scale = scale,
-                 .cap = cap,
-                 .query = query,
-                 .scratch = scratch_floats(attention_scratch(keys->ne[0], node->src[2]->ne[0]))};
-  AttentionTasks tasks(node, tokens, share.threads);
-  for (std::optional<AttentionTask> task = tasks.at(share.thread), next; task; task = next) {
-    next = tasks.at(share.threads + tasks_taken.fetch_add(1, std::memory_order_relaxed));
-    for (int i = 0; i < task->past.heads * task->queries; ++i) {
-      const int place = task->first + i % task->queries;
-      const int token = task->row + place / group;
-      const int head = (task->head + i / task->queries) * group + place % group;
-      query[i] = {row_at(queries, token % queries->ne[1], head, token / queries->ne[1]),
-                  row_at(node, head, token, 0), tokens[token].begin, tokens[token].end,
-                  sinks != nullptr ? sinks + head : nullptr};
+    const ggml_tensor* queries = node->src[0];
+    const ggml_tensor* keys = node->src[1];
+    const float* sinks = floats(node->src[3]);
+    const std::span<const llama::Visibility::Token> tokens = visibility.tokens;
+    const int group = queries->ne[2] / keys->ne[2];
+    Query query[kMaxQueries];
+    Attention work{.format = format_of(keys->type).value(),
+                   .scale = scale,
+                   .cap = cap,
+                   .query = query,
+                   .scratch = scratch_floats(attention_scratch(keys->ne[0], node->src[2]->ne[0]))};
+    AttentionTasks tasks(node, tokens, share.threads);
+    for (std::optional<AttentionTask> task = tasks.at(share.thread), next; task; task = next) {
+      next = tasks.at(share.threads + tasks_taken.fetch_add(1, std::memory_order_relaxed));
+      for (int i = 0; i < task->past.heads * task->queries; ++i) {
+        const int place = task->first + i % task->queries;
+        const int token = task->row + place / group;
+        const int head = (task->head + i / task->queries) * group + place % group;
+        query[i] = {row_at(queries, token % queries->ne[1], head, token / queries->ne[1]),
+                    row_at(node, head, token, 0), tokens[token].begin, tokens[token].end,
+                    sinks != nullptr ? sinks + head : nullptr};
+      }
+      work.queries = task->queries;
+      work.past = task->past;
+      work.next = next ? next->past : Past{};
+      kernels.attend(work);
     }
-    work.queries = task->queries;
-    work.past = task->past;
-    work.next = next ? next->past : Past{};
-    kernels.attend(work);
+    if (++threads_done == share.threads) threads_done = tasks_taken = 0;
   }
-  if (++threads_done == share.threads) threads_done = tasks_taken = 0;
-}
 };
 
 // llama.cpp rounds a whole F32 cache to F16 for its attention, which only GPUs need.
@@ -138,7 +138,8 @@ void replace_attention(GraphEditor& graph, ggml_tensor* node, const llama::Visib
   const auto visibility = visibilities.find(node->src[3]);
   ggml_tensor* keys = unround(graph, node->src[1]);
   ggml_tensor* values = unround(graph, node->src[2]);
-  const bool known_type = keys->type == GGML_TYPE_F32 || keys->type == GGML_TYPE_F16 || keys->type == GGML_TYPE_Q8_0;
+  const bool known_type =
+      keys->type == GGML_TYPE_F32 || keys->type == GGML_TYPE_F16 || keys->type == GGML_TYPE_Q8_0;
   if (visibility == visibilities.end() || !known_type || values->type != keys->type || keys->ne[3] != 1 ||
       keys->ne[2] != values->ne[2] || parameter(node, kBias) != 0) {
     return;

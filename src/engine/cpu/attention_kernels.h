@@ -4,8 +4,8 @@
 #include "engine/cpu/simd.h"
 
 // Attention over a sequence's own cells, with a running softmax over windows of tokens. Windows begin at
-// fixed positions, so a query's result does not depend on the others. A window's keys, and then its values, are
-// read a few cells at a time with all their heads, as they lie in memory.
+// fixed positions, so a query's result does not depend on the others. A window's keys, and then its values,
+// are read a few cells at a time with all their heads, as they lie in memory.
 namespace millrace::engine::cpu {
 
 constexpr int kTileQueries = kLanes == 8 ? 3 : 4;
@@ -44,9 +44,12 @@ class Attender {
       : work_(work),
         key_size_(whole_groups(work.past.keys.size)),
         value_size_(whole_groups(work.past.values.size)),
-        converts_(work.queries > kTileQueries || key_size_ != work.past.keys.size || value_size_ != work.past.values.size),
+        converts_(work.queries > kTileQueries || key_size_ != work.past.keys.size ||
+                  value_size_ != work.past.values.size),
         // Many queries go through as many converted cells as the nearest cache holds.
-        step_(work.queries <= 16 ? 8 : key_size_ <= 128 ? 32 : 16),
+        step_(work.queries <= 16 ? 8
+              : key_size_ <= 128 ? 32
+                                 : 16),
         queries_(work.scratch),
         sums_(queries_ + kMaxQueries * key_size_),
         converted_(sums_ + kMaxQueries * value_size_) {}
@@ -58,7 +61,8 @@ class Attender {
       top_[q] = query[q].sink != nullptr ? *query[q].sink : -1e30F;
       total_[q] = query[q].sink != nullptr ? 1 : 0;
       for (int i = 0; i < key_size_; i += kLanes)
-        put(queries_ + q * key_size_ + i, load_some(query[q].values + i, work_.past.keys.size - i) * work_.scale);
+        put(queries_ + q * key_size_ + i,
+            load_some(query[q].values + i, work_.past.keys.size - i) * work_.scale);
       for (int i = 0; i < value_size_; i += kLanes) put(sums_ + q * value_size_ + i, Floats{});
     }
     const int end = query[work_.queries - 1].end;
@@ -79,7 +83,8 @@ class Attender {
  private:
   // Outside the sequence it is the nearest cell, whose score is then ignored.
   static const std::byte* row_of(const CacheRows& rows, const Cells& cells, int position) {
-    return rows.first + cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)] * rows.cell_bytes;
+    return rows.first +
+           cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)] * rows.cell_bytes;
   }
 
   void list_rows(bool last) {
@@ -104,7 +109,9 @@ class Attender {
         const std::size_t offset = head * cache.head_bytes;
         const auto tiles = [&](const auto& load_row) {
           for_each_tile<kTileQueries>(work_.queries, [&]<int kQueries>(int first) {
-            if (work_.query[first].begin >= start_ + token + tokens || work_.query[first + kQueries - 1].end <= start_ + token) return;
+            if (work_.query[first].begin >= start_ + token + tokens ||
+                work_.query[first + kQueries - 1].end <= start_ + token)
+              return;
             if constexpr (kKeys) {
               score<kQueries>(head * work_.queries + first, token, tokens, load_row);
             } else {
@@ -113,7 +120,8 @@ class Attender {
           });
         };
         for (int t = 0; t < tokens; ++t) {
-          for (int at = 0; at < row_bytes(kFormat, size); at += kLineBytes) __builtin_prefetch(rows[t + step_] + offset + at);
+          for (int at = 0; at < row_bytes(kFormat, size); at += kLineBytes)
+            __builtin_prefetch(rows[t + step_] + offset + at);
           if (converts_) convert(rows[t] + offset, cache.size, converted_ + t * size);
         }
         if (converts_) {
@@ -129,7 +137,8 @@ class Attender {
     int i = 0;
     for (; i + kGroup <= size; i += kGroup) {
       Floats group[kGroup / kLanes];
-      for (int v = 0; v < kGroup / kLanes; ++v) group[v] = load_values<kFormat>(row + row_bytes(kFormat, i), v * kLanes);
+      for (int v = 0; v < kGroup / kLanes; ++v)
+        group[v] = load_values<kFormat>(row + row_bytes(kFormat, i), v * kLanes);
       for (int v = 0; v < kGroup / kLanes; ++v) put(to + i + v * kLanes, group[v]);
     }
     for (; i < whole_groups(size); i += kLanes)
@@ -180,7 +189,8 @@ class Attender {
     }
     if (top > top_[q] && total_[q] > 0) {
       const Floats shrink = exponential(splat(top_[q] - top));
-      for (int i = q * value_size_; i < (q + 1) * value_size_; i += kLanes) put(sums_ + i, load(sums_ + i) * shrink);
+      for (int i = q * value_size_; i < (q + 1) * value_size_; i += kLanes)
+        put(sums_ + i, load(sums_ + i) * shrink);
       total_[q] *= shrink[0];
     }
     total_[q] += sum_of(total);
@@ -195,7 +205,8 @@ class Attender {
       Floats sums[kQueries][kValueVectors];
 #pragma GCC unroll 16
       for (int j = 0; j < kQueries * kValueVectors; ++j)
-        sums[j / kValueVectors][j % kValueVectors] = load(kept + j / kValueVectors * size + j % kValueVectors * kLanes);
+        sums[j / kValueVectors][j % kValueVectors] =
+            load(kept + j / kValueVectors * size + j % kValueVectors * kLanes);
       int t = 0;
       do {
         Floats weight[kQueries];
@@ -210,7 +221,8 @@ class Attender {
       } while (++t < tokens);
 #pragma GCC unroll 16
       for (int j = 0; j < kQueries * kValueVectors; ++j)
-        put(kept + j / kValueVectors * size + j % kValueVectors * kLanes, sums[j / kValueVectors][j % kValueVectors]);
+        put(kept + j / kValueVectors * size + j % kValueVectors * kLanes,
+            sums[j / kValueVectors][j % kValueVectors]);
     }
   }
 

@@ -3,9 +3,9 @@
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
-// What each instruction set offers for bytes. A lane holds four columns of one row. A sum of products is exact:
-// it begins at the input's start, takes add_products() for four columns at a time, and is read by whole_sum()
-// or scaled_sum(). Weights are "wide" if they need all eight bits.
+// What each instruction set offers for bytes. A lane holds four columns of one row. A sum of products is
+// exact: it begins at the input's start, takes add_products() for four columns at a time, and is read by
+// whole_sum() or scaled_sum(). Weights are "wide" if they need all eight bits.
 namespace millrace::engine::cpu {
 
 using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));
@@ -14,21 +14,38 @@ using Sixteen = std::uint8_t __attribute__((vector_size(16)));
 
 // shuffle() picks within each 16 bytes, and gives 0 for an index with its top bit set.
 #if defined(__AVX512F__)
-static inline Words shuffle(Words bytes, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(indices))); }
+static inline Words shuffle(Words bytes, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(indices)));
+}
 static inline Words repeat(Sixteen bytes) { return Words(_mm512_broadcast_i32x4(__m128i(bytes))); }
 static inline Ints pair_sums(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
-static inline Pairs pair_products(Words positive, Ints inputs) { return Pairs(_mm512_maddubs_epi16(__m512i(positive), __m512i(inputs))); }
-static inline Words load_unsigned(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
-static inline void put_bytes(std::int8_t* to, Ints values) { put(to, _mm512_cvtsepi32_epi8(__m512i(values))); }
-static inline Words gather(const std::uint32_t* table, Words indices) { return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4)); }
+static inline Pairs pair_products(Words positive, Ints inputs) {
+  return Pairs(_mm512_maddubs_epi16(__m512i(positive), __m512i(inputs)));
+}
+static inline Words load_unsigned(const void* from) {
+  return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
+}
+static inline Words gather(const std::uint32_t* table, Words indices) {
+  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+}
 #elif defined(__AVX2__)
-static inline Words shuffle(Words bytes, Words indices) { return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(indices))); }
+static inline Words shuffle(Words bytes, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(bytes), __m256i(indices)));
+}
 static inline Words repeat(Sixteen bytes) { return Words(_mm256_broadcastsi128_si256(__m128i(bytes))); }
 static inline Ints pair_sums(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
-static inline Pairs pair_products(Words positive, Ints inputs) { return Pairs(_mm256_maddubs_epi16(__m256i(positive), __m256i(inputs))); }
-static inline Words load_unsigned(const void* from) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+static inline Pairs pair_products(Words positive, Ints inputs) {
+  return Pairs(_mm256_maddubs_epi16(__m256i(positive), __m256i(inputs)));
+}
+static inline Words load_unsigned(const void* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
 static inline void put_bytes(std::int8_t* to, Ints values) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
 // AVX2's own gather is slower than these loads on AMD's processors, and on Intel's with current microcode.
@@ -42,13 +59,20 @@ static inline Words gather(const std::uint32_t* table, Words indices) {
   return Words(_mm256_blend_epi32(four(0), four(4), 0xf0));
 }
 #else
-static inline Words shuffle(Words bytes, Words indices) { return Words(vqtbl1q_u8(uint8x16_t(bytes), uint8x16_t(indices))); }
+static inline Words shuffle(Words bytes, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(bytes), uint8x16_t(indices)));
+}
 static inline Words repeat(Sixteen bytes) { return Words(bytes); }
 static inline Ints pair_sums(Ints a, Ints b) {
-  return vpaddq_s32(vmull_s16(vget_low_s16(Pairs(a)), vget_low_s16(Pairs(b))), vmull_high_s16(Pairs(a), Pairs(b)));
+  return vpaddq_s32(vmull_s16(vget_low_s16(Pairs(a)), vget_low_s16(Pairs(b))),
+                    vmull_high_s16(Pairs(a), Pairs(b)));
 }
-static inline Words load_unsigned(const void* from) { return __builtin_convertvector(load<Bytes>(from), Words) & 0xff; }
-static inline void put_bytes(std::int8_t* to, Ints values) { put(to, __builtin_convertvector(values, Bytes)); }
+static inline Words load_unsigned(const void* from) {
+  return __builtin_convertvector(load<Bytes>(from), Words) & 0xff;
+}
+static inline void put_bytes(std::int8_t* to, Ints values) {
+  put(to, __builtin_convertvector(values, Bytes));
+}
 static inline Words gather(const std::uint32_t* table, Words indices) {
   return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 }
@@ -76,7 +100,9 @@ static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
 }
 
 template <bool kWide>
-static inline Ints whole_sum(Ints sum) { return sum; }
+static inline Ints whole_sum(Ints sum) {
+  return sum;
+}
 
 // A signed byte of each lane, as scaled_sum() takes it.
 static inline Ints factor_from(Words bytes, int byte) { return Ints(spread(bytes, byte)) >> 24; }
@@ -85,8 +111,9 @@ static inline Ints scaled_sum(Ints sum, Ints factor) { return sum * factor; }
 #else
 
 // Two neighbouring products are added in 16 bits. For wide weights, inputs are therefore scaled so that two
-// neighbours add up to at most 128, which costs normally distributed inputs a third of a bit. Narrower weights'
-// sums stay in the two halves of a lane. They may wrap on the way, but with the offset undone they fit.
+// neighbours add up to at most 128, which costs normally distributed inputs a third of a bit. Narrower
+// weights' sums stay in the two halves of a lane. They may wrap on the way, but with the offset undone they
+// fit.
 constexpr bool kSumsInPairs = true;
 
 template <bool kWide>
@@ -99,7 +126,9 @@ static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
 }
 
 template <bool kWide>
-static inline Ints whole_sum(Ints sum) { return kWide ? sum : pair_sums(sum, 0x10001 + Ints{}); }
+static inline Ints whole_sum(Ints sum) {
+  return kWide ? sum : pair_sums(sum, 0x10001 + Ints{});
+}
 
 static inline Ints factor_from(Words bytes, int byte) { return Ints(Pairs(spread(bytes, byte)) >> 8); }
 static inline Ints scaled_sum(Ints sum, Ints factor) { return pair_sums(sum, factor); }

@@ -23,10 +23,13 @@ inline Words with_eighth_signs(Words sevens) {
 }
 
 inline Words packed_signs(Words word) {
-  return with_eighth_signs((word & 0x7f) | (word << 1 & 0x7f00) | (word << 2 & 0x7f0000) | (word << 3 & 0x7f000000));
+  return with_eighth_signs((word & 0x7f) | (word << 1 & 0x7f00) | (word << 2 & 0x7f0000) |
+                           (word << 3 & 0x7f000000));
 }
 
-inline Words odd_scale(Floats block, Words four_bits) { return Words(block * to_floats(Ints(four_bits & 15) * 2 + 1)); }
+inline Words odd_scale(Floats block, Words four_bits) {
+  return Words(block * to_floats(Ints(four_bits & 15) * 2 + 1));
+}
 
 // A scale in the top of each group's word of signs.
 template <int kFirst, int kStride, int kDivisor>
@@ -45,7 +48,8 @@ struct ScaledInHalves {
   static constexpr int kBytes = kFirst + 8;
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     const Floats block = rows.half(0) * 0.125F;
-    for (int run = 0; run < 16; ++run) out.runs[run] = odd_scale(block, rows.word(kFirst + run / 8 * 4) >> run % 8 * 4);
+    for (int run = 0; run < 16; ++run)
+      out.runs[run] = odd_scale(block, rows.word(kFirst + run / 8 * 4) >> run % 8 * 4);
   }
 };
 
@@ -57,16 +61,20 @@ struct Type<Format::kIq2_XXS> : ScaledWithSigns<6, 8, 8> {
 
 template <>
 struct Type<Format::kIq2_XS> : ScaledInHalves<66> {
-  static Words index(Rows rows, int g, int eight) { return rows.word(2 + g * 8 + eight / 2 * 4) >> eight % 2 * 16 & 511; }
+  static Words index(Rows rows, int g, int eight) {
+    return rows.word(2 + g * 8 + eight / 2 * 4) >> eight % 2 * 16 & 511;
+  }
   static Words signs(Rows rows, int g) {
-    return with_eighth_signs(bits(pick(rows.word(2 + g * 8), 0x80800301) | pick(rows.word(6 + g * 8), 0x03018080), 1, 7));
+    return with_eighth_signs(
+        bits(pick(rows.word(2 + g * 8), 0x80800301) | pick(rows.word(6 + g * 8), 0x03018080), 1, 7));
   }
 };
 
 template <>
 struct Type<Format::kIq2_S> : ScaledInHalves<74> {
   static Words index(Rows rows, int g, int eight) {
-    return byte_of(rows.word(2 + g * 4), eight) | (rows.word(66 + g / 4 * 4) >> g % 4 * 8 << (8 - 2 * eight) & 0x300);
+    return byte_of(rows.word(2 + g * 4), eight) |
+           (rows.word(66 + g / 4 * 4) >> g % 4 * 8 << (8 - 2 * eight) & 0x300);
   }
   static Words signs(Rows rows, int g) { return rows.word(34 + g * 4); }
 };
@@ -74,7 +82,9 @@ struct Type<Format::kIq2_S> : ScaledInHalves<74> {
 template <>
 struct Type<Format::kIq3_XXS> : ScaledWithSigns<66, 4, 4> {
   static constexpr int kBytes = 98;
-  static Words index(Rows rows, int g, int step) { return byte_of(rows.word(2 + g * 8 + step / 4 * 4), step % 4); }
+  static Words index(Rows rows, int g, int step) {
+    return byte_of(rows.word(2 + g * 8 + step / 4 * 4), step % 4);
+  }
 };
 
 template <>
@@ -82,12 +92,14 @@ struct Type<Format::kIq3_S> {
   static constexpr Scheme kScheme{Rounding::kBlocks, 2};
   static constexpr int kBytes = 110;
   static Words index(Rows rows, int g, int step) {
-    return byte_of(rows.word(2 + g * 8 + step / 4 * 4), step % 4) | (rows.word(66 + g / 4 * 4) >> g % 4 * 8 << (8 - step) & 0x100);
+    return byte_of(rows.word(2 + g * 8 + step / 4 * 4), step % 4) |
+           (rows.word(66 + g / 4 * 4) >> g % 4 * 8 << (8 - step) & 0x100);
   }
   static Words signs(Rows rows, int g) { return rows.word(74 + g * 4); }
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     out.block = rows.half(0);
-    for (int run = 0; run < 16; ++run) out.runs[run] = Words(factor_from(bits(rows.word(106), run / 2 % 2 * 4, 4, 1) | kEach, run / 4));
+    for (int run = 0; run < 16; ++run)
+      out.runs[run] = Words(factor_from(bits(rows.word(106), run / 2 % 2 * 4, 4, 1) | kEach, run / 4));
   }
 };
 

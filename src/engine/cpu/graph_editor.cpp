@@ -51,13 +51,16 @@ void GraphEditor::copy_operator(const ggml_tensor* from, ggml_tensor* to) {
 
 bool GraphEditor::is_read_by(const ggml_tensor* tensor, int nodes) const {
   const auto use = uses_.find(tensor);
-  return use != uses_.end() && use->second.place >= 0 && use->second.readers == nodes && (tensor->flags & GGML_TENSOR_FLAG_OUTPUT) == 0;
+  return use != uses_.end() && use->second.place >= 0 && use->second.readers == nodes &&
+         (tensor->flags & GGML_TENSOR_FLAG_OUTPUT) == 0;
 }
 
-ggml_tensor* GraphEditor::absorb(ggml_tensor*& result, ggml_op op, bool (*suits)(const ggml_tensor*, const ggml_tensor*)) {
+ggml_tensor* GraphEditor::absorb(ggml_tensor*& result, ggml_op op,
+                                 bool (*suits)(const ggml_tensor*, const ggml_tensor*)) {
   ggml_tensor* reader = ahead(1);
-  if (reader == nullptr || !is_read_by(result, 1) || reader->op != op || reader->view_src != nullptr || !is_floats(reader) ||
-      !ggml_are_same_shape(reader, result) || (reader->src[0] != result && reader->src[1] != result)) {
+  if (reader == nullptr || !is_read_by(result, 1) || reader->op != op || reader->view_src != nullptr ||
+      !is_floats(reader) || !ggml_are_same_shape(reader, result) ||
+      (reader->src[0] != result && reader->src[1] != result)) {
     return nullptr;
   }
   ggml_tensor* other = reader->src[reader->src[0] == result ? 1 : 0];
@@ -69,7 +72,9 @@ ggml_tensor* GraphEditor::absorb(ggml_tensor*& result, ggml_op op, bool (*suits)
 
 bool GraphEditor::absorb_unary(ggml_tensor*& result, ggml_unary_op op) {
   const ggml_tensor* reader = ahead(1);
-  if (reader == nullptr || !is_read_by(result, 1) || reader->op != GGML_OP_UNARY || ggml_get_unary_op(reader) != op || reader->view_src != nullptr || reader->src[0] != result) return false;
+  if (reader == nullptr || !is_read_by(result, 1) || reader->op != GGML_OP_UNARY ||
+      ggml_get_unary_op(reader) != op || reader->view_src != nullptr || reader->src[0] != result)
+    return false;
   remove(result);
   result = next();
   return true;

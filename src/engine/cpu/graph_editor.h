@@ -14,24 +14,35 @@
 
 namespace millrace::engine::cpu {
 
-inline bool has_float_rows(const ggml_tensor* tensor) { return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float); }
-inline bool is_floats(const ggml_tensor* tensor) { return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor); }
+inline bool has_float_rows(const ggml_tensor* tensor) {
+  return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float);
+}
+inline bool is_floats(const ggml_tensor* tensor) {
+  return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor);
+}
 // Whether it is a weight with one value for each column of `rows`.
 inline bool is_row_for(const ggml_tensor* row, const ggml_tensor* rows) {
-  return is_floats(row) && row->op == GGML_OP_NONE && row->ne[0] == rows->ne[0] && ggml_nrows(row) == 1;
+  return is_floats(row) && row->op == GGML_OP_NONE && (row->flags & GGML_TENSOR_FLAG_INPUT) == 0 &&
+         row->ne[0] == rows->ne[0] && ggml_nrows(row) == 1;
 }
-inline float parameter(const ggml_tensor* node, int index) { return std::bit_cast<float>(node->op_params[index]); }
+inline float parameter(const ggml_tensor* node, int index) {
+  return std::bit_cast<float>(node->op_params[index]);
+}
 
-inline float* floats(const ggml_tensor* tensor) { return tensor == nullptr ? nullptr : static_cast<float*>(tensor->data); }
-inline float* row_at(const ggml_tensor* tensor, std::int64_t second, std::int64_t third = 0, std::int64_t fourth = 0) {
-  return reinterpret_cast<float*>(static_cast<char*>(tensor->data) + second * tensor->nb[1] + third * tensor->nb[2] + fourth * tensor->nb[3]);
+inline float* floats(const ggml_tensor* tensor) {
+  return tensor == nullptr ? nullptr : static_cast<float*>(tensor->data);
+}
+inline float* row_at(const ggml_tensor* tensor, std::int64_t second, std::int64_t third = 0,
+                     std::int64_t fourth = 0) {
+  return reinterpret_cast<float*>(static_cast<char*>(tensor->data) + second * tensor->nb[1] +
+                                  third * tensor->nb[2] + fourth * tensor->nb[3]);
 }
 
 // This thread's own, on a cache line, until its next call.
 float* scratch_floats(std::size_t count);
 
-// Walks through a graph's nodes, and puts operators of ours in their place. An operator is an object, which each
-// of ggml's threads calls with the node and its share of the work.
+// Walks through a graph's nodes, and puts operators of ours in their place. An operator is an object, which
+// each of ggml's threads calls with the node and its share of the work.
 class GraphEditor {
  public:
   using Sources = std::array<ggml_tensor*, GGML_MAX_SRC - 2>;
@@ -50,7 +61,8 @@ class GraphEditor {
 
   template <typename Object, typename... Arguments>
   Object& keep(Arguments&&... arguments) {
-    return *static_cast<Object*>(kept_.emplace_back(std::make_shared<Object>(std::forward<Arguments>(arguments)...)).get());
+    return *static_cast<Object*>(
+        kept_.emplace_back(std::make_shared<Object>(std::forward<Arguments>(arguments)...)).get());
   }
 
   // `run` must have come from keep().
@@ -59,7 +71,8 @@ class GraphEditor {
     const ggml_custom_op_t call = [](ggml_tensor* node, int thread, int threads, void* object) {
       (*static_cast<Operator*>(object))(node, Share{thread, threads});
     };
-    return ggml_custom_4d(arena, type, dims[0], dims[1], dims[2], dims[3], sources.data(), sources.size(), call, GGML_N_TASKS_MAX, &run);
+    return ggml_custom_4d(arena, type, dims[0], dims[1], dims[2], dims[3], sources.data(), sources.size(),
+                          call, GGML_N_TASKS_MAX, &run);
   }
 
   // In place, so that whatever reads the node still does.
@@ -75,7 +88,8 @@ class GraphEditor {
   [[nodiscard]] bool is_read_by(const ggml_tensor* tensor, int nodes) const;
   // If the next node is the only reader of `result`, by `op` with something that `suits`, it takes over and
   // that is returned. Otherwise null.
-  ggml_tensor* absorb(ggml_tensor*& result, ggml_op op, bool (*suits)(const ggml_tensor*, const ggml_tensor*));
+  ggml_tensor* absorb(ggml_tensor*& result, ggml_op op,
+                      bool (*suits)(const ggml_tensor*, const ggml_tensor*));
   bool absorb_unary(ggml_tensor*& result, ggml_unary_op op);
   void remove(const ggml_tensor* node);
   // One reader has let go of it. It is removed with its last.

@@ -15,8 +15,25 @@ inline constexpr int kMaxQueries = 96;  // That share one reading of them.
 
 // NOLINTBEGIN(readability-identifier-naming): ggml's names.
 enum class Format {
-  kF32, kF16, kBf16, kQ8_0, kQ5_0, kQ4_0, kMxfp4, kIq4_NL, kIq4_XS, kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
-  kIq2_XXS, kIq2_XS, kIq2_S, kIq3_XXS, kIq3_S
+  kF32,
+  kF16,
+  kBf16,
+  kQ8_0,
+  kQ5_0,
+  kQ4_0,
+  kMxfp4,
+  kIq4_NL,
+  kIq4_XS,
+  kQ2_K,
+  kQ3_K,
+  kQ4_K,
+  kQ5_K,
+  kQ6_K,
+  kIq2_XXS,
+  kIq2_XS,
+  kIq2_S,
+  kIq3_XXS,
+  kIq3_S
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -37,10 +54,10 @@ static constexpr Rounding rounding_for(Format format) {
   return (format >= kQ2_K && format <= kQ6_K) || format == kIq3_S ? Rounding::kBlocks : Rounding::kWide;
 }
 
-// Rows are padded to whole panels, and a panel is a few strips of rows. A strip holds ggml's own bytes, a piece
-// of each row at a time: one value of a float type, one scale, or four bytes of codes. Q8_0's codes have 128
-// added. The panels' first strips come first in memory, then their second, and so on, because a core fetches
-// several runs of memory at once faster than one.
+// Rows are padded to whole panels, and a panel is a few strips of rows. A strip holds ggml's own bytes, a
+// piece of each row at a time: one value of a float type, one scale, or four bytes of codes. Q8_0's codes
+// have 128 added. The panels' first strips come first in memory, then their second, and so on, because a core
+// fetches several runs of memory at once faster than one.
 struct PackedMatrix {
   const std::byte* data;
   Format format;
@@ -76,13 +93,13 @@ struct Placing {
 struct Product {
   const PackedMatrix& matrix;
   const std::byte* panel;  // Its first strip.
-  const std::byte* next;  // The panel that this thread will read afterwards, to be prefetched. May be null.
+  const std::byte* next;   // The panel that this thread will read afterwards, to be prefetched. May be null.
   std::size_t next_run_bytes;
-  const void* input;      // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
+  const void* input;  // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
   int input_tokens;
   const int* tokens;  // Which of them.
   int count;
-  float* sums;  // [count][kPanelRows]
+  float* sums;             // [count][kPanelRows]
   const Placing* placing;  // Where they will go, to be prefetched. May be null.
 };
 
@@ -160,11 +177,13 @@ struct TokenRows {
   float* first;
   std::size_t stride;
 
-  [[nodiscard]] __attribute__((always_inline)) float* operator[](int token) const { return first + token * stride; }
+  [[nodiscard]] __attribute__((always_inline)) float* operator[](int token) const {
+    return first + token * stride;
+  }
 };
 
-// One head of the gated delta rule, for some tokens of one sequence. Its state is a square of `size`, a multiple
-// of kGroup, in a layout of the kernel's own. `from` may be `to`.
+// One head of the gated delta rule, for some tokens of one sequence. Its state is a square of `size`, a
+// multiple of kGroup, in a layout of the kernel's own. `from` may be `to`.
 struct DeltaHead {
   TokenRows queries;
   TokenRows keys;

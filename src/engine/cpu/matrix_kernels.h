@@ -3,9 +3,9 @@
 #include "engine/cpu/codebook_types.h"
 
 // Products with packed matrices. A vector's lanes are rows of the matrix, so no sum crosses lanes, and a tile
-// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For over two tokens
-// the block is first unpacked to bytes in the nearest cache. Meanwhile the next is prefetched, at an even pace,
-// so that memory and arithmetic overlap.
+// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For over two
+// tokens the block is first unpacked to bytes in the nearest cache. Meanwhile the next is prefetched, at an
+// even pace, so that memory and arithmetic overlap.
 namespace millrace::engine::cpu {
 namespace {
 
@@ -57,7 +57,9 @@ inline void prefetch_place(const Placing& placing, int token) {
 template <Scheme kScheme, int kVectors, int kTokens>
 class Tile {
  public:
-  __attribute__((always_inline)) Tile(const Scales* scales, const RoundedBlock* blocks, const int* tokens, float* sums, Ints* totals) : scales_(scales), sums_(sums), totals_(totals) {
+  __attribute__((always_inline)) Tile(const Scales* scales, const RoundedBlock* blocks, const int* tokens,
+                                      float* sums, Ints* totals)
+      : scales_(scales), sums_(sums), totals_(totals) {
     for (int t = 0; t < kTokens; ++t) in_[t] = blocks + tokens[t];
     if (kWhole) each([&](int t, int v) { total(t, v) = Ints{}; });
   }
@@ -85,10 +87,13 @@ class Tile {
         if constexpr (kWhole) {
           total(t, v) += scaled_sum(dots[t][v], Ints(scale));
         } else {
-          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g], load(place(t, v))));
+          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g],
+                                 load(place(t, v))));
         }
       });
-      asm volatile("" ::: "memory");  // The totals stay in memory, or the compiler shuffles them for registers.
+      asm volatile(
+          "" ::
+              : "memory");  // The totals stay in memory, or the compiler shuffles them for registers.
     }
   }
 
@@ -116,7 +121,8 @@ class Tile {
   template <typename Work>
   __attribute__((always_inline)) static void each(const Work& work) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kTokens * kVectors; ++i) kTokens < kVectors ? work(i % kTokens, i / kTokens) : work(i / kVectors, i % kVectors);
+    for (int i = 0; i < kTokens * kVectors; ++i)
+      kTokens < kVectors ? work(i % kTokens, i / kTokens) : work(i / kVectors, i % kVectors);
   }
 
   [[nodiscard]] float* place(int t, int v) const { return sums_ + t * kPanelRows + v * kLanes; }
@@ -137,10 +143,12 @@ struct Unpacked {
 };
 
 template <Scheme kScheme, int kTokens>
-__attribute__((noinline, flatten)) void multiply_tile(Unpacked& block, const RoundedBlock* inputs, const int* tokens, float* sums, Prefetcher& shared) {
+__attribute__((noinline, flatten)) void multiply_tile(Unpacked& block, const RoundedBlock* inputs,
+                                                      const int* tokens, float* sums, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   for (int first = 0; first < kPanelVectors; first += kTileVectors) {
-    Tile<kScheme, kTileVectors, kTokens> tile(block.scales + first, inputs, tokens, sums + first * kLanes, block.totals);
+    Tile<kScheme, kTileVectors, kTokens> tile(block.scales + first, inputs, tokens, sums + first * kLanes,
+                                              block.totals);
     const auto* weights = block.weights[first / kTileVectors];
 #pragma GCC unroll 1
     for (int g = 0; g < block.groups; ++g, weights += kGroupSteps) {
@@ -161,7 +169,8 @@ class QuantizedPanel {
     Strips block{product.panel, product.matrix.run_bytes};
     for (int done = 0; done < all_groups; done += 8, block.first += kBytes, inputs += product.input_tokens) {
       const int groups = Read::kScheme.rounding == Rounding::kBlocks ? 8 : lesser(8, all_groups - done);
-      const Strips next = done + 8 < all_groups ? Strips{block.first + kBytes, block.run_bytes} : Strips{product.next, product.next_run_bytes};
+      const Strips next = done + 8 < all_groups ? Strips{block.first + kBytes, block.run_bytes}
+                                                : Strips{product.next, product.next_run_bytes};
       if constexpr (!has_codebook(kFormat)) {
         if (product.count <= 2) {
           (product.count == 1 ? multiply_few<1> : multiply_few<2>)(product, block, groups, inputs, next);
@@ -189,7 +198,8 @@ class QuantizedPanel {
   }
 
   template <int kTokens>
-  __attribute__((flatten)) static void multiply_few(const Product& product, Strips block, int groups, const RoundedBlock* inputs, Strips next) {
+  __attribute__((flatten)) static void multiply_few(const Product& product, Strips block, int groups,
+                                                    const RoundedBlock* inputs, Strips next) {
     Prefetcher prefetcher(next, kBytes, groups);
     Scales scales[kPanelVectors];
     for (int v = 0; v < kPanelVectors; ++v) Read::scales(block.rows(v), groups, scales[v]);
@@ -204,7 +214,9 @@ class QuantizedPanel {
     tile.finish();
   }
 
-  __attribute__((flatten)) static void multiply_many(const Product& product, Strips block, int groups, const RoundedBlock* inputs, Strips next, const Placing* placing) {
+  __attribute__((flatten)) static void multiply_many(const Product& product, Strips block, int groups,
+                                                     const RoundedBlock* inputs, Strips next,
+                                                     const Placing* placing) {
     constexpr int kRowTiles = kPanelVectors / kTileVectors;
     const int tiles = (product.count + kTileTokens - 1) / kTileTokens;
     Prefetcher prefetcher(next, kBytes, groups * kRowTiles * (1 + tiles));
@@ -216,12 +228,14 @@ class QuantizedPanel {
       Read::scales(rows, groups, unpacked.scales[v]);
       for_each_group(groups, [&](int g) {
         if (g % kTileVectors == 0) prefetcher.visit();
-        unpack_group<kFormat>(rows, g, &unpacked.weights[v / kTileVectors][g * kGroupSteps][v % kTileVectors], kTileVectors);
+        unpack_group<kFormat>(rows, g, &unpacked.weights[v / kTileVectors][g * kGroupSteps][v % kTileVectors],
+                              kTileVectors);
       });
     }
     for_each_tile<kTileTokens>(product.count, [&]<int kTokens>(int first) {
       for (int t = first; placing != nullptr && t < first + kTokens; ++t) prefetch_place(*placing, t);
-      multiply_tile<Read::kScheme, kTokens>(unpacked, inputs, product.tokens + first, product.sums + first * kPanelRows, prefetcher);
+      multiply_tile<Read::kScheme, kTokens>(unpacked, inputs, product.tokens + first,
+                                            product.sums + first * kPanelRows, prefetcher);
     });
   }
 };
@@ -234,7 +248,8 @@ inline Floats load_floats(const std::byte* from) {
 }
 
 template <Format kFormat, int kTokens>
-__attribute__((noinline)) void multiply_floats(const Product& product, int lane, int first, Prefetcher& shared) {
+__attribute__((noinline)) void multiply_floats(const Product& product, int lane, int first,
+                                               Prefetcher& shared) {
   constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
   const int columns = product.matrix.columns;
   const Strips panel{product.panel, product.matrix.run_bytes};
@@ -247,7 +262,8 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int lane,
   Floats sums[kTokens][2];
 #pragma GCC unroll 12
   for (int t = 0; t < kTokens; ++t) {
-    in[t] = static_cast<const float*>(product.input) + static_cast<std::size_t>(product.tokens[first + t]) * columns;
+    in[t] = static_cast<const float*>(product.input) +
+            static_cast<std::size_t>(product.tokens[first + t]) * columns;
     for (int v = 0; v < 2; ++v) sums[t][v] = load(kept + t * kPanelRows + v * kLanes);
   }
   for (int g = 0; g < columns; g += kGroup) {
@@ -272,9 +288,12 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int lane,
 template <Format kFormat>
 void multiply_float_panel(const Product& product) {
   const int tiles = (product.count + kFloatTileTokens - 1) / kFloatTileTokens;
-  Prefetcher prefetcher({product.next, product.next_run_bytes}, static_cast<int>(product.matrix.strip_bytes), tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
+  Prefetcher prefetcher({product.next, product.next_run_bytes}, static_cast<int>(product.matrix.strip_bytes),
+                        tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
   for (int lane = 0; lane < kPanelRows; lane += 2 * kLanes) {
-    for_each_tile<kFloatTileTokens>(product.count, [&]<int kTokens>(int first) { multiply_floats<kFormat, kTokens>(product, lane, first, prefetcher); });
+    for_each_tile<kFloatTileTokens>(product.count, [&]<int kTokens>(int first) {
+      multiply_floats<kFormat, kTokens>(product, lane, first, prefetcher);
+    });
   }
 }
 

@@ -33,7 +33,8 @@ struct Routing {
     } else {
       std::iota(inputs.begin(), inputs.end(), 0);
       outputs = inputs;
-      for (int matrix = 0; matrix < work.matrices; ++matrix) ends[matrix] = rows / work.matrices * (matrix + 1);
+      for (int matrix = 0; matrix < work.matrices; ++matrix)
+        ends[matrix] = rows / work.matrices * (matrix + 1);
     }
     sweeps.clear();
     for (int matrix = 0, first = 0; matrix < work.matrices; ++matrix) {
@@ -70,7 +71,9 @@ struct Panel {
   int number;
 
   [[nodiscard]] const std::byte* data() const {
-    return factor == nullptr ? nullptr : factor->matrix.data + matrix * bytes_of(factor->matrix) + number * factor->matrix.strip_bytes;
+    return factor == nullptr ? nullptr
+                             : factor->matrix.data + matrix * bytes_of(factor->matrix) +
+                                   number * factor->matrix.strip_bytes;
   }
   [[nodiscard]] int rows() const { return std::min(kPanelRows, factor->matrix.rows - number * kPanelRows); }
 };
@@ -98,7 +101,8 @@ void begin_sums(const Panel& panel, int tokens, float* sums) {
   std::fill_n(sums, tokens * kPanelRows, 0.0F);
   const ggml_tensor* bias = panel.factor->bias;
   for (int token = 0; bias != nullptr && token < tokens; ++token)
-    std::copy_n(row_at(bias, panel.matrix % bias->ne[1]) + panel.number * kPanelRows, panel.rows(), sums + token * kPanelRows);
+    std::copy_n(row_at(bias, panel.matrix % bias->ne[1]) + panel.number * kPanelRows, panel.rows(),
+                sums + token * kPanelRows);
 }
 
 }  // namespace
@@ -109,7 +113,9 @@ void Multiplication::operator()(const ggml_tensor* node, Share share) const {
   Routing& routing = own_routing;
   routing.find(*this, static_cast<int>(ggml_nrows(node)));
   const int panels = panels_in(*this);
-  const auto panel_of = [&](int task) { return panel_at(*this, routing.sweeps[task / panels].matrix, task % panels); };
+  const auto panel_of = [&](int task) {
+    return panel_at(*this, routing.sweeps[task / panels].matrix, task % panels);
+  };
   float* const sums = scratch_floats(std::size_t{3} * kSweepTokens * kPanelRows);
   const Panel afterwards = first_panel(following, share);
 
@@ -118,15 +124,17 @@ void Multiplication::operator()(const ggml_tensor* node, Share share) const {
     const Panel panel = panel_of(task);
     const int column = panel.number * kPanelRows;
     const Placing placing{.sums = sums,
-                   .places = &routing.outputs[sweep.first],
-                   .count = sweep.count,
-                   .values = panel.rows(),
-                   .row_values = static_cast<std::size_t>(panel.factor->matrix.rows),
-                   .residual = node->src[1] != nullptr ? floats(node->src[1]) + column : nullptr,
-                   .out = floats(panel.factor->out) + column};
+                          .places = &routing.outputs[sweep.first],
+                          .count = sweep.count,
+                          .values = panel.rows(),
+                          .row_values = static_cast<std::size_t>(panel.factor->matrix.rows),
+                          .residual = node->src[1] != nullptr ? floats(node->src[1]) + column : nullptr,
+                          .out = floats(panel.factor->out) + column};
     const auto multiply = [&](const Panel& weights, const Panel& next, float* to) {
       begin_sums(weights, sweep.count, to);
-      kernels.multiply({weights.factor->matrix, weights.data(), next.data(), next.factor != nullptr ? next.factor->matrix.run_bytes : 0, node->src[0]->data, input_tokens, &routing.inputs[sweep.first], sweep.count, to, &placing});
+      kernels.multiply({weights.factor->matrix, weights.data(), next.data(),
+                        next.factor != nullptr ? next.factor->matrix.run_bytes : 0, node->src[0]->data,
+                        input_tokens, &routing.inputs[sweep.first], sweep.count, to, &placing});
     };
     const Panel next = next_task < 0 ? afterwards : panel_of(next_task);
     if (gating) {

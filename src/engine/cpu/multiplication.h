@@ -21,8 +21,9 @@ struct Multiplication {
   std::vector<Factor> factors;
   int matrices = 1;  // In each factor: its experts, or its heads.
   int input_tokens = 0;
-  const ggml_tensor* chosen = nullptr;  // Each token's experts. Without them, the tokens go in turn to the matrices.
-  std::optional<Gating> gating;         // Of the first factor's result and the second's, into the first's `out`.
+  const ggml_tensor* chosen =
+      nullptr;                   // Each token's experts. Without them, the tokens go in turn to the matrices.
+  std::optional<Gating> gating;  // Of the first factor's result and the second's, into the first's `out`.
   const Multiplication* following = nullptr;
 
   void operator()(const ggml_tensor* node, Share share) const;

@@ -18,10 +18,11 @@ struct Pieces {
 
 // In the order of Format.
 constexpr Pieces kPieces[] = {
-    {GGML_TYPE_F32}, {GGML_TYPE_F16, 2}, {GGML_TYPE_BF16, 2}, {GGML_TYPE_Q8_0, 2}, {GGML_TYPE_Q5_0, 2},
-    {GGML_TYPE_Q4_0, 2}, {GGML_TYPE_MXFP4, 1}, {GGML_TYPE_IQ4_NL, 2}, {GGML_TYPE_IQ4_XS, 4}, {GGML_TYPE_Q2_K, 0, 4},
-    {GGML_TYPE_Q3_K, 0, 2}, {GGML_TYPE_Q4_K, 4}, {GGML_TYPE_Q5_K, 4}, {GGML_TYPE_Q6_K, 0, 2}, {GGML_TYPE_IQ2_XXS, 2},
-    {GGML_TYPE_IQ2_XS, 2}, {GGML_TYPE_IQ2_S, 2}, {GGML_TYPE_IQ3_XXS, 2}, {GGML_TYPE_IQ3_S, 2}};
+    {GGML_TYPE_F32},       {GGML_TYPE_F16, 2},     {GGML_TYPE_BF16, 2},    {GGML_TYPE_Q8_0, 2},
+    {GGML_TYPE_Q5_0, 2},   {GGML_TYPE_Q4_0, 2},    {GGML_TYPE_MXFP4, 1},   {GGML_TYPE_IQ4_NL, 2},
+    {GGML_TYPE_IQ4_XS, 4}, {GGML_TYPE_Q2_K, 0, 4}, {GGML_TYPE_Q3_K, 0, 2}, {GGML_TYPE_Q4_K, 4},
+    {GGML_TYPE_Q5_K, 4},   {GGML_TYPE_Q6_K, 0, 2}, {GGML_TYPE_IQ2_XXS, 2}, {GGML_TYPE_IQ2_XS, 2},
+    {GGML_TYPE_IQ2_S, 2},  {GGML_TYPE_IQ3_XXS, 2}, {GGML_TYPE_IQ3_S, 2}};
 
 // Calls move(packed offset, plain offset, a value of the piece's type to XOR with) for each piece of a row.
 template <typename Move>
@@ -29,7 +30,9 @@ void for_each_piece(const PackedMatrix& matrix, std::int64_t row, const Move& mo
   const std::size_t inside = row % matrix.rows;
   const std::size_t strip_rows = matrix.strip_rows;
   const std::size_t lane = inside % strip_rows;
-  const std::size_t strip = row / matrix.rows * bytes_of(matrix) + inside % kPanelRows / strip_rows * matrix.run_bytes + inside / kPanelRows * matrix.strip_bytes;
+  const std::size_t strip = row / matrix.rows * bytes_of(matrix) +
+                            inside % kPanelRows / strip_rows * matrix.run_bytes +
+                            inside / kPanelRows * matrix.strip_bytes;
   std::size_t plain = 0;
   const auto run = [&](std::size_t bytes, auto flip) {
     for (const std::size_t end = plain + bytes; plain < end; plain += sizeof flip)
@@ -52,7 +55,8 @@ std::vector<std::uint32_t> entries_of(ggml_type type) {
   std::vector<std::uint32_t> entries(book.magnitudes.size() / book.entry_size);
   for (std::size_t i = 0; i < book.magnitudes.size(); ++i) {
     const std::uint32_t magnitude = book.magnitudes[i];
-    entries[i / book.entry_size] |= (book.entry_size == 4 ? magnitude : magnitude / 16 << i / 4 % 2 * 4) << i % 4 * 8;
+    entries[i / book.entry_size] |= (book.entry_size == 4 ? magnitude : magnitude / 16 << i / 4 % 2 * 4)
+                                    << i % 4 * 8;
   }
   return entries;
 }
@@ -85,7 +89,10 @@ std::optional<Format> format_of(ggml_type type) {
 std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns, int strip_rows) {
   const std::optional<Format> format = format_of(type);
   if (!format || strip_rows == 0 || columns % kGroup != 0) return std::nullopt;
-  PackedMatrix matrix{nullptr, *format, rows, columns, strip_rows, ggml_row_size(type, columns) * strip_rows, 0, codebook_of(*format)};
+  PackedMatrix matrix{nullptr,    *format,
+                      rows,       columns,
+                      strip_rows, ggml_row_size(type, columns) * strip_rows,
+                      0,          codebook_of(*format)};
   matrix.run_bytes = panels_of(matrix) * matrix.strip_bytes;
   return matrix;
 }

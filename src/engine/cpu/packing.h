@@ -16,7 +16,9 @@ std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns,
 inline int panels_of(const PackedMatrix& matrix) { return (matrix.rows + kPanelRows - 1) / kPanelRows; }
 
 // Of one expert.
-inline std::size_t bytes_of(const PackedMatrix& matrix) { return kPanelRows / matrix.strip_rows * matrix.run_bytes; }
+inline std::size_t bytes_of(const PackedMatrix& matrix) {
+  return kPanelRows / matrix.strip_rows * matrix.run_bytes;
+}
 
 // Moves one row between ggml's layout and its place in the matrix whose memory starts at `packed`. Rows are
 // counted through all the experts.

@@ -19,12 +19,15 @@ bool is_residual(const ggml_tensor* other, const ggml_tensor* product) {
   return is_floats(other) && ggml_are_same_shape(other, product);
 }
 
-bool is_expert_bias(const ggml_tensor* other, const ggml_tensor* /*product*/) { return is_floats(other) && other->op == GGML_OP_NONE; }
+bool is_expert_bias(const ggml_tensor* other, const ggml_tensor* /*product*/) {
+  return is_floats(other) && other->op == GGML_OP_NONE;
+}
 
 }  // namespace
 
 std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix, const Kernels& kernels) {
-  std::optional<PackedMatrix> layout = packed_layout(matrix.type, matrix.ne[1], matrix.ne[0], kernels.strip_rows);
+  std::optional<PackedMatrix> layout =
+      packed_layout(matrix.type, matrix.ne[1], matrix.ne[0], kernels.strip_rows);
   if (layout) layout->data = static_cast<const std::byte*>(matrix.data);
   return layout;
 }
@@ -58,7 +61,8 @@ ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
     for (std::int64_t i = share.begin(tokens * blocks), end = share.end(tokens * blocks); i < end; ++i) {
       const std::int64_t token = i / blocks;
       const std::int64_t column = i % blocks * kBlock;
-      kernels.round(rounding, floats(input) + token * columns + column, static_cast<int>(std::min<std::int64_t>(kBlock, columns - column)),
+      kernels.round(rounding, floats(input) + token * columns + column,
+                    static_cast<int>(std::min<std::int64_t>(kBlock, columns - column)),
                     static_cast<RoundedBlock*>(node->data)[i % blocks * tokens + token]);
     }
   });
@@ -75,7 +79,9 @@ void ProductRewriter::multiply(ggml_tensor* node) {
                       .chosen = chosen};
   ggml_tensor* input = rounded(node->src[1], rounding_for(matrix.format));
   const ggml_tensor* reader = graph_.ahead(1);
-  ggml_tensor* bias = chosen != nullptr && reader != nullptr && reader->src[2] == chosen ? graph_.absorb(node, GGML_OP_ADD_ID, is_expert_bias) : graph_.absorb(node, GGML_OP_ADD, is_row_for);
+  ggml_tensor* bias = chosen != nullptr && reader != nullptr && reader->src[2] == chosen
+                          ? graph_.absorb(node, GGML_OP_ADD_ID, is_expert_bias)
+                          : graph_.absorb(node, GGML_OP_ADD, is_row_for);
   ggml_tensor* residual = graph_.absorb(node, GGML_OP_ADD, is_residual);
   work.factors = {{matrix, bias, node}};
   if (residual == nullptr && join_last(input, work, node, bias)) return;
@@ -88,9 +94,10 @@ void ProductRewriter::multiply(ggml_tensor* node) {
 // Products of one input share a node, which spares the threads a wait between them. A later product's own
 // node then only holds its memory: ggml runs nothing for a reshape, and allocates one that is no view. Float
 // inputs are left out, since a node between the two might change them in place.
-bool ProductRewriter::join_last(const ggml_tensor* input, const Multiplication& work, ggml_tensor* node, ggml_tensor* bias) {
-  if (last_ == nullptr || last_node_->src[0] != input || last_node_->src[1] != nullptr || last_->gating || last_->chosen != work.chosen ||
-      last_->matrices != work.matrices) {
+bool ProductRewriter::join_last(const ggml_tensor* input, const Multiplication& work, ggml_tensor* node,
+                                ggml_tensor* bias) {
+  if (last_ == nullptr || last_node_->src[0] != input || last_node_->src[1] != nullptr || last_->gating ||
+      last_->chosen != work.chosen || last_->matrices != work.matrices) {
     return false;
   }
   const std::size_t place = kChosenPlace + kFactorPlaces * last_->factors.size();
@@ -106,7 +113,8 @@ bool ProductRewriter::join_last(const ggml_tensor* input, const Multiplication& 
 // A gate and its partner are multiplied panel by panel, and only the gated result is written.
 bool ProductRewriter::gate_last(ggml_tensor* node) {
   const std::optional<Gating> gating = gating_of(node);
-  if (!gating || node->view_src != nullptr || last_ == nullptr || last_->gating || last_->factors.size() != 2) return false;
+  if (!gating || node->view_src != nullptr || last_ == nullptr || last_->gating || last_->factors.size() != 2)
+    return false;
   auto& factors = last_->factors;
   const bool swapped = factors[0].out == node->src[1];
   for (const int i : {0, 1}) {
@@ -117,21 +125,27 @@ bool ProductRewriter::gate_last(ggml_tensor* node) {
   factors[0].out = node;
   last_->gating = gating;
   GraphEditor::copy_operator(last_node_, node);
-  node->src[kChosenPlace + kFactorPlaces] = std::exchange(node->src[kChosenPlace + kFactorPlaces + 1], nullptr);
+  node->src[kChosenPlace + kFactorPlaces] =
+      std::exchange(node->src[kChosenPlace + kFactorPlaces + 1], nullptr);
   last_node_ = node;
   return true;
 }
 
 void ProductRewriter::look_up(ggml_tensor* node) {
   ggml_tensor* table = node->src[0];
-  ggml_tensor* numbers = ggml_is_contiguous(node->src[1]) ? node->src[1] : ggml_cont(graph_.arena, node->src[1]);
-  graph_.become(node, {table, numbers}, [=, matrix = *layout_of(*table, graph_.kernels)](const ggml_tensor* out, Share share) {
-    for (std::int64_t row = share.begin(out->ne[1]); row < share.end(out->ne[1]); ++row) {
-      float* plain = table->type == GGML_TYPE_F32 ? row_at(out, row) : scratch_floats(out->ne[0]);
-      unpack_row(matrix, static_cast<const std::int32_t*>(numbers->data)[row], reinterpret_cast<std::byte*>(plain));
-      if (table->type != GGML_TYPE_F32) ggml_get_type_traits(table->type)->to_float(plain, row_at(out, row), out->ne[0]);
-    }
-  });
+  ggml_tensor* numbers =
+      ggml_is_contiguous(node->src[1]) ? node->src[1] : ggml_cont(graph_.arena, node->src[1]);
+  graph_.become(node, {table, numbers},
+                [=, matrix = *layout_of(*table, graph_.kernels)](const ggml_tensor* out, Share share) {
+                  for (std::int64_t row = share.begin(out->ne[1]); row < share.end(out->ne[1]); ++row) {
+                    float* plain =
+                        table->type == GGML_TYPE_F32 ? row_at(out, row) : scratch_floats(out->ne[0]);
+                    unpack_row(matrix, static_cast<const std::int32_t*>(numbers->data)[row],
+                               reinterpret_cast<std::byte*>(plain));
+                    if (table->type != GGML_TYPE_F32)
+                      ggml_get_type_traits(table->type)->to_float(plain, row_at(out, row), out->ne[0]);
+                  }
+                });
 }
 
 }  // namespace millrace::engine::cpu

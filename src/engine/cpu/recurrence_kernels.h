@@ -20,15 +20,18 @@ struct DeltaToken {
 
 // One pass over the band updates it for this token, and reads it with this token's query and the next's key.
 template <bool kHasNext>
-void update_band(const DeltaHead& head, int token, const DeltaToken* prepared, int band, const float* from, float* to, Floats (&recalled)[kBandVectors]) {
+void update_band(const DeltaHead& head, int token, const DeltaToken* prepared, int band, const float* from,
+                 float* to, Floats (&recalled)[kBandVectors]) {
   const float* key = head.keys[token];
   const float* query = head.queries[token];
   Floats change[kBandVectors];
   Floats out[kBandVectors] = {};
   Floats next[kBandVectors] = {};
-  for (int v = 0; v < kBandVectors; ++v) change[v] = (load(head.values[token] + band + v * kLanes) - recalled[v]) * *head.rates[token];
+  for (int v = 0; v < kBandVectors; ++v)
+    change[v] = (load(head.values[token] + band + v * kLanes) - recalled[v]) * *head.rates[token];
   for (int i = 0, size = head.size; i < size; ++i, from += kBand, to += kBand) {
-    const Floats factors[] = {splat(key[i]), splat(prepared[0].decays[i]), splat(query[i]), splat(prepared[kHasNext ? 1 : 0].decayed_key[i])};
+    const Floats factors[] = {splat(key[i]), splat(prepared[0].decays[i]), splat(query[i]),
+                              splat(prepared[kHasNext ? 1 : 0].decayed_key[i])};
     for (int v = 0; v < kBandVectors; ++v) {
       const Floats state = fused(change[v], factors[0], load(from + v * kLanes) * factors[1]);
       put(to + v * kLanes, state);
@@ -62,10 +65,13 @@ void delta_rule(const DeltaHead& head) {
       Floats recalled[kBandVectors] = {};
       for (int i = 0; i < size; ++i) {
         __builtin_prefetch(from + (size + i) * kBand);
-        for (int v = 0; v < kBandVectors; ++v) recalled[v] = fused(load(from + i * kBand + v * kLanes), splat(prepared[0].decayed_key[i]), recalled[v]);
+        for (int v = 0; v < kBandVectors; ++v)
+          recalled[v] =
+              fused(load(from + i * kBand + v * kLanes), splat(prepared[0].decayed_key[i]), recalled[v]);
       }
       for (int t = 0; t < count; ++t, from = to)
-        (t + 1 < count ? update_band<true> : update_band<false>)(head, first + t, prepared + t, band, from, to, recalled);
+        (t + 1 < count ? update_band<true> : update_band<false>)(head, first + t, prepared + t, band, from,
+                                                                 to, recalled);
     }
   }
 }
@@ -81,12 +87,14 @@ void convolve(const Convolution& work) {
   }
   for (int token = 0; token < work.tokens; ++token) {
     const float* rows[kMostTaps];
-    for (int tap = 0; tap < work.taps; ++tap) rows[tap] = token + tap < kept ? history[token + tap] : work.in[token + tap - kept];
+    for (int tap = 0; tap < work.taps; ++tap)
+      rows[tap] = token + tap < kept ? history[token + tap] : work.in[token + tap - kept];
     for (int c = 0; c < channels; c += kLanes) {
       const int left = channels - c;
       __builtin_prefetch(work.in[token + 2] + c);
       Floats sum = work.bias != nullptr ? load_some(work.bias + c, left) : Floats{};
-      for (int tap = 0; tap < work.taps; ++tap) sum = fused(load_some(rows[tap] + c, left), load_some(weights[tap] + c, left), sum);
+      for (int tap = 0; tap < work.taps; ++tap)
+        sum = fused(load_some(rows[tap] + c, left), load_some(weights[tap] + c, left), sum);
       put_some(work.out[token] + c, work.silu ? sum / (1.0F + exponential(-sum)) : sum, left);
     }
   }

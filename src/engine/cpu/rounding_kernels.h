@@ -16,7 +16,8 @@ static inline float scale_for(const float* in) {
   for (int i = 0; i < kValues; i += kLanes) {
     const Floats values = load(in + i);
     const Floats pairs = values + neighbours(values, std::make_integer_sequence<int, kLanes>());
-    largest = greater(largest, kBoundsPairs ? greater(magnitude(values), magnitude(pairs)) : magnitude(values));
+    largest =
+        greater(largest, kBoundsPairs ? greater(magnitude(values), magnitude(pairs)) : magnitude(values));
   }
   return greatest_of(largest) * (1.0F / 127);
 }
@@ -29,7 +30,8 @@ struct HalfSums {
 
   [[nodiscard]] std::int32_t start(int offset, bool in_pairs) const {
     if (!in_pairs) return -offset * (low + high);
-    return static_cast<std::int32_t>((static_cast<std::uint32_t>(-offset * low) & 0xffff) | static_cast<std::uint32_t>(-offset * high) << 16);
+    return static_cast<std::int32_t>((static_cast<std::uint32_t>(-offset * low) & 0xffff) |
+                                     static_cast<std::uint32_t>(-offset * high) << 16);
   }
 };
 
@@ -49,10 +51,12 @@ static void round_as(const float* in, int groups, RoundedBlock& out) {
   using enum Rounding;
   const float block_scale = kRounding == kBlocks ? scale_for<kBlock, false>(in) : 0;
   for (int g = 0; g < groups; ++g)
-    out.scales[g] = kRounding == kBlocks ? block_scale : scale_for<kGroup, kSumsInPairs && kRounding != kNarrow>(in + g * kGroup);
+    out.scales[g] = kRounding == kBlocks ? block_scale : scale_for < kGroup,
+    kSumsInPairs && kRounding != kNarrow > (in + g * kGroup);
   for (int g = 0; g < groups; ++g) {
     const float inverse = 1 / ((kRounding == kBlocks ? block_scale : out.scales[g]) + 1e-35F);
-    for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes) put_bytes(out.values + i, round_to_ints(load(in + i) * inverse));
+    for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes)
+      put_bytes(out.values + i, round_to_ints(load(in + i) * inverse));
   }
   for (int g = 0; g < groups; ++g) {
     HalfSums whole{};

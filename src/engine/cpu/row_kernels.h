@@ -44,7 +44,8 @@ static void gate(const Gating& gating, const float* gate, const float* up, float
     for (int i = 0; i < count; i += kLanes)
       put_some(out + i, gated(load_some(gate + i, count - i), load_some(up + i, count - i)), count - i);
   };
-  if (gating.kind == Gating::Kind::kSilu) return each([](Floats x, Floats y) { return x * y / (1.0F + exponential(-x)); });
+  if (gating.kind == Gating::Kind::kSilu)
+    return each([](Floats x, Floats y) { return x * y / (1.0F + exponential(-x)); });
   if (gating.kind == Gating::Kind::kGelu) return each([](Floats x, Floats y) { return gelu_of(x) * y; });
   each([limit = splat(gating.limit), slope = gating.slope](Floats x, Floats y) {
     x = x < limit ? x : limit;

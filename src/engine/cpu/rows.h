@@ -11,7 +11,8 @@ namespace millrace::engine::cpu {
 // What a GLU node does with its two sources, if the kernels can do that.
 std::optional<Gating> gating_of(const ggml_tensor* node);
 
-// Takes over the operators that work on one row at a time: norms, activations, rotation and the sum of experts.
+// Takes over the operators that work on one row at a time: norms, activations, rotation and the sum of
+// experts.
 class RowRewriter {
  public:
   explicit RowRewriter(GraphEditor& graph) : graph_(graph) {}
@@ -25,7 +26,9 @@ class RowRewriter {
 
   GraphEditor& graph_;
   // By positions, frequency factors and settings.
-  std::map<std::tuple<ggml_tensor*, ggml_tensor*, std::array<std::int32_t, GGML_MAX_OP_PARAMS / 4>>, ggml_tensor*> angles_;
+  std::map<std::tuple<ggml_tensor*, ggml_tensor*, std::array<std::int32_t, GGML_MAX_OP_PARAMS / 4>>,
+           ggml_tensor*>
+      angles_;
 };
 
 }  // namespace millrace::engine::cpu

@@ -62,7 +62,7 @@ static inline void put_some(float* to, Floats vector, int count) {
 
 // Or the compiler may load it again for each use.
 static inline Floats in_register(Floats value) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__FMA__) && !defined(__AVX512F__)
   asm("" : "+x"(value));
 #endif
   return value;
@@ -101,7 +101,9 @@ static inline Words load_shorts(const void* from) {
 static inline Floats load_bytes(const void* from) {
   return __builtin_convertvector(load<Bytes>(from), Floats);
 }
-static inline Words load_shorts(const void* from) { return __builtin_convertvector(load<Shorts>(from), Words); }
+static inline Words load_shorts(const void* from) {
+  return __builtin_convertvector(load<Shorts>(from), Words);
+}
 #if defined(__aarch64__)
 using Halves = _Float16 __attribute__((vector_size(kLanes * 2)));
 static inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
@@ -137,7 +139,8 @@ template <int... kLane>
 static inline Floats fold(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
   // Within each four lanes: the sums of a's pairs, and then of b's.
   constexpr auto kFirst = [](int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 * kLanes; };
-  return __builtin_shufflevector(a, b, kFirst(kLane)...) + __builtin_shufflevector(a, b, (kFirst(kLane) + 1)...);
+  return __builtin_shufflevector(a, b, kFirst(kLane)...) +
+         __builtin_shufflevector(a, b, (kFirst(kLane) + 1)...);
 }
 
 // The sum of each vector's lanes.

@@ -46,7 +46,9 @@ inline Words byte_of(Words bytes, int byte) { return bytes >> 8 * byte & 0xff; }
 inline Words minus(Words bytes, std::int8_t value) { return Words(Quads(bytes) - value); }
 
 // A group's 16 bytes hold its first half in their low bits.
-inline Words nibbles(Rows rows, int at, int step, int to = 0) { return bits(rows.word(at + step % 4 * 4), step / 4 * 4, 4, to); }
+inline Words nibbles(Rows rows, int at, int step, int to = 0) {
+  return bits(rows.word(at + step % 4 * 4), step / 4 * 4, 4, to);
+}
 
 inline void put_factors(Words bytes, Words* to) {
   for (int i = 0; i < 4; ++i) to[i] = Words(factor_from(bytes, i));
@@ -107,7 +109,8 @@ struct Type<Format::kMxfp4> {
 };
 
 inline Words non_linear(Words codes) {
-  return shuffle(repeat(Sixteen{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}), codes);
+  return shuffle(repeat(Sixteen{1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}),
+                 codes);
 }
 
 template <>
@@ -125,7 +128,8 @@ struct Type<Format::kIq4_XS> {
     const Floats block = rows.half(0);
     const Words high = rows.two_bytes(2) << 4;
     const Words low = rows.word(4);
-    for (int g = 0; g < 8; ++g) out.runs[g] = Words(block * to_floats(Ints((low >> 4 * g & 15) | (high >> 2 * g & 48)) - 32));
+    for (int g = 0; g < 8; ++g)
+      out.runs[g] = Words(block * to_floats(Ints((low >> 4 * g & 15) | (high >> 2 * g & 48)) - 32));
   }
 };
 
@@ -133,7 +137,9 @@ template <>
 struct Type<Format::kQ2_K> {
   static constexpr Scheme kScheme{Rounding::kBlocks, 2, 16};
   static constexpr int kBytes = 84;
-  static Words weights(Rows rows, int g, int step) { return bits(rows.word(16 + g / 4 * 32 + step * 4), g % 4 * 2, 2); }
+  static Words weights(Rows rows, int g, int step) {
+    return bits(rows.word(16 + g / 4 * 32 + step * 4), g % 4 * 2, 2);
+  }
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     out.block = rows.half(80);
     out.minimum = rows.half(82);
@@ -155,7 +161,9 @@ struct Type<Format::kQ3_K> {
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     out.block = rows.half(108) * 0.125F;
     for (int i = 0; i < 4; ++i)
-      put_factors(minus(bits(rows.word(96 + i % 2 * 4), i / 2 * 4, 4) | bits(rows.word(104), 2 * i, 2, 4), 32), out.runs + 4 * i);
+      put_factors(
+          minus(bits(rows.word(96 + i % 2 * 4), i / 2 * 4, 4) | bits(rows.word(104), 2 * i, 2, 4), 32),
+          out.runs + 4 * i);
   }
 };
 
@@ -163,7 +171,9 @@ template <>
 struct Type<Format::kQ4_K> {
   static constexpr Scheme kScheme{Rounding::kBlocks, 1, 8};
   static constexpr int kBytes = 144;
-  static Words weights(Rows rows, int g, int step) { return bits(rows.word(16 + g / 2 * 32 + step * 4), g % 2 * 4, 4); }
+  static Words weights(Rows rows, int g, int step) {
+    return bits(rows.word(16 + g / 2 * 32 + step * 4), g % 2 * 4, 4);
+  }
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     out.block = rows.half(0);
     out.minimum = rows.half(2);
@@ -179,7 +189,8 @@ struct Type<Format::kQ5_K> {
   static constexpr Scheme kScheme{Rounding::kBlocks, kSumsInPairs ? 2 : 1, 8};
   static constexpr int kBytes = 176;
   static Words weights(Rows rows, int g, int step) {
-    return bits(rows.word(48 + g / 2 * 32 + step * 4), g % 2 * 4, 4) | bits(rows.word(16 + step * 4), g, 1, 4);
+    return bits(rows.word(48 + g / 2 * 32 + step * 4), g % 2 * 4, 4) |
+           bits(rows.word(16 + step * 4), g, 1, 4);
   }
   static void scales(Rows rows, int groups, Scales& out) {
     Type<Format::kQ4_K>::scales(rows, groups, out);
@@ -192,7 +203,8 @@ struct Type<Format::kQ6_K> {
   static constexpr Scheme kScheme{Rounding::kBlocks, 2};
   static constexpr int kBytes = 210;
   static Words weights(Rows rows, int g, int step) {
-    return bits(rows.word(g / 4 * 64 + g % 2 * 32 + step * 4), g / 2 % 2 * 4, 4) | bits(rows.word(128 + g / 4 * 32 + step * 4), g % 4 * 2, 2, 4);
+    return bits(rows.word(g / 4 * 64 + g % 2 * 32 + step * 4), g / 2 % 2 * 4, 4) |
+           bits(rows.word(128 + g / 4 * 32 + step * 4), g % 4 * 2, 2, 4);
   }
   static void scales(Rows rows, int /*groups*/, Scales& out) {
     out.block = rows.half(208);
