@@ -25,6 +25,7 @@ from benchmarks.serving.results import HEADER, Row, plot
 from benchmarks.serving.rig import BUILD, Rig
 
 PEER_CASES = [
+    format_cases.types,
     peer_cases.single,
     peer_cases.rpc,
     peer_cases.slow_link,

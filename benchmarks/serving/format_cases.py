@@ -18,6 +18,7 @@ from benchmarks.serving.servers import llama_cpp, llama_cpp_rpc, one_worker, ser
 
 STREAMS = 16
 DEEP_CONTEXT = loads.DEPTH + 2 * loads.PROMPT_TOKENS
+SHALLOW = ("--context", "1024", "--no-speculation", "--no-prefix-cache")
 Rate = Callable[[Server], float]
 
 
@@ -74,7 +75,7 @@ def shallow(rig: Rig, name: str) -> Iterator[Row]:
             rig,
             model.path,
             len(rig.cores),
-            flags=["--context", 1024, "--no-speculation", "--no-prefix-cache"],
+            flags=SHALLOW,
         )
     )
     most = limits(rig)
@@ -214,3 +215,17 @@ def long_prompt(rig: Rig, name: str) -> Iterator[Row]:
         [mine.p99_gap_s / peers.p99_gap_s],
         at_most=1,
     )
+
+
+def types(rig: Rig) -> Iterator[Row]:
+    """Two of Llama 3.1 8B's layers, all in one type. Of these types, the last two are left to ggml."""
+    for kind in ("q2_K", "q3_K", "iq2_xxs", "iq2_s", "iq3_xxs", "iq3_s", "iq1_s", "q4_1"):
+        with ExitStack() as stack:
+            own = replace(rig, stack=stack)
+            model = Model(kind, own.folder() / "model.gguf")
+            command = [TOOLS / "random_model", "llama3.1-8b", model.path, "q8_0", 2, f"={kind}"]
+            subprocess.run(list(map(str, command)), check=True)
+            ours = server_of(one_worker(own, model.path, len(rig.cores), flags=SHALLOW))
+            for row, (_, rate, _) in list(shallow_rows(model).items())[:2]:
+                mine, theirs = race(own, ours, partial(start_peer, model, 1, flags=[]), rate)
+                yield compare(f"{kind.upper()}, {row}", mine, "llama.cpp's defaults", theirs, 1.0)

@@ -92,7 +92,7 @@ TEST(Simulate, JitterKeepsAWorkersMeanButLeavesAPipelineIdle) {
   EXPECT_LT(share_kept({1, 1}), 0.95);
 }
 
-TEST(Simulate, LongPromptsKeepOtherStreamsGapsUnderThreeTimesTheMedian) {
+TEST(Simulate, PromptsOfASecondOrTwoKeepOtherStreamsGapsUnderThreeTimesTheMedian) {
   for (const int concurrency : {4, 16, 32}) {
     Options options = streams(concurrency);
     options.lengths.assign(20, {16, 400});
@@ -104,16 +104,15 @@ TEST(Simulate, LongPromptsKeepOtherStreamsGapsUnderThreeTimesTheMedian) {
 }
 
 TEST(Simulate, APromptOfManySecondsIsNotMuchDelayedByAFewStreams) {
-  const auto first_token_s = [](int concurrency) {
+  const auto long_prompt_s = [](int concurrency) {
     Options options = streams(concurrency);
-    options.lengths.assign(concurrency - 1, {16, 4000});
-    options.lengths.push_back({4000, 1});
-    options.requests = concurrency;
-    options.warmup_s = 0;
-    return Case({0.02}, 5e-5).run(options).ttft_s.percentiles[100];
+    options.lengths.assign(50, {16, 400});
+    options.lengths.push_back({8000, 1});
+    options.duration_s = 2000;
+    return Case({1}, 5e-5).run(options).ttft_s.percentiles[99];
   };
-  EXPECT_GT(first_token_s(1), 4);
-  EXPECT_LT(first_token_s(5), 1.4 * first_token_s(1));
+  EXPECT_GT(long_prompt_s(1), 7);
+  EXPECT_LT(long_prompt_s(5), 1.35 * long_prompt_s(1));
 }
 
 TEST(Simulate, AnOpenLoadIsServedAtItsRate) {

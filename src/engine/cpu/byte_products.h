@@ -28,8 +28,8 @@ static inline Words load_unsigned(const void* from) {
 static inline void put_bytes(std::int8_t* to, Ints values) {
   put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
 }
-static inline Words gather(const std::uint32_t* table, Words indices) {
-  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) {
+  return Words(_mm512_i32gather_epi32(load<__m512i>(at), table, 4));
 }
 #elif defined(__AVX2__)
 static inline Words shuffle(Words bytes, Words indices) {
@@ -49,10 +49,7 @@ static inline void put_bytes(std::int8_t* to, Ints values) {
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
 // AVX2's own gather is slower than these loads on AMD's processors, and on Intel's with current microcode.
-static inline Words gather(const std::uint32_t* table, Words indices) {
-  std::uint32_t at[kLanes];
-  put(at, indices);
-  asm("" : "+m"(at));  // Or the compiler takes each index out of the vector.
+static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) {
   const auto all = [&](int lane) { return __m256i(table[at[lane]] + Words{}); };
   const auto two = [&](int lane) { return _mm256_blend_epi32(all(lane), all(lane + 1), 0xaa); };
   const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
@@ -73,8 +70,8 @@ static inline Words load_unsigned(const void* from) {
 static inline void put_bytes(std::int8_t* to, Ints values) {
   put(to, __builtin_convertvector(values, Bytes));
 }
-static inline Words gather(const std::uint32_t* table, Words indices) {
-  return Words{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 #endif
 

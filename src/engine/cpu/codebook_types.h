@@ -10,8 +10,8 @@ namespace {
 inline Words with_signs(Words magnitudes, Words signs, int step, std::uint32_t offset = 128) {
   using Wrapping = std::uint8_t __attribute__((vector_size(kLanes * 4)));
   const Words mask = (0x08040201U << step % 2 * 4) + Words{};
-  const auto negative = Wrapping(Quads(spread(signs, step / 2) & mask) == Quads(mask));
-  return Words((Wrapping(magnitudes) ^ negative) + (Wrapping(offset * kEach + Words{}) - negative));
+  const auto negative = Wrapping(in_register(Floats(Quads(spread(signs, step / 2) & mask) == Quads(mask))));
+  return Words((Wrapping(magnitudes) ^ negative) - negative + Wrapping(offset * kEach + Words{}));
 }
 
 // Seven bits of each byte are stored. The eighth makes the number of minus signs even.
@@ -105,27 +105,35 @@ struct Type<Format::kIq3_S> {
 
 constexpr bool has_codebook(Format format) { return format >= Format::kIq2_XXS; }
 
-// One group's weights. Those of step s go to out[s * stride].
-template <Format kFormat>
-__attribute__((always_inline)) inline void unpack_group(Rows rows, int g, Words* out, int stride) {
+// A block's weights, step by step, each `stride` after the last. Before each group it calls between(group).
+template <Format kFormat, typename Between>
+__attribute__((always_inline)) inline void unpack_entries(Rows rows, Words* out, int stride,
+                                                          const Between& between) {
   using Read = Type<kFormat>;
-  if constexpr (has_codebook(kFormat)) {
+  constexpr int kEntries = kFormat >= Format::kIq3_XXS ? 8 : 4;  // In a group.
+  // All the indices come first, since reading one just after it was written would stall.
+  alignas(Words) std::uint32_t indices[8][kEntries][kLanes];
+  for (int g = 0; g < 8; ++g) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kEntries; ++i) put(indices[g][i], Read::index(rows, g, i));
+  }
+  asm("" : "+m"(indices));
+#pragma GCC unroll 1
+  for (int g = 0; g < 8; ++g) {
+    between(g);
     const Words signs = Read::signs(rows, g);
     Words entry{};
 #pragma GCC unroll 8
-    for (int step = 0; step < kGroup / 4; ++step) {
-      if constexpr (kFormat >= Format::kIq3_XXS) {
-        entry = gather(rows.codebook, Read::index(rows, g, step));
-        out[step * stride] = with_signs(entry, signs, step, kFormat == Format::kIq3_S ? 32 : 128);
+    for (int step = 0; step < 8; ++step, out += stride) {
+      if constexpr (kEntries == 8) {
+        *out = with_signs(gather(rows.codebook, indices[g][step]), signs, step,
+                          kFormat == Format::kIq3_S ? 32 : 128);
       } else {
         // An entry serves two steps: see entries_of().
-        entry = step % 2 == 0 ? gather(rows.codebook, Read::index(rows, g, step / 2)) : entry >> 4;
-        out[step * stride] = with_signs(shuffle(repeat(Sixteen{8, 25, 43}), bits(entry, 0, 4)), signs, step);
+        entry = step % 2 == 0 ? gather(rows.codebook, indices[g][step / 2]) : entry >> 4;
+        *out = with_signs(shuffle(repeat(Sixteen{8, 25, 43}), bits(entry, 0, 4)), signs, step);
       }
     }
-  } else {
-#pragma GCC unroll 8
-    for (int step = 0; step < kGroup / 4; ++step) out[step * stride] = Read::weights(rows, g, step);
   }
 }
 

@@ -188,7 +188,7 @@ class QuantizedPanel {
   // The K types' shifts differ from group to group, and are cheapest as constants.
   template <typename Work>
   __attribute__((always_inline)) static void for_each_group(int groups, const Work& work) {
-    if constexpr (Read::kScheme.rounding == Rounding::kBlocks && !has_codebook(kFormat)) {
+    if constexpr (Read::kScheme.rounding == Rounding::kBlocks) {
 #pragma GCC unroll 8
       for (int g = 0; g < 8; ++g) work(g);
     } else {
@@ -226,11 +226,20 @@ class QuantizedPanel {
     for (int v = 0; v < kPanelVectors; ++v) {
       const Rows rows = block.rows(v, product.matrix.codebook);
       Read::scales(rows, groups, unpacked.scales[v]);
-      for_each_group(groups, [&](int g) {
+      Words* out = &unpacked.weights[v / kTileVectors][0][v % kTileVectors];
+      const auto prefetch = [&](int g) {
         if (g % kTileVectors == 0) prefetcher.visit();
-        unpack_group<kFormat>(rows, g, &unpacked.weights[v / kTileVectors][g * kGroupSteps][v % kTileVectors],
-                              kTileVectors);
-      });
+      };
+      if constexpr (has_codebook(kFormat)) {
+        unpack_entries<kFormat>(rows, out, kTileVectors, prefetch);
+      } else {
+        for_each_group(groups, [&](int g) {
+          prefetch(g);
+#pragma GCC unroll 8
+          for (int step = 0; step < kGroupSteps; ++step)
+            out[(g * kGroupSteps + step) * kTileVectors] = Read::weights(rows, g, step);
+        });
+      }
     }
     for_each_tile<kTileTokens>(product.count, [&]<int kTokens>(int first) {
       for (int t = first; placing != nullptr && t < first + kTokens; ++t) prefetch_place(*placing, t);

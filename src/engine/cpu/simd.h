@@ -60,7 +60,7 @@ static inline void put_some(float* to, Floats vector, int count) {
   for (int i = 0; i < count; ++i) to[i] = vector[i];
 }
 
-// Or the compiler may load it again for each use.
+// Or the compiler may load it again for each use, or rework what made it into something slower.
 static inline Floats in_register(Floats value) {
 #if defined(__FMA__) && !defined(__AVX512F__)
   asm("" : "+x"(value));
