@@ -44,11 +44,11 @@ def start_peer(model: Model, streams: int, rig: Rig, flags: peer.Flags) -> Serve
 def race(
     rig: Rig, ours: Server, start: Callable[[Rig], Server], rate: Rate
 ) -> tuple[list[float], list[float]]:
-    """After a round that warms both up."""
     with ExitStack() as stack:
         theirs = start(replace(rig, stack=stack))
         sides = {"ours": partial(rate, ours), "peer": partial(rate, theirs)}
-        replace(rig, repeats=1).interleave(sides)
+        for server in (ours, theirs):
+            loads.complete(server, [300, 301], 2)
         runs = rig.interleave(sides)
     return runs["ours"], runs["peer"]
 

@@ -1,6 +1,7 @@
 """Finds llama.cpp's best flags for each kind of work."""
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 from benchmarks.serving.rig import BUILD, Rig, Server
 
 Flags = list[str]
+TRIAL_S = 3
 NO_REPACKING = ["--no-repack"]
 NO_FLASH_ATTENTION = ["--flash-attn", "off"]
 SMALL_BATCHES = ["--ubatch-size", "128"]
@@ -31,7 +33,10 @@ def best_flags(
     def trial(flags: Flags) -> float:
         with ExitStack() as stack:
             server = start(replace(rig, stack=stack), flags)
-            tried[" ".join(flags)] = max(rate(server), rate(server))
+            rates, end_s = [], time.monotonic() + TRIAL_S
+            while time.monotonic() < end_s:
+                rates.append(rate(server))
+            tried[" ".join(flags)] = max(rates)
         return tried[" ".join(flags)]
 
     tried: dict[str, float] = {}

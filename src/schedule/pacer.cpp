@@ -14,7 +14,7 @@ constexpr int kMaxWindow = 1024;
 constexpr int kLargeSliceTokens = 512;
 constexpr double kClearlyCheaper = 1.25;
 constexpr double kFarDearer = 2;
-constexpr double kHurriedSlowdown = 1.25;
+constexpr double kHurriedSlowdown = 1.12;  // Costs are measured in a second, and flatter small slices.
 
 // Keeps the highest `bits` bits, rounding to the nearest.
 int rounded(double value, int bits) {
@@ -251,7 +251,10 @@ std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_toke
     if (pipeline_->nodes.empty()) return pace;
     double best_s = std::numeric_limits<double>::infinity();
     for (int slice = kKvBlockTokens; slice <= largest_slice_; slice *= 2) {
-      const Times t = times({demand, 0, static_cast<double>(std::min(slice, total))});
+      // The smaller the slices, the more of the prompt's attention to itself is to earlier ones.
+      const int tokens = std::min(slice, total);
+      const Demand middle{0, 0, demand.position + (std::min(total, largest_slice_) - tokens) / 2};
+      const Times t = times({middle, 0, static_cast<double>(tokens)});
       const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
       if (seconds > 0.98 * best_s) continue;
       best_s = seconds;
