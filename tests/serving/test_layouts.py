@@ -1,5 +1,6 @@
 """The answer does not depend on where the layers are."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -44,6 +45,25 @@ def test_the_demo_models_match_transformers(cluster, name):
     cluster.serve(import_model(name, "f32"), "--workers", 2, "--threads", 1)
     assert results(stream_all(cluster, PROMPTS[:2], 32)) == transformers_text(name, PROMPTS[:2], 32)
     assert len(cluster.layout()) == 2
+
+
+def test_the_prediction_follows_the_load_in_hand(cluster, quick_model):
+    def predicted():
+        return cluster.describe()["predicted"]
+
+    profile = cluster.folder / "timed"
+    profile.mkdir(parents=True)
+    curve = [[1, 1e-3], [64, 2e-3]]
+    (profile / "profile.json").write_text(json.dumps({"version": 1, "decode": curve, "prompt": curve}))
+    cluster.serve(quick_model, "--no-speculation")
+    cluster.worker("timed", "--timed", profile, "--memory", "1GB")
+    cluster.wait_healthy()
+    assert predicted()["current_load_tokens_per_s"] == 0
+    one_stream = 1 / (1e-3 * cluster.describe()["layers"])
+    with cluster.open("/v1/completions", cluster.request("Once", 900) | {"stream": True, "ignore_eos": True}):
+        wait_until(lambda: predicted()["current_load_tokens_per_s"] > 0.5 * one_stream, "a prediction")
+        rates = predicted()
+    assert rates["current_load_tokens_per_s"] < 1.2 * one_stream < rates["decode_tokens_per_s"] / 4
 
 
 def test_two_workers_get_only_their_own_layers(cluster, exact_model, one_worker_text):
