@@ -1,9 +1,9 @@
 // Usage: engine_speed GGUF THREADS STREAMS,TOKENS,DEPTH...
 // Times batches on the CPU with no server, for work on the kernels. The caches hold zeros.
 #include <algorithm>
-#include <cstdio>
 #include <format>
 #include <iostream>
+#include <sstream>
 
 #include "base/random.h"
 #include "base/system.h"
@@ -55,7 +55,8 @@ void report(const model::ModelFile& model, int threads, std::span<char*> words) 
   engine::Options options{.layers = {0, model.shape().layers}, .threads = threads, .sequences = 1};
   for (const char* word : words) {
     Load& load = loads.emplace_back();
-    if (std::sscanf(word, "%d,%d,%d", &load.streams, &load.tokens, &load.depth) != 3)  // NOLINT(cert-err34-c)
+    char comma = 0;
+    if (!(std::istringstream(word) >> load.streams >> comma >> load.tokens >> comma >> load.depth))
       throw std::invalid_argument(std::format("{} is not STREAMS,TOKENS,DEPTH", word));
     options.sequences = std::max(options.sequences, load.streams);
     options.kv_blocks =

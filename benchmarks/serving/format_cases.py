@@ -79,8 +79,10 @@ def shallow(rig: Rig, name: str) -> Iterator[Row]:
         )
     )
     most = limits(rig)
-    rates = f"{most.bytes_read / 1e9:.1f} GB/s; {most.byte_products / 1e9:.0f} G products of bytes and {most.float_products / 1e9:.0f} G of floats a second"
-    print(f"| {name}: the limits | {rates} | | | | |", flush=True)
+    products = f"{most.byte_products / 1e9:.0f} G of bytes and {most.float_products / 1e9:.0f} G of floats"
+    print(
+        f"| {name}: the limits | {most.bytes_read / 1e9:.1f} GB/s | products: {products} | | | |", flush=True
+    )
     targets = (1.2, 2.2, 2.5) if name == "experts" else (1.2, 1.5, 1.9)
     for (row, (streams, rate, _)), target in zip(shallow_rows(model).items(), targets, strict=True):
         mine, theirs = race(rig, ours, partial(start_peer, model, streams, flags=flags[row]), rate)
@@ -94,7 +96,7 @@ def shallow(rig: Rig, name: str) -> Iterator[Row]:
 
 
 def start_deep_peer(model: Model, rig: Rig, flags: peer.Flags) -> Server:
-    """Its cache of the history is saved in a file, which is made on first use and read before each request."""
+    """Its cache of the history is saved on first use, and read again before each request."""
     folder = BUILD / "bench" / "peer-caches"
     folder.mkdir(exist_ok=True)
     server = llama_cpp(
@@ -168,7 +170,8 @@ def split(rig: Rig, name: str) -> Iterator[Row]:
         lengths = loads.SHORT_PROMPT_TOKENS, loads.REPLY_TOKENS
         return float(simulate(cluster, profiles, LOOPBACK, STREAMS, 1, lengths)["decode_tokens_per_s"])
 
-    runs = rig.interleave({"said": predicted, "seen": partial(rate, server_of(cluster))})
+    sides: dict[str, Callable[[], float]] = {"said": predicted, "seen": partial(rate, server_of(cluster))}
+    runs = rig.interleave(sides)
     cells = (
         f"{name}, two workers, predicted",
         f"simulated: {spread(runs['said'])}",

@@ -25,7 +25,7 @@ def best_flags(
     rate: Callable[[Server], float],
     given: Sequence[str] = (),
 ) -> Flags:
-    """Adds each choice in turn, and keeps those that make it faster. The answer is kept until the peer is rebuilt."""
+    """Adds each choice in turn, and keeps those that help. The answer stands until the peer is rebuilt."""
     path = BUILD / "bench" / "peer-flags" / f"{name}.json"
     if path.exists() and path.stat().st_mtime > (rig.llama_cpp / "llama-server").stat().st_mtime:
         return list(json.loads(path.read_text())["best"])

@@ -41,7 +41,7 @@ void for_each_piece(const PackedMatrix& matrix, std::int64_t row, const Move& mo
   const auto [type, before, after] = kPieces[static_cast<int>(matrix.format)];
   const std::size_t row_bytes = matrix.strip_bytes / strip_rows;
   const std::size_t words = ggml_type_size(type) - before - after;
-  while (plain < row_bytes) {
+  for (std::size_t blocks = row_bytes / ggml_type_size(type); blocks > 0; --blocks) {
     before == 1 ? run(1, std::uint8_t{0}) : run(before, std::uint16_t{0});
     run(words, std::uint32_t{type == GGML_TYPE_Q8_0 ? 0x80808080 : 0});
     run(after, std::uint16_t{0});

@@ -13,6 +13,11 @@ TokenRows token_rows(const ggml_tensor* tensor, std::int64_t head, std::int64_t 
           tensor->nb[2] / sizeof(float)};
 }
 
+// Of a tensor that is transposed, from one channel on.
+TokenRows rows_of(const ggml_tensor* in, std::int64_t channel, std::int64_t sequence) {
+  return {row_at(in, channel, sequence), in->nb[0] / sizeof(float)};
+}
+
 // llama.cpp gathers a batch's states from the cache, and afterwards copies the new ones to a run of its rows.
 // Most states are in that run already, and need no copy at all.
 struct StatesInPlace {
@@ -116,9 +121,8 @@ void replace_convolution(GraphEditor& graph, ggml_tensor* node) {
     graph.become(joined, {history, in}, [=](const ggml_tensor* out, Share share) {
       for (std::int64_t sequence = 0; sequence < out->ne[2]; ++sequence) {
         for (std::int64_t time = tokens; time < tokens + kept; ++time) {
-          const float* from = time < kept
-                                  ? row_at(history, 0, sequence) + time
-                                  : row_at(in, 0, sequence) + (time - kept) * in->nb[0] / sizeof(float);
+          const float* from = time < kept ? row_at(history, 0, sequence) + time
+                                          : rows_of(in, 0, sequence)[static_cast<int>(time - kept)];
           const std::int64_t step = time < kept ? kept : 1;
           float* to = row_at(out, 0, sequence) + time;
           for (std::int64_t c = share.begin(channels), last = share.end(channels); c < last; ++c)
@@ -141,7 +145,7 @@ void replace_convolution(GraphEditor& graph, ggml_tensor* node) {
               {.weights = row_at(weights, first),
                .history = row_at(history, first, sequence),
                .bias = bias != nullptr ? floats(bias) + first : nullptr,
-               .in = {row_at(in, first, sequence), in->nb[0] / sizeof(float)},
+               .in = rows_of(in, first, sequence),
                .out = {row_at(out, 0, sequence) + first, out->nb[1] / sizeof(float)},
                .channels = static_cast<int>(std::min<std::int64_t>(kConvolutionChannels, channels - first)),
                .taps = static_cast<int>(kept + 1),
