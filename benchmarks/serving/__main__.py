@@ -14,7 +14,9 @@ from pathlib import Path
 
 from benchmarks.serving import (
     cluster_cases,
+    draft_cases,
     format_cases,
+    group_cases,
     models,
     other_build,
     peer_cases,
@@ -26,6 +28,8 @@ from benchmarks.serving.rig import BUILD, Rig
 
 PEER_CASES = [
     format_cases.types,
+    group_cases.round_trips,
+    draft_cases.drafts,
     peer_cases.single,
     peer_cases.rpc,
     peer_cases.slow_link,
@@ -49,6 +53,10 @@ CASES: dict[str, Case] = {
 }
 CASES |= {
     f"{name}-long-prompt": partial(format_cases.long_prompt, name=name) for name in ("dense", "experts")
+}
+CASES |= {f"{name}-group": partial(group_cases.group, name=name) for name in ("dense", "experts")}
+CASES |= {
+    f"{name}-pipelined-prompt": partial(group_cases.pipelined_prompt, name=name) for name in ("real", "dense", "experts")
 }
 CASES |= {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
 

@@ -79,9 +79,9 @@ class Link:
         assert self.relay.stdout
         self.address = f"127.0.0.1:{int(self.relay.stdout.readline())}"
 
-    def slow_down(self) -> "Link":
+    def slow_down(self, round_trip_s: float = ROUND_TRIP_S, bytes_per_s: float = LINK_BYTES_PER_S) -> "Link":
         assert self.relay.stdin
-        self.relay.stdin.write(f"{ROUND_TRIP_S / 2} {LINK_BYTES_PER_S}\n".encode())
+        self.relay.stdin.write(f"{round_trip_s / 2} {bytes_per_s}\n".encode())
         self.relay.stdin.flush()
         return self
 

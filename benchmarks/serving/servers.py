@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.serving.rig import DIRECT, Link, Rig, Server, free_port
+from benchmarks.serving.rig import DIRECT, LINK_BYTES_PER_S, ROUND_TRIP_S, Link, Rig, Server, free_port
 from tests.serving.cluster import MILLRACE, Cluster, wait_until
 
 # Random prompts make a small model repeat itself, which would flatter speculation.
@@ -37,21 +37,41 @@ def one_worker(
     return cluster
 
 
+def pair(
+    rig: Rig,
+    gguf: Path,
+    flags: Sequence[object],
+    link: tuple[float, float] | None = None,
+    second: Sequence[str] = (),
+    worker_flags: Sequence[object] = (),
+) -> Cluster:
+    """Two one-core workers. `link` is a round trip and a bandwidth. `second` goes before the second's command."""
+    cluster = new_cluster(rig)
+    cluster.serve(gguf, "--wait-for", 2, *flags)
+    for index, name in enumerate(("first", "second")):
+        own = [*worker_flags, "--device", "cpu", "--model", gguf]
+        if link:
+            port = free_port()
+            joined, peers = (Link(rig.stack, end) for end in (int(cluster.address.rsplit(":", 1)[1]), port))
+            own += ["--join", joined.slow_down(*link).address]
+            own += ["--listen", f"127.0.0.1:{port}", "--advertise", peers.slow_down(*link).address]
+        cluster.worker(name, *own, prefix=[*rig.pin(index), *(second if index else ())])
+    cluster.wait_healthy()
+    return cluster
+
+
 def two_workers(
     rig: Rig, gguf: Path, flags: Sequence[object] = PLAIN, slow_link: bool = False, second: Sequence[str] = ()
 ) -> Cluster:
-    """Neither may hold the whole model. `second` goes before the second's command."""
-    cluster = new_cluster(rig)
-    cluster.serve(gguf, "--wait-for", 2, *flags)
-    most_layers = layers_of(gguf) - 1
-    for index, name in enumerate(("first", "second")):
-        own = ["--max-layers", most_layers, "--device", "cpu", "--model", gguf]
-        if slow_link:
-            port = free_port()
-            own += ["--join", Link(rig.stack, int(cluster.address.rsplit(":", 1)[1])).slow_down().address]
-            own += ["--listen", f"127.0.0.1:{port}", "--advertise", Link(rig.stack, port).slow_down().address]
-        cluster.worker(name, *own, prefix=[*rig.pin(index), *(second if index else ())])
-    cluster.wait_healthy()
+    """A pipeline, planned for throughput: neither may hold the whole model."""
+    cluster = pair(
+        rig,
+        gguf,
+        [*flags, "--objective", "throughput"],
+        (ROUND_TRIP_S, LINK_BYTES_PER_S) if slow_link else None,
+        second,
+        ["--max-layers", layers_of(gguf) - 1],
+    )
     wait_until(lambda: len(cluster.layout()) == 2, "both workers to serve")
     return cluster
 

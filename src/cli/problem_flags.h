@@ -5,10 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/units.h"
 #include "cli/program.h"
 #include "import/import.h"
 #include "plan/problem.h"
-#include "sim/traces.h"
+#include "sim/simulate.h"
 
 namespace millrace::cli {
 
@@ -39,6 +40,15 @@ struct ProblemFlags {
                        "CSV of machine,layers,tokens_per_s for the flow graph");
     command.add_option("--lengths", lengths,
                        "CSV of requests' input and output tokens (default: 750 and 250)");
+    CLI::Option* acceptance =
+        command.add_option("--draft-acceptance", draft_acceptance, "Model a drafter that guesses right this often, such as 0.7")
+            ->check(CLI::Range(0.0, 1.0));
+    command.add_option("--draft-time", draft_time, "What each of its guesses takes (default: 0ms)")->needs(acceptance);
+  }
+
+  [[nodiscard]] std::optional<sim::Drafts> drafts() const {
+    if (!draft_acceptance) return std::nullopt;
+    return sim::Drafts{*draft_acceptance, draft_time.empty() ? 0 : parse_seconds(draft_time, "--draft-time")};
   }
 
   [[nodiscard]] Inputs read() const {
@@ -65,6 +75,8 @@ struct ProblemFlags {
   std::string model;
   std::string quantize;
   fs::path lengths;
+  std::optional<double> draft_acceptance;
+  std::string draft_time;
   int context = 0;
   int activation_bits = 16;
 };

@@ -35,6 +35,8 @@ struct Machine {
   std::shared_ptr<const Profile> profile;  // Null while its costs are not known.
   std::string place;                       // Where a file defines it, for messages.
   Host host;
+  bool may_group = true;
+  double cache_factor = 1;  // Where it stands for a group: a byte of cache takes so much of `memory_bytes`.
 };
 
 // One direction between two machines.

@@ -130,6 +130,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   footprint.name = shape.name;
   footprint.needs_snapshots = shape.anatomy.needs_snapshots;
   footprint.arithmetic = arithmetic;
+  footprint.sharing = Sharing(shape);
   return footprint;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/types.h"
+#include "cluster/sharing.h"
 #include "model/kv_type.h"
 
 namespace millrace::cluster {
@@ -62,6 +63,7 @@ class Footprint {
   int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
   Arithmetic arithmetic;
+  Sharing sharing;
 
   // Its weight_bytes are the layers' own.
   [[nodiscard]] Totals totals(LayerRange range) const;

@@ -1,1 +1,1 @@
-millrace_library(coordinator cluster model plan sample schedule sim wire)
+millrace_library(coordinator cluster engine model plan sample schedule sim tune wire)

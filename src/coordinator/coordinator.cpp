@@ -20,10 +20,10 @@ constexpr int kMaxFailures = 20;
 
 }  // namespace
 
-Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options)
+Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options, std::unique_ptr<Drafter> drafter)
     : options_(std::move(options)),
       library_(std::move(model)),
-      requests_(loop, roster_, options_, library_.shape().vocabulary),
+      requests_(loop, roster_, options_, library_.shape().vocabulary, std::move(drafter)),
       deployment_(loop, options_, library_, roster_, requests_),
       reception_(loop, key, options_.listen, library_,
                  {.on_join = [this](auto channel, auto join) { admit(std::move(channel), std::move(join)); },
@@ -99,11 +99,20 @@ void Coordinator::update(Member& member, wire::StatusT status) {
   member.tokens_per_s =
       !is_first && status.interval_s > 0 ? static_cast<double>(tokens) / status.interval_s : 0;
   status.speed = std::isfinite(status.speed) ? std::clamp(status.speed, 0.01, 100.0) : 1;
-  if (member.serving && tokens > 0) requests_.step(schedule::StageSpeed{member.serving->id, status.speed});
+  if (member.leads() && tokens > 0) requests_.step(schedule::StageSpeed{member.serving->id, status.speed});
   member.status = std::move(status);
 }
 
 void Coordinator::link_lost(Member& member, const wire::LinkLostT& lost) {
+  for (const std::optional<Stage>& stage : {member.serving, member.next}) {
+    if (!stage || stage->id != lost.stage || stage->group.empty()) continue;
+    log::warning("{} lost its group: {}", member.name, lost.error);
+    ++member.failures;
+    for (const MemberId other : stage->group) {
+      if (other != member.id && roster_.members().contains(other)) roster_.probe(member, other, true);
+    }
+    return deployment_.dissolve(lost.stage);
+  }
   member.peers.erase(lost.stage);
   const Member* to = roster_.holder(lost.stage);
   if (to == nullptr || to == &member) return;
@@ -167,10 +176,13 @@ Json Coordinator::describe() const {
   json["detail"] = deployment_.detail();
   json["layers"] = library_.shape().layers;
   json["context"] = context_tokens();
-  json["objective"] = options_.objective == plan::Objective::kLatency ? "latency" : "throughput";
+  json["objective"] = options_.objective == plan::Objective::kLatency ? "latency"
+ : options_.objective == plan::Objective::kThroughput ? "throughput" : "balanced";
+  json["choice"] = deployment_.choice();
   json["uptime_s"] = now_s - started_s_;
   json["join_command"] = "millrace worker --join " + public_address().text();
   json["predicted"]["decode_tokens_per_s"] = plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
+  json["predicted"]["single_stream_tokens_per_s"] = plan.predicted ? plan.predicted->single_stream_tokens_per_s : 0;
   double predicted = 0;
   for (const Decodes& tick : recent_decodes_) predicted += tick.predicted_per_s;
   json["predicted"]["current_load_tokens_per_s"] = predicted / static_cast<double>(recent_decodes_.size());
@@ -187,6 +199,8 @@ Json Coordinator::describe() const {
   requests["cached_tokens"] = counters.cached_tokens;
   requests["drafted_tokens"] = counters.drafted_tokens;
   requests["accepted_drafts"] = counters.accepted_drafts;
+  requests["guessed_tokens"] = counters.guessed_tokens;
+  requests["right_guesses"] = counters.right_guesses;
   requests["run_ahead_steps"] = counters.run_ahead_steps;
   json["nodes"] = describe_nodes(roster_, deployment_, requests_);
   json["links"] = describe_links(roster_, deployment_);

@@ -11,8 +11,10 @@ namespace millrace::coordinator {
 // Use it on its loop's thread only, and destroy it only once the loop has stopped.
 class Coordinator final : public Service {
  public:
-  // Listens at once. Throws Error if it cannot, and InputError for a bad Options::forced_plan.
-  Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options);
+  // Listens at once. Throws Error if it cannot, and InputError for a bad Options::forced_plan. `drafter` is
+  // null unless the scheduler is to use a draft model.
+  Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options,
+ std::unique_ptr<Drafter> drafter);
 
   // Where a worker on another machine would join, or one on this machine.
   [[nodiscard]] wire::Address public_address() const;

@@ -9,21 +9,25 @@
 namespace millrace::coordinator {
 namespace {
 
-constexpr double kSearchS = 0.5;
+constexpr double kPlanningS = 2;
 constexpr double kLeastGain = 0.1;  // Less than this could be an error of measurement.
 constexpr double kPaybackS = 600;
 constexpr double kCutoverS = 5;  // Loading, and recomputing the sequences that lose their route.
 
-double rate(const plan::Plan& plan, plan::Objective objective) {
-  if (!plan.predicted) return plan.flow_tokens_per_s;
-  return objective == plan::Objective::kLatency ? plan.predicted->single_stream_tokens_per_s
-                                                : plan.predicted->decode_tokens_per_s;
+double gain_of(const plan::Plan& current, const plan::Plan& proposed, plan::Objective objective) {
+  if (!current.predicted || !proposed.predicted) return proposed.flow_tokens_per_s / current.flow_tokens_per_s - 1;
+  const double many = proposed.predicted->decode_tokens_per_s / current.predicted->decode_tokens_per_s;
+  const double one = proposed.predicted->single_stream_tokens_per_s / current.predicted->single_stream_tokens_per_s;
+  if (objective == plan::Objective::kLatency) return one - 1;
+  if (objective == plan::Objective::kThroughput || many * tune::kNearBestThroughput > 1 + kLeastGain) return many - 1;
+  // Both are near the best throughput, so one stream decides unless it can hardly tell them apart.
+  return (std::abs(one - 1) > kLeastGain / 2 ? one : many) - 1;
 }
 
 bool pays(const Question& question, const plan::Plan& current, const plan::Plan& proposed) {
   const cluster::Cluster& cluster = question.survey.problem.cluster;
   double transfer_s = 0;
-  bool disturbs = false;
+  bool disturbs = plan::groups_in(current.layout()) != plan::groups_in(proposed.layout());
   for (int machine = 0; machine < cluster.size(); ++machine) {
     const LayerRange before = current.nodes[machine].layers;
     const plan::Node& after = proposed.nodes[machine];
@@ -35,7 +39,7 @@ bool pays(const Question& question, const plan::Plan& current, const plan::Plan&
         static_cast<double>(after.weight_bytes) * (after.layers.size() - kept) / after.layers.size();
     transfer_s += bytes / std::max(1.0, cluster.link(cluster::kCoordinator, machine).bytes_per_s);
   }
-  const double gain = rate(proposed, question.objective) / rate(current, question.objective) - 1;
+  const double gain = gain_of(current, proposed, question.objective);
   // Putting idle machines to work interrupts nothing, and adds spare routes.
   if (!disturbs) return gain >= 0;
   // The old plan serves on during the transfer, which only shortens the time left to gain in.
@@ -89,13 +93,24 @@ plan::Outcome decide(const Question& question) {
   }
 
   plan::Outcome current = score_remains(problem, question.survey.held);
-  plan::Outcome proposed = plan::make_plan(problem, {.objective = question.objective,
-                                                     .time_limit_s = kSearchS,
-                                                     .current = question.survey.held,
-                                                     .one_pipeline = question.one_pipeline});
-  if (!std::holds_alternative<plan::Plan>(current)) return proposed;
+  const bool is_routed = std::holds_alternative<plan::Plan>(current);
+  // A repair does not wait for simulations, and a lone worker has no choice to make.
+  plan::Outcome proposed = tune::best_plan(
+      problem, {.search = {.objective = question.objective,
+                           .time_limit_s = kPlanningS,
+                           .current = question.survey.held,
+                           .one_pipeline = question.one_pipeline},
+                .group_size = question.group_size,
+                .simulates = problem.cluster.size() > 1 && (is_routed || !question.has_served)});
+  if (!is_routed) return proposed;
   if (!std::holds_alternative<plan::Plan>(proposed)) return current;
-  return pays(question, std::get<plan::Plan>(current), std::get<plan::Plan>(proposed)) ? proposed : current;
+  const plan::Layout layout = std::get<plan::Plan>(proposed).layout();
+  const bool lacks_forced_groups = question.group_size > tune::kNoGroups &&
+                                   plan::groups_in(layout).size() > plan::groups_in(question.survey.held).size();
+  // Like the current plan's, its figures must be estimates.
+  const plan::Outcome estimated = score_remains(problem, layout);
+  const auto* plan = std::get_if<plan::Plan>(&estimated);
+  return plan != nullptr && (lacks_forced_groups || pays(question, std::get<plan::Plan>(current), *plan)) ? proposed : current;
 }
 
 }  // namespace millrace::coordinator

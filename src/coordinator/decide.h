@@ -13,6 +13,7 @@ ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape)
 struct Question {
   Survey survey;
   plan::Objective objective = plan::Objective::kThroughput;
+  int group_size = tune::kAnyGroups;
   bool one_pipeline = false;
   ForcedLayout forced;
   bool has_served = false;
@@ -28,7 +29,7 @@ struct Conditions {
 bool have_drifted(const Conditions& before, const Conditions& now);
 
 // The plan that the surveyed members should serve. That is the forced layout while its workers cover the
-// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about a second, on
+// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about two seconds, on
 // any thread.
 plan::Outcome decide(const Question& question);
 

@@ -74,7 +74,37 @@ void Deployment::cluster_changed() {
   reconsider();
 }
 
+void Deployment::unload(StageId stage) {
+  for (auto& [id, member] : roster_.members()) {
+    const bool serves = member.serving && member.serving->id == stage;
+    const bool prepares = member.next && member.next->id == stage;
+    if (serves || prepares) member.send(wire::UnloadT{.stage = stage});
+    if (serves) roster_.set_serving(member, std::nullopt);
+    if (prepares) member.next.reset();
+    if ((serves || prepares) && !member.next && !member.serving && target_.contains(id)) target_.clear();
+  }
+}
+
+void Deployment::unload_broken_groups() {
+  for (const auto& [id, member] : roster_.members()) {
+    if (!member.serving) continue;
+    const StageId stage = member.serving->id;
+    const auto serves_it = [&](MemberId other) {
+      const auto found = roster_.members().find(other);
+      return found != roster_.members().end() && found->second.serving && found->second.serving->id == stage;
+    };
+    if (!std::ranges::all_of(member.serving->group, serves_it)) unload(stage);
+  }
+}
+
+void Deployment::dissolve(StageId stage) {
+  target_.clear();
+  unload(stage);
+  cluster_changed();
+}
+
 void Deployment::reroute() {
+  unload_broken_groups();
   Survey staying = survey([](const Member& member) { return member.serving && !member.draining; });
   // A draining worker serves on until there is a route without it, unless none can be had.
   const bool drainers_serve = !unfit_ && std::ranges::any_of(roster_.members(), [](const auto& entry) {
@@ -163,6 +193,7 @@ void Deployment::ask() {
   for (const int tokens : contexts_to_try()) {
     Question& question = questions.emplace_back(Question{.survey = survey(takes_part, context_of(tokens)),
                                                          .objective = options_.objective,
+.group_size = options_.group_size,
                                                          .forced = forced_,
                                                          .has_served = has_served_});
     refine_profiles(roster_, question.survey);
@@ -170,6 +201,10 @@ void Deployment::ask() {
     question.one_pipeline = machines > 1 && machines == options_.local_workers &&
                             machines < std::ssize(context_.model.cuts()) &&
                             options_.objective != plan::Objective::kLatency;
+    if (question.one_pipeline) {
+      question.objective = plan::Objective::kThroughput;
+      question.group_size = std::max(options_.group_size, tune::kNoGroups);
+    }
   }
   planner_.post([this, questions = std::move(questions)] {
     for (const Question& question : questions) {
@@ -204,48 +239,81 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
   unfit_.reset();
   requests_.set_unavailable({});
   target_context_ = {survey.problem.context_tokens, survey.problem.model};
+  const auto& plan = std::get<plan::Plan>(outcome);
+  target_choice_ = plan.choice;
+  const plan::Groups groups = plan::groups_in(plan.layout());
+  std::map<MemberId, plan::Placement> target;
   for (auto& [id, member] : roster_.members()) {
-    const auto index = std::ranges::find(survey.members, id);
+    const auto machine = static_cast<int>(std::ranges::find(survey.members, id) - survey.members.begin());
     plan::Node node{.left_out = "it keeps dropping out, and is on probation"};
-    if (index != survey.members.end())
-      node = std::get<plan::Plan>(outcome).nodes[index - survey.members.begin()];
+    if (machine < std::ssize(survey.members)) node = plan.nodes[machine];
     if (member.is_measured() && !member.draining) member.left_out = node.left_out;
-    if (!node.layers.empty()) target_[id] = {node.layers, node.pipeline};
-    prepare(member, node);
+    if (!node.layers.empty()) target[id] = {node.layers, node.pipeline};
+    // Any Unload also frees the layers that a worker kept from an earlier coordinator.
+    if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty()) member.send(wire::UnloadT{});
+    Stage stage{.layers = node.layers,
+                .pipeline = node.pipeline,
+                .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
+                .sequences = std::min(node.sequences, kMaxStageSequences),
+                .host_expert_layers = node.host_expert_layers,
+                .context_tokens = target_context_.tokens};
+    const auto group = std::ranges::find_if(
+        groups, [&](const plan::Group& one) { return std::ranges::count(one.machines, machine) > 0; });
+    if (group == groups.end()) {
+      prepare({id}, stage);
+    } else if (group->machines[0] == machine) {
+      for (const int other : group->machines) stage.group.push_back(survey.members[other]);
+      stage.share.weights = group->shares;
+      prepare(stage.group, stage);
+    }
   }
+  target_ = std::move(target);
   advance();
 }
 
-void Deployment::prepare(Member& member, const plan::Node& node) {
-  // Any Unload also frees the layers that a worker kept from an earlier coordinator.
-  if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty()) member.send(wire::UnloadT{});
-  const auto will_do = [&](const std::optional<Stage>& stage) {
-    return stage && stage->layers == node.layers && stage->context_tokens >= target_context_.tokens;
+void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
+  const auto all_have_it = [&](std::optional<Stage> Member::* place) {
+    return std::ranges::all_of(members, [&](MemberId id) {
+      const std::optional<Stage>& held = roster_.members().at(id).*place;
+      return held && held->layers == stage.layers && held->context_tokens >= stage.context_tokens &&
+             held->group == stage.group && held->share.weights == stage.share.weights;
+    });
   };
-  if (will_do(member.next)) return;
-  if (const auto unwanted = std::exchange(member.next, {})) member.send(wire::UnloadT{.stage = unwanted->id});
-  if (node.layers.empty() || will_do(member.serving)) return;
-  member.next = {.id = next_stage_++,
-                 .layers = node.layers,
-                 .pipeline = node.pipeline,
-                 .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
-                 .sequences = std::min(node.sequences, kMaxStageSequences),
-                 .host_expert_layers = node.host_expert_layers,
-                 .context_tokens = target_context_.tokens,
-                 .weight_bytes = library_.shape().weight_bytes(node.layers)};
-  member.next->cache_bytes =
-      target_context_.model.cache_bytes(node.layers, member.next->kv_blocks, member.next->sequences);
-  wire::AssignT assign;
-  assign.stage = member.next->id;
-  assign.begin = node.layers.begin;
-  assign.end = node.layers.end;
-  assign.kv_blocks = member.next->kv_blocks;
-  assign.weight_bytes = member.next->weight_bytes;
-  assign.sequences = member.next->sequences;
-  assign.host_expert_layers = node.host_expert_layers;
-  assign.context = target_context_.tokens;
-  assign.parts = library_.parts(node.layers);
-  member.send(std::move(assign));
+  if (all_have_it(&Member::next)) return;
+  std::vector<std::string> addresses;
+  for (const MemberId id : members) {
+    if (const std::optional<Stage>& unwanted = roster_.members().at(id).next) unload(unwanted->id);
+    addresses.push_back(roster_.members().at(id).join.peer_address);
+  }
+  if (stage.layers.empty() || all_have_it(&Member::serving)) return;
+  stage.id = next_stage_++;
+  const cluster::Footprint& model = target_context_.model;
+  const auto part_of = [](std::uint64_t bytes, double part) {
+    return static_cast<std::uint64_t>(static_cast<double>(bytes) * part);
+  };
+  for (const MemberId id : members) {
+    const cluster::MemberPart part = model.sharing.part_of(stage.share);
+    stage.weight_bytes = part_of(library_.shape().weight_bytes(stage.layers), part.weights);
+    stage.cache_bytes = part_of(model.cache_bytes(stage.layers, stage.kv_blocks, stage.sequences), part.kv);
+    wire::AssignT assign;
+    assign.stage = stage.id;
+    assign.begin = stage.layers.begin;
+    assign.end = stage.layers.end;
+    assign.kv_blocks = stage.kv_blocks;
+    assign.weight_bytes = stage.weight_bytes;
+    assign.cache_bytes = stage.cache_bytes;
+    assign.sequences = stage.sequences;
+    assign.host_expert_layers = stage.host_expert_layers;
+    assign.context = stage.context_tokens;
+    assign.mtp = options_.scheduling.drafter == schedule::Drafter::kMtp;
+    assign.parts = library_.parts(stage.layers);
+    assign.share = wire::message_for(stage.share);
+    if (assign.share) assign.members = addresses;
+    Member& member = roster_.members().at(id);
+    member.next = stage;
+    member.send(std::move(assign));
+    ++stage.share.member;
+  }
 }
 
 void Deployment::prepared(Member& member, const wire::PreparedT& prepared) {
@@ -276,10 +344,13 @@ void Deployment::advance() {
       if (member.serving && !member.draining) replacements.emplace_back(&member, std::nullopt);
       continue;
     }
-    (member.next ? member.next : member.serving)->pipeline = placement->second.pipeline;
+    Stage& stage = member.next ? *member.next : *member.serving;
+    stage.pipeline = placement->second.pipeline;
+    std::vector<std::string> names{member.name};
+    for (std::size_t i = 1; i < stage.group.size(); ++i) names.push_back(roster_.members().at(stage.group[i]).name);
+    if (stage.share.member == 0)
+      holdings.push_back(std::format("{} [{}, {})", join(names, " + "), stage.layers.begin, stage.layers.end));
     if (member.next) replacements.emplace_back(&member, std::exchange(member.next, {}));
-    holdings.push_back(std::format("{} [{}, {})", member.name, placement->second.layers.begin,
-                                   placement->second.layers.end));
   }
   target_.clear();
   if (const int tokens = target_context_.tokens; std::exchange(context_, target_context_).tokens != tokens) {
@@ -290,6 +361,11 @@ void Deployment::advance() {
   }
   if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
   retire(replacements);
+  if (!replacements.empty()) choice_ = target_choice_;
+  if (!replacements.empty() && !choice_.empty() && flow_ && flow_->plan.predicted && roster_.members().size() > 1) {
+    log::info("expect {:.0f} tokens/s for one stream and {:.0f} at full load: {}",
+              flow_->plan.predicted->single_stream_tokens_per_s, flow_->plan.predicted->decode_tokens_per_s, choice_);
+  }
   ask();
 }
 

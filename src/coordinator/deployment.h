@@ -19,12 +19,15 @@ class Deployment {
   // Only a new plan could make use of the change.
   void reconsider();
   void prepared(Member& member, const wire::PreparedT& prepared);
+  // Takes a group's stage from all of its members.
+  void dissolve(StageId stage);
   void tick();
 
   [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
   [[nodiscard]] int context_tokens() const { return context_.tokens; }
   [[nodiscard]] std::string state() const;  // waiting, loading, serving or unavailable
   [[nodiscard]] std::string detail() const;
+  [[nodiscard]] const std::string& choice() const { return choice_; }  // Why the planner chose what is served.
   [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
 
  private:
@@ -45,7 +48,10 @@ class Deployment {
   [[nodiscard]] std::optional<std::string> awaited() const;
   void ask();
   void adopt(const Survey& survey, const plan::Outcome& outcome);
-  void prepare(Member& member, const plan::Node& node);
+  // `stage` has no id yet, and is empty if the plan leaves the members out.
+  void prepare(const std::vector<MemberId>& members, Stage stage);
+  void unload(StageId stage);
+  void unload_broken_groups();
   void advance();
   void retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements);
   void dismiss_drained();
@@ -61,6 +67,8 @@ class Deployment {
 
   std::optional<Flow> flow_;
   std::map<MemberId, plan::Placement> target_;  // The members that the plan being prepared uses.
+  std::string choice_;
+  std::string target_choice_;
   std::optional<std::string> unfit_;
   bool has_served_ = false;
   bool stale_ = true;  // Something has changed since the last question.

@@ -57,6 +57,8 @@ Json describe_nodes(const Roster& roster, const Deployment& deployment, const Re
     node["name"] = member.name;
     node["layers"] = stage.layers.empty() ? Json() : Json::array({stage.layers.begin, stage.layers.end});
     node["pipeline"] = stage.pipeline;
+    node["group"] = stage.group.empty() ? Json() : Json(stage.group[0]);
+    node["share"] = stage.group.empty() ? 1 : stage.share.weights[stage.share.member];
     node["state"] = state_of(member);
     node["reason"] = stage.layers.empty() ? member.left_out : "";
     node["tokens_processed"] = status.tokens_processed;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include "model/model_file.h"
 #include "wire/frame.h"
@@ -19,17 +20,22 @@ class Library {
   [[nodiscard]] std::vector<std::string> part_hashes() const;  // In the order of Shape::parts().
   [[nodiscard]] std::vector<std::unique_ptr<wire::PartT>> parts(LayerRange layers) const;
 
-  // A Chunk, or a Refused that says why there is none.
+  // A Chunk or a Part, or a Refused that says why there is none. Dividing a part reads it the first time.
   [[nodiscard]] wire::Frame answer(const wire::FetchT& fetch) const;
+  [[nodiscard]] wire::Frame answer(const wire::DivideT& divide) const;
 
  private:
-  [[nodiscard]] std::vector<std::uint8_t> read(model::Part part, std::uint64_t offset,
-                                               std::size_t bytes) const;
+  using Source = std::pair<model::ModelFile, model::Part>;
+
+  [[nodiscard]] Source source_of(const std::string& sha256) const;
 
   model::ModelFile model_;
   std::map<model::Part, std::string> hashes_;
   std::string hash_;
   std::vector<std::uint8_t> metadata_;
+  mutable std::mutex mutex_;  // Guards the rest.
+  mutable std::map<std::string, Source> sources_;  // By hash, with the shares that have been asked for.
+  mutable std::vector<std::pair<GroupShare, model::ModelFile>> shares_;
 };
 
 }  // namespace millrace::coordinator

@@ -25,6 +25,8 @@ struct Stage {
   int context_tokens = 0;
   std::uint64_t weight_bytes = 0;
   std::uint64_t cache_bytes = 0;
+  std::vector<MemberId> group;  // All who hold it, the leader first. Empty if one worker does.
+  GroupShare share;
   std::optional<wire::Readiness> readiness;  // Empty while the worker is at it.
 };
 
@@ -65,6 +67,8 @@ struct Member {
   void send(Body body) const {
     channel->send(wire::encode(std::move(body)));
   }
+  // Whether batches are sent to it: it serves alone, or leads its group.
+  [[nodiscard]] bool leads() const { return serving && serving->share.member == 0; }
   [[nodiscard]] bool is_measured() const { return profile && links.contains(0); }
 };
 

@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "plan/plan.h"
 #include "schedule/scheduler.h"
+#include "tune/tune.h"
 #include "wire/address.h"
 
 namespace millrace::coordinator {
@@ -20,7 +21,8 @@ struct Options {
 
   int wait_for = 1;       // The first plan waits for this many workers.
   int local_workers = 0;  // While the cluster is just these, they form one pipeline.
-  plan::Objective objective = plan::Objective::kThroughput;
+  plan::Objective objective = plan::Objective::kBalanced;
+  int group_size = tune::kAnyGroups;
   fs::path forced_plan;
   schedule::Options scheduling;
 };

@@ -22,6 +22,14 @@ void Reception::adopt(std::unique_ptr<wire::Channel> channel) {
 
 void Reception::handle(std::uint64_t visitor, wire::Message& message) {
   wire::Channel& channel = *visitors_.at(visitor);
+  const auto look_up = [&](const auto& question) {
+    channel.set_patience(wire::kClientPatienceS);
+    disk_.post([this, visitor, question] {
+      loop_.post([this, visitor, frame = library_.answer(question)]() mutable {
+        if (visitors_.contains(visitor)) visitors_.at(visitor)->send(std::move(frame));
+      });
+    });
+  };
   switch (message.type) {
     case wire::Body::Join:
       return handlers_.on_join(std::move(visitors_.extract(visitor).mapped()), std::move(*message.AsJoin()));
@@ -34,12 +42,9 @@ void Reception::handle(std::uint64_t visitor, wire::Message& message) {
                                                          .part_hashes = library_.part_hashes(),
                                                          .cluster = handlers_.describe()}));
     case wire::Body::Fetch:
-      channel.set_patience(wire::kClientPatienceS);
-      return disk_.post([this, visitor, fetch = *message.AsFetch()] {
-        loop_.post([this, visitor, frame = library_.answer(fetch)]() mutable {
-          if (visitors_.contains(visitor)) visitors_.at(visitor)->send(std::move(frame));
-        });
-      });
+      return look_up(*message.AsFetch());
+    case wire::Body::Divide:
+      return look_up(*message.AsDivide());
     default:
       throw Error("a connection cannot begin with {}", wire::EnumNameBody(message.type));
   }

@@ -1,6 +1,7 @@
 #include "coordinator/requests.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "sample/sampler.h"
 
 namespace millrace::coordinator {
@@ -18,12 +19,17 @@ sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
 
 }  // namespace
 
-Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary)
+Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary, std::unique_ptr<Drafter> drafter)
     : loop_(loop),
       roster_(roster),
       max_requests_(options.max_requests),
       vocabulary_(vocabulary),
-      scheduler_(options.scheduling) {}
+      scheduler_(options.scheduling),
+      drafter_(std::move(drafter)) {}
+
+Requests::~Requests() {
+  for (const auto& [id, active] : active_) *active->order = 0;
+}
 
 std::optional<GenerationId> Requests::submit(Generation generation) {
   if (active_.size() >= max_requests_ || prompt_tokens_ > kMaxQueuedTokens) return std::nullopt;
@@ -75,6 +81,7 @@ void Requests::receive(wire::ResultsT& results) {
   for (const auto& result : results.results) {
     if (std::ranges::any_of(result->tokens, unknown) ||
         std::ranges::any_of(result->logprobs, unknown, &wire::Weighted::token) ||
+        std::ranges::any_of(result->guesses, unknown, &wire::Weighted::token) ||
         std::ranges::any_of(result->prompt_logprobs, unknown, &wire::Weighted::token)) {
       throw Error("it sampled a token that is not in the vocabulary");
     }
@@ -108,9 +115,10 @@ void Requests::take(const wire::ResultT& result) {
       active.prompt_scores[result.position + row] =
           choice_of(std::span(result.prompt_logprobs).subspan(row * stride, stride));
   }
-  perform(
-      scheduler_.step(schedule::PassDone{result.sequence, result.position, result.tokens, result.continues}),
-      &result);
+  schedule::PassDone done{result.sequence, result.position, result.tokens, result.continues};
+  for (const wire::Weighted& guess : result.guesses) done.guesses.push_back({guess.token(), guess.value()});
+  done.guess_s = result.guess_s;
+  perform(scheduler_.step(std::move(done)), &result);
 }
 
 void Requests::dispatch_soon() {
@@ -136,6 +144,7 @@ void Requests::dispatch() {
 
 void Requests::perform(std::vector<schedule::Action> actions, const wire::ResultT* result) {
   const Overloaded act{[&](schedule::Dispatch& dispatch) { send(dispatch); },
+                       [&](const schedule::Draft& draft) { order(draft); },
                        [&](const schedule::Emit& token) { emit(token, *result); },
                        [&](const schedule::Finish& end) { finish(end); },
                        [&](const schedule::Release& release) {
@@ -175,6 +184,8 @@ void Requests::send(schedule::Dispatch& dispatch) {
     sent.samples = pass.samples;
     sent.drafts.assign(pass.tokens.end() - pass.drafts, pass.tokens.end());
     sent.run_ahead = pass.run_ahead;
+    sent.guessed = pass.guessed;
+    sent.guesses = pass.guesses;
     if (pass.snapshots != Snapshots{}) sent.snapshots.assign(pass.snapshots.begin(), pass.snapshots.end());
     if (pass.opens) sent.opening = opening(pass);
     const auto active = active_.find(pass.request);
@@ -184,6 +195,34 @@ void Requests::send(schedule::Dispatch& dispatch) {
       sent.allowed = active->second->generation.constraint->allowed();
   }
   if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
+}
+
+void Requests::order(const schedule::Draft& draft) {
+  const auto found = active_.find(draft.request);
+  if (found == active_.end()) return;
+  const Active& active = *found->second;
+  const auto tokens = scheduler_.tokens(draft.request);
+  DraftOrder order{draft.request, {tokens.begin(), tokens.end()}, static_cast<int>(tokens.size()),
+                   draft.count,   active.generation.sampling,     active.generation.cache_group};
+  order.tokens.insert(order.tokens.end(), draft.guessed.begin(), draft.guessed.end());
+  *active.order = draft.order;
+  drafting_.post([this, order = std::move(order), number = draft.order, latest = std::weak_ptr(active.order)] {
+    schedule::Drafted drafted;
+    try {
+      drafted = drafter_->guess(order, [&] {
+        const auto current = latest.lock();
+        return current && *current == number;
+      });
+    } catch (const Error& error) {
+      log::warning("the draft model failed, and a request goes on without it: {}", error.what());
+    }
+    drafted.request = order.request;
+    drafted.order = number;
+    loop_.post([this, drafted = std::move(drafted)] {
+      perform(scheduler_.step(drafted));
+      dispatch();
+    });
+  });
 }
 
 std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) const {

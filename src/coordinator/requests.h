@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <unordered_map>
 
+#include "coordinator/drafter.h"
 #include "coordinator/options.h"
 #include "coordinator/roster.h"
 #include "coordinator/service.h"
@@ -13,7 +15,10 @@ namespace millrace::coordinator {
 // clients.
 class Requests {
  public:
-  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary);
+  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary, std::unique_ptr<Drafter> drafter);
+  Requests(const Requests&) = delete;
+  Requests& operator=(const Requests&) = delete;
+  ~Requests();
 
   std::optional<GenerationId> submit(Generation generation);
   Outcome cancel(GenerationId id);
@@ -33,6 +38,7 @@ class Requests {
   void perform(std::vector<schedule::Action> actions, const wire::ResultT* result = nullptr);
   void take(const wire::ResultT& result);
   void send(schedule::Dispatch& dispatch);
+  void order(const schedule::Draft& draft);
   void emit(const schedule::Emit& emit, const wire::ResultT& result);
   void finish(const schedule::Finish& finish);
   void dispatch_soon();
@@ -47,6 +53,8 @@ class Requests {
     int emitted = 0;
     schedule::SequenceId sequence = 0;  // Its latest.
     std::vector<sample::Choice> prompt_scores;
+    // Its latest Draft's number. The drafter's thread watches it, and gives up when it changes or is gone.
+    std::shared_ptr<std::atomic<std::uint64_t>> order = std::make_shared<std::atomic<std::uint64_t>>();
   };
 
   wire::Loop& loop_;
@@ -64,7 +72,9 @@ class Requests {
   bool routes_changed_ = false;
   std::uint64_t decoded_tokens_ = 0;
   plan::Workload workload_{.prompt_tokens = 200, .output_tokens = 200};
+  std::unique_ptr<Drafter> drafter_;
   wire::Background masks_;
+  wire::Background drafting_;
 };
 
 }  // namespace millrace::coordinator

@@ -110,9 +110,9 @@ const Member* Roster::holder(StageId stage) const {
 }
 
 void Roster::set_serving(Member& member, std::optional<Stage> stage) {
-  if (member.serving) holders_.erase(member.serving->id);
-  member.serving = stage;
-  if (stage) holders_[stage->id] = member.id;
+  if (member.leads()) holders_.erase(member.serving->id);
+  member.serving = std::move(stage);
+  if (member.leads()) holders_[member.serving->id] = member.id;
 }
 
 void Roster::measured(Member& member, const wire::MeasuredT& measured) {

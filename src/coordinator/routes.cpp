@@ -68,7 +68,7 @@ std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& r
     flow = {std::move(survey), std::move(*plan)};
   }
   for (const auto& [id, member] : roster.members()) {
-    if (!member.serving) continue;
+    if (!member.leads()) continue;
     auto stage = std::ranges::find(topology.stages, member.serving->id, &schedule::Stage::id);
     if (stage == topology.stages.end()) {
       const auto seconds = [profile = member.profile,

@@ -12,6 +12,7 @@ namespace {
 constexpr std::uint64_t kDefaultKvTokens = 65536;
 // What handling a message costs at its two ends, beyond what a ping shows.
 constexpr double kMessageS = 50e-6;
+constexpr int kMostGroupFailures = 4;  // Lately. A worker whose groups keep breaking serves alone.
 constexpr int kDefaultSequences = 16;  // Where each has a state.
 
 // The members, itself among them, that share its machine and pass `test`.
@@ -99,9 +100,17 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
          .memory_bytes = std::max<std::uint64_t>(1, memory_of(member, roster, problem)),
          .max_layers = member.join.max_layers > 0 ? std::optional(member.join.max_layers) : std::nullopt,
          .profile = member.profile,
-         .host = host_of(member, roster, problem.model)});
-    const auto placement = [](const std::optional<Stage>& stage) {
-      return stage ? plan::Placement{stage->layers, stage->pipeline} : plan::Placement{};
+         .host = host_of(member, roster, problem.model),
+         // A side task would take a member that waits for its leader to be idle.
+         .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures});
+    const auto placement = [&](const std::optional<Stage>& stage) {
+      const auto takes_part = [&](MemberId other) {
+        return roster.members().contains(other) && include(roster.members().at(other));
+      };
+      if (!stage || !std::ranges::all_of(stage->group, takes_part)) return plan::Placement{};
+      if (stage->group.empty()) return plan::Placement{stage->layers, stage->pipeline};
+      return plan::Placement{stage->layers, stage->pipeline, static_cast<int>(stage->id % INT32_MAX) + 1,
+                             stage->share.weights[stage->share.member]};
     };
     survey.serving.push_back(placement(member.serving));
     survey.held.push_back(placement(member.next ? member.next : member.serving));

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "engine/counting_engine.h"
 #include "engine/devices.h"
+#include "engine/mtp.h"
 #include "engine/runner_settings.h"
 
 namespace millrace::engine {
@@ -38,6 +39,7 @@ class ModelEngine final : public CountingEngine {
         anatomy_(model.shape().anatomy),
         kernels_(find_device(options.device).kernels),
         is_last_(options.layers.end == model.shape().layers),
+        out_width_(settings.mtp ? anatomy_.width : row_values(options.layers.end)),
         runner_(model.shape().outline, anatomy_, settings, reader_of(model)),
         snapshots_(options.sequences) {}
 
@@ -49,7 +51,7 @@ class ModelEngine final : public CountingEngine {
       return std::tuple(piece.round, batch[piece.entry].layer, piece.slot);
     });
 
-    const std::size_t width = row_values(layers().end);
+    const std::size_t width = out_width_;
     std::vector<std::size_t> starts{0};
     for (const Entry& entry : batch) starts.push_back(starts.back() + entry.tokens * width);
     outputs_.resize(std::max(outputs_.size(), starts.back()));
@@ -65,8 +67,19 @@ class ModelEngine final : public CountingEngine {
     std::vector<std::span<const float>> outputs;
     outputs.reserve(batch.size());
     for (std::size_t i = 0; i < batch.size(); ++i)
-      outputs.emplace_back(outputs_.data() + starts[i], starts[i + 1] - starts[i]);
+      outputs.emplace_back(outputs_.data() + starts[i], is_last_ ? 0 : starts[i + 1] - starts[i]);
     return outputs;
+  }
+
+  void guess(std::span<const Entry> batch, std::span<const Sequel> sequels, const GuessHandler& choose) override {
+    if (!is_last_ || out_width_ == 0) return;
+    std::vector<Finished> finished;
+    std::span<const float> states = outputs_;
+    for (const Entry& entry : batch) {
+      finished.push_back({&entry, sequels[finished.size()], find(entry.sequence)->slot, states});
+      states = states.subspan(entry.tokens * out_width_);
+    }
+    guess_with_mtp(runner_, anatomy_, finished, choose);
   }
 
   void release(SequenceId id) override {
@@ -170,7 +183,7 @@ class ModelEngine final : public CountingEngine {
       const auto values = entry.activations.subspan(piece.first * width, piece.tokens * width);
       in_.insert(in_.end(), values.begin(), values.end());
     }
-    out_.resize(std::max(out_.size(), rows.size() * row_values(layers().end)));
+    out_.resize(std::max(out_.size(), rows.size() * out_width_));
     runner_.run(rows, layer, in_, out_, [&](int row, std::span<float> logits) {
       on_logits(owners[row].first, owners[row].second, logits);
     });
@@ -180,6 +193,7 @@ class ModelEngine final : public CountingEngine {
   llama::Anatomy anatomy_;
   std::string kernels_;
   bool is_last_;
+  std::size_t out_width_;  // For the next stage, or for the MTP layer.
   llama::Runner runner_;
   std::vector<std::array<llama::Snapshot, kSnapshotKinds>> snapshots_;  // By slot.
   std::vector<float> in_;

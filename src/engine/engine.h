@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/types.h"
+#include "llama/group.h"
 #include "model/kv_type.h"
 #include "model/model_file.h"
 
@@ -43,6 +44,16 @@ struct Entry {
 // they are gone when it returns. It must not call the engine.
 using LogitsHandler = std::function<void(std::size_t entry, int row, std::span<float> logits)>;
 
+// What became of an entry once its logits were sampled.
+struct Sequel {
+  int kept = 0;     // Its leading tokens that stand.
+  Token next = 0;   // The one that follows them, as far as is known.
+  int guesses = 0;  // Wanted, of the tokens after that.
+};
+
+// Chooses `batch[entry]`'s next guess from the MTP layer's logits.
+using GuessHandler = std::function<Token(std::size_t entry, std::span<float> logits)>;
+
 // Runs one range of a model's layers and keeps its KV. Not thread-safe: one thread owns it.
 class Engine {
  public:
@@ -55,6 +66,11 @@ class Engine {
   // fails, after which the batch's sequences must be released.
   virtual std::vector<std::span<const float>> run(std::span<const Entry> batch,
                                                   const LogitsHandler& on_logits) = 0;
+
+  // Call it after every run(), with the same batch and a sequel for each entry. Without an MTP layer it does
+  // nothing. It may make fewer guesses than were wanted.
+  virtual void guess(std::span<const Entry> /*batch*/, std::span<const Sequel> /*sequels*/,
+                     const GuessHandler& /*choose*/) {}
 
   // Whether enough blocks, and places for new sequences, are free. A fork is counted in full.
   [[nodiscard]] virtual bool has_room(std::span<const Entry> batch) const = 0;
@@ -77,6 +93,10 @@ struct Options {
   int context = 0;  // The longest sequence; by default, the model's. All stages of a route must agree on it.
   int sequences = kMaxStageSequences;
   int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
+  // If set, `model` is that member's share, all members must get the same calls, and only the leader gets
+  // logits. It must outlive the engine.
+  llama::Group* group = nullptr;
+  bool mtp = false;  // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
 };
 
 // Copies the range's weights into memory, with the embedding if it starts at layer 0 and the head if it ends

@@ -46,7 +46,9 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
           .kv_type = static_cast<ggml_type>(stored_kv_type(options.kv_type, shape)),
           .context = context,
           .cells = static_cast<int>(std::min<std::int64_t>(cells, 1 << 30)),
-          .slots = options.sequences};
+          .slots = options.sequences,
+          .group = options.group,
+          .mtp = options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr};
 }
 
 }  // namespace millrace::engine

@@ -22,7 +22,7 @@ constexpr int kMoreTokens = 11;
 struct Probe {
   Probe(WeightlessModel& model, CacheShape shape, int sequences, int tokens)
       : cache(model.make_cache(shape)),
-        sample((model.configure(shape, shape.cells), model.sample(*cache, sequences, tokens))),
+        sample((model.configure(shape, shape.cells), model.sample(*cache, sequences, tokens, shape.mtp))),
         liveness(*sample.graph, model) {}
 
   llama_memory_ptr cache;
@@ -133,6 +133,24 @@ void describe_weights(const WeightlessModel& model, std::initializer_list<const 
   }
 }
 
+// The last stage runs it, and so needs its weights, its cache and the embedding.
+void describe_mtp(WeightlessModel& model, Anatomy& anatomy) {
+  constexpr int kCells = 1024;
+  const Probe probe(model, {kCells, 1, 64, true}, 1, kFewTokens);
+  int last = model.layers() - 1;
+  while (!anatomy.layers[last].forbidden.empty()) --last;
+  WeightUses uses;
+  find_weight_uses(probe.liveness.nodes(), model, uses);
+  for (const auto& [tensor, use] : uses) {
+    Weight& weight = anatomy.weights.at(tensor->name);
+    if (!weight.used) weight = {.used = true, .mtp_only = true};
+    if (std::ranges::count(weight.users, last) == 0) weight.users.push_back(last);
+  }
+  for (const ggml_tensor* cache : probe.liveness.caches(model))
+    anatomy.layers.back().per_token.kv_values += static_cast<double>(ggml_nelements(cache)) / kCells;
+  anatomy.has_mtp = true;
+}
+
 // The graph builds with a norm in any type, and only computing it would abort.
 void require_float_operands(const Liveness& graph, const WeightlessModel& model, const Outline& outline) {
   for (const ggml_tensor* node : graph.nodes()) {
@@ -176,6 +194,8 @@ Anatomy inspect(const Outline& outline) {
   require_float_operands(few.liveness, model, outline);
   describe_weights(model, {&few.liveness, &decodes.liveness}, anatomy);
   measure_caches(model, anatomy);
+  if (model.has_mtp()) describe_mtp(model, anatomy);
+  describe_division(model.model(), anatomy);
   anatomy.computes_window =
       hparams.n_swa > 0 && (hparams.is_swa_any() || model.model().arch == LLM_ARCH_MOSHI);
   anatomy.needs_snapshots |= anatomy.computes_window;

@@ -3,8 +3,11 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "base/group_share.h"
 
 // What llama.cpp's own graph says about a model. Nothing here is written for any one architecture, and no
 // weight is read.
@@ -51,6 +54,18 @@ struct Weight {
   double multiplied_share = 0;  // By one token: 1 for a matrix, less for experts, 0 for anything else.
   bool experts = false;
   bool any_type = false;  // It is only multiplied or looked up, so it can be quantized.
+  bool mtp_only = false;
+  std::optional<Split> split;  // Without one, every member of a group holds it whole,
+  bool leader_only = false;    // or else all but the leader hold zeros.
+};
+
+// How a group can share the model's layers.
+struct Division {
+  std::string obstacle;  // Why it cannot. Empty if it can.
+  int most_members = 1;
+  int attention_units = 0;  // Heads are shared out in this many equal sets,
+  int delta_units = 0;      // and a delta net's in this many.
+  bool whole_kv = false;    // Every member holds the whole cache, as with MLA.
 };
 
 struct Anatomy {
@@ -63,6 +78,8 @@ struct Anatomy {
   bool shares_batches = true;  // Otherwise llama.cpp computes it wrongly unless sequences run one at a time.
   bool heads_fill_blocks = true;  // Of 32 values, as a quantized cache needs.
   int batch_tokens = 0;           // The most that a Runner takes at once.
+  bool has_mtp = false;           // A layer after the last, which guesses further tokens.
+  Division division;
   std::vector<Layer> layers;
   std::map<std::string, Weight> weights;  // By name. Without those that llama.cpp skips.
 };

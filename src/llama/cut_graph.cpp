@@ -4,17 +4,11 @@
 
 #include "base/error.h"
 #include "ggml-impl.h"
+#include "llama/all_reduce.h"
 #include "llama/liveness.h"
 
 namespace millrace::llama {
 namespace {
-
-std::unique_ptr<llm_graph_result> whole_graph(const WeightlessModel& model, const llama_ubatch& batch,
-                                              const llama_memory_context_i& cache) {
-  auto graph = model.empty_graph();
-  model.model().build_graph(model.parameters(*graph, batch, cache));
-  return graph;
-}
 
 void turn_into_input(ggml_tensor* tensor, const Liveness& liveness) {
   // The result of an operator that worked in place gets memory of its own, and its views must follow it
@@ -46,17 +40,21 @@ void keep_until_read(ggml_tensor* tensor) {
 
 CutGraph::CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRange held, int entry,
                    const llama_ubatch& batch, const llama_memory_context_i& cache, const Tuning* tuning)
-    : entry_(entry), graph_(whole_graph(model, batch, cache)), masks_(*graph_) {
+    : entry_(entry), graph_(model.build(batch, cache, entry == model.layers())), masks_(*graph_) {
   const Liveness liveness(*graph_, model);
-  const int from = liveness.point(entry);
   const int to = liveness.point(held.end);
-  std::vector<ggml_tensor*> kept = liveness.nodes_between(liveness.point(held.begin), from, to);
-  inputs_ = ports(liveness.crossing(from), anatomy, entry, batch.n_tokens);
+  std::vector<ggml_tensor*> kept = liveness.nodes();
+  if (entry < model.layers()) {
+    const int from = liveness.point(entry);
+    kept = liveness.nodes_between(liveness.point(held.begin), from, to);
+    inputs_ = ports(liveness.crossing(from), anatomy, entry, batch.n_tokens);
+  }
   if (held.end < model.layers()) {
     outputs_ = ports(liveness.crossing(to), anatomy, held.end, batch.n_tokens);
   } else {
     logits_ = graph_->get_logits();
     keep_until_read(logits_);
+    if (model.feeds_mtp()) outputs_ = {{graph_->get_h_nextn(), {anatomy.width, 1}, 0, anatomy.width}};
   }
   // llama.cpp marks tensors for readers that a stage does not have, which would stop them from being fused.
   for (ggml_tensor* node : kept) {
@@ -65,6 +63,11 @@ CutGraph::CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRa
   }
   for (const Port& port : inputs_) turn_into_input(port.tensor, liveness);
   for (const Port& port : outputs_) keep_until_read(port.tensor);
+  if (Group* group = model.group()) {
+    std::vector<ggml_tensor*> leaving(outputs_.size());
+    std::ranges::transform(outputs_, leaving.begin(), &Port::tensor);
+    add_all_reduces(graph_->get_ctx(), kept, leaving, model.cutouts(), *group);
+  }
   if (tuning != nullptr) tuned_ = tuning->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
   replace_nodes(kept);
 }
@@ -114,7 +117,7 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
 
 bool CutGraph::fits(const WeightlessModel& model, int entry, const llama_ubatch& batch,
                     const llama_memory_context_i& cache) {
-  return entry == entry_ && graph_->can_reuse(model.parameters(*graph_, batch, cache));
+  return entry == entry_ && graph_->can_reuse(model.parameters(*graph_, batch, cache, entry == model.layers()));
 }
 
 // Calls copy(place in the rows, place in the tensor, floats).

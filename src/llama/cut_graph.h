@@ -13,7 +13,8 @@ namespace millrace::llama {
 // One batch shape's graph, with only the nodes of some layers. It can run any batch that fits() it.
 class CutGraph {
  public:
-  // Runs from `entry` to the end of `held`. `tuning` may be null. Throws Error.
+  // Runs from `entry` to the end of `held`. An `entry` of the model's end is its MTP layer. `tuning` may be
+  // null. Throws Error.
   CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRange held, int entry,
            const llama_ubatch& batch, const llama_memory_context_i& cache, const Tuning* tuning);
 

@@ -79,7 +79,6 @@ class Runner::Parts {
         // ggml's flash attention would round an F32 cache to F16.
         model_(outline, settings.gpu, settings.kv_type, settings.tuning || settings.kv_type != GGML_TYPE_F32),
         placed_(load_without_weights(outline, cache_placement())),
-        cache_(model_.make_cache(cache_shape(), placed_.get())),
         batches_(model_.model().hparams.n_pos_per_embd()),
         // Told of the cache, llama.cpp would check every pair of slots for each batch.
         batch_(anatomy.batch_tokens, model_.model().hparams.n_embd_inp(),
@@ -87,36 +86,56 @@ class Runner::Parts {
                model_.model().hparams.n_pos_per_embd()),
         executor_(model_.context(), settings.gpu, settings.threads) {
     MILLRACE_CHECK(llama_max_parallel_sequences() == kMaxStageSequences);
+    if (settings.group != nullptr) {
+      model_.join(*settings.group, anatomy);
+      shrink_to_share(*placed_, anatomy, settings.group->share());
+    }
+    cache_ = model_.make_cache(cache_shape(), placed_.get());
+    if (settings.mtp) {
+      model_.feed_mtp();
+      mtp_cache_ = model_.make_cache(
+          {settings.cells + kMostGuessedRows, settings.slots, anatomy.batch_tokens, true}, placed_.get());
+    }
     model_.configure(cache_shape(), settings.context);
     weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
   }
 
   void run(std::span<const Row> rows, int entry, std::span<const float> in, std::span<float> out,
            const std::function<void(int, std::span<float>)>& on_logits) {
-    const llama_memory_context_ptr pieces = divide(rows);
+    const bool is_mtp = entry == model_.layers();
+    const llama_memory_context_ptr pieces = divide(rows, is_mtp ? *mtp_cache_ : *cache_);
     do {
       if (!pieces->apply()) throw Error("the cache has no room for a batch");
-      const llama_ubatch& piece = pieces->get_ubatch();
+      llama_ubatch piece = pieces->get_ubatch();
+      if (is_mtp) piece.embd_state = states_of(piece, in);
       CutGraph& graph =
           executor_.prepare([&](CutGraph& known) { return known.fits(model_, entry, piece, *pieces); },
                             [&] { return cut(entry, piece, *pieces); });
       graph.set_inputs(piece, in);
       executor_.compute(graph, piece.n_tokens > 1);
+      if (settings_.group != nullptr) settings_.group->check();
       graph.get_outputs(piece, out);
       if (graph.logits() == nullptr) continue;
       std::span<float> logits = executor_.logits(graph);
       const auto width = static_cast<std::size_t>(graph.logits()->ne[0]);
+      if (settings_.group != nullptr && !gather_logits(logits, width)) continue;
       const bool has_every_row =
           graph.logits()->ne[1] == piece.n_tokens;  // Some graphs do, whatever is asked.
+      std::size_t taken = 0;
       for (const int row : piece.data->batch_idxs) {
-        if (rows[row].logits) on_logits(row, logits.first(std::min<std::size_t>(width, batch_.n_vocab)));
-        if (rows[row].logits || has_every_row) logits = logits.subspan(width);
+        if (rows[row].logits) on_logits(row, whole_row(logits.first(width), taken));
+        if (!rows[row].logits && !has_every_row) continue;
+        logits = logits.subspan(width);
+        ++taken;
       }
     } while (pieces->next());
   }
 
+  [[nodiscard]] int layers() const { return model_.layers(); }
+  [[nodiscard]] llama_memory_i& mtp_cache() const { return *mtp_cache_; }
+
   void pretend(std::span<const Row> rows) {
-    const llama_memory_context_ptr pieces = divide(rows);
+    const llama_memory_context_ptr pieces = divide(rows, *cache_);
     while (pieces->apply() && pieces->next()) continue;
   }
 
@@ -127,7 +146,10 @@ class Runner::Parts {
     }
   }
 
-  void clear(int slot) { cache_->seq_rm(slot, -1, -1); }
+  void clear(int slot) {
+    cache_->seq_rm(slot, -1, -1);
+    if (mtp_cache_) mtp_cache_->seq_rm(slot, -1, -1);
+  }
 
   [[nodiscard]] Snapshot snapshot(int slot) const {
     SnapshotWriter counter(nullptr);
@@ -139,6 +161,8 @@ class Runner::Parts {
   }
 
   void branch(int from, int to, int tokens, const Snapshot* snapshot) {
+    if (mtp_cache_ && from != to) mtp_cache_->seq_cp(from, to, -1, tokens);
+    if (mtp_cache_) mtp_cache_->seq_rm(to, tokens, -1);
     if (from != to) {
       cache_->seq_cp(from, to, -1, anatomy_.needs_snapshots ? -1 : tokens);
       const llama_memory_context_ptr copies = cache_->init_update(&model_.context(), false);
@@ -153,8 +177,42 @@ class Runner::Parts {
   }
 
  private:
+  float* states_of(const llama_ubatch& piece, std::span<const float> in) {
+    const std::size_t width = anatomy_.width;
+    states_.clear();
+    for (const int row : piece.data->batch_idxs)
+      std::ranges::copy(in.subspan(row * width, width), std::back_inserter(states_));
+    return states_.data();
+  }
+
+  // Whether this is the leader, which then has the other members' parts of the vocabulary.
+  bool gather_logits(std::span<const float> own, std::size_t width) {
+    GroupShare share = settings_.group->share();
+    const bool leads = share.member == 0;
+    const Split& vocabulary = *model_.cutouts().at(model_.model().output).first;
+    logit_rows_ = own.size() / width;
+    other_logits_.resize(leads ? share.members() : 0);
+    for (share.member = 1; share.member < std::ssize(other_logits_); ++share.member)
+      other_logits_[share.member].resize(logit_rows_ * cutout_of(vocabulary, share, 1).size());
+    settings_.group->gather(own, other_logits_);
+    settings_.group->check();
+    return leads;
+  }
+
+  std::span<float> whole_row(std::span<float> own, std::size_t row) {
+    if (settings_.group != nullptr) {
+      row_.assign(own.begin(), own.end());
+      for (const std::span<const float> part : other_logits_) {
+        const auto piece = part.subspan(row * part.size() / logit_rows_, part.size() / logit_rows_);
+        row_.insert(row_.end(), piece.begin(), piece.end());
+      }
+      own = row_;
+    }
+    return own.first(std::min<std::size_t>(own.size(), batch_.n_vocab));
+  }
+
   // Into the pieces that the cache wants computed together.
-  llama_memory_context_ptr divide(std::span<const Row> rows) {
+  llama_memory_context_ptr divide(std::span<const Row> rows, llama_memory_i& cache) {
     batch_.clear();
     for (const Row& row : rows) {
       const int index = batch_.add_token(row.slot);
@@ -165,7 +223,7 @@ class Runner::Parts {
     }
     if (!batches_.init(batch_, model_.model().vocab, false))
       throw Error("a bad batch: {}", take_logged_error());
-    llama_memory_context_ptr pieces = cache_->init_batch(batches_, anatomy_.batch_tokens, false);
+    llama_memory_context_ptr pieces = cache.init_batch(batches_, anatomy_.batch_tokens, false);
     if (!pieces || pieces->get_status() != LLAMA_MEMORY_STATUS_SUCCESS)
       throw Error("the cache has no room for a batch");
     return pieces;
@@ -195,6 +253,10 @@ class Runner::Parts {
       find_weight_uses(liveness.nodes_between(begin, begin, liveness.point(settings_.layers.end)), model_,
                        uses);
     }
+    if (mtp_cache_) {
+      const WeightlessModel::Sample sample = model_.sample(*mtp_cache_, 1, 1, true);
+      find_weight_uses(Liveness(*sample.graph, model_).nodes(), model_, uses);
+    }
     return uses;
   }
 
@@ -214,10 +276,15 @@ class Runner::Parts {
   WeightlessModel model_;
   llama_model_ptr placed_;  // The same model, only to tell the cache where each layer's part goes.
   llama_memory_ptr cache_;
+  llama_memory_ptr mtp_cache_;
   llama_batch_allocr batches_;
   llama_batch_ext batch_;
   std::vector<ggml_backend_buffer_ptr> weights_;
   Executor executor_;
+  std::vector<float> states_;
+  std::vector<std::vector<float>> other_logits_;
+  std::size_t logit_rows_ = 0;
+  std::vector<float> row_;
 };
 
 Runner::Runner(const Outline& outline, const Anatomy& anatomy, const Settings& settings,
@@ -230,6 +297,18 @@ void Runner::run(std::span<const Row> rows, int entry_layer, std::span<const flo
                  const std::function<void(int, std::span<float>)>& on_logits) {
   guarded([&] { parts_->run(rows, entry_layer, in, out, on_logits); });
 }
+
+void Runner::run_mtp(std::span<const Row> rows, std::span<const float> in, std::span<float> out,
+                     const std::function<void(int, std::span<float>)>& on_logits) {
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (i == 0 || rows[i - 1].slot != rows[i].slot) shorten_mtp(rows[i].slot, rows[i].position);
+  }
+  run(rows, parts_->layers(), in, out, on_logits);
+}
+
+int Runner::mtp_length(int slot) const { return parts_->mtp_cache().seq_pos_max(slot) + 1; }
+
+void Runner::shorten_mtp(int slot, int tokens) { parts_->mtp_cache().seq_rm(slot, tokens, -1); }
 
 void Runner::pretend(std::span<const Row> rows) {
   guarded([&] { parts_->pretend(rows); });

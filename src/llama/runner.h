@@ -10,6 +10,7 @@
 
 #include "base/types.h"
 #include "llama/anatomy.h"
+#include "llama/group.h"
 #include "llama/tuning.h"
 
 namespace millrace::llama {
@@ -27,7 +28,12 @@ struct Settings {
   int context = 0;  // Tokens in one sequence,
   int cells = 0;    // and in all together.
   int slots = 1;    // Sequences, up to kMaxStageSequences.
+  Group* group = nullptr;  // If it holds only a share of each layer. It must outlive the runner.
+  bool mtp = false;        // It runs the model's MTP layer too. Only for a last stage, and not in a group.
 };
+
+// The MTP layer's cache has room for this many guessed tokens.
+inline constexpr int kMostGuessedRows = 256;
 
 struct Row {
   Token token = 0;
@@ -50,9 +56,17 @@ class Runner {
   ~Runner();
 
   // `in` and `out` have Layer::crossing_values() for each row, of the entry layer and of the layer after the
-  // last. The last stage calls `on_logits` instead: for the rows of any one slot, in their order.
+  // last. The last stage calls `on_logits` instead: for the rows of any one slot, in their order. Of a group,
+  // only the leader does. With MTP, the last stage's `out` has Anatomy::width for each row.
   void run(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
            const std::function<void(int row, std::span<float> logits)>& on_logits);
+
+  // Runs the MTP layer. A row has the token that follows its position, and `in` the state that was computed
+  // at that position. What a slot had from its first row on is dropped.
+  void run_mtp(std::span<const Row> rows, std::span<const float> in, std::span<float> out,
+               const std::function<void(int row, std::span<float> logits)>& on_logits);
+  [[nodiscard]] int mtp_length(int slot) const;
+  void shorten_mtp(int slot, int tokens);
 
   // For timing a long context: the rows take their cells, but nothing is computed.
   void pretend(std::span<const Row> rows);

@@ -53,6 +53,13 @@ llama_model_ptr load(llama_model_loader& loader, const Outline& outline, const P
   return model;
 }
 
+// Those whose MTP layer the tests run. Any other's stays in the file.
+bool runs_mtp(llm_arch architecture) {
+  return architecture == LLM_ARCH_QWEN35 || architecture == LLM_ARCH_QWEN35MOE ||
+         architecture == LLM_ARCH_QWEN3NEXT || architecture == LLM_ARCH_DEEPSEEK2 ||
+         architecture == LLM_ARCH_GLM4_MOE;
+}
+
 int layer_in(std::string_view name) {
   int layer = -1;
   if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
@@ -71,6 +78,7 @@ llama_model_ptr load_without_weights(const Outline& outline, const Placement& pl
     std::vector<std::string> no_splits;
     llama_model_loader loader(keys.get(), nullptr, nullptr, "", no_splits, keys ? nullptr : file.get(),
                               LLAMA_LOAD_MODE_NONE, false, true, false, nullptr, nullptr);
+    loader.load_mtp = !any_tensors && runs_mtp(loader.get_arch());
     return load(loader, outline, placement);
   } catch (const std::exception& error) {
     const std::string detail = take_logged_error();
@@ -124,6 +132,19 @@ WeightlessModel::WeightlessModel(const Outline& outline, ggml_backend_dev_t gpu,
   refuse_unless(context_->get_memory() != nullptr && context_->graph_has_logits);
 }
 
+bool WeightlessModel::has_mtp() const {
+  const llama_hparams& sizes = model_->hparams;
+  if (!runs_mtp(model_->arch) || sizes.n_layer_nextn != 1 || model_->layers[layers()].nextn.eh_proj == nullptr)
+    return false;
+  return model_->arch != LLM_ARCH_DEEPSEEK2 ||
+         (sizes.is_mla() && sizes.n_lora_q > 0 && sizes.f_attn_temp_scale == 0);
+}
+
+void WeightlessModel::join(Group& group, const Anatomy& anatomy) {
+  group_ = &group;
+  cutouts_ = shrink_to_share(*model_, anatomy, group.share());
+}
+
 std::optional<int> WeightlessModel::layer_of(const ggml_tensor* weight) const {
   const auto found = weight_layers_.find(weight);
   return found == weight_layers_.end() ? std::nullopt : std::optional(found->second);
@@ -137,7 +158,7 @@ llama_memory_ptr WeightlessModel::make_cache(CacheShape shape, const llama_model
   const llama_memory_params params{.type_k = kv_type_,
                                    .type_v = kv_type_,
                                    .swa_full = false,
-                                   .ctx_type = LLAMA_CONTEXT_TYPE_DEFAULT,
+                                   .ctx_type = shape.mtp ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT,
                                    .no_alloc = placed == nullptr};
   return llama_memory_ptr((placed != nullptr ? *placed : *model_).create_memory(params, settings));
 }
@@ -152,13 +173,23 @@ void WeightlessModel::configure(CacheShape shape, int context) {
   settings.n_outputs_max = settings.n_outputs_max_per_seq = shape.batch_tokens;
 }
 
-std::unique_ptr<llm_graph_result> WeightlessModel::empty_graph() const {
-  return std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes());
+std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& batch,
+                                                         const llama_memory_context_i& cache, bool mtp) const {
+  // A matrix with some of its neighbours' columns hides them meanwhile. Its input is padded afterwards.
+  const auto widen = [&](int sign) {
+    for (const auto& [tensor, held] : cutouts_) tensor->ne[0] += sign * (held.second.before + held.second.after);
+  };
+  auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes());
+  widen(-1);
+  model_->build_graph(parameters(*graph, batch, cache, mtp));
+  widen(1);
+  return graph;
 }
 
 llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llama_ubatch& batch,
-                                             const llama_memory_context_i& cache) const {
-  llm_graph_params params = context_->graph_params(&graph, batch, &cache, LLM_GRAPH_TYPE_DEFAULT);
+                                             const llama_memory_context_i& cache, bool mtp) const {
+  llm_graph_params params =
+      context_->graph_params(&graph, batch, &cache, mtp ? LLM_GRAPH_TYPE_DECODER_MTP : LLM_GRAPH_TYPE_DEFAULT);
   params.n_outputs = std::count(batch.output, batch.output + batch.n_tokens, 1);
   // llama.cpp's own callback names tensors, which takes time, and spreads norms over several devices.
   params.cb = [scales = scales_experts_](const llama_ubatch&, ggml_tensor* tensor, const char* name, int) {
@@ -169,16 +200,15 @@ llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llam
   return params;
 }
 
-WeightlessModel::Sample WeightlessModel::sample(llama_memory_i& cache, int sequences, int tokens) const {
-  Sample sample{std::make_unique<llama_batch_allocr>(model_->hparams.n_pos_per_embd()), cache.init_full(),
-                empty_graph()};
+WeightlessModel::Sample WeightlessModel::sample(llama_memory_i& cache, int sequences, int tokens, bool mtp) const {
+  Sample sample{std::make_unique<llama_batch_allocr>(model_->hparams.n_pos_per_embd()), cache.init_full()};
   const llama_ubatch batch = sample.batches->ubatch_reserve(tokens, sequences);
   for (int i = 0; i < sequences * tokens; ++i) {
     batch.n_seq_id[i] = 1;
     batch.seq_id[i] = &batch.seq_id_unq[i / tokens];
     batch.output[i] = i % tokens == 0 ? 1 : 0;
   }
-  model_->build_graph(parameters(*sample.graph, batch, *sample.cache));
+  sample.graph = build(batch, *sample.cache, mtp);
   return sample;
 }
 

@@ -9,7 +9,8 @@
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
-#include "llama/anatomy.h"
+#include "llama/division.h"
+#include "llama/group.h"
 
 namespace millrace::llama {
 
@@ -26,6 +27,7 @@ struct CacheShape {
   int cells = 0;
   int sequences = 0;
   int batch_tokens = 0;
+  bool mtp = false;  // For the MTP layer alone.
 };
 
 // Builds a model's whole graph, for one device. It holds no weights and no cache.
@@ -38,6 +40,16 @@ class WeightlessModel {
   [[nodiscard]] llama_context& context() const { return *context_; }
   [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
 
+  [[nodiscard]] bool has_mtp() const;
+  // Graphs from now on also give what the MTP layer takes from each token.
+  void feed_mtp() { context_->cparams.embeddings_nextn = true; }
+  [[nodiscard]] bool feeds_mtp() const { return context_->cparams.embeddings_nextn; }
+
+  // From now on it is one member's share. Both must outlive it.
+  void join(Group& group, const Anatomy& anatomy);
+  [[nodiscard]] Group* group() const { return group_; }  // Null if it is whole.
+  [[nodiscard]] const Cutouts& cutouts() const { return cutouts_; }
+
   // The layer that a weight of the file belongs to, or -1 for none. Empty for any other tensor.
   [[nodiscard]] std::optional<int> layer_of(const ggml_tensor* weight) const;
 
@@ -46,9 +58,11 @@ class WeightlessModel {
   // Graphs from now on are for such a cache, and for sequences of up to `context` tokens.
   void configure(CacheShape shape, int context);
 
-  [[nodiscard]] std::unique_ptr<llm_graph_result> empty_graph() const;
+  // The model's graph, or its MTP layer's.
+  [[nodiscard]] std::unique_ptr<llm_graph_result> build(const llama_ubatch& batch,
+                                                        const llama_memory_context_i& cache, bool mtp) const;
   [[nodiscard]] llm_graph_params parameters(llm_graph_result& graph, const llama_ubatch& batch,
-                                            const llama_memory_context_i& cache) const;
+                                            const llama_memory_context_i& cache, bool mtp) const;
 
   // A graph that is only for looking at: `tokens` of each sequence, over a full cache.
   struct Sample {
@@ -56,13 +70,15 @@ class WeightlessModel {
     llama_memory_context_ptr cache;
     std::unique_ptr<llm_graph_result> graph;
   };
-  [[nodiscard]] Sample sample(llama_memory_i& cache, int sequences, int tokens) const;
+  [[nodiscard]] Sample sample(llama_memory_i& cache, int sequences, int tokens, bool mtp = false) const;
 
  private:
   llama_model_ptr model_;
   llama_context_ptr context_;
   ggml_type kv_type_;
   bool scales_experts_ = true;
+  Group* group_ = nullptr;
+  Cutouts cutouts_;
   std::unordered_map<const ggml_tensor*, int> weight_layers_;
 };
 

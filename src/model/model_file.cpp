@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "model/digest.h"
 #include "model/gguf.h"
+#include "model/share.h"
 #include "model/tokenizer_check.h"
 #include "model/types.h"
 
@@ -15,7 +16,7 @@ namespace millrace::model {
 namespace {
 
 // Part of the key of remembered hashes: raise it when the bytes of any part change.
-constexpr int kHashesVersion = 2;
+constexpr int kHashesVersion = 3;
 constexpr int kPartVersion = 2;
 constexpr std::int64_t kMaxVocabulary = 1 << 22;
 
@@ -72,6 +73,9 @@ struct ModelFile::Contents {
   Shape shape;
   std::vector<Tensor> tensors;  // In order of name, once indexed.
   std::map<Part, PartLayout> parts;
+  // For a share, which has no files of its own.
+  std::shared_ptr<const Contents> whole;
+  GroupShare share;
 
   Metadata add_file(const fs::path& path) {
     GgufHeader header = read_gguf_header(files.emplace_back(path));
@@ -174,6 +178,22 @@ ModelFile ModelFile::from_parts(const std::vector<fs::path>& parts) {
   return ModelFile(std::shared_ptr<const Contents>(std::move(contents)));
 }
 
+ModelFile ModelFile::divided(const GroupShare& share) const {
+  if (share.is_whole()) return *this;
+  if (!share.is_valid(shape().anatomy.division.most_members))
+    throw InputError("{} cannot be divided among these {} workers", metadata().file(), share.members());
+  auto contents = std::make_shared<Contents>(
+      Contents{.paths = files(), .metadata = metadata(), .shape = shape(), .whole = contents_, .share = share});
+  for (const Tensor& tensor : tensors()) {
+    const auto weight = shape().anatomy.weights.find(tensor.name);
+    if (weight != shape().anatomy.weights.end() && !weight->second.mtp_only)
+      contents->tensors.push_back(SharedTensor(tensor, weight->second, share).tensor());
+  }
+  for (const auto& [part, layout] : contents_->parts) contents->parts.try_emplace(part);
+  contents->lay_out_parts();
+  return ModelFile(std::shared_ptr<const Contents>(std::move(contents)));
+}
+
 const Shape& ModelFile::shape() const { return contents_->shape; }
 const Metadata& ModelFile::metadata() const { return contents_->metadata; }
 const std::vector<fs::path>& ModelFile::files() const { return contents_->paths; }
@@ -183,6 +203,10 @@ std::uint64_t ModelFile::part_bytes(Part part) const { return contents_->layout(
 
 std::string ModelFile::identity() const {
   std::string identity;
+  if (contents_->whole) {
+    for (const int weight : contents_->share.weights) identity += std::format("{} ", weight);
+    identity += std::format("member {}\n{}", contents_->share.member, ModelFile(contents_->whole).identity());
+  }
   for (const InputFile& file : contents_->files) identity += file.identity() + '\n';
   return identity;
 }
@@ -201,7 +225,11 @@ const Tensor* ModelFile::find(std::string_view name) const {
 
 void ModelFile::read(const Tensor& tensor, std::uint64_t offset, std::span<char> out) const {
   MILLRACE_CHECK(offset <= tensor.bytes && out.size() <= tensor.bytes - offset);
-  contents_->files.at(tensor.file).read(tensor.offset + offset, out);
+  if (!contents_->whole) return contents_->files.at(tensor.file).read(tensor.offset + offset, out);
+  const ModelFile model(contents_->whole);
+  const Tensor& whole = *model.find(tensor.name);
+  SharedTensor(whole, shape().anatomy.weights.at(tensor.name), contents_->share)
+      .read(offset, out, [&](std::uint64_t from, std::span<char> bytes) { model.read(whole, from, bytes); });
 }
 
 std::size_t ModelFile::read_part(Part part, std::uint64_t offset, std::span<char> out) const {

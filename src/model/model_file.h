@@ -24,6 +24,10 @@ class ModelFile {
   // Some parts of a model, in any order; the metadata must be among them. shape() describes the whole model.
   static ModelFile from_parts(const std::vector<fs::path>& parts);
 
+  // One group member's share of a whole model: its tensors and parts are smaller, and shape() is the same.
+  // Throws InputError if the model cannot be divided so.
+  [[nodiscard]] ModelFile divided(const GroupShare& share) const;
+
   [[nodiscard]] const Shape& shape() const;
   [[nodiscard]] const Metadata& metadata() const;
   [[nodiscard]] const std::vector<fs::path>& files() const;

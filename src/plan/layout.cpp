@@ -31,6 +31,9 @@ class LayoutBuilder {
       throw InputError("{}: layers [{}, {}] go past the model's {}", place, placement.layers.begin,
                        placement.layers.end, problem_.model.layers);
     }
+    const Placement& first = groups_.try_emplace(placement.group, placement).first->second;
+    if (placement.group > 0 && (first.layers != placement.layers || first.pipeline != placement.pipeline))
+      throw InputError("{}: the members of group {} must have the same layers and pipeline", place, placement.group);
     layout_[*problem_.cluster.find(name)] = placement;
   }
 
@@ -49,6 +52,7 @@ class LayoutBuilder {
   Layout layout_;
   std::vector<std::string> names_;
   std::map<std::string, std::string> seen_;
+  std::map<int, Placement> groups_;
 };
 
 void read_helix_layout(const fs::path& path, LayoutBuilder& builder) {
@@ -95,7 +99,12 @@ void read_json_layout(const fs::path& path, LayoutBuilder& builder) {
       }
       const Json pipeline = node.value("pipeline", Json(0U));
       if (!is_count(pipeline)) throw InputError("{}: \"pipeline\" must be a whole number", place);
-      placement = {{layers[0].get<int>(), layers[1].get<int>()}, pipeline.get<int>()};
+      const Json group = node.value("group", Json()).is_null() ? Json(0U) : node["group"];
+      if (!is_count(group)) throw InputError("{}: \"group\" must be null or a whole number", place);
+      const Json share = node.value("share", Json(1U));
+      if (!is_count(share) || share < 1 || share > kMaxShareWeight)
+        throw InputError("{}: \"share\" must be a whole number from 1 to {}", place, kMaxShareWeight);
+      placement = {{layers[0].get<int>(), layers[1].get<int>()}, pipeline.get<int>(), group.get<int>(), share.get<int>()};
     }
     builder.add(node["name"].get<std::string>(), placement, place);
   }

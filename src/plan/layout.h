@@ -11,6 +11,10 @@ namespace millrace::plan {
 struct Placement {
   LayerRange layers;  // Empty: the machine is not used.
   int pipeline = 0;   // A request stays among machines that have the same number.
+  // Machines with the same number above 0 hold the same layers as one stage, each in proportion to its share.
+  // The first of them leads.
+  int group = 0;
+  int share = 1;
   bool operator==(const Placement&) const = default;
 };
 

@@ -53,18 +53,29 @@ Layout still_possible(const Costs& costs, Layout layout) {
 
 Layout Plan::layout() const {
   Layout layout;
-  for (const Node& node : nodes) layout.push_back({node.layers, node.pipeline});
+  for (const Node& node : nodes) layout.push_back({node.layers, node.pipeline, node.group, node.share});
   return layout;
 }
 
 std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, const Options& given) {
   require_valid(problem);
+  if (!given.groups.empty()) {
+    Options joint = given;
+    joint.groups = {};
+    joint.current.resize(problem.cluster.size());
+    joint.current = leaders_only(std::move(joint.current), given.groups);
+    auto outcome = make_candidates(with_groups(problem, given.groups), joint);
+    if (auto* plans = std::get_if<std::vector<Plan>>(&outcome)) {
+      for (Plan& plan : *plans) spread_over_members(problem, given.groups, plan);
+    }
+    return outcome;
+  }
   if (auto shortage = find_shortage(problem)) return *shortage;
   const Costs costs(problem);
   Options options = given;
   options.time_limit_s *= kSearchShareOfTime;
   if (!options.current.empty()) options.current.resize(costs.machines());
-  options.current = still_possible(costs, options.current);
+  options.current = still_possible(costs, leaders_only(options.current, {}));
 
   const double bound = area_bound(costs);
   std::vector<Plan> plans;
@@ -123,6 +134,13 @@ Outcome make_plan(const Problem& problem, const Options& options) {
 Outcome score_layout(const Problem& problem, const Layout& layout, Objective objective) {
   require_valid(problem);
   MILLRACE_CHECK(std::ssize(layout) == problem.cluster.size());
+  if (const Groups groups = groups_in(layout); !groups.empty()) {
+    if (std::string objection = objection_to(problem, groups); !objection.empty())
+      return NoFit{.message = std::move(objection)};
+    Outcome outcome = score_layout(with_groups(problem, groups), leaders_only(layout, groups), objective);
+    if (auto* plan = std::get_if<Plan>(&outcome)) spread_over_members(problem, groups, *plan);
+    return outcome;
+  }
   const Costs costs(problem);
   Outcome outcome = score(costs, layout, objective, area_bound(costs));
   if (auto* plan = std::get_if<Plan>(&outcome)) explain_left_out(costs, *plan, "the layout does not use it");

@@ -14,6 +14,10 @@ Json node_json(const cluster::Machine& machine, const Node& node) {
   }
   json["layers"] = {node.layers.begin, node.layers.end};
   json["pipeline"] = node.pipeline;
+  if (node.group > 0) {
+    json["group"] = node.group;
+    json["share"] = node.share;
+  }
   json["weight_bytes"] = node.weight_bytes;
   json["kv_tokens"] = node.kv_blocks * kKvBlockTokens;
   if (node.sequences < kMaxStageSequences) json["sequences"] = node.sequences;
@@ -40,6 +44,7 @@ Json plan_to_json(const Problem& problem, const Plan& plan) {
                {"optimal", plan.optimal},
                {"bottleneck", plan.bottleneck},
                {"min_cut", plan.min_cut}};
+  if (!plan.choice.empty()) json["choice"] = plan.choice;
   if (const auto& predicted = plan.predicted) {
     Json& entry = json["predicted"];
     entry["decode_tokens_per_s"] = predicted->decode_tokens_per_s;
@@ -47,6 +52,7 @@ Json plan_to_json(const Problem& problem, const Plan& plan) {
     entry["concurrent_requests"] = predicted->concurrent_requests;
     entry["token_gap_s"] = predicted->token_gap_s;
     entry["single_stream_tokens_per_s"] = predicted->single_stream_tokens_per_s;
+    if (predicted->first_token_s) entry["single_stream_ttft_s"] = *predicted->first_token_s;
     if (predicted->price_per_million_tokens)
       entry["price_per_million_tokens"] = *predicted->price_per_million_tokens;
   }

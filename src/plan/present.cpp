@@ -35,6 +35,25 @@ std::string load_text(const Prediction& predicted) {
                      format_seconds(predicted.token_gap_s));
 }
 
+std::string first_token_text(const Prediction& predicted) {
+  return predicted.first_token_s ? ", after a first token in " + format_seconds(*predicted.first_token_s) : "";
+}
+
+std::vector<std::string> group_lines(const Problem& problem, const Plan& plan) {
+  std::vector<std::string> lines;
+  for (const Group& group : groups_in(plan.layout())) {
+    std::vector<std::string> names;
+    std::vector<std::string> shares;
+    for (const int machine : group.machines) {
+      names.push_back(problem.cluster.name(machine));
+      shares.push_back(std::to_string(plan.nodes[machine].share));
+    }
+    lines.push_back(std::format("Group {} is {}, which share each layer {}", plan.nodes[group.machines[0]].group,
+                                join(names, ", "), join(shares, ":")));
+  }
+  return lines;
+}
+
 std::vector<std::string> left_out_lines(const Problem& problem, const Plan& plan) {
   std::vector<std::string> lines;
   for (int i = 0; i < problem.cluster.size(); ++i) {
@@ -68,6 +87,7 @@ std::string machine_table(const Problem& problem, const Plan& plan) {
                   format_bytes(node.weight_bytes), std::to_string(node.kv_blocks * kKvBlockTokens),
                   std::format("{:.0f}%", 100 * node.route_share)});
   }
+  for (const std::string& line : group_lines(problem, plan)) text += printable(line) + ".\n";
   for (const int i : used) {
     if (plan.nodes[i].host_expert_layers == 0) continue;
     text += std::format("{} keeps the experts of {} layers in its host's memory.\n",
@@ -83,7 +103,7 @@ Json tiles(const Plan& plan) {
   };
   if (const auto& predicted = plan.predicted) {
     add("Decode tokens/s", predicted->decode_tokens_per_s, load_text(*predicted));
-    add("One stream, tokens/s", predicted->single_stream_tokens_per_s, "with no other load");
+    add("One stream, tokens/s", predicted->single_stream_tokens_per_s, "with no other load" + first_token_text(*predicted));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost of a million tokens", *price, "decode tokens, at full load");
   }
@@ -131,10 +151,11 @@ std::string plan_to_text(const Problem& problem, const Plan& plan) {
   if (const auto& predicted = plan.predicted) {
     add("Throughput", std::format("{} decode tokens/s ({})", rate_text(predicted->decode_tokens_per_s),
                                   load_text(*predicted)));
-    add("One stream", rate_text(predicted->single_stream_tokens_per_s) + " tokens/s");
+    add("One stream", rate_text(predicted->single_stream_tokens_per_s) + " tokens/s" + first_token_text(*predicted));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost", std::format("{:.2f} for a million decode tokens", *price));
   }
+  if (!plan.choice.empty()) add("Choice", plan.choice);
   add("Bottleneck", plan.bottleneck);
   add("Max flow",
       std::format("{:.2f} prompt and decode tokens/s, {}", plan.flow_tokens_per_s, gap_text(plan)));
@@ -155,6 +176,8 @@ Json plan_to_document(const Problem& problem, const Plan& plan, const std::vecto
                       {"title", "Layers by machine"},
                       {"layers", problem.model.layers},
                       {"nodes", json["nodes"]}});
+  if (const auto lines = group_lines(problem, plan); !lines.empty())
+    sections.push_back({{"kind", "text"}, {"title", "Groups"}, {"lines", lines}});
   if (const auto lines = left_out_lines(problem, plan); !lines.empty()) {
     sections.push_back({{"kind", "text"}, {"title", "Left out"}, {"lines", lines}});
   }

@@ -269,6 +269,13 @@ Choice choose(std::span<float> logits, const Params& params, const Context& cont
   return params.logprobs >= 0 ? score(original, token, params.logprobs) : Choice{token};
 }
 
+Choice guess(std::span<float> logits, Params params, int position) {
+  params.presence_penalty = params.frequency_penalty = 0;
+  params.repetition_penalty = 1;
+  params.logprobs = 0;
+  return choose(logits, params, {.position = position});
+}
+
 Choice score(std::span<const float> logits, Token token, int alternatives) {
   const float normaliser = log_normaliser(logits);
   Choice choice{token, in_vocabulary(token, logits) ? logits[token] - normaliser : kBanned};

@@ -24,6 +24,10 @@ bool needs_history(const Params& params);
 // choose, or a parameter is not a finite number.
 Choice choose(std::span<float> logits, const Params& params, const Context& context);
 
+// A drafter's guess at what choose() will give for the model that it drafts for. It draws with the same
+// randomness, so that models which nearly agree mostly draw the same token. Its logprob is set.
+Choice guess(std::span<float> logits, Params params, int position);
+
 // The model's own logprob of `token`, and of its likeliest `alternatives`.
 Choice score(std::span<const float> logits, Token token, int alternatives);
 

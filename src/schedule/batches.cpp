@@ -16,11 +16,7 @@ constexpr double kMostSmoothingLoops = 4;   // unless that is more than this man
 constexpr double kLongPromptS = 2;
 constexpr double kMostHurriedStretch = 24;
 constexpr std::size_t kMostOvertaking = 4;
-constexpr double kMostDraftCost = 0.6;
-constexpr double kLeastDraftCost = 0.02;
-// With snapshots, drafts also cost a copy of the state, and a second run of those before a rejected one.
-constexpr double kSnapshotDraftFactor = 1.5;
-constexpr double kLeastSnapshotDraftCost = 0.05;
+constexpr int kMostRerunTokens = 4;
 constexpr double kLeastShortcut = 0.005;      // As a share of the loop: for one stream,
 constexpr double kLeastBatchShortcut = 0.08;  // and for a batch of them.
 constexpr int kBatchStepsAhead = 4;
@@ -75,6 +71,7 @@ void Scheduler::State::dispatch() {
       busy |= send_batch(lane);
     }
   }
+  chain_drafts();
 }
 
 void Scheduler::State::choose_pace(Lane& lane, double share) {
@@ -213,28 +210,17 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
     // The tokens that were accepted run again, along with the new one.
     flight.position = sequence.snapshots[kDraftSnapshot];
     flight.count = request.length - flight.position;
-    add_pass(sequence, std::move(flight));
-    return true;
   }
-  const Pace& pace = *lane.pace;
-  const int steps_left = request.max_length - request.length - 1;
-  // Guesses take time and blocks, which requests that are waiting have more use for.
-  if (!request.lockstep && lane.prefilling.empty() && lane.stalled.empty() && waiting.empty()) {
-    if (options.max_drafts > 0 && !request.tokens.empty() && pace.draft_cost < kMostDraftCost) {
-      request.drafter.follow(request.tokens, request.prompt_length, odds);
-      const int most = std::min({options.max_drafts, steps_left, spare_tokens - 1, sequence.most_tokens - 1});
-      const double cost = needs_snapshots
-                              ? kSnapshotDraftFactor * std::max(pace.draft_cost, kLeastSnapshotDraftCost)
-                              : std::max(pace.draft_cost, kLeastDraftCost);
-      flight.drafts = request.drafter.propose(request.tokens, most, cost, odds);
-      if (!grow(sequence, request.length + static_cast<int>(flight.drafts.size()))) flight.drafts.clear();
-      if (!flight.drafts.empty()) request.undrafted = 0;
-      counters.drafted_tokens += flight.drafts.size();
-    }
-    if (flight.drafts.empty()) {
-      const int steps = std::min({options.max_run_ahead, steps_left, steps_ahead(lane, sequence)});
-      if (grow(sequence, request.length + steps)) flight.run_ahead = steps;
-    }
+  // Drafts on such a pass keep its snapshot, so each further miss makes the next one longer.
+  const Drafting drafting =
+      flight.count <= kMostRerunTokens ? add_drafts(lane, sequence, flight, spare_tokens) : Drafting::kOff;
+  sequence.awaits_guesses = drafting == Drafting::kAwaited;
+  if (sequence.awaits_guesses) return false;
+  flight.may_chain = drafting == Drafting::kOn;
+  if (drafting == Drafting::kOff && !sequence.overshot && may_guess(lane, request)) {
+    const int steps =
+        std::min({options.max_run_ahead, request.max_length - request.length - 1, steps_ahead(lane, sequence)});
+    if (grow(sequence, request.length + steps)) flight.run_ahead = steps;
   }
   add_pass(sequence, std::move(flight));
   return true;
@@ -248,11 +234,15 @@ void Scheduler::State::add_pass(Sequence& sequence, Flight flight) {
   pass.position = flight.position;
   pass.drafts = static_cast<int>(flight.drafts.size());
   pass.count = flight.count + pass.drafts;
-  if (!request.tokens.empty()) {
+  if (flight.guess) {
+    pass.tokens = {*flight.guess};
+  } else if (!request.tokens.empty()) {
     const auto first = request.tokens.begin() + flight.position;
     pass.tokens.assign(first, first + flight.count);
-    pass.tokens.insert(pass.tokens.end(), flight.drafts.begin(), flight.drafts.end());
   }
+  pass.tokens.insert(pass.tokens.end(), flight.drafts.begin(), flight.drafts.end());
+  pass.guessed = flight.guess.has_value();
+  pass.guesses = flight.guesses;
   pass.samples = flight.samples;
   pass.run_ahead = flight.run_ahead;
   pass.opens = !std::exchange(sequence.opened, true);
@@ -276,9 +266,9 @@ void Scheduler::State::send(Lane& lane) {
     batch[i].batch = id;
     batch[i].batch_tokens = lane.pace->loose ? 2 * tokens : tokens;
     // A lone stream that runs ahead holds no place in the window, or a new prompt would wait for all its
-    // steps.
+    // steps. Nor does a guessed pass.
     Flight& flight = batch_sequences[i]->flights.back();
-    if (flight.run_ahead == 0 || !streams_run_alone(lane))
+    if (!flight.guess && (flight.run_ahead == 0 || !streams_run_alone(lane)))
       flight.weight = static_cast<int>(std::int64_t{kBatchWeight} * batch[i].count / tokens);
     lane.weight += flight.weight;
   }

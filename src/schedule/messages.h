@@ -30,6 +30,12 @@ struct Pass {
   bool samples = false;
   int drafts = 0;
 
+  // Its first token is a guess too. It counts only if that is what the pass before it sampled last. Otherwise
+  // it is void: it is never reported, and any stage that can tell may drop it. A later pass that is not
+  // guessed tells it so.
+  bool guessed = false;
+  int guesses = 0;  // Wanted from the MTP layer, for the tokens after its samples.
+
   // While this is above 0 and the sample is not a stop token, the last stage sends the route's first stage a
   // pass of that sample, at the next position and with one step less. Never together with drafts.
   int run_ahead = 0;
@@ -42,6 +48,11 @@ struct Pass {
   std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.
 
   Snapshots snapshots{};  // For every stage to take, each just before the token with that position.
+};
+
+struct Guess {
+  Token token = 0;
+  float confidence = 0;  // The probability that the drafter gave it.
 };
 
 // Events.
@@ -67,6 +78,16 @@ struct PassDone {
   int position = 0;           // The pass's own.
   std::vector<Token> tokens;  // What it sampled; none for a prompt slice that does not sample.
   bool continues = false;     // It sent the next run-ahead step.
+  std::vector<Guess> guesses;  // The MTP layer's,
+  double guess_s = 0;          // and what each took.
+};
+
+// Answers a Draft. It may have fewer guesses than were asked for.
+struct Drafted {
+  RequestId request = 0;
+  std::uint64_t order = 0;
+  std::vector<Guess> guesses;
+  double guess_s = 0;
 };
 
 struct SetTopology {
@@ -84,7 +105,7 @@ struct StageSpeed {
   double speed = 1;
 };
 
-using Event = std::variant<Submit, Cancel, PassDone, SetTopology, StageReset, StageSpeed>;
+using Event = std::variant<Submit, Cancel, PassDone, Drafted, SetTopology, StageReset, StageSpeed>;
 
 // Actions.
 
@@ -92,6 +113,15 @@ using Event = std::variant<Submit, Cancel, PassDone, SetTopology, StageReset, St
 struct Dispatch {
   StageId stage = 0;
   std::vector<Pass> passes;
+};
+
+// Have the draft model guess what follows the request's tokens and then `guessed`. It must be answered, unless
+// the request ends or gets another first.
+struct Draft {
+  RequestId request = 0;
+  std::uint64_t order = 0;
+  std::vector<Token> guessed;
+  int count = 0;
 };
 
 struct Emit {
@@ -110,14 +140,14 @@ struct Finish {
   std::shared_ptr<const Route> route;  // Its last; null if it never had one.
 };
 
-// Tell each stage of the route that still exists to free the sequence. Nothing of it is in flight unless it
-// is `abandoned`; then a stage must drop its later passes, and any pass that names it as parent.
+// Tell each stage of the route that still exists to free the sequence. Only void passes of it are in flight,
+// unless it is `abandoned`; then a stage must drop its later passes, and any pass that names it as parent.
 struct Release {
   SequenceId sequence = 0;
   std::shared_ptr<const Route> route;
   bool abandoned = false;
 };
 
-using Action = std::variant<Dispatch, Emit, Finish, Release>;
+using Action = std::variant<Dispatch, Draft, Emit, Finish, Release>;
 
 }  // namespace millrace::schedule

@@ -187,6 +187,11 @@ std::shared_ptr<const Pace> Pacer::pace(Demand demand, double prompt_tokens) {
     more.drafts = 4;
     pace->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
 
+    constexpr double kMostDepth = 8;
+    const Times trip = times(batch);
+    pace->depth = static_cast<int>(
+        std::clamp(std::ceil(trip.trip_s / trip.busiest_s - 0.3) / std::max(1, demand.decodes), 1.0, kMostDepth));
+
     // One batch of two would set the pace of all the batches of one.
     pace->loose =
         prompt == 0 && cut.window < demand.decodes && demand.decodes < 2 * cut.window && has_experts(batch);

@@ -51,6 +51,8 @@ StageUse Scheduler::use(StageId stage) const {
 Counters Scheduler::counters() const {
   Counters counters = state_->counters;
   counters.waiting = static_cast<int>(state_->requests.size()) - counters.running;
+  counters.guessed_tokens = state_->drafter_record.scored;
+  counters.right_guesses = state_->drafter_record.right;
   return counters;
 }
 
@@ -97,6 +99,11 @@ void Scheduler::State::on(const PassDone& event) {
 
   const Flight flight = std::move(front);
   sequence.flights.pop_front();
+  if (!sequence.flights.empty() && sequence.flights.front().guess) {
+    const bool stands = event.tokens.size() > flight.drafts.size() && event.tokens.back() == sequence.flights.front().guess;
+    if (!stands) sequence.flights.clear();
+    counters.accepted_drafts += stands ? 1 : 0;
+  }
   if (event.continues) {
     sequence.flights.push_back({.position = flight.position + flight.count,
                                 .count = 1,
@@ -135,6 +142,8 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
     ++request.undrafted;
+    request.guesses.confirm(token, drafter_record);
+    drafter_record.count_token();
     ++lane.context;
     actions.emplace_back(Emit{request.id, token, static_cast<int>(i)});
     const bool stops = std::ranges::find(request.stop_tokens, token) != request.stop_tokens.end();
@@ -143,7 +152,10 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
       return;
     }
   }
-  if (!done.continues) lane.ready.push_back(&sequence);
+  if (!sequence.flights.empty()) return;
+  drafter_record.learn_time(done.guess_s);
+  if (!done.guesses.empty()) request.guesses.replace(done.guesses, false);
+  lane.ready.push_back(&sequence);
 }
 
 void Scheduler::State::finish(Request& request, Ending ending) {
@@ -215,6 +227,7 @@ void Scheduler::State::rebuild_lanes() {
     if (sequence.phase != Phase::kDecoding) continue;
     ++lane.decoding;
     lane.context += sequence.request->length;
+    sequence.awaits_guesses = false;
     if (sequence.flights.empty()) lane.ready.push_back(&sequence);
   }
 }
@@ -248,7 +261,7 @@ void Scheduler::State::audit() const {
       MILLRACE_CHECK(blocks_for(flight.position + flight.count + extra) <= sequence.blocks);
     }
     running += sequence.request ? 1 : 0;
-    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.flights.empty() ? 1 : 0;
+    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.flights.empty() && !sequence.awaits_guesses ? 1 : 0;
     MILLRACE_CHECK(!sequence.request || sequence.request->sequence == &sequence);
     MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached.contains(sequence.cached_at));

@@ -9,10 +9,15 @@
 
 namespace millrace::schedule {
 
+// What guesses a reply's next tokens where it does not repeat itself.
+enum class Drafter { kNone, kModel, kMtp };
+
 struct Options {
   double kv_fill = 1;  // The share of each stage's KV that is used.
   bool prefix_cache = true;
   int max_drafts = 15;     // In one pass; 0 for none.
+  bool drafts_repeats = true;
+  Drafter drafter = Drafter::kNone;
   int max_run_ahead = 16;  // Steps granted at once; 0 for none.
   // Prompt slices may make the trip of other streams' tokens this many times as long as it is without them.
   double max_stretch = 2;
@@ -37,6 +42,8 @@ struct Counters {
   std::uint64_t cached_tokens = 0;
   std::uint64_t drafted_tokens = 0;
   std::uint64_t accepted_drafts = 0;
+  std::uint64_t guessed_tokens = 0;  // By a draft model or an MTP layer, up to each first miss.
+  std::uint64_t right_guesses = 0;
   std::uint64_t run_ahead_steps = 0;
 };
 
@@ -58,7 +65,7 @@ class Scheduler {
   // Gives Emit, Finish and Release. Throws Error, changing nothing, for a topology with an impossible edge,
   // and for a request that is empty or already known.
   [[nodiscard]] std::vector<Action> step(Event event);
-  // Gives Dispatch and Release. Cheap when there is nothing to do.
+  // Gives Dispatch, Draft and Release. Cheap when there is nothing to do.
   [[nodiscard]] std::vector<Action> dispatch();
 
   // The most tokens (prompt and max_tokens) that one request can have on some route; 0 without a route. A

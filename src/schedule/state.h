@@ -5,14 +5,15 @@
 #include <memory>
 #include <vector>
 
-#include "schedule/drafter.h"
+#include "schedule/guesses.h"
 #include "schedule/network.h"
 #include "schedule/pacer.h"
 #include "schedule/prefix_cache.h"
+#include "schedule/repeats.h"
 #include "schedule/scheduler.h"
 
 // The inside of a Scheduler. scheduler.cpp takes its events, sequences.cpp opens and closes sequences and
-// counts their KV, and batches.cpp fills batches.
+// counts their KV, batches.cpp fills batches, and drafts.cpp adds guesses to them.
 namespace millrace::schedule {
 
 struct Sequence;
@@ -29,7 +30,10 @@ struct Request {
   std::optional<std::string> cache_group;
   int cached_tokens = 0;
   int undrafted = 0;  // Tokens since the last pass with drafts.
-  Drafter drafter;
+  RepeatFinder repeats;
+  Guesses guesses;
+  int ordered_at = 0;  // Its length when the draft model was last asked.
+  bool drafter_failed = false;
   Sequence* sequence = nullptr;  // Null while it waits.
   std::shared_ptr<const Route> route;
 };
@@ -38,8 +42,11 @@ struct Request {
 struct Flight {
   int position = 0;
   int count = 0;  // Without drafts.
+  std::optional<Token> guess;  // Its first token, if the request did not have it yet.
   std::vector<Token> drafts;
+  int guesses = 0;
   bool samples = false;
+  bool may_chain = false;  // It was made from the guesses that the request has now.
   int run_ahead = 0;
   bool slice = false;
   int weight = 0;  // Its part of a batch, in kBatchWeight.
@@ -71,6 +78,7 @@ struct Sequence {
   int slice = 0;            // Its part of the next batch.
   bool opened = false;      // For its present request.
   bool taken_over = false;  // Its stages know it from an earlier one.
+  bool awaits_guesses = false;  // Its next pass waits for the draft model.
   std::deque<Flight> flights;
   Sequence* parent = nullptr;  // Until its first pass is back.
   int forks = 0;               // Sequences whose `parent` it is.
@@ -148,6 +156,20 @@ class Scheduler::State {
   void add_pass(Sequence& sequence, Flight flight);
   void send(Lane& lane);
 
+  // drafts.cpp
+  enum class Drafting { kOff, kOn, kAwaited };
+  void on(const Drafted& event);
+  [[nodiscard]] bool may_guess(const Lane& lane, const Request& request) const;
+  [[nodiscard]] bool may_draft(const Lane& lane, const Request& request) const;
+  [[nodiscard]] double draft_cost(const Lane& lane) const;
+  [[nodiscard]] bool chains(const Lane& lane) const;
+  [[nodiscard]] int guesses_worth_making(const Lane& lane, const Sequence& sequence) const;
+  void order_guesses(Request& request, int count);
+  std::vector<Token> take_drafts(const Lane& lane, Sequence& sequence, int first, int most);
+  Drafting add_drafts(const Lane& lane, Sequence& sequence, Flight& flight, int spare_tokens);
+  bool chain(Sequence& sequence);
+  void chain_drafts();
+
   Options options;
   bool needs_snapshots = false;
   int context = 0;
@@ -160,6 +182,7 @@ class Scheduler::State {
   std::map<std::uint64_t, Sequence*> cached;  // The least recently used first.
   PrefixCache prefixes;
   RepeatOdds odds;
+  DrafterRecord drafter_record;
   Counters counters;
   std::uint64_t stamps = 0;
   SequenceId last_sequence = 0;

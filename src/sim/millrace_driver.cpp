@@ -21,6 +21,7 @@ using schedule::Pass;
 // The scheduler learns that a reply has ended only when a stop token comes back.
 constexpr Token kWord = 0;
 constexpr Token kStop = 1;
+constexpr Token kWrongGuess = 2;
 
 // Passes that travel together. Their sums are kept, so that a stage's work does not grow with the batch.
 struct Message {
@@ -47,13 +48,27 @@ struct Client {
   int received = 0;
   int prompt_tokens = 0;  // Of the present attempt, which may be recomputing part of the reply.
   bool started = false;
+  int sampled = 0;  // The position of the last stage's latest token.
 };
 
 struct Event {
-  enum Kind { kArrival, kDelivery, kRunEnds } kind;
+  enum Kind { kArrival, kDelivery, kRunEnds, kDrafted } kind;
   int machine = 0;
   Message* message = nullptr;
 };
+
+schedule::Options scheduling_of(const Options& options) {
+  schedule::Options scheduling = options.scheduler;
+  scheduling.drafts_repeats = false;
+  if (options.drafts) scheduling.drafter = schedule::Drafter::kModel;
+  return scheduling;
+}
+
+// The leading drafts that are right.
+int accepted_drafts(const Pass& pass) {
+  const auto drafts = std::span(pass.tokens).last(pass.drafts);
+  return static_cast<int>(std::ranges::find(drafts, kWrongGuess) - drafts.begin());
+}
 
 class Driver {
  public:
@@ -62,7 +77,7 @@ class Driver {
         options_(options),
         clients_(problem.workload, options),
         random_(mix(options.seed)),
-        scheduler_(options.scheduler),
+        scheduler_(scheduling_of(options)),
         workers_(plan.nodes.size()),
         wires_(plan.nodes.size() + 1),
         recorder_(plan, options,
@@ -104,6 +119,10 @@ class Driver {
         submit();
         if (!clients_.exhausted()) agenda_.add(clients_.next_arrival_s(), event);
         coordinate();
+      } else if (event.kind == Event::kDrafted) {
+        perform(scheduler_.step(std::move(drafted_.front())));
+        drafted_.pop_front();
+        coordinate();
       } else if (event.kind == Event::kRunEnds) {
         forward(event.machine);
         start(event.machine);
@@ -133,9 +152,11 @@ class Driver {
     }
     open_[++last_request_] = {*lengths, agenda_.now()};
     perform(scheduler_.step(schedule::Submit{.request = last_request_,
-                                             .prompt_tokens = lengths->prompt_tokens,
+                                             .prompt = std::vector(options_.drafts ? lengths->prompt_tokens : 0, kWord),
+ .prompt_tokens = lengths->prompt_tokens,
                                              .max_tokens = context_ - lengths->prompt_tokens,
-                                             .stop_tokens = {kStop}}));
+                                             .stop_tokens = {kStop},
+ .cache_group = std::nullopt}));
   }
 
   void coordinate() {
@@ -166,6 +187,16 @@ class Driver {
     send(cluster::kCoordinator, static_cast<int>(dispatch.stage), message);
   }
 
+  void perform(const schedule::Draft& draft) {
+    const auto [acceptance, guess_s] = *options_.drafts;
+    schedule::Drafted& drafted = drafted_.emplace_back(draft.request, draft.order);
+    for (int i = 0; i < draft.count; ++i)
+      drafted.guesses.push_back({random_.uniform() < acceptance ? kWord : kWrongGuess, static_cast<float>(acceptance)});
+    drafted.guess_s = guess_s;
+    drafter_free_s_ = std::max(drafter_free_s_, agenda_.now()) + draft.count * guess_s;
+    agenda_.add(drafter_free_s_, {Event::kDrafted});
+  }
+
   void perform(const schedule::Emit& emit) {
     Client& client = open_.at(emit.request);
     const double waited_s = agenda_.now() - std::exchange(client.since_s, agenda_.now());
@@ -185,18 +216,20 @@ class Driver {
   void perform(const schedule::Release& /*takes no time*/) {}
 
   // A pass may outlive its request, if it was preempted and then finished elsewhere.
-  [[nodiscard]] bool is_last_step(const Pass& pass) const {
+  [[nodiscard]] bool is_last_step(const Pass& pass, int row = 0) const {
     const auto client = open_.find(pass.request);
     if (client == open_.end()) return true;
     const Lengths& lengths = client->second.lengths;
-    return pass.position + pass.count + 1 >= lengths.prompt_tokens + lengths.output_tokens;
+    return pass.position + pass.count - pass.drafts + row + 1 >= lengths.prompt_tokens + lengths.output_tokens;
   }
 
   void report(Message* message) {
     for (const Pass& pass : message->passes) {
       schedule::PassDone done{pass.sequence, pass.position};
-      const bool last = is_last_step(pass);
-      if (pass.samples) done.tokens.push_back(last ? kStop : kWord);
+      for (int row = 0; pass.samples && row <= accepted_drafts(pass); ++row) {
+        done.tokens.push_back(is_last_step(pass, row) ? kStop : kWord);
+        if (done.tokens.back() == kStop) break;
+      }
       done.continues = pass.run_ahead > 0;
       perform(scheduler_.step(std::move(done)));
     }
@@ -217,7 +250,7 @@ class Driver {
 
   void add(Message& message, Pass pass) {
     message.bulk.add(pass);
-    message.load.samples += pass.samples ? 1 : 0;
+    message.load.samples += pass.samples ? 1 + pass.drafts : 0;
     if (pass.count == 1 && pass.samples && pass.position > 0) {
       ++message.load.decodes;
       message.load.decode_context += pass.position;
@@ -247,8 +280,23 @@ class Driver {
     agenda_.add(arrival_s, {Event::kDelivery, to, message});
   }
 
+  // For a message that reaches the last stage. A guessed pass travels alone.
+  bool is_void(const Message& message) {
+    for (const Pass& pass : message.passes) {
+      const auto client = open_.find(pass.request);
+      if (client == open_.end() || !pass.samples) continue;
+      int& sampled = client->second.sampled;
+      if (pass.guessed && (pass.position != sampled || pass.tokens[0] != kWord)) return true;
+      const int accepted = accepted_drafts(pass);
+      sampled = is_last_step(pass, accepted) ? 0 : pass.position + pass.count - pass.drafts + accepted;
+    }
+    return false;
+  }
+
   void receive(int machine, Message* message) {
     Worker& worker = *workers_[machine];
+    if (options_.drafts && worker.layers.end == problem_.model.layers && is_void(*message))
+      return spare_.push_back(message);
     if (message->bulk.tokens <= worker.limits.tokens && message->bulk.decodes <= worker.limits.decodes) {
       worker.queue.push(message->bulk, true, message);
     } else {
@@ -342,6 +390,8 @@ class Driver {
   std::unordered_map<schedule::RequestId, Client> open_;
   schedule::RequestId last_request_ = 0;
   int context_ = 0;  // Every request may run to this length, for all that the scheduler knows.
+  std::deque<schedule::Drafted> drafted_;
+  double drafter_free_s_ = 0;
   std::deque<Message> messages_;
   std::vector<Message*> spare_;
   std::vector<Message*> by_layer_;

@@ -42,6 +42,8 @@ Json result_to_json(const plan::Problem& problem, const Result& result) {
           {"prompt_tokens_per_s", result.prompt_tokens_per_s},
           {"ttft_s", latency_to_json(result.ttft_s)},
           {"token_gap_s", latency_to_json(result.token_gap_s)},
+          {"single_stream_tokens_per_s", result.one_stream.tokens_per_s},
+          {"single_stream_ttft_s", result.one_stream.ttft_s},
           {"requests_completed", result.requests_completed},
           {"requests_failed", result.requests_failed},
           {"mean_running_requests", result.mean_running},
@@ -57,6 +59,8 @@ std::string result_to_text(const plan::Problem& problem, const Result& result) {
                       result.decode_tokens_per_s, result.prompt_tokens_per_s);
   text += std::format("First token  {}\n", latency_to_text(result.ttft_s));
   text += std::format("Token gap    {}\n", latency_to_text(result.token_gap_s));
+  text += std::format("One stream   {:.1f} tokens/s, after a first token in {}\n", result.one_stream.tokens_per_s,
+ format_seconds(result.one_stream.ttft_s));
   text += std::format("Requests     {} completed, {} failed, {:.1f} running on average, {} preemptions\n\n",
                       result.requests_completed, result.requests_failed, result.mean_running,
                       result.counters.preemptions);

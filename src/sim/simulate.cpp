@@ -44,8 +44,21 @@ std::string_view policy_name(Policy policy) { return kPolicyNames[static_cast<st
 
 Result simulate(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
   check(options);
-  return options.policy == Policy::kMillrace ? simulate_millrace(problem, plan, options)
-                                             : simulate_helix(problem, plan, options);
+  const auto driver = options.policy == Policy::kMillrace ? simulate_millrace : simulate_helix;
+  return driver(plan::with_groups(problem, plan::groups_in(plan.layout())), plan::leaders_only(plan), options);
+}
+
+OneStream simulate_one_stream(const plan::Problem& problem, const plan::Plan& plan, Options options) {
+  constexpr int kRequests = 20;
+  options.requests_per_s = options.warmup_s = 0;
+  options.arrivals.clear();
+  options.concurrency = 1;
+  options.max_requests = kRequests;
+  options.duration_s = kMaxSeconds;
+  options.keep_runs = false;
+  options.progress = {};
+  const Result result = simulate(problem, plan, options);
+  return {result.token_gap_s.mean > 0 ? 1 / result.token_gap_s.mean : 0, result.ttft_s.mean};
 }
 
 }  // namespace millrace::sim

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,12 @@ enum class Policy { kMillrace, kHelix, kSwarm, kRandom, kShortestQueue };
 Policy parse_policy(std::string_view name);  // Throws InputError.
 std::string_view policy_name(Policy policy);
 
+// A draft model that takes `guess_s` for each guess, of which the share `acceptance` is right.
+struct Drafts {
+  double acceptance = 0;
+  double guess_s = 0;
+};
+
 struct Options {
   Policy policy = Policy::kMillrace;
   // Each request is one of these, drawn at random. If there are none: within half of the workload's means.
@@ -37,6 +44,7 @@ struct Options {
 
   // For Policy::kMillrace.
   schedule::Options scheduler;
+  std::optional<Drafts> drafts;
   int billed_slice_tokens = 0;  // No slice of a prompt costs less than one of this size.
   bool audit = false;           // Recount all KV after every event; slow.
 
@@ -82,6 +90,11 @@ struct Run {
   }
 };
 
+struct OneStream {
+  double tokens_per_s = 0;
+  double ttft_s = 0;
+};
+
 // All but `timeline` and `counters` is for the time after the warm-up.
 struct Result {
   Policy policy = Policy::kMillrace;
@@ -98,11 +111,15 @@ struct Result {
   std::vector<StageResult> stages;  // By first layer.
   std::vector<Moment> timeline;
   std::vector<Run> runs;  // The first kMaxKeptRuns.
+  OneStream one_stream;  // For the caller to fill in.
 };
 
 // Equal arguments give equal results. May be called from any thread. Throws InputError for options that make
 // no sense together, for a machine without a profile, and past kMaxOpenRequests.
 Result simulate(const plan::Problem& problem, const plan::Plan& plan, const Options& options);
+
+// A few of the options' requests, one after another, in place of their load.
+OneStream simulate_one_stream(const plan::Problem& problem, const plan::Plan& plan, Options options);
 
 inline constexpr int kResultVersion = 1;
 Json result_to_json(const plan::Problem& problem, const Result& result);

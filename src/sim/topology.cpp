@@ -35,8 +35,10 @@ schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut
           .token_s = bytes / bytes_per_s};
 }
 
-schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan& plan,
+schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan& members,
                                  std::span<const schedule::StageId> ids) {
+  const plan::Problem problem = plan::with_groups(machines, plan::groups_in(members.layout()));
+  const plan::Plan plan = plan::leaders_only(members);
   const auto id = [&](int machine) {
     return machine == cluster::kCoordinator || ids.empty() ? static_cast<schedule::StageId>(machine)
                                                            : ids[machine];

@@ -10,7 +10,7 @@ namespace millrace::sim {
 // A plan as the scheduler sees it; it keeps no reference to either argument. Machine i becomes stage
 // `ids[i]`, or stage i if there are no `ids`. A link without a share of the routes becomes a spare edge.
 // Throws InputError if a machine that is used has no profile.
-schedule::Topology make_topology(const plan::Problem& problem, const plan::Plan& plan,
+schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan& members,
                                  std::span<const schedule::StageId> ids = {});
 
 // The link between two machines, or a machine and the coordinator, as an edge with their indices for stages.

@@ -1,6 +1,7 @@
 #include "tune/tune.h"
 
 #include <algorithm>
+#include <format>
 
 #include "base/log.h"
 #include "base/progress.h"
@@ -18,7 +19,79 @@ constexpr double kWarmupLifetimes = 2.5;
 constexpr double kMeasuredLifetimes = 5;
 constexpr double kLeastRequests = 1000;
 
+constexpr double kClearlyFaster = 1.03;
+
+using plan::Objective;
+
 struct OutOfTime {};
+
+double throughput(const plan::Plan& plan) { return plan.predicted ? plan.predicted->decode_tokens_per_s : 0; }
+double one_stream(const plan::Plan& plan) {
+  return plan.predicted ? plan.predicted->single_stream_tokens_per_s : 0;
+}
+bool has_groups(const plan::Plan& plan) { return !plan::groups_in(plan.layout()).empty(); }
+
+struct Candidates {
+  std::vector<plan::Plan> plans;
+  plan::NoFit failure;
+  std::string no_groups;  // Why none has any, if so.
+};
+
+Candidates find_candidates(const plan::Problem& problem, const Options& options) {
+  const Objective objective = options.search.objective;
+  std::vector<Objective> objectives{objective};
+  if (objective == Objective::kBalanced) objectives = {Objective::kThroughput, Objective::kLatency};
+  const bool may_group = options.group_size != kNoGroups && objective != Objective::kFlow &&
+                         options.search.method == plan::Method::kAuto && problem.cluster.size() > 1;
+  const std::vector<plan::Groups> groupings =
+      may_group ? plan::propose_groups(problem, options.group_size) : std::vector<plan::Groups>{};
+
+  Candidates found;
+  const auto search = [&](const plan::Groups& groups, double share_of_time) {
+    plan::Options own = options.search;
+    own.groups = groups;
+    own.time_limit_s *= share_of_time;
+    for (const Objective each : objectives) {
+      own.objective = each;
+      auto outcome = plan::make_candidates(problem, own);
+      if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) {
+        found.failure = *no_fit;
+        return;
+      }
+      auto& plans = std::get<std::vector<plan::Plan>>(outcome);
+      plans.resize(each == Objective::kThroughput ? plans.size() : 1);
+      for (plan::Plan& plan : plans) {
+        if (std::ranges::count(found.plans, plan.layout(), &plan::Plan::layout) == 0)
+          found.plans.push_back(std::move(plan));
+      }
+    }
+  };
+  const double time = (objective == Objective::kLatency || objective == Objective::kFlow ? 1 : kSearchShareOfTime) /
+                      static_cast<double>(objectives.size());
+  const double part = groupings.empty() ? 1 : 0.5;
+  const bool forced = options.group_size > kNoGroups;
+  if (!forced) search({}, time * part);
+  const plan::NoFit plain_failure = found.failure;
+  for (const plan::Groups& groups : groupings) search(groups, time * part / static_cast<double>(groupings.size()));
+  found.failure = plain_failure;
+  if (forced) std::erase_if(found.plans, [](const plan::Plan& plan) { return !has_groups(plan); });
+  if (may_group && std::ranges::none_of(found.plans, has_groups))
+    found.no_groups = groupings.empty() ? plan::why_no_groups(problem, options.group_size) : "no plan with them fits";
+  if (forced && found.plans.empty()) search({}, time * part);
+  return found;
+}
+
+std::string explain(const plan::Plan& chosen, Objective objective, double best_throughput,
+                    const Candidates& found) {
+  std::string text = objective == Objective::kLatency ? "the fastest for one stream" : "the best throughput";
+  if (objective == Objective::kBalanced && throughput(chosen) > 0) {
+    text = std::format("the fastest for one stream among the plans near the best throughput, of which it has {:.0f}%",
+                       100 * std::min(1.0, throughput(chosen) / best_throughput));
+  }
+  if (!found.no_groups.empty()) return std::format("{}; it has no groups, because {}", text, found.no_groups);
+  const bool lost = !has_groups(chosen) && std::ranges::any_of(found.plans, has_groups);
+  return lost ? text + "; groups would not serve that better" : text;
+}
 
 }  // namespace
 
@@ -54,32 +127,58 @@ bool check_by_simulation(const plan::Problem& problem, plan::Plan& plan,
   }
 }
 
-plan::Outcome best_plan(const plan::Problem& problem, const plan::Options& options,
-                        const std::vector<sim::Lengths>& lengths) {
-  if (options.objective != plan::Objective::kThroughput || options.method == plan::Method::kMilp) {
-    return plan::make_plan(problem, options);
+plan::Outcome best_plan(const plan::Problem& problem, const Options& options) {
+  const Objective objective = options.search.objective;
+  if (objective == Objective::kFlow || options.search.method == plan::Method::kMilp) {
+    plan::Options search = options.search;
+    search.objective = Objective::kFlow;
+    return plan::make_plan(problem, search);
   }
-  const plan::Deadline deadline(options.time_limit_s);
-  plan::Options search = options;
-  search.time_limit_s *= kSearchShareOfTime;
-  auto outcome = plan::make_candidates(problem, search);
-  if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) return *no_fit;
-  auto& plans = std::get<std::vector<plan::Plan>>(outcome);
-  const auto rate = [](const plan::Plan& plan) {
-    return plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
+  const plan::Deadline deadline(options.search.time_limit_s);
+  Candidates found = find_candidates(problem, options);
+  std::vector<plan::Plan>& plans = found.plans;
+  if (plans.empty()) return found.failure;
+  const auto finish = [&](plan::Plan chosen, double best_throughput) {
+    if (options.search.method == plan::Method::kAuto) chosen.choice = explain(chosen, objective, best_throughput, found);
+    return chosen;
   };
-  const double least_estimate = kLeastShareOfBestEstimate * rate(plans[0]);
-  std::erase_if(plans, [&](const plan::Plan& plan) { return rate(plan) < least_estimate; });
-  plans.resize(std::min(plans.size(), kMostSimulations));
+  if (objective == Objective::kLatency) return finish(*std::ranges::max_element(plans, {}, one_stream), 0);
 
-  Progress progress("Simulating the best layouts");
+  // Each search has put its own best first, with a preference for leaving layers where they are.
   std::size_t best = 0;
   for (std::size_t i = 0; i < plans.size(); ++i) {
-    if (!check_by_simulation(problem, plans[i], lengths, options.seed, deadline.left_s())) break;
-    if (rate(plans[i]) > rate(plans[best])) best = i;
-    progress.update((i + 1.0) / plans.size());
+    if (plan::groups_in(plans[i].layout()) != plan::groups_in(plans[best].layout()) &&
+        throughput(plans[i]) > throughput(plans[best]))
+      best = i;
   }
-  return std::move(plans[best]);
+  std::rotate(plans.begin(), plans.begin() + std::ptrdiff_t(best), plans.begin() + std::ptrdiff_t(best) + 1);
+  const std::vector<plan::Plan> estimated = plans;
+  const auto simulate = [&](std::size_t i) {
+    if (!plans[i].predicted || !options.simulates) return false;
+    return plans[i].predicted->simulated ||
+           check_by_simulation(problem, plans[i], options.lengths, options.search.seed, deadline.left_s());
+  };
+  Progress progress("Simulating the best layouts");
+  best = 0;
+  for (std::size_t i = 0, runs = 0; i < plans.size() && runs < kMostSimulations; ++i) {
+    if (throughput(estimated[i]) < kLeastShareOfBestEstimate * throughput(estimated[0])) continue;
+    if (!simulate(i)) break;
+    if (throughput(plans[i]) > throughput(plans[best])) best = i;
+    progress.update(static_cast<double>(++runs) / kMostSimulations);
+  }
+
+  std::size_t chosen = best;
+  double best_throughput = throughput(plans[best]);
+  for (std::size_t i = 0; i < plans.size() && objective == Objective::kBalanced; ++i) {
+    if (one_stream(plans[i]) <= kClearlyFaster * one_stream(plans[chosen])) continue;
+    if (throughput(estimated[i]) < kLeastShareOfBestEstimate * kNearBestThroughput * throughput(estimated[0])) continue;
+    // An estimate is compared only with an estimate.
+    const double most = throughput(simulate(i) && plans[best].predicted->simulated ? plans[best] : estimated[0]);
+    if (throughput(plans[i]) < kNearBestThroughput * most) continue;
+    chosen = i;
+    best_throughput = most;
+  }
+  return finish(plans[chosen], best_throughput);
 }
 
 }  // namespace millrace::tune

@@ -8,10 +8,22 @@
 // The planner's estimate proposes; the simulator, which runs the server's own scheduler, decides.
 namespace millrace::tune {
 
-// Like plan::make_plan(). For the throughput objective it spends part of the time limit simulating the best
-// candidates under saturating load, and returns the one that serves most. `lengths` may be empty.
-plan::Outcome best_plan(const plan::Problem& problem, const plan::Options& options,
-                        const std::vector<sim::Lengths>& lengths);
+// A plan with this share of the best throughput may be chosen for its speed with one stream.
+inline constexpr double kNearBestThroughput = 0.8;
+
+inline constexpr int kAnyGroups = 0;
+inline constexpr int kNoGroups = 1;
+
+struct Options {
+  plan::Options search;
+  int group_size = kAnyGroups;  // Or what every group must have, where that is possible.
+  bool simulates = true;
+  std::vector<sim::Lengths> lengths;  // May be empty.
+};
+
+// Like plan::make_plan(), and it also chooses the groups. Unless it plans for one stream alone, it spends part
+// of the time limit simulating the best candidates under saturating load.
+plan::Outcome best_plan(const plan::Problem& problem, const Options& options);
 
 // Replaces the plan's estimated throughput with a simulated one. False, changing nothing, if its costs are
 // not known or the simulation would pass the time limit.

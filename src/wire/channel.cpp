@@ -104,6 +104,15 @@ class Channel::Connection : public std::enable_shared_from_this<Connection> {
     std::ignore = socket().close(ignored);
   }
 
+  std::unique_ptr<Pipe> detach() {
+    SSL* connection = stream_.native_handle();
+    SSL_up_ref(connection);
+    auto pipe = std::make_unique<Pipe>(connection, socket().release(), SSL_is_server(connection) == 1);
+    close();
+    return pipe;
+  }
+
+  std::string purpose;
   Address local;
   Address remote;
 
@@ -114,7 +123,7 @@ class Channel::Connection : public std::enable_shared_from_this<Connection> {
     std::ignore = socket().set_option(tcp::no_delay(true), ignored);
     fcntl(socket().native_handle(), F_SETFD, FD_CLOEXEC);
     local = to_address(socket().local_endpoint(ignored));
-    require_key(stream_.native_handle(), key_, side == asio::ssl::stream_base::server);
+    require_key(stream_.native_handle(), key_, side == asio::ssl::stream_base::server, purpose);
     stream_.async_handshake(side, [self = shared_from_this()](ErrorCode error) { self->opened(error); });
   }
 
@@ -207,9 +216,10 @@ class Channel::Connection : public std::enable_shared_from_this<Connection> {
   bool lingering_ = false;
 };
 
-Channel::Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers)
+Channel::Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers, std::string purpose)
     : connection_(std::make_shared<Connection>(loop, key)) {
   connection_->set_handlers(std::move(handlers));
+  connection_->purpose = std::move(purpose);
   connection_->connect(address);
 }
 
@@ -219,6 +229,8 @@ Channel::~Channel() { connection_->abandon(); }
 void Channel::set_handlers(Handlers handlers) { connection_->set_handlers(std::move(handlers)); }
 void Channel::set_patience(double seconds) { connection_->set_patience(seconds); }
 void Channel::send(Frame frame) { connection_->send(std::move(frame)); }
+const std::string& Channel::purpose() const { return connection_->purpose; }
+std::unique_ptr<Pipe> Channel::detach() { return connection_->detach(); }
 Address Channel::local_address() const { return connection_->local; }
 Address Channel::remote_address() const { return connection_->remote; }
 

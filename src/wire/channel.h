@@ -7,6 +7,7 @@
 #include "wire/address.h"
 #include "wire/frame.h"
 #include "wire/loop.h"
+#include "wire/pipe.h"
 #include "wire/secret.h"
 
 namespace millrace::wire {
@@ -29,7 +30,7 @@ class Channel {
     std::function<void(const Failure&)> on_failure;
   };
 
-  Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers);
+  Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers, std::string purpose = {});
   class Connection;
   explicit Channel(std::shared_ptr<Connection> accepted);
   Channel(const Channel&) = delete;
@@ -44,6 +45,11 @@ class Channel {
   void send(Frame frame);
   // Sends one last frame, which is delivered even if the channel is destroyed now.
   void send_last(Frame frame);
+
+  // What the connecting end announced in its handshake. One that has a purpose becomes a pipe: both ends must
+  // detach it as it opens, which closes the channel.
+  [[nodiscard]] const std::string& purpose() const;
+  std::unique_ptr<Pipe> detach();
 
   [[nodiscard]] Address local_address() const;
   [[nodiscard]] Address remote_address() const;

@@ -4,11 +4,12 @@
 #include <span>
 #include <vector>
 
+#include "base/group_share.h"
 #include "wire/messages_generated.h"
 
 namespace millrace::wire {
 
-inline constexpr std::uint32_t kProtocol = 3;
+inline constexpr std::uint32_t kProtocol = 4;
 inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
 inline constexpr std::size_t kChunkBytes = 1 << 20;
 
@@ -26,6 +27,15 @@ Frame encode(Body body) {
   Message message;
   message.Set(std::move(body));
   return encode_message(std::move(message));
+}
+
+inline GroupShare share_in(const std::unique_ptr<ShareT>& share) {
+  return share ? GroupShare{share->weights, share->member} : GroupShare{};
+}
+
+inline std::unique_ptr<ShareT> message_for(const GroupShare& share) {
+  if (share.is_whole()) return nullptr;
+  return std::make_unique<ShareT>(ShareT{.weights = share.weights, .member = share.member});
 }
 
 // Cuts a stream of bytes into verified messages.

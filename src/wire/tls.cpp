@@ -14,7 +14,19 @@ int key_slot() {
   return slot;
 }
 
-unsigned supply_key(SSL* connection, const char* /*identity*/, unsigned char* out, unsigned room) {
+constexpr std::string_view kIdentity = "millrace";
+
+int purpose_slot() {
+  static const int slot = SSL_get_ex_new_index(0, nullptr, nullptr, nullptr, nullptr);
+  return slot;
+}
+
+std::string& purpose_of(const SSL* connection) {
+  return *static_cast<std::string*>(SSL_get_ex_data(connection, purpose_slot()));
+}
+
+unsigned supply_key(SSL* connection, const char* identity, unsigned char* out, unsigned room) {
+  if (std::string_view(identity).starts_with(kIdentity)) purpose_of(connection) = identity + kIdentity.size();
   const auto& key = *static_cast<const Key*>(SSL_get_ex_data(connection, key_slot()));
   if (room < key.size()) return 0;
   std::ranges::copy(key, out);
@@ -23,13 +35,14 @@ unsigned supply_key(SSL* connection, const char* /*identity*/, unsigned char* ou
 
 unsigned offer_key(SSL* connection, const char* /*hint*/, char* identity, unsigned identity_room,
                    unsigned char* out, unsigned room) {
-  std::snprintf(identity, identity_room, "millrace");
+  std::snprintf(identity, identity_room, "%s%s", std::string(kIdentity).c_str(), purpose_of(connection).c_str());
   return supply_key(connection, identity, out, room);
 }
 
 }  // namespace
 
-void require_key(SSL* connection, const Key& key, bool is_server) {
+void require_key(SSL* connection, const Key& key, bool is_server, std::string& purpose) {
+  SSL_set_ex_data(connection, purpose_slot(), &purpose);
   SSL_set_ex_data(connection, key_slot(), const_cast<Key*>(&key));
   SSL_set_min_proto_version(connection, TLS1_3_VERSION);
   SSL_set_ciphersuites(connection, "TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256");

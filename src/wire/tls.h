@@ -2,13 +2,17 @@
 
 #include <openssl/types.h>
 
+#include <string>
+
 #include "wire/secret.h"
 
 namespace millrace::wire {
 
 // Makes a connection speak only TLS 1.3 with `key`, which must outlive it. The key is mixed with an
 // ephemeral exchange, so a token that leaks later does not open old captures.
-void require_key(SSL* connection, const Key& key, bool is_server);
+// A client announces `purpose`, in the clear but authenticated, and a server stores it there. It too must
+// outlive the handshake.
+void require_key(SSL* connection, const Key& key, bool is_server, std::string& purpose);
 
 // Whether the finished handshake was authenticated by the key.
 bool used_key(const SSL* connection);

@@ -139,7 +139,11 @@ bool Compute::run_stage(StageId id, Stage& stage) {
     for (auto& failure : run->failures) send_(schedule::kCoordinator, wire::encode(std::move(failure)));
     if (!run->results.results.empty()) send_(schedule::kCoordinator, wire::encode(std::move(run->results)));
   } catch (const Error& error) {
-    fail(id, error.what());
+    if (stage.has_lost_its_group()) {
+      send_(schedule::kCoordinator, wire::encode(wire::LinkLostT{.stage = id, .error = error.what()}));
+    } else {
+      fail(id, error.what());
+    }
   }
   return true;
 }
@@ -155,7 +159,7 @@ void Compute::record(const Run& run, double seconds) {
   if (!run.results.results.empty()) sent_[schedule::kCoordinator] += run.tokens;
   const double kept = std::exp(-seconds / kSpeedWindowS);
   recent_expected_s_ = kept * recent_expected_s_ + run.expected_s;
-  recent_actual_s_ = kept * recent_actual_s_ + seconds;
+  recent_actual_s_ = kept * recent_actual_s_ + seconds - run.waited_s;
   longest_run_s_ = std::max(longest_run_s_, seconds);
 }
 

@@ -30,6 +30,9 @@ class Compute {
   void set_activation_bits(std::map<StageId, int> bits);
   void set_routed(bool routed);
 
+  // For work done on another thread.
+  void record(const Run& run, double seconds);
+
   // Starts a new interval.
   wire::StatusT take_status();
   // The most KV blocks that were ever in use since a stage was last added.
@@ -41,7 +44,6 @@ class Compute {
   void post(std::function<void()> task);
   void work();
   bool run_stage(StageId id, Stage& stage);
-  void record(const Run& run, double seconds);
   void fail(StageId id, const std::string& error);
 
   Send send_;

@@ -53,18 +53,19 @@ std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::
 bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
   const auto terms = [](const wire::AssignT& stage) {
     return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers,
-                      stage.context);
+                      stage.context, stage.mtp, stage.share != nullptr);
   };
   return terms(a) == terms(b);
 }
 
 }  // namespace
 
-Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Reply reply)
+Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers, Reply reply)
     : loop_(loop),
       options_(options),
       key_(key),
       compute_(compute),
+      peers_(peers),
       reply_(std::move(reply)),
       memory_bytes_(options.memory_bytes.value_or(kShareOfFreeMemory * options.device.free_bytes)),
       host_memory_bytes_(host_memory_on_offer(options)) {}
@@ -145,8 +146,12 @@ void Loader::assign(wire::AssignT assign) {
       assign.end > model_->metadata.shape().layers) {
     throw Error("the coordinator assigned layers that its model does not have");
   }
+  if (assign.share && !(wire::share_in(assign.share).is_valid(model_->metadata.shape().anatomy.division.most_members) &&
+                        assign.members.size() == assign.share->weights.size())) {
+    throw Error("the coordinator assigned a share that its model does not have");
+  }
   cancel();
-  pending_ = {.assign = assign};
+  pending_ = {.assign = assign, .group = assign.share ? peers_.join_group(assign, options_.coordinator) : nullptr};
   if (auto kept = std::exchange(kept_, {}); kept && is_same_stage(kept->assign, assign)) {
     return serve(std::move(kept->loaded));
   }
@@ -172,11 +177,11 @@ bool Loader::has_room() const {
     in_host += last_experts(model, layers, stage.host_expert_layers);
     needed += stage.weight_bytes +
               (options_.device.gpu
-                   ? model.cache_bytes(layers, stage.kv_blocks, stage.sequences)
-                   : model.cache_bytes(layers, touched_blocks, std::min(touched_blocks, stage.sequences)));
+                   ? stage.cache_bytes
+                   : std::min(stage.cache_bytes, model.cache_bytes(layers, touched_blocks, std::min(touched_blocks, stage.sequences))));
   };
   add(pending_->assign, 0);
-  for (const auto& [id, stage] : serving_) add(stage, compute_.peak_blocks());
+  for (const auto& [id, stage] : serving_) add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks());
   return needed - in_host <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
@@ -189,20 +194,22 @@ void Loader::load_if_room() {
   }
   pending_->fetched_bytes = pending_->weights->fetched_bytes;
   start([this, model = model_, weights = *std::exchange(pending_->weights, {}),
-         assign = pending_->assign](const auto&) -> wire::Task {
+         assign = pending_->assign, group = pending_->group](const auto&) -> wire::Task {
     const model::Shape& shape = model->metadata.shape();
     const LayerRange layers{assign.begin, assign.end};
+    const double part = model->costs->model.sharing.part_of(wire::share_in(assign.share)).work;
     const auto loaded = std::make_shared<Loaded>(
-        Loaded{.model_layers = shape.layers,
+        Loaded{.group = group,
+               .model_layers = shape.layers,
                .kv_blocks = assign.kv_blocks,
                .max_batch_tokens = engine::max_batch_tokens(shape),
-               .expected_s = [costs = model->costs, layers, in_host = assign.host_expert_layers](auto batch) {
-                 return batch_seconds(*costs, layers, in_host, batch);
+               .expected_s = [costs = model->costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
+                 return part * batch_seconds(*costs, layers, in_host, batch);
                }});
     loaded->engine = options_.timed_profile.empty()
                          ? engine::load(weights.model, {layers, options_.device.name, options_.threads,
                                                         assign.kv_blocks, model->kv_type, assign.context,
-                                                        assign.sequences, assign.host_expert_layers})
+                                                        assign.sequences, assign.host_expert_layers, group.get(), assign.mtp})
                          : timed_engine(*loaded, shape, assign, options_.timed_width);
     return [this, loaded] { serve(std::move(*loaded)); };
   });
@@ -214,30 +221,57 @@ void Loader::serve(Loaded loaded) {
   log::info("{} holds layers [{}, {}): {} of weights ({} fetched) and KV for {} tokens", options_.name,
             assign.begin, assign.end, format_bytes(assign.weight_bytes), format_bytes(done.fetched_bytes),
             std::int64_t{assign.kv_blocks} * kKvBlockTokens);
-  compute_.add(assign.stage, std::move(loaded));
+  if (assign.share && assign.share->member > 0) {
+    follow(assign.stage, std::move(loaded));
+  } else {
+    if (loaded.group) loaded.engine = lead_group(std::move(loaded.engine), loaded.group);
+    compute_.add(assign.stage, std::move(loaded));
+  }
   reply_(wire::encode(wire::PreparedT{.stage = assign.stage, .fetched_bytes = done.fetched_bytes}));
+}
+
+void Loader::follow(StageId stage, Loaded loaded) {
+  const auto report = [this, stage](const std::string& cause) {
+    loop_.post([this, stage, cause] {
+      if (followers_.contains(stage)) reply_(wire::encode(wire::LinkLostT{.stage = stage, .error = cause}));
+    });
+  };
+  followers_[stage] = std::make_shared<Follower>(
+      std::move(loaded), Follower::Handlers{std::bind_front(&Compute::record, &compute_), report});
 }
 
 void Loader::unload(StageId stage) {
   kept_.reset();
+  peers_.leave_group(stage);
   if (pending_ && pending_->assign.stage == stage) {
     cancel();
     pending_.reset();
   }
   if (serving_.erase(stage) == 0) return;
   ++unloading_;
-  compute_.remove(stage, [this](Loaded loaded) {
-    loaded.engine.reset();
+  const auto finish = [this] {
     loop_.post([this] {
       --unloading_;
       load_if_room();
     });
+  };
+  if (auto follower = followers_.extract(stage)) {
+    return background_.post([follower = std::move(follower.mapped()), finish]() mutable {
+      follower.reset();
+      finish();
+    });
+  }
+  compute_.remove(stage, [finish](Loaded loaded) {
+    loaded.engine.reset();
+    finish();
   });
 }
 
 void Loader::disconnect() {
   cancel();
   pending_.reset();
+  // A share is of no use without its group.
+  while (!serving_.empty() && serving_.rbegin()->second.share) unload(serving_.rbegin()->first);
   if (serving_.empty()) return;
   const wire::AssignT newest = std::move(serving_.extract(std::prev(serving_.end())).mapped());
   while (!serving_.empty()) unload(serving_.begin()->first);

@@ -8,6 +8,8 @@
 #include "wire/secret.h"
 #include "worker/compute.h"
 #include "worker/costs.h"
+#include "worker/group_roles.h"
+#include "worker/peers.h"
 #include "worker/weights.h"
 
 namespace millrace::worker {
@@ -18,7 +20,7 @@ class Loader {
  public:
   using Reply = std::function<void(wire::Frame)>;
 
-  Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Reply reply);
+  Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers, Reply reply);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
   ~Loader();
@@ -46,6 +48,7 @@ class Loader {
   };
   struct Pending {
     wire::AssignT assign;
+    std::shared_ptr<GroupLinks> group;
     std::optional<Weights> weights;
     std::uint64_t fetched_bytes = 0;
     bool needs_room = false;
@@ -60,17 +63,20 @@ class Loader {
   void load_if_room();
   [[nodiscard]] bool has_room() const;
   void serve(Loaded loaded);
+  void follow(StageId stage, Loaded loaded);
 
   wire::Loop& loop_;
   const Options& options_;
   wire::Key key_;
   Compute& compute_;
+  Peers& peers_;
   Reply reply_;
   std::uint64_t memory_bytes_;
   std::uint64_t host_memory_bytes_;
 
   std::shared_ptr<const Model> model_;
   std::map<StageId, wire::AssignT> serving_;
+  std::map<StageId, std::shared_ptr<Follower>> followers_;  // Those of them that another worker leads.
   std::optional<Pending> pending_;
   std::optional<Kept> kept_;
   int unloading_ = 0;

@@ -1,5 +1,7 @@
 #include "worker/peers.h"
 
+#include <sstream>
+
 #include "base/error.h"
 #include "base/system.h"
 
@@ -17,6 +19,9 @@ std::optional<wire::Address> Peers::address() const {
 }
 
 void Peers::adopt(std::unique_ptr<wire::Channel> channel) {
+  schedule::StageId stage = 0;
+  if (int member = 0; std::istringstream(channel->purpose()) >> stage >> member)
+    return groups_[stage].links->attach(member, channel->detach());
   const auto link = inbound_.insert(inbound_.end(), std::move(channel));
   const auto on_message = [this, link](wire::Message& message) {
     if (wire::BatchT* batch = message.AsBatch()) return handlers_.on_batch(std::move(*batch));
@@ -74,6 +79,26 @@ void Peers::close_links() {
   inbound_.clear();
   outbound_.clear();
   waiting_.clear();
+  while (!groups_.empty()) leave_group(groups_.begin()->first);
+}
+
+std::shared_ptr<GroupLinks> Peers::join_group(const wire::AssignT& assign, const wire::Address& coordinator) {
+  Group& group = groups_[assign.stage];
+  group.links->set_share(wire::share_in(assign.share));
+  for (int member = 0; member < assign.share->member; ++member) {
+    const wire::Channel::Handlers handlers{
+        .on_open = [&group, member] { group.links->attach(member, group.calls.at(member)->detach()); },
+        .on_message = [](auto&) {},
+        .on_failure = [&group](const wire::Failure& failure) { group.links->fail(failure.message); }};
+    group.calls[member] = std::make_unique<wire::Channel>(
+        loop_, key_, wire::Address::parse(assign.members[member], "a peer's address").seen_with(coordinator),
+        handlers, std::format(" {} {}", assign.stage, assign.share->member));
+  }
+  return group.links;
+}
+
+void Peers::leave_group(schedule::StageId stage) {
+  if (const auto group = groups_.extract(stage)) group.mapped().links->fail("it was dissolved");
 }
 
 }  // namespace millrace::worker

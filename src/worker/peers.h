@@ -5,6 +5,7 @@
 
 #include "schedule/topology.h"
 #include "wire/channel.h"
+#include "worker/group_links.h"
 
 namespace millrace::worker {
 
@@ -29,10 +30,19 @@ class Peers {
   void expire();
   void close_links();
 
+  // Connects to the members before this one; those after it do the same.
+  std::shared_ptr<GroupLinks> join_group(const wire::AssignT& assign, const wire::Address& coordinator);
+  void leave_group(schedule::StageId stage);
+
  private:
   struct Waiting {
     double since_s = 0;
     std::vector<wire::Frame> frames;
+  };
+
+  struct Group {
+    std::shared_ptr<GroupLinks> links = std::make_shared<GroupLinks>();
+    std::map<int, std::unique_ptr<wire::Channel>> calls;  // By member.
   };
 
   void adopt(std::unique_ptr<wire::Channel> channel);
@@ -45,6 +55,7 @@ class Peers {
   std::list<std::unique_ptr<wire::Channel>> inbound_;
   std::map<schedule::StageId, std::unique_ptr<wire::Channel>> outbound_;  // Null once it has failed.
   std::map<schedule::StageId, Waiting> waiting_;
+  std::map<schedule::StageId, Group> groups_;
 };
 
 }  // namespace millrace::worker

@@ -1,6 +1,7 @@
 #include "worker/stage.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/system.h"
@@ -65,6 +66,7 @@ void Stage::receive(wire::BatchT batch) {
     // Abandoned while this pass was on its way, or about to be, because the pass before it was lost.
     if (sequence == sequences_.end() || pass->position > sequence->second.received) continue;
     sequence->second.received = pass->position + pass->count;
+    item.era = sequence->second.era += pass->guessed ? 0 : 1;
     if (const auto left_s = std::exchange(sequence->second.left_s, {}))
       sequence->second.away_s = now_s - *left_s;
     const schedule::Pass shape{.batch_tokens = pass->batch_tokens,
@@ -87,7 +89,8 @@ void Stage::open(const wire::PassT& pass) {
   sequence = {.request = opening.request,
               .entry_layer = hop->entry_layer(),
               .first = opening.route[0].stage(),
-              .received = pass.position};
+              .received = pass.position,
+              .era = sequence.era};
   if (!is_last()) {
     sequence.next = hop[1].stage();
     return;
@@ -110,12 +113,28 @@ void Stage::release(engine::SequenceId sequence, bool abandoned) {
   }
 }
 
+// Nobody waits for a guessed pass whose guess was wrong, so it goes no further than the stage that can tell.
+void Stage::drop_void_passes() {
+  std::unordered_set<engine::SequenceId> running;
+  std::vector<Item> kept;
+  for (Item& item : next_run_) {
+    const wire::PassT& pass = *item.pass;
+    const auto sequence = sequences_.find(pass.sequence);
+    if (sequence == sequences_.end() || (pass.guessed && item.era != sequence->second.era)) continue;
+    if (pass.guessed && is_last() && !running.contains(pass.sequence) &&
+        sequence->second.sampled != std::pair(pass.position, item.tokens[0]))
+      continue;
+    if (is_last()) running.insert(pass.sequence);
+    kept.push_back(std::move(item));
+  }
+  next_run_ = std::move(kept);
+}
+
 std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
-  const auto released = [&](const Item& item) { return !sequences_.contains(item.pass->sequence); };
-  std::erase_if(next_run_, released);
+  drop_void_passes();
   while (next_run_.empty() && !queue_.empty()) {
     next_run_ = queue_.pop();
-    std::erase_if(next_run_, released);
+    drop_void_passes();
   }
   if (next_run_.empty()) return std::nullopt;
 
@@ -141,6 +160,9 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
     sample_row(items[entry], row, logits, run);
   });
 
+  const double guess_s = is_last() ? guess(items, entries) : 0;
+  if (loaded_.group) run.waited_s = loaded_.group->take_waited_s();
+
   const double now_s = monotonic_seconds();
   for (std::size_t i = 0; i < items.size(); ++i) {
     Sequence& sequence = sequences_.at(entries[i].sequence);
@@ -149,7 +171,7 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
     sequence.left_s = now_s;
     if (sequence.away_s) run.away_s = std::min(*sequence.away_s, run.away_s.value_or(*sequence.away_s));
     if (is_last()) {
-      report(items[i], run);
+      report(items[i], guess_s, run);
       continue;
     }
     wire::BatchT& batch = run.batches[sequence.next];
@@ -180,10 +202,12 @@ void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   // A row counts only if every draft before it turned out to be the token sampled.
   if (std::cmp_not_equal(item.choices.size(), row)) return;
   if (row > 0 && item.choices.back().token != pass.drafts[row - 1]) return;
+  if (row == 0 && pass.guessed && sequence.sampled != std::pair(pass.position, item.tokens[0])) return;
   const int position = pass.position + pass.count - static_cast<int>(pass.drafts.size()) + row;
   try {
     item.choices.push_back(sample::choose(
         logits, sequence.sampling, {position, sequence.history, sequence.prompt_tokens, pass.allowed}));
+    sequence.sampled = {position, item.choices.back().token};
     if (sample::needs_history(sequence.sampling)) sequence.history.push_back(item.choices.back().token);
   } catch (const Error& error) {
     item.failed = true;
@@ -191,13 +215,40 @@ void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   }
 }
 
-void Stage::report(const Item& item, Run& run) {
+double Stage::guess(std::span<Item> items, std::span<const engine::Entry> entries) {
+  std::vector<engine::Sequel> sequels;
+  sequels.reserve(items.size());
+  for (const Item& item : items) {
+    const wire::PassT& pass = *item.pass;
+    // A prompt's slice does not know the token after it. One wrong row does the guesses little harm.
+    sequels.push_back(item.choices.empty()
+                          ? engine::Sequel{pass.count, item.tokens.back()}
+                          : engine::Sequel{static_cast<int>(pass.count - pass.drafts.size() + item.choices.size() - 1),
+                                           item.choices.back().token, std::max(pass.guesses, 0)});
+  }
+  const double start_s = monotonic_seconds();
+  int guesses = 0;
+  loaded_.engine->guess(entries, sequels, [&](std::size_t entry, std::span<float> logits) {
+    Item& item = items[entry];
+    const int position = item.pass->position + sequels[entry].kept + static_cast<int>(item.guesses.size()) + 1;
+    const sample::Choice choice = sample::guess(logits, sequences_.at(item.pass->sequence).sampling, position);
+    item.guesses.emplace_back(choice.token, std::exp(choice.logprob));
+    ++guesses;
+    return choice.token;
+  });
+  return (monotonic_seconds() - start_s) / std::max(guesses, 1);
+}
+
+void Stage::report(const Item& item, double guess_s, Run& run) {
   const wire::PassT& pass = *item.pass;
+  if (pass.guessed && item.choices.empty() && !item.failed) return;
   const Sequence& sequence = sequences_.at(pass.sequence);
   wire::ResultT& result = *run.results.results.emplace_back(std::make_unique<wire::ResultT>());
   result.sequence = pass.sequence;
   result.position = pass.position;
   result.request = sequence.request;
+  result.guesses = item.guesses;
+  if (!item.guesses.empty()) result.guess_s = static_cast<float>(guess_s);
   const auto append = [](const sample::Choice& choice, std::vector<wire::Weighted>& logprobs) {
     logprobs.emplace_back(choice.token, choice.logprob);
     for (const auto& [token, logprob] : choice.alternatives) logprobs.emplace_back(token, logprob);

@@ -11,6 +11,7 @@
 #include "sample/params.h"
 #include "schedule/stage_queue.h"
 #include "wire/frame.h"
+#include "worker/group_links.h"
 
 namespace millrace::worker {
 
@@ -18,6 +19,7 @@ using schedule::StageId;
 
 // An engine with what its stage must know of the model.
 struct Loaded {
+  std::shared_ptr<GroupLinks> group;  // Null if it holds its layers alone.
   std::unique_ptr<engine::Engine> engine;
   int model_layers = 0;
   int kv_blocks = 0;
@@ -34,6 +36,7 @@ struct Run {
   int tokens = 0;
   int entered_tokens = 0;
   double expected_s = 0;  // By the worker's profile.
+  double waited_s = 0;    // For the rest of its group.
   // How long its sequences were away from this stage last time round; the least of them.
   std::optional<double> away_s;
 };
@@ -53,6 +56,7 @@ class Stage {
   void drop_next_run() { next_run_.clear(); }
 
   [[nodiscard]] int used_blocks() const { return loaded_.kv_blocks - loaded_.engine->free_blocks(); }
+  [[nodiscard]] bool has_lost_its_group() const { return loaded_.group && loaded_.group->is_broken(); }
   // Gives up the engine, with every sequence released.
   Loaded retire() &&;
 
@@ -63,6 +67,7 @@ class Stage {
     StageId first = 0;
     StageId next = schedule::kCoordinator;
     int received = 0;  // Where its latest pass ends.
+    int era = 0;       // Rises with each pass that is not guessed, which voids the guessed ones before it.
     std::optional<double> left_s;
     std::optional<double> away_s;
     // On the last stage only.
@@ -71,6 +76,7 @@ class Stage {
     std::vector<Token> history;
     int prompt_tokens = 0;
     bool scores_prompt = false;
+    std::pair<int, Token> sampled{};  // The latest token, and its position first.
   };
   struct Item {
     std::unique_ptr<wire::PassT> pass;
@@ -79,13 +85,18 @@ class Stage {
     std::span<const float> activations;  // Part of message_rows.
     std::vector<sample::Choice> choices;
     std::vector<sample::Choice> prompt_scores;
+    std::vector<wire::Weighted> guesses;
+    int era = 0;
     bool failed = false;
   };
 
   void open(const wire::PassT& pass);
+  void drop_void_passes();
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
   void sample_row(Item& item, int row, std::span<float> logits, Run& run);
-  void report(const Item& item, Run& run);
+  // Returns the time for each guess.
+  double guess(std::span<Item> items, std::span<const engine::Entry> entries);
+  void report(const Item& item, double guess_s, Run& run);
   [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }
 
   StageId id_;

@@ -169,6 +169,24 @@ std::optional<model::ModelFile> find_local(const wire::AssignT& assign, const mo
   return std::nullopt;
 }
 
+std::vector<wire::PartT> own_parts(const wire::AssignT& assign, const Options& options, const wire::Key& key,
+                                   const std::atomic<bool>& cancelled) {
+  std::vector<wire::PartT> parts;
+  parts.reserve(assign.parts.size());
+  for (const auto& part : assign.parts) parts.push_back(*part);
+  if (!assign.share) return parts;
+  wire::Client client(key, options.coordinator, &cancelled);
+  client.channel().set_patience(wire::kClientPatienceS);
+  for (wire::PartT& part : parts) {
+    wire::DivideT divide;
+    divide.sha256 = part.sha256;
+    divide.share = std::make_unique<wire::ShareT>(*assign.share);
+    client.send(wire::encode(std::move(divide)));
+    part = client.receive<wire::PartT>();
+  }
+  return parts;
+}
+
 }  // namespace
 
 model::ModelFile open_metadata(const std::vector<std::uint8_t>& bytes) {
@@ -183,17 +201,18 @@ Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, c
   const std::vector<model::Part> parts = shape.parts({assign.begin, assign.end});
   if (parts.size() != assign.parts.size())
     throw Error("the coordinator listed the wrong parts for these layers");
-  if (auto model = find_local(assign, shape, parts, options)) return {*model};
+  if (auto model = find_local(assign, shape, parts, options)) return {model->divided(wire::share_in(assign.share))};
+  const std::vector<wire::PartT> wanted = own_parts(assign, options, key, cancelled);
 
   std::vector<fs::path> paths;
   std::vector<const wire::PartT*> missing;
   std::uint64_t missing_bytes = 0;
-  for (const auto& part : assign.parts) {
-    const fs::path& path = paths.emplace_back(model::part_path(part->sha256));
-    if (fs::exists(path) && model::sha256_of_file(path) == part->sha256) continue;
+  for (const wire::PartT& part : wanted) {
+    const fs::path& path = paths.emplace_back(model::part_path(part.sha256));
+    if (fs::exists(path) && model::sha256_of_file(path) == part.sha256) continue;
     if (fs::remove(path)) log::warning("{} was damaged; fetching it again", path.string());
-    missing.push_back(part.get());
-    missing_bytes += part->bytes;
+    missing.push_back(&part);
+    missing_bytes += part.bytes;
   }
   Fetcher fetcher(options, key, cancelled, missing_bytes);
   for (const wire::PartT* part : missing) fetcher.fetch(*part);

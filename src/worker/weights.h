@@ -18,6 +18,7 @@ struct Weights {
 
 // The parts that `assign` lists: from a model file on this machine if one has the same hashes, else from the
 // cache, fetching what it lacks. A transfer that is cut off resumes; one that fails leaves nothing behind.
+// A group's member fetches only its share of each.
 // Throws wire::LinkError if the coordinator goes away or `cancelled` is set, and Error otherwise.
 Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const Options& options,
                        const wire::Key& key, const std::atomic<bool>& cancelled);

@@ -31,14 +31,17 @@ Worker::Worker(wire::Loop& loop, Options options, const wire::Key& key, std::fun
                     send(wire::encode(wire::LinkLostT{.stage = stage, .error = error}));
                   }}),
       compute_(options_, [this](StageId to, wire::Frame frame) { hand_over(to, std::move(frame)); }),
-      loader_(loop, options_, key, compute_, [this](wire::Frame frame) { send(std::move(frame)); }) {
+      loader_(loop, options_, key, compute_, peers_, [this](wire::Frame frame) { send(std::move(frame)); }) {
   log::info("{} offers {} ({}) with {} thread(s); kernels: {}", options_.name, options_.device.name,
             options_.device.description, options_.threads, options_.device.kernels);
   if (options_.listen) peers_.listen(*options_.listen);
   connect();
 }
 
-Worker::~Worker() { *disconnected_ = true; }
+Worker::~Worker() {
+  *disconnected_ = true;
+  peers_.close_links();  // A batch may be waiting for its group.
+}
 
 void Worker::connect() {
   disconnected_ = std::make_shared<std::atomic<bool>>(false);

@@ -1,6 +1,8 @@
-// Usage: compare_cuts GGUF [DEVICE]
+// Usage: compare_cuts GGUF [DEVICE [REFERENCE]]
 // Runs a model at every legal cut, and prints as JSON how far its logits are from those of plain, unsplit
 // llama.cpp. An error is the root mean square of the difference over that of the logits, in the worst row.
+// With a REFERENCE, which is GGUF or its weights in F32, it instead compares one engine and groups of several
+// shapes with an engine that runs that.
 #include <llama-cpp.h>
 
 #include <nlohmann/json.hpp>
@@ -13,7 +15,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/random.h"
-#include "engine/engine.h"
+#include "thread_group.h"
 
 namespace millrace {
 namespace {
@@ -122,13 +124,16 @@ struct Setup {
   std::string device;
   KvType kv_type;
   int host_expert_layers = 0;
+  std::vector<int> weights;  // Of the members, if each stage is a group.
 };
 
 // Odd sequences reach the last stage at `odd_cut`, and even ones at `even_cut`, where it begins. 0 is no cut.
 Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) {
-  const auto load = [&](LayerRange layers) {
-    return engine::load(setup.model, {layers, setup.device, 1, kContext / kKvBlockTokens, setup.kv_type,
-                                      kContext, kSequences, setup.host_expert_layers});
+  const auto load = [&](LayerRange layers) -> std::unique_ptr<engine::Engine> {
+    const engine::Options options{layers, setup.device, 1, kContext / kKvBlockTokens, setup.kv_type,
+                                      kContext, kSequences, setup.host_expert_layers};
+    if (setup.weights.empty()) return engine::load(setup.model, options);
+    return std::make_unique<ThreadGroup>(setup.model, options, setup.weights);
   };
   std::map<int, std::unique_ptr<engine::Engine>> firsts;
   for (const int cut : {odd_cut, even_cut}) {
@@ -225,14 +230,29 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   return result;
 }
 
+Json compare_groups(const model::ModelFile& model, const model::ModelFile& reference, const std::string& device) {
+  const llama::Division& division = model.shape().anatomy.division;
+  if (!division.obstacle.empty()) throw Error("{}", division.obstacle);
+  const Rows exact = split({reference, device, KvType::kF32}, 0, 0, kBranching);
+  const auto error = [&](const std::vector<int>& weights, int cut) {
+    return error_of(split({model, device, KvType::kF32, 0, weights}, cut, cut, kBranching), exact);
+  };
+  Json errors = {{"1:1", error({1, 1}, 0)}, {"1:3, two stages", error({1, 3}, model.shape().layers / 2)}};
+  if (division.most_members > 2) errors["2:1:1"] = error({2, 1, 1}, 0);
+  return {{"groups", errors}, {"alone", error({}, 0)}};
+}
+
 }  // namespace
 }  // namespace millrace
 
 int main(int argc, char** argv) {
   try {
-    if (argc < 2) throw std::invalid_argument("usage: compare_cuts GGUF [DEVICE]");
-    std::cout << millrace::compare(millrace::model::ModelFile(argv[1]), argc > 2 ? argv[2] : "cpu").dump()
-              << '\n';
+    if (argc < 2) throw std::invalid_argument("usage: compare_cuts GGUF [DEVICE [REFERENCE]]");
+    using millrace::model::ModelFile;
+    const std::string device = argc > 2 ? argv[2] : "cpu";
+    const millrace::Json result = argc > 3 ? millrace::compare_groups(ModelFile(argv[1]), ModelFile(argv[3]), device)
+                                           : millrace::compare(ModelFile(argv[1]), device);
+    std::cout << result.dump() << '\n';
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

@@ -1,7 +1,7 @@
 // Usage: write_models FOLDER [NAME...]
 // Writes the models of llama.cpp's test-llama-archs as FOLDER/NAME.gguf, where NAME is such as gpt-oss-moe.
 // They are made deeper, so that there is more to cut, and their norms are near 1: near 0, they would all but
-// hide attention.
+// hide attention. NAME+heads has enough heads for a group, and NAME+mtp an MTP layer.
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,7 +21,21 @@ namespace {
 
 constexpr float kDeviation = 0.1F;
 
-gguf_context_ptr keys_for(llm_arch arch, bool experts) {
+void add_heads(llm_arch arch, kv_writer& writer) {
+  const bool is_mla = arch == LLM_ARCH_DEEPSEEK2;
+  const std::pair<llm_kv, std::uint32_t> sizes[] = {{LLM_KV_EMBEDDING_LENGTH, 256},
+                                                    {LLM_KV_ATTENTION_HEAD_COUNT, 8},
+                                                    {LLM_KV_ATTENTION_HEAD_COUNT_KV, is_mla ? 1 : 4},
+                                                    {LLM_KV_FEED_FORWARD_LENGTH, 768},
+                                                    {LLM_KV_EXPERT_FEED_FORWARD_LENGTH, 768},
+                                                    {LLM_KV_SSM_INNER_SIZE, 1024},
+                                                    {LLM_KV_SSM_TIME_STEP_RANK, 8},
+                                                    {LLM_KV_SSM_GROUP_COUNT, 4}};
+  for (const auto& [key, size] : sizes) writer.add_kv(key, size);
+  writer.add_kv(LLM_KV_ROPE_DIMENSION_SECTIONS, std::vector<std::uint32_t>{8, 4, 4, 0});
+}
+
+gguf_context_ptr keys_for(llm_arch arch, bool experts, std::string_view variant) {
   const std::set fixed_depth{LLM_ARCH_DEEPSEEK4,    LLM_ARCH_MISTRAL_LARGE4, LLM_ARCH_LIMITE,
                              LLM_ARCH_MAION_CODER,  LLM_ARCH_LFM3,           LLM_ARCH_METIS16,
                              LLM_ARCH_INKLING2_LOOP};
@@ -34,6 +48,11 @@ gguf_context_ptr keys_for(llm_arch arch, bool experts) {
   if (arch != LLM_ARCH_INKLING2_LOOP) writer.add_kv(LLM_KV_ATTN_RES_BLOCK_SIZE, std::uint32_t{2});
   if (arch == LLM_ARCH_GLM_DSA || arch == LLM_ARCH_GLM5_NEXT)
     writer.add_kv(LLM_KV_ATTENTION_INDEXER_TYPES, std::vector<std::uint32_t>{1, 1, 1, 0, 1, 0});
+  if (variant == "+heads") add_heads(arch, writer);
+  if (variant == "+mtp") {
+ writer.add_kv(LLM_KV_NEXTN_PREDICT_LAYERS, std::uint32_t{1});
+ writer.add_kv(LLM_KV_ATTENTION_SLIDING_WINDOW, std::uint32_t{256});
+}
   return keys;
 }
 
@@ -44,17 +63,20 @@ bool should_be_near_one(llm_arch arch, const std::string& name) {
   return (has("scale") || has("norm")) && !name.ends_with("bias");
 }
 
-bool write_model(llm_arch arch, bool experts, const std::string& path) {
+bool write_model(llm_arch arch, bool experts, std::string_view variant, const std::string& path) {
   tensor_data_params fill{1, kDeviation};
-  const gguf_context_ptr keys = keys_for(arch, experts);
+  const gguf_context_ptr keys = keys_for(arch, experts, variant);
+  llama_model_params params = llama_model_default_params();
+  params.load_mtp = variant == "+mtp";
   const llama_model_ptr model(
-      llama_model_init_from_user(keys.get(), set_tensor_data, &fill, llama_model_default_params()));
+      llama_model_init_from_user(keys.get(), set_tensor_data, &fill, params));
   if (!model) return false;
   for (const auto& [name, tensor] : model->tensors_by_name) {
     if (!should_be_near_one(arch, name) || tensor->type != GGML_TYPE_F32) continue;
     for (float& value : std::span(static_cast<float*>(tensor->data), ggml_nelements(tensor))) value += 1;
   }
-  if (llama_arch_supports_save(arch)) {
+  // llama.cpp would leave the MTP layer out of the keys that have a value for each layer.
+  if (llama_arch_supports_save(arch) && !params.load_mtp) {
     llama_model_save_to_file(model.get(), path.c_str());
     return true;
   }
@@ -80,13 +102,16 @@ int main(int argc, char** argv) {
       const std::string name = llama_arch_name(arch) + std::string(experts ? "-moe" : "-dense");
       if (drafters.contains(arch) || (experts ? !moe_implemented(arch) : moe_mandatory(arch))) continue;
       if (!arch_supported(arch) && arch != LLM_ARCH_RWKV6) continue;
-      if (!wanted.empty() && !wanted.contains(name)) continue;
-      if (fork() == 0) _exit(write_model(arch, experts, std::string(argv[1]) + '/' + name + ".gguf") ? 0 : 1);
-      int status = 0;
-      wait(&status);
-      if (status == 0) continue;
-      std::fprintf(stderr, "error: cannot write %s\n", name.c_str());
-      ++failures;
+      for (const std::string_view variant : {"", "+heads", "+mtp"}) {
+        const std::string whole = name + std::string(variant);
+        if (wanted.empty() ? !variant.empty() : !wanted.contains(whole)) continue;
+        if (fork() == 0) _exit(write_model(arch, experts, variant, std::string(argv[1]) + '/' + whole + ".gguf") ? 0 : 1);
+        int status = 0;
+        wait(&status);
+        if (status == 0) continue;
+        std::fprintf(stderr, "error: cannot write %s\n", whole.c_str());
+        ++failures;
+      }
     }
   }
   return failures == 0 ? 0 : 1;

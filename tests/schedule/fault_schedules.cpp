@@ -19,7 +19,7 @@ constexpr int kLongestRequest = 112;
 constexpr int kLeastBlocks = kLongestRequest / kKvBlockTokens;
 constexpr int kMaxSteps = 3'000'000;
 
-using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release>;
+using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release, Drafted>;
 using Tally = std::map<std::string, std::uint64_t>;
 
 class Schedule {
@@ -205,6 +205,8 @@ class Schedule {
     const auto worker = workers_.find(way.to);
     if (auto* results = std::get_if<std::vector<PassDone>>(&message)) {
       for (PassDone& done : *results) apply(std::move(done));
+    } else if (auto* drafted = std::get_if<Drafted>(&message)) {
+      apply(std::move(*drafted));
     } else if (worker == workers_.end()) {
       return;
     } else if (const auto* release = std::get_if<Release>(&message)) {
@@ -236,13 +238,24 @@ class Schedule {
       const Client& client = clients_.at(pass.request);
       require(!client.ended, "an ended request sends nothing");
       require(!client.lockstep || pass.drafts + pass.run_ahead == 0, "a lockstep request takes single steps");
-      require(!pass.samples || std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
+      require(!client.lockstep || !pass.guessed, "a lockstep request is not guessed at");
+      tally_["guessed passes"] += pass.guessed ? 1 : 0;
+      require(!pass.samples || pass.guessed || std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
               "a pass samples the token that is due");
       require(pass.route->front().stage == dispatch.stage, "a pass starts at its route's first stage");
       tally_[needs_snapshots_ ? "forks from snapshots" : "forks"] += pass.parent != 0 ? 1 : 0;
       message.push_back({pass});
     }
     post({kCoordinator, dispatch.stage}, std::move(message));
+  }
+
+  void perform(const Draft& draft) {
+    const auto known = scheduler_.tokens(draft.request);
+    std::vector<Token> tokens(known.begin(), known.end());
+    tokens.insert(tokens.end(), draft.guessed.begin(), draft.guessed.end());
+    ++tally_["draft orders"];
+    const int count = one_in(50) ? 0 : draft.count;
+    post({kCoordinator, kCoordinator, true}, Drafted{draft.request, draft.order, guess_after(tokens, count), 1e-4});
   }
 
   void perform(const Emit& emit) {
@@ -293,7 +306,7 @@ class Schedule {
   std::uint64_t salt_ = random_.next();
   bool needs_snapshots_ = one_in(2);
   Tally& tally_;
-  Scheduler scheduler_;
+  Scheduler scheduler_{{.drafter = static_cast<Drafter>(between(0, 2))}};
   std::map<StageId, ModelWorker> workers_;  // Alive,
   std::map<StageId, Stage> listed_;         // and believed to be.
   std::set<StageId> draining_;

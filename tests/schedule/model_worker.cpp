@@ -32,6 +32,16 @@ Token next_token(std::span<const Token> tokens) {
   return static_cast<Token>(1 + (hash >> 32) % 500);
 }
 
+std::vector<Guess> guess_after(std::vector<Token> tokens, int count) {
+  std::vector<Guess> guesses;
+  while (std::ssize(guesses) < count) {
+    const std::uint64_t hash = hash_of(tokens) >> 8;
+    tokens.push_back(hash % 5 == 0 ? 1 : next_token(tokens));
+    guesses.push_back({tokens.back(), static_cast<float>(hash % 11) / 10});
+  }
+  return guesses;
+}
+
 ModelWorker::ModelWorker(Stage stage, int model_layers, bool needs_snapshots)
     : stage_(std::move(stage)),
       model_layers_(model_layers),
@@ -74,6 +84,8 @@ ModelWorker::Output ModelWorker::run(const Excuses& excuses) {
       held_.push_back(std::move(traveller));
     } else if (tombstones_.contains(pass.sequence) || tombstones_.contains(pass.parent)) {
       require(excuses.given_up.contains(pass.sequence), "a parent outlives its fork's first pass");
+    } else if (pass.guessed && !can_start(pass)) {
+      continue;  // Had it not been void, its result would be missed.
     } else if (!can_start(pass)) {
       require(excuses.given_up.contains(pass.sequence), "a pass starts where its sequence's KV reaches");
     } else if (!run(traveller, output)) {
@@ -140,12 +152,18 @@ bool ModelWorker::run(Traveller& traveller, Output& output) {
 }
 
 void ModelWorker::sample(const Pass& pass, std::vector<Token> context, Output& output) {
+  std::pair<int, Token>& sampled = sequences_.at(pass.sequence).sampled;
+  if (pass.guessed && sampled != std::pair(pass.position, pass.tokens[0])) return;
   PassDone& done = output.results.emplace_back(PassDone{pass.sequence, pass.position});
   if (!pass.samples) return;
   for (std::size_t length = context.size() - pass.drafts;; ++length) {
     done.tokens.push_back(next_token(std::span(context).first(length)));
     if (length == context.size() || done.tokens.back() != context[length]) break;
   }
+  context.resize(context.size() - pass.drafts + done.tokens.size() - 1);
+  sampled = {static_cast<int>(context.size()), done.tokens.back()};
+  context.push_back(done.tokens.back());
+  done.guesses = guess_after(std::move(context), pass.guesses);
   require(pass.run_ahead == 0 || pass.drafts == 0, "drafts do not run ahead");
   done.continues = pass.run_ahead > 0 && done.tokens.back() != kStopToken;
   if (!done.continues) return;

@@ -21,6 +21,9 @@ inline void require(bool holds, const char* rule) {
 // A language model whose next token depends on every token before it, and which often repeats itself.
 Token next_token(std::span<const Token> tokens);
 
+// A drafter for it, which is mostly right.
+std::vector<Guess> guess_after(std::vector<Token> tokens, int count);
+
 struct Traveller {
   Pass pass;
   int layer = 0;               // The next that it needs.
@@ -58,6 +61,7 @@ class ModelWorker {
     Route route;
     std::vector<Token> tokens;
     Snapshots snapshots{};
+    std::pair<int, Token> sampled{};
   };
 
   [[nodiscard]] int used_blocks() const;

@@ -88,6 +88,7 @@ class Driver {
   Token period = 1'000'000;
   int trips = 0;
   std::deque<Dispatch> in_flight;
+  std::deque<Draft> orders;
   std::map<RequestId, std::vector<Token>> replies;
   std::map<RequestId, Finish> finished;
 
@@ -96,7 +97,8 @@ class Driver {
     for (Action& action : actions) {
       std::visit(Overloaded{[&](Dispatch& batch) { in_flight.push_back(std::move(batch)); },
                             [&](Emit& emit) { replies[emit.request].push_back(emit.token); },
-                            [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {}},
+                            [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {},
+ [&](Draft& draft) { orders.push_back(std::move(draft)); }},
                  action);
     }
   }

@@ -124,10 +124,13 @@ class Cluster:
         self.workers[name] = self.start(name, *arguments, prefix=prefix, token=token)
         return self.workers[name]
 
-    def plan(self, layers: Mapping[str, tuple[int, int]]) -> Path:
-        """A file for --plan."""
+    def plan(self, layers: Mapping[str, tuple[int, int]], shares: Mapping[str, int] | None = None) -> Path:
+        """A file for --plan. Workers with `shares` form a group with those that have the same layers."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        nodes = [{"name": name, "layers": held} for name, held in layers.items()]
+        nodes: list[dict[str, object]] = [
+            {"name": name, "layers": held} | ({"group": held[1], "share": shares[name]} if shares else {})
+            for name, held in layers.items()
+        ]
         path = self.folder / "plan.json"
         path.write_text(json.dumps({"version": 1, "nodes": nodes}))
         return path

@@ -34,7 +34,8 @@ const route = (path) => new URL(path, location.origin + location.pathname);
       const [kept, merged] = [numbers.get(link.from), numbers.get(link.to)];
       for (const [name, number] of numbers) if (number === merged) numbers.set(name, kept);
     }
-    return nodes.map((node) => ({ ...node, pipeline: node.layers ? numbers.get(node.name) : nodes.length }))
+    const leader = (node) => (node.group ? nodes.find((other) => other.group === node.group) : node);
+    return nodes.map((node) => ({ ...node, pipeline: node.layers ? numbers.get(leader(node).name) : nodes.length }))
       .sort((a, b) => a.pipeline - b.pipeline || (a.layers?.[0] ?? 0) - (b.layers?.[0] ?? 0));
   }
 
@@ -56,7 +57,8 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   }
 
   function drawPlacement(cluster, nodes) {
-    const note = (node) => (node.state !== "serving" ? node.state : node.bottleneck ? "bottleneck" : "");
+    const note = (node) => (node.state !== "serving" ? node.state : 
+      [node.group && `group ${node.group}`, node.bottleneck && "bottleneck"].filter(Boolean).join(", "));
     draw("layers", { kind: "layers", layers: cluster.layers,
       nodes: nodes.map((node) => ({ name: node.name, layers: node.layers, pipeline: node.pipeline, note: note(node) })) });
     // On a phone it scrolls sideways, since names cut short may all look alike.

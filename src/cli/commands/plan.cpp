@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/command.h"
+#include "cli/group_flag.h"
 #include "cli/problem_flags.h"
 #include "cluster/files.h"
 #include "plan/annealing.h"
@@ -21,7 +22,8 @@ namespace {
 
 const std::map<std::string, plan::Objective> kObjectives = {{"throughput", plan::Objective::kThroughput},
                                                             {"latency", plan::Objective::kLatency},
-                                                            {"flow", plan::Objective::kFlow}};
+                                                            {"balanced", plan::Objective::kBalanced},
+{"flow", plan::Objective::kFlow}};
 const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAuto},
                                                       {"milp", plan::Method::kMilp},
                                                       {"petals", plan::Method::kPetals},
@@ -33,6 +35,7 @@ const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAu
 struct PlanFlags {
   ProblemFlags problem;
   plan::Options options;
+  int group_size = tune::kAnyGroups;
   std::string objective = "throughput";
   std::string method = "auto";
   std::string time_limit = "10s";
@@ -59,19 +62,28 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
                      const plan::Options& options) {
   const plan::Problem& problem = inputs.problem;
   if (flags.from.empty()) {
-    plan::Outcome outcome = tune::best_plan(problem, options, inputs.lengths);
+    plan::Outcome outcome = tune::best_plan(problem, {.search = options, .group_size = flags.group_size, .lengths = inputs.lengths});
     if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) throw Error("{}", no_fit->message);
     return std::get<plan::Plan>(std::move(outcome));
   }
-  plan::Outcome outcome =
-      plan::score_layout(problem, plan::read_layout(flags.from, problem), options.objective);
+  const plan::Objective objective =
+      options.objective == plan::Objective::kBalanced ? plan::Objective::kThroughput : options.objective;
+  plan::Outcome outcome = plan::score_layout(problem, plan::read_layout(flags.from, problem), objective);
   if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome))
     throw InputError("{}: {}", flags.from.string(), no_fit->message);
   auto& plan = std::get<plan::Plan>(outcome);
-  if (options.objective == plan::Objective::kThroughput) {
+  if (objective == plan::Objective::kThroughput) {
     tune::check_by_simulation(problem, plan, inputs.lengths, options.seed, options.time_limit_s);
   }
   return std::move(plan);
+}
+
+void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, plan::Plan& plan) {
+  if (!plan.predicted) return;
+  const sim::Options load{.lengths = inputs.lengths, .seed = flags.options.seed, .drafts = flags.problem.drafts()};
+  const sim::OneStream alone = sim::simulate_one_stream(inputs.problem, plan, load);
+  plan.predicted->first_token_s = alone.ttft_s;
+  if (load.drafts) plan.predicted->single_stream_tokens_per_s = alone.tokens_per_s;
 }
 
 std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& plan,
@@ -120,7 +132,8 @@ void run_plan(const PlanFlags& flags) {
   if (!flags.cluster_output.empty())
     write_file(flags.cluster_output, cluster::cluster_to_toml(inputs.problem.cluster));
   if (!flags.keep.empty()) options.current = plan::read_layout(flags.keep, inputs.problem);
-  const plan::Plan plan = find_plan(flags, inputs, options);
+  plan::Plan plan = find_plan(flags, inputs, options);
+  add_one_stream(flags, inputs, plan);
   Json json = plan::plan_to_json(inputs.problem, plan);
   const std::map<int, double> gains = rounding_gains(inputs.problem, plan, options.objective);
   json["activation_bits"] = flags.problem.activation_bits;
@@ -140,6 +153,7 @@ const Command kPlan(40, [](CLI::App& app) {
   flags->problem.add_to(*command);
   command->add_option("--objective", flags->objective, "What to make best (default: throughput)")
       ->check(CLI::IsMember(kObjectives, CLI::ignore_case));
+  add_group_flag(*command, flags->group_size);
   CLI::Option* method =
       command->add_option("--method", flags->method, "Our search (auto), Helix's MILP, or a baseline")
           ->check(CLI::IsMember(kMethods, CLI::ignore_case));

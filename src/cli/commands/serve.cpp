@@ -12,7 +12,9 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/command.h"
+#include "cli/group_flag.h"
 #include "coordinator/coordinator.h"
+#include "coordinator/draft_model.h"
 #include "import/import.h"
 #include "wire/local_workers.h"
 
@@ -27,12 +29,15 @@ struct ServeFlags {
   int threads = 0;
   std::string memory;
   std::string quantize;
-  std::string objective = "throughput";
+  std::string objective = "balanced";
   std::string activations = "32";
   std::string api_key;
   fs::path api_keys;
   std::string chat_template;
   bool no_speculation = false;
+  std::string draft;
+  std::string draft_quantize;
+  coordinator::DraftOptions drafting;
   api::Options api;
   coordinator::Options cluster{.listen = {"127.0.0.1", 7070}};
 };
@@ -48,9 +53,12 @@ coordinator::Options cluster_options(const ServeFlags& flags, const model::Shape
   options.model_name = flags.api.model;
   options.local_workers = flags.workers;
   options.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers);
-  options.objective = flags.objective == "latency" ? plan::Objective::kLatency : plan::Objective::kThroughput;
+  options.objective = flags.objective == "latency" ? plan::Objective::kLatency
+ : flags.objective == "throughput" ? plan::Objective::kThroughput : plan::Objective::kBalanced;
   options.activation_bits = flags.activations == "auto" ? 0 : std::stoi(flags.activations);
   if (flags.no_speculation) options.scheduling.max_drafts = 0;
+  if (!flags.no_speculation && shape.anatomy.has_mtp) options.scheduling.drafter = schedule::Drafter::kMtp;
+  if (!flags.no_speculation && !flags.draft.empty()) options.scheduling.drafter = schedule::Drafter::kModel;
   return options;
 }
 
@@ -103,6 +111,11 @@ std::string checked_origin(const std::string& typed) {
   return parts.str(1) + parts.str(2) + parts.str(3);
 }
 
+fs::path prepare(const std::string& model, const std::string& quantize) {
+  return import::prepare_model(model,
+                               quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize)));
+}
+
 void serve(ServeFlags flags) {
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
   if (!flags.api_keys.empty()) flags.api.keys = api::read_api_keys(flags.api_keys);
@@ -110,16 +123,20 @@ void serve(ServeFlags flags) {
   if (!flags.api_key.empty()) flags.api.keys.push_back({"", flags.api_key});
   for (std::string& origin : flags.api.cors_origins) origin = checked_origin(origin);
   const std::optional<std::string> known_token = wire::find_token();
-  const fs::path gguf = import::prepare_model(
-      flags.api.model,
-      flags.quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(flags.quantize)));
+  const fs::path gguf = prepare(flags.api.model, flags.quantize);
   const model::ModelFile model(gguf);
   const text::TextModel text(model, flags.chat_template);
+  const coordinator::Options options = cluster_options(flags, model.shape());
+  std::unique_ptr<coordinator::Drafter> drafter;
+  if (options.scheduling.drafter == schedule::Drafter::kModel) {
+    drafter = coordinator::load_draft_model(model::ModelFile(prepare(flags.draft, flags.draft_quantize)), model,
+                                            options.context_tokens, flags.drafting);
+  }
   const std::string token = known_token ? *known_token : wire::create_token();
 
   raise_descriptor_limit();
   wire::Loop loop;
-  coordinator::Coordinator cluster(loop, model, wire::stretch(token), cluster_options(flags, model.shape()));
+  coordinator::Coordinator cluster(loop, model, wire::stretch(token), options, std::move(drafter));
   api::Server server(loop.context(), cluster, text, flags.api);
   const wire::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf), token);
   log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", flags.api.model,
@@ -152,16 +169,31 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--cluster-port", cluster.listen.port, "0 takes any free port")
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
-  app.add_option("--objective", flags.objective, "Plan for many streams or for one")
-      ->transform(CLI::IsMember({"throughput", "latency"}, CLI::ignore_case))
+  app.add_option("--objective", flags.objective, "Plan for many streams, for one, or for one among the plans that are near the best for many")
+      ->transform(CLI::IsMember({"balanced", "throughput", "latency"}, CLI::ignore_case))
       ->capture_default_str();
+  add_group_flag(app, cluster.group_size);
   app.add_option("--plan", cluster.forced_plan, "Force this layout, by worker name")->type_name("LAYOUT");
   app.add_option("--activations", flags.activations,
                  "Bits for each value sent between stages; auto rounds on slow links")
       ->check(CLI::IsMember({"auto", "32", "16", "8"}))
       ->capture_default_str();
   app.add_flag("!--no-prefix-cache", cluster.scheduling.prefix_cache, "Keep no KV once a request has ended");
-  app.add_flag("--no-speculation", flags.no_speculation, "Never guess tokens from the context");
+}
+
+void add_draft_flags(CLI::App& app, ServeFlags& flags) {
+  app.option_defaults()->group("Drafts");
+  CLI::Option* draft =
+      app.add_option("--draft", flags.draft, "A small model with the same tokenizer, which guesses ahead")
+          ->type_name("MODEL");
+  app.add_option("--draft-quantize", flags.draft_quantize, "As --quantize, for that model")->needs(draft);
+  app.add_option("--draft-device", flags.drafting.device, "Where it runs, on this machine")
+      ->needs(draft)
+      ->capture_default_str();
+  app.add_option("--draft-threads", flags.drafting.threads, "For it (default: half the cores, up to 4)")
+      ->needs(draft)
+      ->check(CLI::Range(1, 512));
+  app.add_flag("--no-speculation", flags.no_speculation, "Send no drafts: from repeats, an MTP layer or --draft");
 }
 
 void add_api_flags(CLI::App& app, ServeFlags& flags) {
@@ -208,6 +240,7 @@ const Command kServe(10, [](CLI::App& millrace) {
   app.add_option("--chat-template", flags->chat_template,
                  "A built-in chat format or a Jinja file (default: the model's)");
   add_cluster_flags(app, *flags);
+  add_draft_flags(app, *flags);
   add_api_flags(app, *flags);
   app.footer(
       "Examples:\n"

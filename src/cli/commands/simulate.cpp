@@ -34,9 +34,10 @@ struct SimulateFlags {
 sim::Options read_options(const SimulateFlags& flags) {
   sim::Options options = flags.options;
   options.policy = sim::parse_policy(flags.policy);
+  options.drafts = flags.problem.drafts();
   if (options.policy != sim::Policy::kMillrace &&
-      (options.billed_slice_tokens > 0 || options.scheduler.kv_fill != 1)) {
-    throw InputError("--kv-fill and --bill-slices are for --policy millrace alone");
+      (options.drafts || options.billed_slice_tokens > 0 || options.scheduler.kv_fill != 1)) {
+    throw InputError("--kv-fill, --bill-slices and --draft-acceptance are for --policy millrace alone");
   }
   if (options.max_requests > 0) {
     options.warmup_s = 0;
@@ -83,8 +84,8 @@ void run_simulate(const SimulateFlags& flags) {
     throw InputError("{}: {}", flags.layout.string(), no_fit->message);
   }
 
-  const sim::Result result =
-      simulate_with_progress(problem, std::get<plan::Plan>(outcome), std::move(options));
+  sim::Result result = simulate_with_progress(problem, std::get<plan::Plan>(outcome), options);
+  result.one_stream = sim::simulate_one_stream(problem, std::get<plan::Plan>(outcome), options);
   warn(flags, problem, result);
   if (!flags.trace.empty()) write_file(flags.trace, sim::result_to_trace(problem, result));
   if (!flags.report.empty()) write_file(flags.report, sim::result_to_page(problem, result));

@@ -1,4 +1,4 @@
-#include "schedule/drafter.h"
+#include "schedule/repeats.h"
 
 #include <algorithm>
 #include <bit>
@@ -27,7 +27,7 @@ void RepeatOdds::learn(int length, bool went_on) {
   odds += kRate * ((went_on ? 1 : 0) - odds);
 }
 
-void Drafter::follow(std::span<const Token> tokens, int generated_from, RepeatOdds& odds) {
+void RepeatFinder::follow(std::span<const Token> tokens, int generated_from, RepeatOdds& odds) {
   for (; seen_ < std::ssize(tokens); ++seen_) {
     const bool went_on = length_ > 0 && tokens[source_] == tokens[seen_];
     if (length_ > 0 && seen_ >= generated_from) odds.learn(length_, went_on);
@@ -38,7 +38,7 @@ void Drafter::follow(std::span<const Token> tokens, int generated_from, RepeatOd
 }
 
 // Indexes the end of `tokens`, and moves to an earlier occurrence of it if that is a longer repeat.
-void Drafter::take(std::span<const Token> tokens) {
+void RepeatFinder::take(std::span<const Token> tokens) {
   const int end = static_cast<int>(tokens.size());
   std::uint64_t hash = 0;
   for (int n = 1; n <= std::min(end, kLongestKey); ++n) {
@@ -58,22 +58,19 @@ void Drafter::take(std::span<const Token> tokens) {
   }
 }
 
-std::vector<Token> Drafter::propose(std::span<const Token> tokens, int most, double cost,
-                                    const RepeatOdds& odds) const {
-  constexpr double kMargin = 1.25;  // The cost is only a model's.
-  std::vector<Token> drafts;
+std::vector<Guess> RepeatFinder::propose(std::span<const Token> tokens, const RepeatOdds& odds) const {
+  constexpr int kMostGuesses = 64;
+  constexpr double kLeastChance = 0.02;
+  std::vector<Guess> guesses;
   double chance = 1;
-  double expected = 1;
-  double time = 1;
-  for (int i = 0; length_ > 0 && i < most; ++i) {
+  for (int i = 0; length_ > 0 && i < kMostGuesses; ++i) {
     chance *= odds.of(length_ + i);
-    if (chance / expected <= kMargin * cost / time) break;
-    expected += chance;
-    time += cost;
+    if (chance < kLeastChance) break;
     const int place = source_ + i;
-    drafts.push_back(place < seen_ ? tokens[place] : drafts[place - seen_]);
+    guesses.push_back({place < seen_ ? tokens[place] : guesses[place - seen_].token,
+                       static_cast<float>(odds.of(length_ + i))});
   }
-  return drafts;
+  return guesses;
 }
 
 }  // namespace millrace::schedule

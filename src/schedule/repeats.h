@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/types.h"
+#include "schedule/messages.h"
 
 namespace millrace::schedule {
 
@@ -27,15 +27,14 @@ class RepeatOdds {
 
 // Guesses a request's next tokens from where its last few occurred before. It scores its guess for every
 // token, sent as a draft or not, so learning the odds costs the workers nothing.
-class Drafter {
+class RepeatFinder {
  public:
   // Takes in what `tokens` has gained since the last call. Those from `generated_from` on are the model's
   // own.
   void follow(std::span<const Token> tokens, int generated_from, RepeatOdds& odds);
 
-  // As many guesses as raise the expected tokens a second, if each lengthens the loop by the share `cost`.
-  [[nodiscard]] std::vector<Token> propose(std::span<const Token> tokens, int most, double cost,
-                                           const RepeatOdds& odds) const;
+  // The guesses that are at all likely. Each one's confidence is its measured odds.
+  [[nodiscard]] std::vector<Guess> propose(std::span<const Token> tokens, const RepeatOdds& odds) const;
 
  private:
   void take(std::span<const Token> tokens);
