@@ -100,8 +100,9 @@ def drafts(rig: Rig) -> Iterator[Row]:
     runs = rig.interleave({name: partial(loads.decode_rate, model, 16, server) for name, server in sides.items()})
     yield compare("real, 16 streams, 20 ms, SmolLM2-135M drafting", runs["ours"], "no drafts", runs["plain"], 0.95)
 
+    # Both sides still draft repeats, which would otherwise hide what the wrong drafts cost.
     misled = start([*FLAGS, "--draft", always_wrong(rig)])
-    rates = take_turns(rig, {"ours": server_of(misled), "plain": plain}, QUESTIONS[:8])
+    rates = take_turns(rig, {"ours": server_of(misled), "plain": server_of(start(FLAGS))}, QUESTIONS[:8])
     counts = misled.describe()["requests"]
     note = f"{counts['right_guesses']} of {counts['guessed_tokens']} guesses were right"
-    yield compare("real, one stream, 20 ms, drafts always wrong", rates["ours"], "no drafts", rates["plain"], 0.95, note)
+    yield compare("real, one stream, 20 ms, drafts always wrong", rates["ours"], "no draft model", rates["plain"], 0.95, note)

@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks.serving import loads
 from benchmarks.serving import tuned_peer as peer
-from benchmarks.serving.format_cases import limits, race
+from benchmarks.serving.format_cases import race
 from benchmarks.serving.models import Model, model_named
 from benchmarks.serving.prediction_cases import profile, simulate
 from benchmarks.serving.results import Row, compare, ratios, spread
@@ -51,14 +51,19 @@ def against_one(
         lengths = loads.SHORT_PROMPT_TOKENS, 2 * loads.REPLY_TOKENS
         return float(simulate(cluster, profiles, network, 1, 4, lengths)["decode_tokens_per_s"])
 
-    rate(server_of(cluster))
+    # The cores share a memory bus, so this is about the most that they can do for one stream.
+    threads = server_of(one_worker(rig, model.path, 2))
+    for server in (threads, server_of(cluster), server_of(cluster)):
+        rate(server)
     sides: dict[str, Callable[[], float]] = {
         "alone": partial(rate, alone),
         "pair": partial(rate, server_of(cluster)),
+        "threads": partial(rate, threads),
         "said": predicted,
     }
     runs = rig.interleave(sides)
-    yield compare(setting, runs["pair"], "one worker", runs["alone"], target, layout_of(cluster))
+    ceiling = f"; one worker with two threads gains {spread(ratios(runs['threads'], runs['alone']), 2)}"
+    yield compare(setting, runs["pair"], "one worker", runs["alone"], target, layout_of(cluster) + ("" if second else ceiling))
     cells = f"{setting}, predicted", f"simulated: {spread(runs['said'])}", f"real: {spread(runs['pair'])}"
     yield Row(*cells, ratios(runs["said"], runs["pair"]), 0.85, 1.15)
 
@@ -68,8 +73,6 @@ def group(rig: Rig, name: str) -> Iterator[Row]:
     rate = partial(loads.decode_rate, model, 1)
     alone = server_of(one_worker(rig, model.path, 1, rig.pin(0)))
     rate(alone)
-    one, both = (limits(replace(rig, cores=rig.cores[:count])).bytes_read for count in (1, 2))
-    print(f"| {name}: two cores read | {both / 1e9:.1f} GB/s | one: {one / 1e9:.1f} | {both / one:.2f} | | |")
 
     def fresh(stack: ExitStack) -> Rig:
         return replace(rig, stack=stack)
@@ -81,7 +84,7 @@ def group(rig: Rig, name: str) -> Iterator[Row]:
         return llama_cpp_rpc(rig, 1, *flags, gguf=model.path)
 
     flags = peer.best_flags(
-        rig, f"{name}, group", [TENSOR_SPLIT, peer.HEAD_IN_SERVER], start, rate
+        rig, f"{name}, group", [TENSOR_SPLIT, peer.HEAD_IN_SERVER], start, rate, exclusive=True
     )
     with ExitStack() as stack:
         ours = server_of(pair(fresh(stack), model.path, PLAIN))

@@ -24,8 +24,9 @@ def best_flags(
     start: Callable[[Rig, Flags], Server],
     rate: Callable[[Server], float],
     given: Sequence[str] = (),
+    exclusive: bool = False,
 ) -> Flags:
-    """Adds each choice in turn, and keeps those that help. The answer stands until the peer is rebuilt."""
+    """Keeps each choice that helps, or the best one if they are exclusive, until the peer is rebuilt."""
     path = BUILD / "bench" / "peer-flags" / f"{name}.json"
     if path.exists() and path.stat().st_mtime > (rig.llama_cpp / "llama-server").stat().st_mtime:
         return list(json.loads(path.read_text())["best"])
@@ -43,8 +44,9 @@ def best_flags(
     best = list(given)
     fastest = trial(best)
     for choice in choices:
-        if (found := trial(best + choice)) > fastest:
-            best, fastest = best + choice, found
+        flags = [*(given if exclusive else best), *choice]
+        if (found := trial(flags)) > fastest:
+            best, fastest = flags, found
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps({"best": best, "tried": tried}))
     return best

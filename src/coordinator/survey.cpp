@@ -89,6 +89,7 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
   problem.model = terms.model;
   problem.context_tokens = terms.context_tokens;
   problem.workload = terms.workload;
+  problem.handling_s = kMessageS;
 
   std::vector<cluster::Machine> machines;
   for (const auto& [id, member] : roster.members()) {

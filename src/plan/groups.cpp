@@ -40,7 +40,7 @@ cluster::Profile profile_of(const Problem& problem, const Group& group) {
   members.reserve(group.machines.size());
   for (const int machine : group.machines) members.push_back(problem.cluster.machine(machine).profile.get());
   const cluster::Link link = link_among(problem.cluster, group.machines);
-  return problem.model.sharing.joint_profile(members, group.shares, link.latency_s, 1 / link.bytes_per_s);
+  return problem.model.sharing.joint_profile(members, group.shares, std::max(0.0, link.latency_s - problem.handling_s), 1 / link.bytes_per_s);
 }
 
 double token_s(const Problem& problem, const cluster::Profile& profile) {

@@ -33,6 +33,7 @@ struct Problem {
   int context_tokens = 4096;  // Every stage keeps KV room for one request this long.
   int max_batch = 256;        // Decode passes in one batch, where a profile sets no limit.
   Workload workload;
+  double handling_s = 0;  // The part of each link's latency that a group, with its own pipes, does not pay.
   Capacities capacities;  // If any, they replace the flow graph's node capacities and the memory limits.
 };
 

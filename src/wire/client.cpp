@@ -45,14 +45,18 @@ Message Client::receive_message(Body expected) {
 LinkSpeed measure_link(Client& client) {
   // A few milliseconds may be the link's, or a busy processor's at either end. Only more pings can tell.
   constexpr double kSurelyNearS = 0.3e-3;
+  constexpr int kNearPings = 16;
   constexpr double kPingingS = 0.15;
   const double end_s = monotonic_seconds() + kPingingS;
   double round_trip_s = time_ping(client, 0);
-  for (int pings = 1; pings < 4 || (round_trip_s > kSurelyNearS && monotonic_seconds() < end_s); ++pings)
+  for (int pings = 1; pings < 4 || ((pings < kNearPings || round_trip_s > kSurelyNearS) && monotonic_seconds() < end_s); ++pings)
     round_trip_s = std::min(round_trip_s, time_ping(client, 0));
   // Slow start and a busy CPU only ever make a burst look slower, so the best one is kept.
   double bytes_per_s = 0;
-  for (std::size_t bytes = 64 << 10; bytes <= 1 << 20; bytes *= 4) {
+  constexpr int kMostBursts = 8;
+  const double enough_s = monotonic_seconds() + kPingingS;
+  for (int burst = 0; burst < 3 || (burst < kMostBursts && monotonic_seconds() < enough_s); ++burst) {
+    const std::size_t bytes = std::size_t{64 << 10} << 2 * std::min(burst, 2);
     const double elapsed_s = time_ping(client, bytes);
     const double sending_s = std::max(elapsed_s - round_trip_s, elapsed_s / 10);
     bytes_per_s = std::max(bytes_per_s, static_cast<double>(bytes) / sending_s);
