@@ -56,7 +56,8 @@ CASES |= {
 }
 CASES |= {f"{name}-group": partial(group_cases.group, name=name) for name in ("dense", "experts")}
 CASES |= {
-    f"{name}-pipelined-prompt": partial(group_cases.pipelined_prompt, name=name) for name in ("real", "dense", "experts")
+    f"{name}-pipelined-prompt": partial(group_cases.pipelined_prompt, name=name)
+    for name in ("real", "dense", "experts")
 }
 CASES |= {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
 

@@ -70,7 +70,9 @@ def take_turns(rig: Rig, servers: Mapping[str, Server], questions: Sequence[str]
 def always_wrong(rig: Rig) -> Path:
     """The draft model with its logits negated."""
     path = Path(shutil.copy(rig.gguf, rig.folder()))
-    norm = next(tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "output_norm.weight")
+    norm = next(
+        tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "output_norm.weight"
+    )
     norm.data[...] *= -1
     return path
 
@@ -89,20 +91,35 @@ def drafts(rig: Rig) -> Iterator[Row]:
     flags = peer.best_flags(rig, "real, drafts", PEER_CHOICES, start_peer, tuning_rate)
     drafted = start([*FLAGS, "--draft", rig.gguf])
     plain = server_of(start([*FLAGS, "--no-speculation"]))
-    rates = take_turns(rig, {"ours": server_of(drafted), "plain": plain, "peer": start_peer(rig, flags)}, QUESTIONS)
+    rates = take_turns(
+        rig, {"ours": server_of(drafted), "plain": plain, "peer": start_peer(rig, flags)}, QUESTIONS
+    )
     counts = drafted.describe()["requests"]
     note = f"{counts['right_guesses'] / counts['guessed_tokens']:.0%} of the guesses were right"
     setting = "real, one stream, 20 ms, SmolLM2-135M drafting"
     yield compare(setting, rates["ours"], "no drafts", rates["plain"], 1.6, note)
-    yield compare(setting, rates["ours"], "llama.cpp RPC", rates["peer"], 1.3, f"peer: {' '.join(flags) or 'defaults'}")
+    yield compare(
+        setting, rates["ours"], "llama.cpp RPC", rates["peer"], 1.3, f"peer: {' '.join(flags) or 'defaults'}"
+    )
 
     sides = {"ours": server_of(drafted), "plain": plain}
-    runs = rig.interleave({name: partial(loads.decode_rate, model, 16, server) for name, server in sides.items()})
-    yield compare("real, 16 streams, 20 ms, SmolLM2-135M drafting", runs["ours"], "no drafts", runs["plain"], 0.95)
+    runs = rig.interleave(
+        {name: partial(loads.decode_rate, model, 16, server) for name, server in sides.items()}
+    )
+    yield compare(
+        "real, 16 streams, 20 ms, SmolLM2-135M drafting", runs["ours"], "no drafts", runs["plain"], 0.95
+    )
 
     # Both sides still draft repeats, which would otherwise hide what the wrong drafts cost.
     misled = start([*FLAGS, "--draft", always_wrong(rig)])
     rates = take_turns(rig, {"ours": server_of(misled), "plain": server_of(start(FLAGS))}, QUESTIONS[:8])
     counts = misled.describe()["requests"]
     note = f"{counts['right_guesses']} of {counts['guessed_tokens']} guesses were right"
-    yield compare("real, one stream, 20 ms, drafts always wrong", rates["ours"], "no draft model", rates["plain"], 0.95, note)
+    yield compare(
+        "real, one stream, 20 ms, drafts always wrong",
+        rates["ours"],
+        "no draft model",
+        rates["plain"],
+        0.95,
+        note,
+    )

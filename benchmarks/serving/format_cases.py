@@ -225,9 +225,10 @@ def types(rig: Rig) -> Iterator[Row]:
     for kind in ("q2_K", "q3_K", "iq2_xxs", "iq2_s", "iq3_xxs", "iq3_s", "iq1_s", "q4_1"):
         with ExitStack() as stack:
             own = replace(rig, stack=stack)
-            model = Model(kind, own.folder() / "model.gguf")
-            command = [TOOLS / "random_model", "llama3.1-8b", model.path, "q8_0", 2, f"={kind}"]
+            path = own.folder() / "model.gguf"
+            command = [TOOLS / "random_model", "llama3.1-8b", path, "q8_0", 2, f"={kind}"]
             subprocess.run(list(map(str, command)), check=True)
+            model = Model(kind, path)
             ours = server_of(one_worker(own, model.path, len(rig.cores), flags=SHALLOW))
             for row, (_, rate, _) in list(shallow_rows(model).items())[:2]:
                 mine, theirs = race(own, ours, partial(start_peer, model, 1, flags=[]), rate)

@@ -7,13 +7,24 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.serving.results import HEADER, compare, rates
 from benchmarks.serving.rig import Rig
 from benchmarks.serving.servers import PLAIN, layers_of, llama_cpp, new_cluster, server_of
-from tests.architectures.models import KINDS, compare_cuts, faults, worst, write_models
+from tests.architectures.models import (
+    GROUP_KINDS,
+    KINDS,
+    WITH_MTP,
+    compare_cuts,
+    faults,
+    worst,
+    write_model,
+    write_models,
+)
 from tests.serving.cluster import MILLRACE, Cluster, wait_until
 
 PROGRAMS = MILLRACE.parent
@@ -35,6 +46,11 @@ def logits(rig: Rig, device: str, _small: bool) -> Iterator[bool]:
         for fault in found:
             print(f"{kind}: FAILED: {fault}")
         yield not found
+    for kind, name in GROUP_KINDS.items():
+        gguf = write_model(folder, name, PROGRAMS)
+        error = max(compare_cuts(gguf, device, PROGRAMS, groups_against=gguf)["groups"].values())
+        print(f"{kind}, in groups: {'an' if error <= TOLERANCE else 'FAILED: an'} error of {error:.0e}")
+        yield error <= TOLERANCE
 
 
 def serve(rig: Rig, gguf: Path, layout: Mapping[str, tuple[int, int]], flags: Sequence[object]) -> Cluster:
@@ -73,8 +89,38 @@ def same_text(rig: Rig, device: str) -> bool:
     return len(set(texts)) == 1
 
 
+def group_and_drafts(rig: Rig, device: str) -> bool:
+    """The draft model is the model itself."""
+    folder = rig.folder()
+    divisible, with_mtp = (
+        write_model(folder, name, PROGRAMS) for name in (GROUP_KINDS["experts"], WITH_MTP[3])
+    )
+
+    def reply(gguf: Path, workers: int, *flags: object) -> tuple[str, dict[str, Any]]:
+        with ExitStack() as stack:
+            cluster = new_cluster(replace(rig, stack=stack))
+            cluster.serve(gguf, "--context", 64, "--wait-for", workers, *flags)
+            for index in range(workers):
+                cluster.worker(f"worker-{index}", "--device", device, "--memory", "300MB")
+            return cluster.complete(
+                "The old mill stood by the river, and", 16, ignore_eos=True
+            ), cluster.describe()
+
+    plain, plain_mtp = (reply(gguf, 1, "--no-speculation")[0] for gguf in (divisible, with_mtp))
+    grouped, group = reply(divisible, 2, "--tensor-parallel", 2)
+    drafted, drafts = reply(divisible, 1, "--draft", divisible, "--draft-device", device)
+    guessed, mtp = reply(with_mtp, 1)
+    print(f"Text alone, in a group and with a draft model: {[plain, grouped, drafted]}")
+    print(f"Text without and with an MTP layer: {[plain_mtp, guessed]}")
+    guesses = [described["requests"]["guessed_tokens"] for described in (drafts, mtp)]
+    print(f"Guesses by the draft model and by the MTP layer: {guesses}")
+    in_group = all(node["group"] for node in group["nodes"])
+    return plain == grouped == drafted and plain_mtp == guessed and in_group and min(guesses) > 0
+
+
 def serving(rig: Rig, device: str, small: bool) -> Iterator[bool]:
     yield same_text(rig, device)
+    yield group_and_drafts(rig, device)
     shape, streams, tokens = ("smollm2-135m", [1, 2], 4) if small else ("qwen3-30b-a3b", [1, 16, 128], 64)
     gguf = rig.folder() / "random.gguf"
     subprocess.run([PROGRAMS / "random_model", shape, gguf, "q4_0"], check=True)

@@ -63,7 +63,14 @@ def against_one(
     }
     runs = rig.interleave(sides)
     ceiling = f"; one worker with two threads gains {spread(ratios(runs['threads'], runs['alone']), 2)}"
-    yield compare(setting, runs["pair"], "one worker", runs["alone"], target, layout_of(cluster) + ("" if second else ceiling))
+    yield compare(
+        setting,
+        runs["pair"],
+        "one worker",
+        runs["alone"],
+        target,
+        layout_of(cluster) + ("" if second else ceiling),
+    )
     cells = f"{setting}, predicted", f"simulated: {spread(runs['said'])}", f"real: {spread(runs['pair'])}"
     yield Row(*cells, ratios(runs["said"], runs["pair"]), 0.85, 1.15)
 
@@ -78,7 +85,9 @@ def group(rig: Rig, name: str) -> Iterator[Row]:
         return replace(rig, stack=stack)
 
     with ExitStack() as stack:
-        yield from against_one(fresh(stack), model, f"{name}, one stream, two workers", alone, 1.7 if name == "dense" else 1.5)
+        yield from against_one(
+            fresh(stack), model, f"{name}, one stream, two workers", alone, 1.7 if name == "dense" else 1.5
+        )
 
     def start(rig: Rig, flags: peer.Flags) -> Server:
         return llama_cpp_rpc(rig, 1, *flags, gguf=model.path)
@@ -138,6 +147,11 @@ def pipelined_prompt(rig: Rig, name: str) -> Iterator[Row]:
     rates = []
     for server in (server_of(cluster), server_of(one_worker(rig, model.path, 1, rig.pin(0), flags))):
         loads.complete(server, [300, 301], 2)
-        rates.append(loads.LONG_PROMPT_TOKENS / loads.complete(server, loads.tokens(model, loads.LONG_PROMPT_TOKENS), 1)[0])
+        rates.append(
+            loads.LONG_PROMPT_TOKENS
+            / loads.complete(server, loads.tokens(model, loads.LONG_PROMPT_TOKENS), 1)[0]
+        )
     setting = f"{name}, a prompt of {loads.LONG_PROMPT_TOKENS} tokens, as a pipeline"
-    yield compare(setting, rates[:1], "one worker", rates[1:], 1.8, f"layers {sorted(cluster.layout().values())}")
+    yield compare(
+        setting, rates[:1], "one worker", rates[1:], 1.8, f"layers {sorted(cluster.layout().values())}"
+    )

@@ -3,7 +3,6 @@
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import gguf
@@ -40,18 +39,15 @@ class Model:
     name: str
     path: Path
 
-    @cached_property
-    def reader(self) -> gguf.GGUFReader:
-        return gguf.GGUFReader(self.path)
+    def __post_init__(self) -> None:
+        # Parsing takes seconds, so it must not be left until a load is being timed.
+        self.reader = gguf.GGUFReader(self.path)
+        self.vocabulary = len(self.reader.fields["tokenizer.ggml.tokens"].data)
 
     def key(self, name: str) -> int:
         fields = self.reader.fields
         field = fields.get(f"{fields['general.architecture'].contents()}.{name}")
         return int(field.contents()) if field else 0
-
-    @cached_property
-    def vocabulary(self) -> int:
-        return len(self.reader.fields["tokenizer.ggml.tokens"].data)
 
     def expert_chances(self) -> np.ndarray:
         """How often the first router chooses each expert."""

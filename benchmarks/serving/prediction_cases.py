@@ -57,7 +57,10 @@ def simulate(
     description.write_text(f"network = {network}\nmachines = [{', '.join(machines)}]\n")
     lengths.write_text(f"input_tokens,output_tokens\n{tokens[0]},{tokens[1]}\n")
     layout = cluster.folder / "layout.json"
-    placements = [{key: node[key] for key in ("name", "layers", "pipeline", "group", "share")} for node in nodes.values()]
+    placements = [
+        {key: node[key] for key in ("name", "layers", "pipeline", "group", "share")}
+        for node in nodes.values()
+    ]
     layout.write_text(json.dumps({"version": 1, "nodes": placements}))
     flags = {
         "model": cluster.model,

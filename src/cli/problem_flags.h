@@ -40,10 +40,12 @@ struct ProblemFlags {
                        "CSV of machine,layers,tokens_per_s for the flow graph");
     command.add_option("--lengths", lengths,
                        "CSV of requests' input and output tokens (default: 750 and 250)");
-    CLI::Option* acceptance =
-        command.add_option("--draft-acceptance", draft_acceptance, "Model a drafter that guesses right this often, such as 0.7")
-            ->check(CLI::Range(0.0, 1.0));
-    command.add_option("--draft-time", draft_time, "What each of its guesses takes (default: 0ms)")->needs(acceptance);
+    CLI::Option* acceptance = command
+                                  .add_option("--draft-acceptance", draft_acceptance,
+                                              "Model a drafter that guesses right this often, such as 0.7")
+                                  ->check(CLI::Range(0.0, 1.0));
+    command.add_option("--draft-time", draft_time, "What each of its guesses takes (default: 0ms)")
+        ->needs(acceptance);
   }
 
   [[nodiscard]] std::optional<sim::Drafts> drafts() const {

@@ -35,6 +35,7 @@ struct Machine {
   std::shared_ptr<const Profile> profile;  // Null while its costs are not known.
   std::string place;                       // Where a file defines it, for messages.
   Host host;
+  bool is_gpu = false;
   bool may_group = true;
   double cache_factor = 1;  // Where it stands for a group: a byte of cache takes so much of `memory_bytes`.
 };

@@ -76,6 +76,7 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
                      machine.type);
       }
     }
+    machine.is_gpu = device.has_value();
     if (own->second) machine.profile = own->second;
     if (device && !machine.profile) {
       auto& shared = estimated[device->name];

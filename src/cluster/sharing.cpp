@@ -56,7 +56,8 @@ MemberPart Sharing::part_of(const GroupShare& share) const {
     own.work += portion.layer_work * portion.part(share);
   }
   if (!division_.whole_kv)
-    own.kv = std::max(part_of_units(division_.attention_units, share), part_of_units(division_.delta_units, share));
+    own.kv = std::max(part_of_units(division_.attention_units, share),
+                      part_of_units(division_.delta_units, share));
   return own;
 }
 
@@ -83,8 +84,8 @@ Profile Sharing::joint_profile(std::span<const Profile* const> members, const st
       for (const Portion& portion : portions_) {
         if (work == nullptr || portion.*work == 0) continue;
         seconds += portion.*work * slowest([&](const Profile& member, const GroupShare& share) {
-          return portion.part(share) * (member.*curve).at(tokens);
-        });
+                     return portion.part(share) * (member.*curve).at(tokens);
+                   });
       }
       points.push_back({tokens, seconds});
     }

@@ -30,8 +30,8 @@ class Sharing {
 
   // The costs of members that wait for each other twice in every layer. Between any two of them, a message
   // takes at most `latency_s`, and `byte_s` more for each byte.
-  [[nodiscard]] Profile joint_profile(std::span<const Profile* const> members, const std::vector<int>& weights,
-                                      double latency_s, double byte_s) const;
+  [[nodiscard]] Profile joint_profile(std::span<const Profile* const> members,
+                                      const std::vector<int>& weights, double latency_s, double byte_s) const;
 
  private:
   // Tensors that are divided alike.

@@ -20,7 +20,8 @@ constexpr int kMaxFailures = 20;
 
 }  // namespace
 
-Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options, std::unique_ptr<Drafter> drafter)
+Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options,
+                         std::unique_ptr<Drafter> drafter)
     : options_(std::move(options)),
       library_(std::move(model)),
       requests_(loop, roster_, options_, library_.shape().vocabulary, std::move(drafter)),
@@ -176,13 +177,15 @@ Json Coordinator::describe() const {
   json["detail"] = deployment_.detail();
   json["layers"] = library_.shape().layers;
   json["context"] = context_tokens();
-  json["objective"] = options_.objective == plan::Objective::kLatency ? "latency"
- : options_.objective == plan::Objective::kThroughput ? "throughput" : "balanced";
+  json["objective"] = options_.objective == plan::Objective::kLatency      ? "latency"
+                      : options_.objective == plan::Objective::kThroughput ? "throughput"
+                                                                           : "balanced";
   json["choice"] = deployment_.choice();
   json["uptime_s"] = now_s - started_s_;
   json["join_command"] = "millrace worker --join " + public_address().text();
   json["predicted"]["decode_tokens_per_s"] = plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
-  json["predicted"]["single_stream_tokens_per_s"] = plan.predicted ? plan.predicted->single_stream_tokens_per_s : 0;
+  json["predicted"]["single_stream_tokens_per_s"] =
+      plan.predicted ? plan.predicted->single_stream_tokens_per_s : 0;
   double predicted = 0;
   for (const Decodes& tick : recent_decodes_) predicted += tick.predicted_per_s;
   json["predicted"]["current_load_tokens_per_s"] = predicted / static_cast<double>(recent_decodes_.size());

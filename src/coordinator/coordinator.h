@@ -14,7 +14,7 @@ class Coordinator final : public Service {
   // Listens at once. Throws Error if it cannot, and InputError for a bad Options::forced_plan. `drafter` is
   // null unless the scheduler is to use a draft model.
   Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options,
- std::unique_ptr<Drafter> drafter);
+              std::unique_ptr<Drafter> drafter);
 
   // Where a worker on another machine would join, or one on this machine.
   [[nodiscard]] wire::Address public_address() const;

@@ -15,11 +15,14 @@ constexpr double kPaybackS = 600;
 constexpr double kCutoverS = 5;  // Loading, and recomputing the sequences that lose their route.
 
 double gain_of(const plan::Plan& current, const plan::Plan& proposed, plan::Objective objective) {
-  if (!current.predicted || !proposed.predicted) return proposed.flow_tokens_per_s / current.flow_tokens_per_s - 1;
+  if (!current.predicted || !proposed.predicted)
+    return proposed.flow_tokens_per_s / current.flow_tokens_per_s - 1;
   const double many = proposed.predicted->decode_tokens_per_s / current.predicted->decode_tokens_per_s;
-  const double one = proposed.predicted->single_stream_tokens_per_s / current.predicted->single_stream_tokens_per_s;
+  const double one =
+      proposed.predicted->single_stream_tokens_per_s / current.predicted->single_stream_tokens_per_s;
   if (objective == plan::Objective::kLatency) return one - 1;
-  if (objective == plan::Objective::kThroughput || many * tune::kNearBestThroughput > 1 + kLeastGain) return many - 1;
+  if (objective == plan::Objective::kThroughput || many * tune::kNearBestThroughput > 1 + kLeastGain)
+    return many - 1;
   // Both are near the best throughput, so one stream decides unless it can hardly tell them apart.
   return (std::abs(one - 1) > kLeastGain / 2 ? one : many) - 1;
 }
@@ -105,12 +108,15 @@ plan::Outcome decide(const Question& question) {
   if (!is_routed) return proposed;
   if (!std::holds_alternative<plan::Plan>(proposed)) return current;
   const plan::Layout layout = std::get<plan::Plan>(proposed).layout();
-  const bool lacks_forced_groups = question.group_size > tune::kNoGroups &&
-                                   plan::groups_in(layout).size() > plan::groups_in(question.survey.held).size();
+  const bool lacks_forced_groups =
+      question.group_size > tune::kNoGroups &&
+      plan::groups_in(layout).size() > plan::groups_in(question.survey.held).size();
   // Like the current plan's, its figures must be estimates.
   const plan::Outcome estimated = score_remains(problem, layout);
   const auto* plan = std::get_if<plan::Plan>(&estimated);
-  return plan != nullptr && (lacks_forced_groups || pays(question, std::get<plan::Plan>(current), *plan)) ? proposed : current;
+  return plan != nullptr && (lacks_forced_groups || pays(question, std::get<plan::Plan>(current), *plan))
+             ? proposed
+             : current;
 }
 
 }  // namespace millrace::coordinator

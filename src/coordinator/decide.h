@@ -29,8 +29,8 @@ struct Conditions {
 bool have_drifted(const Conditions& before, const Conditions& now);
 
 // The plan that the surveyed members should serve. That is the forced layout while its workers cover the
-// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about two seconds, on
-// any thread.
+// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about two seconds,
+// on any thread.
 plan::Outcome decide(const Question& question);
 
 }  // namespace millrace::coordinator

@@ -193,7 +193,7 @@ void Deployment::ask() {
   for (const int tokens : contexts_to_try()) {
     Question& question = questions.emplace_back(Question{.survey = survey(takes_part, context_of(tokens)),
                                                          .objective = options_.objective,
-.group_size = options_.group_size,
+                                                         .group_size = options_.group_size,
                                                          .forced = forced_,
                                                          .has_served = has_served_});
     refine_profiles(roster_, question.survey);
@@ -250,7 +250,8 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
     if (member.is_measured() && !member.draining) member.left_out = node.left_out;
     if (!node.layers.empty()) target[id] = {node.layers, node.pipeline};
     // Any Unload also frees the layers that a worker kept from an earlier coordinator.
-    if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty()) member.send(wire::UnloadT{});
+    if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty())
+      member.send(wire::UnloadT{});
     Stage stage{.layers = node.layers,
                 .pipeline = node.pipeline,
                 .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
@@ -347,9 +348,11 @@ void Deployment::advance() {
     Stage& stage = member.next ? *member.next : *member.serving;
     stage.pipeline = placement->second.pipeline;
     std::vector<std::string> names{member.name};
-    for (std::size_t i = 1; i < stage.group.size(); ++i) names.push_back(roster_.members().at(stage.group[i]).name);
+    for (std::size_t i = 1; i < stage.group.size(); ++i)
+      names.push_back(roster_.members().at(stage.group[i]).name);
     if (stage.share.member == 0)
-      holdings.push_back(std::format("{} [{}, {})", join(names, " + "), stage.layers.begin, stage.layers.end));
+      holdings.push_back(
+          std::format("{} [{}, {})", join(names, " + "), stage.layers.begin, stage.layers.end));
     if (member.next) replacements.emplace_back(&member, std::exchange(member.next, {}));
   }
   target_.clear();
@@ -362,9 +365,11 @@ void Deployment::advance() {
   if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
   retire(replacements);
   if (!replacements.empty()) choice_ = target_choice_;
-  if (!replacements.empty() && !choice_.empty() && flow_ && flow_->plan.predicted && roster_.members().size() > 1) {
+  if (!replacements.empty() && !choice_.empty() && flow_ && flow_->plan.predicted &&
+      roster_.members().size() > 1) {
     log::info("expect {:.0f} tokens/s for one stream and {:.0f} at full load: {}",
-              flow_->plan.predicted->single_stream_tokens_per_s, flow_->plan.predicted->decode_tokens_per_s, choice_);
+              flow_->plan.predicted->single_stream_tokens_per_s, flow_->plan.predicted->decode_tokens_per_s,
+              choice_);
   }
   ask();
 }

@@ -27,7 +27,9 @@ class Deployment {
   [[nodiscard]] int context_tokens() const { return context_.tokens; }
   [[nodiscard]] std::string state() const;  // waiting, loading, serving or unavailable
   [[nodiscard]] std::string detail() const;
-  [[nodiscard]] const std::string& choice() const { return choice_; }  // Why the planner chose what is served.
+  [[nodiscard]] const std::string& choice() const {
+    return choice_;
+  }  // Why the planner chose what is served.
   [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
 
  private:

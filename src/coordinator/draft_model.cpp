@@ -57,11 +57,12 @@ class DraftModel final : public Drafter {
       const auto rest = std::span(tokens).subspan(slot.tokens.size());
       const auto slice = rest.first(std::min<std::size_t>(rest.size(), kCatchUpTokens));
       const bool is_one_step = slice.size() <= 2;
-      run(slot, slice, order.certain - 1, slice.size() == rest.size(), [&](std::size_t, int, std::span<float> logits) {
-        const sample::Choice choice =
-            sample::guess(logits.first(vocabulary_), order.sampling, static_cast<int>(tokens.size()));
-        drafted.guesses.push_back({choice.token, std::exp(choice.logprob)});
-      });
+      run(slot, slice, order.certain - 1, slice.size() == rest.size(),
+          [&](std::size_t, int, std::span<float> logits) {
+            const sample::Choice choice =
+                sample::guess(logits.first(vocabulary_), order.sampling, static_cast<int>(tokens.size()));
+            drafted.guesses.push_back({choice.token, std::exp(choice.logprob)});
+          });
       if (slot.tokens.size() == tokens.size()) tokens.push_back(drafted.guesses.back().token);
       if (is_one_step) drafted.guess_s = monotonic_seconds() - start_s;
     }
@@ -80,7 +81,8 @@ class DraftModel final : public Drafter {
   // The request's own, or an earlier turn's, or the one least recently used; cut back to what it can keep.
   Slot& slot_for(const DraftOrder& order, std::span<const Token> tokens) {
     const auto shared = [&](const Slot& slot) -> std::ptrdiff_t {
-      if (slot.request != order.request && (!order.cache_group || slot.cache_group != order.cache_group)) return 0;
+      if (slot.request != order.request && (!order.cache_group || slot.cache_group != order.cache_group))
+        return 0;
       return std::ranges::mismatch(slot.tokens, tokens.first(tokens.size() - 1)).in1 - slot.tokens.begin();
     };
     auto found = std::ranges::find(slots_, order.request, &Slot::request);

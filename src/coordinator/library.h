@@ -33,7 +33,7 @@ class Library {
   std::map<model::Part, std::string> hashes_;
   std::string hash_;
   std::vector<std::uint8_t> metadata_;
-  mutable std::mutex mutex_;  // Guards the rest.
+  mutable std::mutex mutex_;                       // Guards the rest.
   mutable std::map<std::string, Source> sources_;  // By hash, with the shares that have been asked for.
   mutable std::vector<std::pair<GroupShare, model::ModelFile>> shares_;
 };

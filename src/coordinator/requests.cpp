@@ -19,7 +19,8 @@ sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
 
 }  // namespace
 
-Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary, std::unique_ptr<Drafter> drafter)
+Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary,
+                   std::unique_ptr<Drafter> drafter)
     : loop_(loop),
       roster_(roster),
       max_requests_(options.max_requests),
@@ -206,23 +207,24 @@ void Requests::order(const schedule::Draft& draft) {
                    draft.count,   active.generation.sampling,     active.generation.cache_group};
   order.tokens.insert(order.tokens.end(), draft.guessed.begin(), draft.guessed.end());
   *active.order = draft.order;
-  drafting_.post([this, order = std::move(order), number = draft.order, latest = std::weak_ptr(active.order)] {
-    schedule::Drafted drafted;
-    try {
-      drafted = drafter_->guess(order, [&] {
-        const auto current = latest.lock();
-        return current && *current == number;
+  drafting_.post(
+      [this, order = std::move(order), number = draft.order, latest = std::weak_ptr(active.order)] {
+        schedule::Drafted drafted;
+        try {
+          drafted = drafter_->guess(order, [&] {
+            const auto current = latest.lock();
+            return current && *current == number;
+          });
+        } catch (const Error& error) {
+          log::warning("the draft model failed, and a request goes on without it: {}", error.what());
+        }
+        drafted.request = order.request;
+        drafted.order = number;
+        loop_.post([this, drafted = std::move(drafted)] {
+          perform(scheduler_.step(drafted));
+          dispatch();
+        });
       });
-    } catch (const Error& error) {
-      log::warning("the draft model failed, and a request goes on without it: {}", error.what());
-    }
-    drafted.request = order.request;
-    drafted.order = number;
-    loop_.post([this, drafted = std::move(drafted)] {
-      perform(scheduler_.step(drafted));
-      dispatch();
-    });
-  });
 }
 
 std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) const {

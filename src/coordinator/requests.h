@@ -15,7 +15,8 @@ namespace millrace::coordinator {
 // clients.
 class Requests {
  public:
-  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary, std::unique_ptr<Drafter> drafter);
+  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary,
+           std::unique_ptr<Drafter> drafter);
   Requests(const Requests&) = delete;
   Requests& operator=(const Requests&) = delete;
   ~Requests();

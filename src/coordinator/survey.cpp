@@ -102,6 +102,7 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
          .max_layers = member.join.max_layers > 0 ? std::optional(member.join.max_layers) : std::nullopt,
          .profile = member.profile,
          .host = host_of(member, roster, problem.model),
+         .is_gpu = member.join.device != "cpu",
          // A side task would take a member that waits for its leader to be idle.
          .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures});
     const auto placement = [&](const std::optional<Stage>& stage) {

@@ -56,7 +56,7 @@ class ModelEngine final : public CountingEngine {
     for (const Entry& entry : batch) starts.push_back(starts.back() + entry.tokens * width);
     outputs_.resize(std::max(outputs_.size(), starts.back()));
     for (std::span<const Piece> left = pieces; !left.empty();) {
-      const auto together = left.first(count_together(batch, left));
+      const std::vector<Piece> together = arranged(left.first(count_together(batch, left)));
       left = left.subspan(together.size());
       const float* row = compute(batch, together, on_logits);
       for (const Piece& piece : together) {
@@ -71,7 +71,8 @@ class ModelEngine final : public CountingEngine {
     return outputs;
   }
 
-  void guess(std::span<const Entry> batch, std::span<const Sequel> sequels, const GuessHandler& choose) override {
+  void guess(std::span<const Entry> batch, std::span<const Sequel> sequels,
+             const GuessHandler& choose) override {
     if (!is_last_ || out_width_ == 0) return;
     std::vector<Finished> finished;
     std::span<const float> states = outputs_;
@@ -160,6 +161,17 @@ class ModelEngine final : public CountingEngine {
              (!anatomy_.shares_batches && piece.slot != pieces[0].slot);
     });
     return apart - pieces.begin();
+  }
+
+  [[nodiscard]] std::vector<Piece> arranged(std::span<const Piece> pieces) const {
+    std::vector<Piece> arranged(pieces.begin(), pieces.end());
+    std::vector<int> slots(pieces.size());
+    std::ranges::transform(pieces, slots.begin(), &Piece::slot);
+    // Pieces of one sequence must keep their order.
+    if (std::ranges::adjacent_find(slots) != slots.end()) return arranged;
+    std::ranges::transform(runner_.cheapest_order(slots), arranged.begin(),
+                           [&](std::size_t i) { return pieces[i]; });
+    return arranged;
   }
 
   // Returns the rows that come out.

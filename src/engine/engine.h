@@ -96,7 +96,8 @@ struct Options {
   // If set, `model` is that member's share, all members must get the same calls, and only the leader gets
   // logits. It must outlive the engine.
   llama::Group* group = nullptr;
-  bool mtp = false;  // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
+  bool mtp =
+      false;  // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
 };
 
 // Copies the range's weights into memory, with the embedding if it starts at layer 0 and the head if it ends

@@ -22,10 +22,11 @@ void sum_over_group(ggml_tensor* total, int thread, int /*threads*/, void* group
 void number_own_rows(ggml_tensor* numbers, int thread, int /*threads*/, void* rows) {
   if (thread != 0) return;
   const Interval own = *static_cast<const Interval*>(rows);
-  std::ranges::transform(values_of<std::int32_t>(numbers->src[0]), values_of<std::int32_t>(numbers).begin(),
-                         [&](std::int32_t token) {
-                           return static_cast<std::int32_t>(token >= own.begin && token < own.end ? token - own.begin : 0);
-                         });
+  std::ranges::transform(
+      values_of<std::int32_t>(numbers->src[0]), values_of<std::int32_t>(numbers).begin(),
+      [&](std::int32_t token) {
+        return static_cast<std::int32_t>(token >= own.begin && token < own.end ? token - own.begin : 0);
+      });
 }
 
 void keep_own_rows(ggml_tensor* kept, int thread, int threads, void* rows) {

@@ -117,7 +117,8 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
 
 bool CutGraph::fits(const WeightlessModel& model, int entry, const llama_ubatch& batch,
                     const llama_memory_context_i& cache) {
-  return entry == entry_ && graph_->can_reuse(model.parameters(*graph_, batch, cache, entry == model.layers()));
+  return entry == entry_ &&
+         graph_->can_reuse(model.parameters(*graph_, batch, cache, entry == model.layers()));
 }
 
 // Calls copy(place in the rows, place in the tensor, floats).

@@ -11,16 +11,17 @@ namespace {
 
 // Elsewhere a norm across heads, or a slope for each head, could give wrong text without any error. So these
 // are the architectures whose groups the tests compare with a single worker.
-const std::set<std::string_view> kDivisible{"deepseek2", "gemma3",    "glm4moe",  "gpt-oss", "granite",
-                                            "llama",     "mistral3",  "phi3",     "qwen2",   "qwen3",
+const std::set<std::string_view> kDivisible{"deepseek2", "gemma3",    "glm4moe",  "gpt-oss",   "granite",
+                                            "llama",     "mistral3",  "phi3",     "qwen2",     "qwen3",
                                             "qwen35",    "qwen35moe", "qwen3moe", "qwen3next", "smollm3"};
 
 // They work on whole rows of activations, or alike on every head.
-const std::set<std::string_view> kHeldWhole{
-    "attn_norm",          "attn_kv_a_mqa",       "attn_kv_a_norm", "attn_q_a",         "attn_q_a_norm",
-    "exp_probs_b",        "ffn_gate_inp",        "ffn_norm",       "ffn_gate_inp_shexp", "output_norm",
-    "post_ffw_norm",      "post_attention_norm", "rope_freqs",     "rope_factors_long",
-    "rope_factors_short", "cls", "ssm_norm"};
+const std::set<std::string_view> kHeldWhole{"attn_norm",    "attn_kv_a_mqa",     "attn_kv_a_norm",
+                                            "attn_q_a",     "attn_q_a_norm",     "exp_probs_b",
+                                            "ffn_gate_inp", "ffn_norm",          "ffn_gate_inp_shexp",
+                                            "output_norm",  "post_ffw_norm",     "post_attention_norm",
+                                            "rope_freqs",   "rope_factors_long", "rope_factors_short",
+                                            "cls",          "ssm_norm"};
 
 // Whole blocks of any type where there are enough of them to share out finely.
 int column_units(std::int64_t length) {
@@ -40,7 +41,8 @@ class SplitFinder {
         continue;
       }
       const auto units = static_cast<int>(division.whole_kv ? sizes_.n_head(layer) : sizes_.n_head_kv(layer));
-      if (units == 0 || sizes_.n_head(layer) % units != 0 || (division.attention_units != 0 && division.attention_units != units))
+      if (units == 0 || sizes_.n_head(layer) % units != 0 ||
+          (division.attention_units != 0 && division.attention_units != units))
         throw Error("its layers differ in their heads");
       division.attention_units = units;
     }
@@ -54,7 +56,9 @@ class SplitFinder {
     const std::string ending = name.substr(dot);
     const bool is_bias = ending == ".bias";
     if (kHeldWhole.contains(role)) return;
-    if (ending.ends_with("scale") && ggml_nelements(&tensor) == (role.ends_with("_exps") ? sizes_.n_expert : 1)) return;
+    if (ending.ends_with("scale") &&
+        ggml_nelements(&tensor) == (role.ends_with("_exps") ? sizes_.n_expert : 1))
+      return;
     if (is_bias && (role == "attn_output" || role == "ffn_down")) return;
     if ((role == "attn_q_norm" || role == "attn_k_norm") &&
         ggml_nelements(&tensor) == sizes_.n_embd_head_k(weight.layer))
@@ -87,8 +91,8 @@ class SplitFinder {
     return sizes_.is_recr(layer) ? delta_net(role, tensor) : attention(role, tensor, rows, layer);
   }
 
-  [[nodiscard]] std::optional<Split> feed_forward(const std::string& role, const ggml_tensor& tensor, int rows,
-                                                  int layer) const {
+  [[nodiscard]] std::optional<Split> feed_forward(const std::string& role, const ggml_tensor& tensor,
+                                                  int rows, int layer) const {
     const llama_layer& own = model_.layers[layer];
     const ggml_tensor* down = role.ends_with("_exps")    ? own.ffn_down_exps
                               : role.ends_with("_shexp") ? own.ffn_down_shexp

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "base/error.h"
 #include "ggml-impl.h"
 #include "llama-io.h"
+#include "llama-memory-hybrid.h"
 #include "llama/executor.h"
 #include "llama/held_weights.h"
 #include "llama/memory_kinds.h"
@@ -131,6 +133,11 @@ class Runner::Parts {
     } while (pieces->next());
   }
 
+  // Only a hybrid cache takes its sequences in any order.
+  [[nodiscard]] const llama_memory_recurrent* states() const {
+    const auto* hybrid = dynamic_cast<const llama_memory_hybrid*>(cache_.get());
+    return hybrid != nullptr ? hybrid->get_mem_recr() : nullptr;
+  }
   [[nodiscard]] int layers() const { return model_.layers(); }
   [[nodiscard]] llama_memory_i& mtp_cache() const { return *mtp_cache_; }
 
@@ -161,6 +168,12 @@ class Runner::Parts {
   }
 
   void branch(int from, int to, int tokens, const Snapshot* snapshot) {
+    // A cell that two sequences share is never reused, not even behind their windows, and a long sequence has
+    // been through them all. A snapshot has only those that are still seen.
+    if (from != to && snapshot == nullptr && anatomy_.computes_window) {
+      const Snapshot end = this->snapshot(from);
+      return branch(from, to, tokens, &end);
+    }
     if (mtp_cache_ && from != to) mtp_cache_->seq_cp(from, to, -1, tokens);
     if (mtp_cache_) mtp_cache_->seq_rm(to, tokens, -1);
     if (from != to) {
@@ -309,6 +322,25 @@ void Runner::run_mtp(std::span<const Row> rows, std::span<const float> in, std::
 int Runner::mtp_length(int slot) const { return parts_->mtp_cache().seq_pos_max(slot) + 1; }
 
 void Runner::shorten_mtp(int slot, int tokens) { parts_->mtp_cache().seq_rm(slot, tokens, -1); }
+
+std::vector<std::size_t> Runner::cheapest_order(std::span<const int> slots) const {
+  std::vector<std::size_t> order(slots.size());
+  std::iota(order.begin(), order.end(), 0);
+  const llama_memory_recurrent* states = parts_->states();
+  if (states == nullptr || slots.empty()) return order;
+  // A sequence that has no cell yet counts as beyond them all.
+  const auto cell = [&](std::size_t i) -> std::size_t {
+    return static_cast<unsigned>(states->cells[slots[i]].tail);
+  };
+  std::ranges::stable_sort(order, {}, cell);
+  const std::size_t first = cell(order[0]);
+  // From the back, so that each goes to a place that is not needed by another.
+  for (std::size_t i = order.size(); i-- > 0;) {
+    if (const std::size_t place = cell(order[i]) - first; place > i && place < order.size())
+      std::swap(order[i], order[place]);
+  }
+  return order;
+}
 
 void Runner::pretend(std::span<const Row> rows) {
   guarded([&] { parts_->pretend(rows); });

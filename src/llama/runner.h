@@ -25,9 +25,9 @@ struct Settings {
   int threads = 1;
   const Tuning* tuning = nullptr;  // On the CPU. It must outlive the runner.
   ggml_type kv_type = GGML_TYPE_F16;
-  int context = 0;  // Tokens in one sequence,
-  int cells = 0;    // and in all together.
-  int slots = 1;    // Sequences, up to kMaxStageSequences.
+  int context = 0;         // Tokens in one sequence,
+  int cells = 0;           // and in all together.
+  int slots = 1;           // Sequences, up to kMaxStageSequences.
   Group* group = nullptr;  // If it holds only a share of each layer. It must outlive the runner.
   bool mtp = false;        // It runs the model's MTP layer too. Only for a last stage, and not in a group.
 };
@@ -67,6 +67,10 @@ class Runner {
                const std::function<void(int row, std::span<float> logits)>& on_logits);
   [[nodiscard]] int mtp_length(int slot) const;
   void shorten_mtp(int slot, int tokens);
+
+  // llama.cpp moves a batch's recurrent states side by side, in the order of its rows. This gives the order
+  // of the slots, as their indices, in which the fewest have to move.
+  [[nodiscard]] std::vector<std::size_t> cheapest_order(std::span<const int> slots) const;
 
   // For timing a long context: the rows take their cells, but nothing is computed.
   void pretend(std::span<const Row> rows);

@@ -134,7 +134,8 @@ WeightlessModel::WeightlessModel(const Outline& outline, ggml_backend_dev_t gpu,
 
 bool WeightlessModel::has_mtp() const {
   const llama_hparams& sizes = model_->hparams;
-  if (!runs_mtp(model_->arch) || sizes.n_layer_nextn != 1 || model_->layers[layers()].nextn.eh_proj == nullptr)
+  if (!runs_mtp(model_->arch) || sizes.n_layer_nextn != 1 ||
+      model_->layers[layers()].nextn.eh_proj == nullptr)
     return false;
   return model_->arch != LLM_ARCH_DEEPSEEK2 ||
          (sizes.is_mla() && sizes.n_lora_q > 0 && sizes.f_attn_temp_scale == 0);
@@ -155,11 +156,12 @@ llama_memory_ptr WeightlessModel::make_cache(CacheShape shape, const llama_model
   settings.n_ctx = settings.n_ctx_seq = GGML_PAD(shape.cells, kCellPadding);
   settings.n_seq_max = shape.sequences;
   settings.n_batch = settings.n_ubatch = shape.batch_tokens;
-  const llama_memory_params params{.type_k = kv_type_,
-                                   .type_v = kv_type_,
-                                   .swa_full = false,
-                                   .ctx_type = shape.mtp ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT,
-                                   .no_alloc = placed == nullptr};
+  const llama_memory_params params{
+      .type_k = kv_type_,
+      .type_v = kv_type_,
+      .swa_full = false,
+      .ctx_type = shape.mtp ? LLAMA_CONTEXT_TYPE_MTP : LLAMA_CONTEXT_TYPE_DEFAULT,
+      .no_alloc = placed == nullptr};
   return llama_memory_ptr((placed != nullptr ? *placed : *model_).create_memory(params, settings));
 }
 
@@ -174,10 +176,12 @@ void WeightlessModel::configure(CacheShape shape, int context) {
 }
 
 std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& batch,
-                                                         const llama_memory_context_i& cache, bool mtp) const {
+                                                         const llama_memory_context_i& cache,
+                                                         bool mtp) const {
   // A matrix with some of its neighbours' columns hides them meanwhile. Its input is padded afterwards.
   const auto widen = [&](int sign) {
-    for (const auto& [tensor, held] : cutouts_) tensor->ne[0] += sign * (held.second.before + held.second.after);
+    for (const auto& [tensor, held] : cutouts_)
+      tensor->ne[0] += sign * (held.second.before + held.second.after);
   };
   auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes());
   widen(-1);
@@ -188,8 +192,8 @@ std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& bat
 
 llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llama_ubatch& batch,
                                              const llama_memory_context_i& cache, bool mtp) const {
-  llm_graph_params params =
-      context_->graph_params(&graph, batch, &cache, mtp ? LLM_GRAPH_TYPE_DECODER_MTP : LLM_GRAPH_TYPE_DEFAULT);
+  llm_graph_params params = context_->graph_params(&graph, batch, &cache,
+                                                   mtp ? LLM_GRAPH_TYPE_DECODER_MTP : LLM_GRAPH_TYPE_DEFAULT);
   params.n_outputs = std::count(batch.output, batch.output + batch.n_tokens, 1);
   // llama.cpp's own callback names tensors, which takes time, and spreads norms over several devices.
   params.cb = [scales = scales_experts_](const llama_ubatch&, ggml_tensor* tensor, const char* name, int) {
@@ -200,7 +204,8 @@ llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llam
   return params;
 }
 
-WeightlessModel::Sample WeightlessModel::sample(llama_memory_i& cache, int sequences, int tokens, bool mtp) const {
+WeightlessModel::Sample WeightlessModel::sample(llama_memory_i& cache, int sequences, int tokens,
+                                                bool mtp) const {
   Sample sample{std::make_unique<llama_batch_allocr>(model_->hparams.n_pos_per_embd()), cache.init_full()};
   const llama_ubatch batch = sample.batches->ubatch_reserve(tokens, sequences);
   for (int i = 0; i < sequences * tokens; ++i) {

@@ -182,8 +182,8 @@ ModelFile ModelFile::divided(const GroupShare& share) const {
   if (share.is_whole()) return *this;
   if (!share.is_valid(shape().anatomy.division.most_members))
     throw InputError("{} cannot be divided among these {} workers", metadata().file(), share.members());
-  auto contents = std::make_shared<Contents>(
-      Contents{.paths = files(), .metadata = metadata(), .shape = shape(), .whole = contents_, .share = share});
+  auto contents = std::make_shared<Contents>(Contents{
+      .paths = files(), .metadata = metadata(), .shape = shape(), .whole = contents_, .share = share});
   for (const Tensor& tensor : tensors()) {
     const auto weight = shape().anatomy.weights.find(tensor.name);
     if (weight != shape().anatomy.weights.end() && !weight->second.mtp_only)

@@ -15,10 +15,13 @@ namespace {
 constexpr int kShareSteps = 6;
 constexpr double kLeastGroupGain = 1.05;  // For one stream, from each further member.
 constexpr std::size_t kMostPartnersTried = 8;
+// A guess at what a GPU loses in each sum, by stopping to copy its term to main memory and the total back.
+constexpr double kGpuSumS = 100e-6;
 
 bool can_share(const Problem& problem, int index) {
   const cluster::Machine& machine = problem.cluster.machine(index);
-  return machine.may_group && machine.profile && machine.profile->limits.empty() && problem.capacities.empty();
+  return machine.may_group && machine.profile && machine.profile->limits.empty() &&
+         problem.capacities.empty();
 }
 
 // As slow as the worst between any two of them, and absent if one is.
@@ -40,7 +43,10 @@ cluster::Profile profile_of(const Problem& problem, const Group& group) {
   members.reserve(group.machines.size());
   for (const int machine : group.machines) members.push_back(problem.cluster.machine(machine).profile.get());
   const cluster::Link link = link_among(problem.cluster, group.machines);
-  return problem.model.sharing.joint_profile(members, group.shares, std::max(0.0, link.latency_s - problem.handling_s), 1 / link.bytes_per_s);
+  const bool has_gpu =
+      std::ranges::any_of(group.machines, [&](int one) { return problem.cluster.machine(one).is_gpu; });
+  const double latency_s = std::max(0.0, link.latency_s - problem.handling_s) + (has_gpu ? kGpuSumS : 0);
+  return problem.model.sharing.joint_profile(members, group.shares, latency_s, 1 / link.bytes_per_s);
 }
 
 double token_s(const Problem& problem, const cluster::Profile& profile) {
@@ -132,7 +138,8 @@ std::string objection_to(const Problem& problem, const Groups& groups) {
         return std::format("machine {} cannot be in a group", problem.cluster.name(machine));
     }
     if (!link_among(problem.cluster, group.machines).exists())
-      return std::format("the members of {}'s group are not all linked", problem.cluster.name(group.machines[0]));
+      return std::format("the members of {}'s group are not all linked",
+                         problem.cluster.name(group.machines[0]));
   }
   return {};
 }
@@ -146,10 +153,12 @@ Problem with_groups(Problem problem, const Groups& groups) {
     for (GroupShare share{group.shares}; share.member < share.members(); ++share.member) {
       cluster::Machine& member = problem.cluster.machine(group.machines[share.member]);
       const cluster::MemberPart part = problem.model.sharing.part_of(share);
-      joint.memory_bytes = std::min(
-          joint.memory_bytes, static_cast<std::uint64_t>(static_cast<double>(member.memory_bytes) / part.weights));
+      joint.memory_bytes =
+          std::min(joint.memory_bytes,
+                   static_cast<std::uint64_t>(static_cast<double>(member.memory_bytes) / part.weights));
       joint.cache_factor = std::max(joint.cache_factor, part.kv / part.weights);
-      if (member.max_layers) joint.max_layers = std::min(*member.max_layers, joint.max_layers.value_or(INT32_MAX));
+      if (member.max_layers)
+        joint.max_layers = std::min(*member.max_layers, joint.max_layers.value_or(INT32_MAX));
       if (member.price_per_hour && share.member > 0)
         joint.price_per_hour = joint.price_per_hour.value_or(0) + *member.price_per_hour;
       member.max_layers = 0;
@@ -201,10 +210,13 @@ std::vector<Groups> propose_groups(const Problem& problem, int size) {
     Groups groups = form_groups(problem, std::min(most, sharing.most_members), size > 0);
     add(groups);
     // Shares by speed may ask more of the fastest than its memory holds.
-    const auto memory = [&](int machine) { return static_cast<double>(problem.cluster.machine(machine).memory_bytes); };
+    const auto memory = [&](int machine) {
+      return static_cast<double>(problem.cluster.machine(machine).memory_bytes);
+    };
     const auto whole = static_cast<double>(bytes_needed(problem, {0, problem.model.layers}));
     for (Group& group : groups) {
-      if (memory(std::ranges::min(group.machines, {}, memory)) < whole) group = in_proportion(group.machines, memory);
+      if (memory(std::ranges::min(group.machines, {}, memory)) < whole)
+        group = in_proportion(group.machines, memory);
     }
     add(groups);
   }

@@ -33,7 +33,8 @@ class LayoutBuilder {
     }
     const Placement& first = groups_.try_emplace(placement.group, placement).first->second;
     if (placement.group > 0 && (first.layers != placement.layers || first.pipeline != placement.pipeline))
-      throw InputError("{}: the members of group {} must have the same layers and pipeline", place, placement.group);
+      throw InputError("{}: the members of group {} must have the same layers and pipeline", place,
+                       placement.group);
     layout_[*problem_.cluster.find(name)] = placement;
   }
 
@@ -104,7 +105,10 @@ void read_json_layout(const fs::path& path, LayoutBuilder& builder) {
       const Json share = node.value("share", Json(1U));
       if (!is_count(share) || share < 1 || share > kMaxShareWeight)
         throw InputError("{}: \"share\" must be a whole number from 1 to {}", place, kMaxShareWeight);
-      placement = {{layers[0].get<int>(), layers[1].get<int>()}, pipeline.get<int>(), group.get<int>(), share.get<int>()};
+      placement = {{layers[0].get<int>(), layers[1].get<int>()},
+                   pipeline.get<int>(),
+                   group.get<int>(),
+                   share.get<int>()};
     }
     builder.add(node["name"].get<std::string>(), placement, place);
   }

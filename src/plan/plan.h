@@ -53,7 +53,7 @@ struct Prediction {
   double concurrent_requests = 0;  // Running at once under that load.
   double token_gap_s = 0;          // Under that load.
   double single_stream_tokens_per_s = 0;
-  std::optional<double> first_token_s;  // Of one stream, where that has been simulated.
+  std::optional<double> first_token_s;             // Of one stream, where that has been simulated.
   std::optional<double> price_per_million_tokens;  // Decode tokens, on the machines used.
   bool simulated = false;                          // decode_tokens_per_s comes from the simulator.
 };
@@ -68,7 +68,7 @@ struct Plan {
   std::optional<Prediction> predicted;  // Where every machine used has a profile.
   std::string min_cut;                  // A sentence on what limits the flow.
   std::string bottleneck;               // A sentence on what limits the objective.
-  std::string choice;  // A sentence on why it has groups, or has none.
+  std::string choice;                   // A sentence on why it has groups, or has none.
   std::uint64_t moved_bytes = 0;        // Weights to load that Options::current does not have in place.
 
   [[nodiscard]] Layout layout() const;
@@ -85,7 +85,8 @@ using Outcome = std::variant<Plan, NoFit>;
 
 inline constexpr int kMaxLayers = 1000;
 
-// kBalanced is the fastest for one stream among those near the best throughput. Only tune::best_plan() takes it.
+// kBalanced is the fastest for one stream among those near the best throughput. Only tune::best_plan() takes
+// it.
 enum class Objective { kThroughput, kLatency, kFlow, kBalanced };
 enum class Method { kAuto, kMilp, kPetals, kSwarm, kHomogeneous, kSeparate, kSeparatePlus };
 
@@ -95,7 +96,7 @@ struct Options {
   double time_limit_s = 10;  // A search that converges stops sooner, and then depends on the seed alone.
   std::uint64_t seed = 0;
   Layout current;  // If any: where to start from. It may have holes. Layers stay put unless moving pays.
-  Groups groups;  // Each is planned for as one machine.
+  Groups groups;   // Each is planned for as one machine.
   bool one_pipeline = false;    // Every machine is one stage of a single pipeline.
   bool partial_overlap = true;  // For Objective::kFlow: a route may enter a machine past its first layer.
   // For Method::kMilp.

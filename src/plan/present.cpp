@@ -36,7 +36,8 @@ std::string load_text(const Prediction& predicted) {
 }
 
 std::string first_token_text(const Prediction& predicted) {
-  return predicted.first_token_s ? ", after a first token in " + format_seconds(*predicted.first_token_s) : "";
+  return predicted.first_token_s ? ", after a first token in " + format_seconds(*predicted.first_token_s)
+                                 : "";
 }
 
 std::vector<std::string> group_lines(const Problem& problem, const Plan& plan) {
@@ -48,8 +49,8 @@ std::vector<std::string> group_lines(const Problem& problem, const Plan& plan) {
       names.push_back(problem.cluster.name(machine));
       shares.push_back(std::to_string(plan.nodes[machine].share));
     }
-    lines.push_back(std::format("Group {} is {}, which share each layer {}", plan.nodes[group.machines[0]].group,
-                                join(names, ", "), join(shares, ":")));
+    lines.push_back(std::format("Group {} is {}, which share each layer {}",
+                                plan.nodes[group.machines[0]].group, join(names, ", "), join(shares, ":")));
   }
   return lines;
 }
@@ -103,7 +104,8 @@ Json tiles(const Plan& plan) {
   };
   if (const auto& predicted = plan.predicted) {
     add("Decode tokens/s", predicted->decode_tokens_per_s, load_text(*predicted));
-    add("One stream, tokens/s", predicted->single_stream_tokens_per_s, "with no other load" + first_token_text(*predicted));
+    add("One stream, tokens/s", predicted->single_stream_tokens_per_s,
+        "with no other load" + first_token_text(*predicted));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost of a million tokens", *price, "decode tokens, at full load");
   }
@@ -151,7 +153,8 @@ std::string plan_to_text(const Problem& problem, const Plan& plan) {
   if (const auto& predicted = plan.predicted) {
     add("Throughput", std::format("{} decode tokens/s ({})", rate_text(predicted->decode_tokens_per_s),
                                   load_text(*predicted)));
-    add("One stream", rate_text(predicted->single_stream_tokens_per_s) + " tokens/s" + first_token_text(*predicted));
+    add("One stream",
+        rate_text(predicted->single_stream_tokens_per_s) + " tokens/s" + first_token_text(*predicted));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost", std::format("{:.2f} for a million decode tokens", *price));
   }

@@ -87,7 +87,8 @@ Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
     used -= last_experts(model, layers, holding.host_expert_layers);
   }
   if (used >= holder.memory_bytes) return {};
-  auto room = static_cast<std::uint64_t>(static_cast<double>(holder.memory_bytes - used) / holder.cache_factor);
+  auto room =
+      static_cast<std::uint64_t>(static_cast<double>(holder.memory_bytes - used) / holder.cache_factor);
   if (held.state_bytes > 0) {
     const double each =
         static_cast<double>(held.state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);

@@ -218,8 +218,8 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
   if (sequence.awaits_guesses) return false;
   flight.may_chain = drafting == Drafting::kOn;
   if (drafting == Drafting::kOff && !sequence.overshot && may_guess(lane, request)) {
-    const int steps =
-        std::min({options.max_run_ahead, request.max_length - request.length - 1, steps_ahead(lane, sequence)});
+    const int steps = std::min(
+        {options.max_run_ahead, request.max_length - request.length - 1, steps_ahead(lane, sequence)});
     if (grow(sequence, request.length + steps)) flight.run_ahead = steps;
   }
   add_pass(sequence, std::move(flight));

@@ -14,7 +14,7 @@ constexpr double kLeastSnapshotDraftCost = 0.05;
 
 constexpr int kMostDraftedStreams = 4;  // A drafter serves one after another.
 constexpr int kMostGuessesAtOnce = 6;
-constexpr int kMostChainedGuesses = 3;      // More would leave the first stage waiting for them.
+constexpr int kMostChainedGuesses = 3;  // More would leave the first stage waiting for them.
 constexpr double kLeastDraftGain = 1.03;
 constexpr double kLeastChainChance = 0.15;  // A void pass can hold up the right one for a stage's time.
 constexpr double kSureRepeat = 0.75;
@@ -95,7 +95,8 @@ Scheduler::State::Drafting Scheduler::State::add_drafts(const Lane& lane, Sequen
     const std::vector<Guess> repeat = request.repeats.propose(request.tokens, odds);
     const double needed = wanted > 0 ? std::max(kSureRepeat, drafter_record.mean_odds()) : 0;
     const bool is_better = !repeat.empty() && repeat[0].confidence > needed;
-    if (is_better || guesses.are_repeats()) guesses.replace(std::span(repeat).first(is_better ? repeat.size() : 0), true);
+    if (is_better || guesses.are_repeats())
+      guesses.replace(std::span(repeat).first(is_better ? repeat.size() : 0), true);
   }
   if (options.drafter == Drafter::kMtp) flight.guesses = wanted;
   if (options.drafter == Drafter::kModel && wanted > 0 && guesses.size() == 0) {
@@ -112,7 +113,8 @@ bool Scheduler::State::chain(Sequence& sequence) {
   Request& request = *sequence.request;
   Lane& lane = lanes[sequence.lane];
   if (sequence.phase != Sequence::Phase::kDecoding || sequence.flights.empty() || !chains(lane) ||
-      !may_draft(lane, request) || sequence.flights.back().run_ahead > 0 || !sequence.flights.back().may_chain)
+      !may_draft(lane, request) || sequence.flights.back().run_ahead > 0 ||
+      !sequence.flights.back().may_chain)
     return false;
   const Flight& last = sequence.flights.back();
   const int position = last.position + last.count + static_cast<int>(last.drafts.size());

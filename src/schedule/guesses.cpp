@@ -13,13 +13,15 @@ void DrafterRecord::learn(float confidence, bool was_right) {
   ++scored;
   right += was_right ? 1 : 0;
   constexpr double kRate = 1.0 / 32;
-  for (double* odds : {&odds_[bucket(confidence)], &mean_odds_}) *odds = std::lerp(*odds, was_right ? 1 : 0, kRate);
+  for (double* odds : {&odds_[bucket(confidence)], &mean_odds_})
+    *odds = std::lerp(*odds, was_right ? 1 : 0, kRate);
   unscored_tokens_ = 0;
 }
 
 void DrafterRecord::learn_time(double guess_s) {
   constexpr double kRate = 1.0 / 8;
-  if (guess_s > 0 && std::isfinite(guess_s)) guess_s_ = guess_s_ > 0 ? std::lerp(guess_s_, guess_s, kRate) : guess_s;
+  if (guess_s > 0 && std::isfinite(guess_s))
+    guess_s_ = guess_s_ > 0 ? std::lerp(guess_s_, guess_s, kRate) : guess_s;
 }
 
 void DrafterRecord::count_token() {
@@ -39,7 +41,8 @@ std::vector<Token> Guesses::tokens(int first, int count) const {
 std::vector<double> Guesses::odds(const DrafterRecord& record) const {
   std::vector<double> odds;
   odds.reserve(guesses_.size());
-  for (const Guess& guess : guesses_) odds.push_back(repeats_ ? guess.confidence : record.odds(guess.confidence));
+  for (const Guess& guess : guesses_)
+    odds.push_back(repeats_ ? guess.confidence : record.odds(guess.confidence));
   return odds;
 }
 

@@ -75,9 +75,9 @@ struct Cancel {
 // The last stage reports every pass, in the order it ran them. One that is stale or impossible is ignored.
 struct PassDone {
   SequenceId sequence = 0;
-  int position = 0;           // The pass's own.
-  std::vector<Token> tokens;  // What it sampled; none for a prompt slice that does not sample.
-  bool continues = false;     // It sent the next run-ahead step.
+  int position = 0;            // The pass's own.
+  std::vector<Token> tokens;   // What it sampled; none for a prompt slice that does not sample.
+  bool continues = false;      // It sent the next run-ahead step.
   std::vector<Guess> guesses;  // The MTP layer's,
   double guess_s = 0;          // and what each took.
 };
@@ -115,8 +115,8 @@ struct Dispatch {
   std::vector<Pass> passes;
 };
 
-// Have the draft model guess what follows the request's tokens and then `guessed`. It must be answered, unless
-// the request ends or gets another first.
+// Have the draft model guess what follows the request's tokens and then `guessed`. It must be answered,
+// unless the request ends or gets another first.
 struct Draft {
   RequestId request = 0;
   std::uint64_t order = 0;

@@ -189,8 +189,8 @@ std::shared_ptr<const Pace> Pacer::pace(Demand demand, double prompt_tokens) {
 
     constexpr double kMostDepth = 8;
     const Times trip = times(batch);
-    pace->depth = static_cast<int>(
-        std::clamp(std::ceil(trip.trip_s / trip.busiest_s - 0.3) / std::max(1, demand.decodes), 1.0, kMostDepth));
+    pace->depth = static_cast<int>(std::clamp(
+        std::ceil(trip.trip_s / trip.busiest_s - 0.3) / std::max(1, demand.decodes), 1.0, kMostDepth));
 
     // One batch of two would set the pace of all the batches of one.
     pace->loose =

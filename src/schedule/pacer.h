@@ -25,7 +25,7 @@ struct Pace {
   double decode_slack = 1;     // A batch may hold this many times its even share of decodes at no real cost.
   double loop_s = 1;           // The time from one token of a stream to its next.
   double draft_cost = 1;       // The share by which one more draft on every stream lengthens the loop.
-  int depth = 1;  // Passes of one stream that the pipeline has time for at once.
+  int depth = 1;               // Passes of one stream that the pipeline has time for at once.
   double decode_cost = 0;      // The same for one more stream in a batch.
   bool loose = false;          // Each stream travels alone, and two that wait for a stage may run together.
   std::vector<int> allowance;  // By Resource::index: the prompt tokens of one batch that it has time for.

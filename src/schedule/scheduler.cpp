@@ -100,7 +100,8 @@ void Scheduler::State::on(const PassDone& event) {
   const Flight flight = std::move(front);
   sequence.flights.pop_front();
   if (!sequence.flights.empty() && sequence.flights.front().guess) {
-    const bool stands = event.tokens.size() > flight.drafts.size() && event.tokens.back() == sequence.flights.front().guess;
+    const bool stands =
+        event.tokens.size() > flight.drafts.size() && event.tokens.back() == sequence.flights.front().guess;
     if (!stands) sequence.flights.clear();
     counters.accepted_drafts += stands ? 1 : 0;
   }
@@ -261,7 +262,8 @@ void Scheduler::State::audit() const {
       MILLRACE_CHECK(blocks_for(flight.position + flight.count + extra) <= sequence.blocks);
     }
     running += sequence.request ? 1 : 0;
-    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.flights.empty() && !sequence.awaits_guesses ? 1 : 0;
+    idle[sequence.lane] +=
+        sequence.phase == Phase::kDecoding && sequence.flights.empty() && !sequence.awaits_guesses ? 1 : 0;
     MILLRACE_CHECK(!sequence.request || sequence.request->sequence == &sequence);
     MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached.contains(sequence.cached_at));

@@ -15,7 +15,7 @@ enum class Drafter { kNone, kModel, kMtp };
 struct Options {
   double kv_fill = 1;  // The share of each stage's KV that is used.
   bool prefix_cache = true;
-  int max_drafts = 15;     // In one pass; 0 for none.
+  int max_drafts = 15;  // In one pass; 0 for none.
   bool drafts_repeats = true;
   Drafter drafter = Drafter::kNone;
   int max_run_ahead = 16;  // Steps granted at once; 0 for none.

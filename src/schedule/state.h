@@ -41,7 +41,7 @@ struct Request {
 // A pass that has not come back.
 struct Flight {
   int position = 0;
-  int count = 0;  // Without drafts.
+  int count = 0;               // Without drafts.
   std::optional<Token> guess;  // Its first token, if the request did not have it yet.
   std::vector<Token> drafts;
   int guesses = 0;
@@ -70,14 +70,14 @@ struct Sequence {
   std::vector<Node*> nodes;
   std::vector<Resource*> branches;  // Those of its route that only part of its pipeline's flow passes.
   int lane = 0;
-  int most_tokens = 0;      // In one pass.
-  double shortcut_s = 0;    // What running ahead saves on each token.
-  int blocks = 0;           // On each of its stages.
-  int sent = 0;             // Of the prompt.
-  int computed = 0;         // Tokens whose KV is known to be on every stage.
-  int slice = 0;            // Its part of the next batch.
-  bool opened = false;      // For its present request.
-  bool taken_over = false;  // Its stages know it from an earlier one.
+  int most_tokens = 0;          // In one pass.
+  double shortcut_s = 0;        // What running ahead saves on each token.
+  int blocks = 0;               // On each of its stages.
+  int sent = 0;                 // Of the prompt.
+  int computed = 0;             // Tokens whose KV is known to be on every stage.
+  int slice = 0;                // Its part of the next batch.
+  bool opened = false;          // For its present request.
+  bool taken_over = false;      // Its stages know it from an earlier one.
   bool awaits_guesses = false;  // Its next pass waits for the draft model.
   std::deque<Flight> flights;
   Sequence* parent = nullptr;  // Until its first pass is back.

@@ -151,12 +151,13 @@ class Driver {
       return;
     }
     open_[++last_request_] = {*lengths, agenda_.now()};
-    perform(scheduler_.step(schedule::Submit{.request = last_request_,
-                                             .prompt = std::vector(options_.drafts ? lengths->prompt_tokens : 0, kWord),
- .prompt_tokens = lengths->prompt_tokens,
-                                             .max_tokens = context_ - lengths->prompt_tokens,
-                                             .stop_tokens = {kStop},
- .cache_group = std::nullopt}));
+    perform(scheduler_.step(
+        schedule::Submit{.request = last_request_,
+                         .prompt = std::vector(options_.drafts ? lengths->prompt_tokens : 0, kWord),
+                         .prompt_tokens = lengths->prompt_tokens,
+                         .max_tokens = context_ - lengths->prompt_tokens,
+                         .stop_tokens = {kStop},
+                         .cache_group = std::nullopt}));
   }
 
   void coordinate() {
@@ -191,7 +192,8 @@ class Driver {
     const auto [acceptance, guess_s] = *options_.drafts;
     schedule::Drafted& drafted = drafted_.emplace_back(draft.request, draft.order);
     for (int i = 0; i < draft.count; ++i)
-      drafted.guesses.push_back({random_.uniform() < acceptance ? kWord : kWrongGuess, static_cast<float>(acceptance)});
+      drafted.guesses.push_back(
+          {random_.uniform() < acceptance ? kWord : kWrongGuess, static_cast<float>(acceptance)});
     drafted.guess_s = guess_s;
     drafter_free_s_ = std::max(drafter_free_s_, agenda_.now()) + draft.count * guess_s;
     agenda_.add(drafter_free_s_, {Event::kDrafted});
@@ -220,7 +222,8 @@ class Driver {
     const auto client = open_.find(pass.request);
     if (client == open_.end()) return true;
     const Lengths& lengths = client->second.lengths;
-    return pass.position + pass.count - pass.drafts + row + 1 >= lengths.prompt_tokens + lengths.output_tokens;
+    return pass.position + pass.count - pass.drafts + row + 1 >=
+           lengths.prompt_tokens + lengths.output_tokens;
   }
 
   void report(Message* message) {

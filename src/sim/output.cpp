@@ -59,8 +59,8 @@ std::string result_to_text(const plan::Problem& problem, const Result& result) {
                       result.decode_tokens_per_s, result.prompt_tokens_per_s);
   text += std::format("First token  {}\n", latency_to_text(result.ttft_s));
   text += std::format("Token gap    {}\n", latency_to_text(result.token_gap_s));
-  text += std::format("One stream   {:.1f} tokens/s, after a first token in {}\n", result.one_stream.tokens_per_s,
- format_seconds(result.one_stream.ttft_s));
+  text += std::format("One stream   {:.1f} tokens/s, after a first token in {}\n",
+                      result.one_stream.tokens_per_s, format_seconds(result.one_stream.ttft_s));
   text += std::format("Requests     {} completed, {} failed, {:.1f} running on average, {} preemptions\n\n",
                       result.requests_completed, result.requests_failed, result.mean_running,
                       result.counters.preemptions);

@@ -45,7 +45,8 @@ std::string_view policy_name(Policy policy) { return kPolicyNames[static_cast<st
 Result simulate(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
   check(options);
   const auto driver = options.policy == Policy::kMillrace ? simulate_millrace : simulate_helix;
-  return driver(plan::with_groups(problem, plan::groups_in(plan.layout())), plan::leaders_only(plan), options);
+  return driver(plan::with_groups(problem, plan::groups_in(plan.layout())), plan::leaders_only(plan),
+                options);
 }
 
 OneStream simulate_one_stream(const plan::Problem& problem, const plan::Plan& plan, Options options) {

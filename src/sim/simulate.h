@@ -111,7 +111,7 @@ struct Result {
   std::vector<StageResult> stages;  // By first layer.
   std::vector<Moment> timeline;
   std::vector<Run> runs;  // The first kMaxKeptRuns.
-  OneStream one_stream;  // For the caller to fill in.
+  OneStream one_stream;   // For the caller to fill in.
 };
 
 // Equal arguments give equal results. May be called from any thread. Throws InputError for options that make

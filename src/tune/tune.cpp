@@ -66,17 +66,20 @@ Candidates find_candidates(const plan::Problem& problem, const Options& options)
       }
     }
   };
-  const double time = (objective == Objective::kLatency || objective == Objective::kFlow ? 1 : kSearchShareOfTime) /
-                      static_cast<double>(objectives.size());
+  const double time =
+      (objective == Objective::kLatency || objective == Objective::kFlow ? 1 : kSearchShareOfTime) /
+      static_cast<double>(objectives.size());
   const double part = groupings.empty() ? 1 : 0.5;
   const bool forced = options.group_size > kNoGroups;
   if (!forced) search({}, time * part);
   const plan::NoFit plain_failure = found.failure;
-  for (const plan::Groups& groups : groupings) search(groups, time * part / static_cast<double>(groupings.size()));
+  for (const plan::Groups& groups : groupings)
+    search(groups, time * part / static_cast<double>(groupings.size()));
   found.failure = plain_failure;
   if (forced) std::erase_if(found.plans, [](const plan::Plan& plan) { return !has_groups(plan); });
   if (may_group && std::ranges::none_of(found.plans, has_groups))
-    found.no_groups = groupings.empty() ? plan::why_no_groups(problem, options.group_size) : "no plan with them fits";
+    found.no_groups =
+        groupings.empty() ? plan::why_no_groups(problem, options.group_size) : "no plan with them fits";
   if (forced && found.plans.empty()) search({}, time * part);
   return found;
 }
@@ -85,8 +88,9 @@ std::string explain(const plan::Plan& chosen, Objective objective, double best_t
                     const Candidates& found) {
   std::string text = objective == Objective::kLatency ? "the fastest for one stream" : "the best throughput";
   if (objective == Objective::kBalanced && throughput(chosen) > 0) {
-    text = std::format("the fastest for one stream among the plans near the best throughput, of which it has {:.0f}%",
-                       100 * std::min(1.0, throughput(chosen) / best_throughput));
+    text = std::format(
+        "the fastest for one stream among the plans near the best throughput, of which it has {:.0f}%",
+        100 * std::min(1.0, throughput(chosen) / best_throughput));
   }
   if (!found.no_groups.empty()) return std::format("{}; it has no groups, because {}", text, found.no_groups);
   const bool lost = !has_groups(chosen) && std::ranges::any_of(found.plans, has_groups);
@@ -139,7 +143,8 @@ plan::Outcome best_plan(const plan::Problem& problem, const Options& options) {
   std::vector<plan::Plan>& plans = found.plans;
   if (plans.empty()) return found.failure;
   const auto finish = [&](plan::Plan chosen, double best_throughput) {
-    if (options.search.method == plan::Method::kAuto) chosen.choice = explain(chosen, objective, best_throughput, found);
+    if (options.search.method == plan::Method::kAuto)
+      chosen.choice = explain(chosen, objective, best_throughput, found);
     return chosen;
   };
   if (objective == Objective::kLatency) return finish(*std::ranges::max_element(plans, {}, one_stream), 0);
@@ -171,9 +176,11 @@ plan::Outcome best_plan(const plan::Problem& problem, const Options& options) {
   double best_throughput = throughput(plans[best]);
   for (std::size_t i = 0; i < plans.size() && objective == Objective::kBalanced; ++i) {
     if (one_stream(plans[i]) <= kClearlyFaster * one_stream(plans[chosen])) continue;
-    if (throughput(estimated[i]) < kLeastShareOfBestEstimate * kNearBestThroughput * throughput(estimated[0])) continue;
+    if (throughput(estimated[i]) < kLeastShareOfBestEstimate * kNearBestThroughput * throughput(estimated[0]))
+      continue;
     // An estimate is compared only with an estimate.
-    const double most = throughput(simulate(i) && plans[best].predicted->simulated ? plans[best] : estimated[0]);
+    const double most =
+        throughput(simulate(i) && plans[best].predicted->simulated ? plans[best] : estimated[0]);
     if (throughput(plans[i]) < kNearBestThroughput * most) continue;
     chosen = i;
     best_throughput = most;

@@ -21,8 +21,8 @@ struct Options {
   std::vector<sim::Lengths> lengths;  // May be empty.
 };
 
-// Like plan::make_plan(), and it also chooses the groups. Unless it plans for one stream alone, it spends part
-// of the time limit simulating the best candidates under saturating load.
+// Like plan::make_plan(), and it also chooses the groups. Unless it plans for one stream alone, it spends
+// part of the time limit simulating the best candidates under saturating load.
 plan::Outcome best_plan(const plan::Problem& problem, const Options& options);
 
 // Replaces the plan's estimated throughput with a simulated one. False, changing nothing, if its costs are

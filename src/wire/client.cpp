@@ -49,7 +49,9 @@ LinkSpeed measure_link(Client& client) {
   constexpr double kPingingS = 0.15;
   const double end_s = monotonic_seconds() + kPingingS;
   double round_trip_s = time_ping(client, 0);
-  for (int pings = 1; pings < 4 || ((pings < kNearPings || round_trip_s > kSurelyNearS) && monotonic_seconds() < end_s); ++pings)
+  for (int pings = 1;
+       pings < 4 || ((pings < kNearPings || round_trip_s > kSurelyNearS) && monotonic_seconds() < end_s);
+       ++pings)
     round_trip_s = std::min(round_trip_s, time_ping(client, 0));
   // Slow start and a busy CPU only ever make a burst look slower, so the best one is kept.
   double bytes_per_s = 0;

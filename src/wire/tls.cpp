@@ -35,7 +35,8 @@ unsigned supply_key(SSL* connection, const char* identity, unsigned char* out, u
 
 unsigned offer_key(SSL* connection, const char* /*hint*/, char* identity, unsigned identity_room,
                    unsigned char* out, unsigned room) {
-  std::snprintf(identity, identity_room, "%s%s", std::string(kIdentity).c_str(), purpose_of(connection).c_str());
+  std::snprintf(identity, identity_room, "%s%s", std::string(kIdentity).c_str(),
+                purpose_of(connection).c_str());
   return supply_key(connection, identity, out, room);
 }
 

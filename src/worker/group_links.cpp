@@ -59,7 +59,9 @@ void GroupLinks::sum(std::span<const float> own, std::span<float> total) noexcep
     transfers_[member].in = std::as_writable_bytes(std::span(terms_[member]).first(own.size()));
   }
   finish();
-  const auto term = [&](int member) { return member == share_.member || broken_ ? own.data() : terms_[member].data(); };
+  const auto term = [&](int member) {
+    return member == share_.member || broken_ ? own.data() : terms_[member].data();
+  };
   std::copy_n(term(0), own.size(), total.begin());
   for (int member = 1; member < share_.members() && !broken_; ++member)
     std::transform(total.begin(), total.end(), term(member), total.begin(), std::plus{});

@@ -60,7 +60,8 @@ bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
 
 }  // namespace
 
-Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers, Reply reply)
+Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers,
+               Reply reply)
     : loop_(loop),
       options_(options),
       key_(key),
@@ -146,12 +147,14 @@ void Loader::assign(wire::AssignT assign) {
       assign.end > model_->metadata.shape().layers) {
     throw Error("the coordinator assigned layers that its model does not have");
   }
-  if (assign.share && !(wire::share_in(assign.share).is_valid(model_->metadata.shape().anatomy.division.most_members) &&
-                        assign.members.size() == assign.share->weights.size())) {
+  if (assign.share &&
+      !(wire::share_in(assign.share).is_valid(model_->metadata.shape().anatomy.division.most_members) &&
+        assign.members.size() == assign.share->weights.size())) {
     throw Error("the coordinator assigned a share that its model does not have");
   }
   cancel();
-  pending_ = {.assign = assign, .group = assign.share ? peers_.join_group(assign, options_.coordinator) : nullptr};
+  pending_ = {.assign = assign,
+              .group = assign.share ? peers_.join_group(assign, options_.coordinator) : nullptr};
   if (auto kept = std::exchange(kept_, {}); kept && is_same_stage(kept->assign, assign)) {
     return serve(std::move(kept->loaded));
   }
@@ -176,12 +179,14 @@ bool Loader::has_room() const {
     const LayerRange layers{stage.begin, stage.end};
     in_host += last_experts(model, layers, stage.host_expert_layers);
     needed += stage.weight_bytes +
-              (options_.device.gpu
-                   ? stage.cache_bytes
-                   : std::min(stage.cache_bytes, model.cache_bytes(layers, touched_blocks, std::min(touched_blocks, stage.sequences))));
+              (options_.device.gpu ? stage.cache_bytes
+                                   : std::min(stage.cache_bytes,
+                                              model.cache_bytes(layers, touched_blocks,
+                                                                std::min(touched_blocks, stage.sequences))));
   };
   add(pending_->assign, 0);
-  for (const auto& [id, stage] : serving_) add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks());
+  for (const auto& [id, stage] : serving_)
+    add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks());
   return needed - in_host <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
@@ -193,24 +198,25 @@ void Loader::load_if_room() {
         wire::PreparedT{.stage = pending_->assign.stage, .readiness = wire::Readiness::NeedsRoom}));
   }
   pending_->fetched_bytes = pending_->weights->fetched_bytes;
-  start([this, model = model_, weights = *std::exchange(pending_->weights, {}),
-         assign = pending_->assign, group = pending_->group](const auto&) -> wire::Task {
+  start([this, model = model_, weights = *std::exchange(pending_->weights, {}), assign = pending_->assign,
+         group = pending_->group](const auto&) -> wire::Task {
     const model::Shape& shape = model->metadata.shape();
     const LayerRange layers{assign.begin, assign.end};
     const double part = model->costs->model.sharing.part_of(wire::share_in(assign.share)).work;
-    const auto loaded = std::make_shared<Loaded>(
-        Loaded{.group = group,
-               .model_layers = shape.layers,
-               .kv_blocks = assign.kv_blocks,
-               .max_batch_tokens = engine::max_batch_tokens(shape),
-               .expected_s = [costs = model->costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
-                 return part * batch_seconds(*costs, layers, in_host, batch);
-               }});
-    loaded->engine = options_.timed_profile.empty()
-                         ? engine::load(weights.model, {layers, options_.device.name, options_.threads,
-                                                        assign.kv_blocks, model->kv_type, assign.context,
-                                                        assign.sequences, assign.host_expert_layers, group.get(), assign.mtp})
-                         : timed_engine(*loaded, shape, assign, options_.timed_width);
+    const auto loaded = std::make_shared<Loaded>(Loaded{
+        .group = group,
+        .model_layers = shape.layers,
+        .kv_blocks = assign.kv_blocks,
+        .max_batch_tokens = engine::max_batch_tokens(shape),
+        .expected_s = [costs = model->costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
+          return part * batch_seconds(*costs, layers, in_host, batch);
+        }});
+    loaded->engine =
+        options_.timed_profile.empty()
+            ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
+                                           model->kv_type, assign.context, assign.sequences,
+                                           assign.host_expert_layers, group.get(), assign.mtp})
+            : timed_engine(*loaded, shape, assign, options_.timed_width);
     return [this, loaded] { serve(std::move(*loaded)); };
   });
 }

@@ -20,7 +20,8 @@ class Loader {
  public:
   using Reply = std::function<void(wire::Frame)>;
 
-  Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers, Reply reply);
+  Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers,
+         Reply reply);
   Loader(const Loader&) = delete;
   Loader& operator=(const Loader&) = delete;
   ~Loader();

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "sample/sampler.h"
 #include "wire/activations.h"
@@ -221,17 +222,24 @@ double Stage::guess(std::span<Item> items, std::span<const engine::Entry> entrie
   for (const Item& item : items) {
     const wire::PassT& pass = *item.pass;
     // A prompt's slice does not know the token after it. One wrong row does the guesses little harm.
-    sequels.push_back(item.choices.empty()
-                          ? engine::Sequel{pass.count, item.tokens.back()}
-                          : engine::Sequel{static_cast<int>(pass.count - pass.drafts.size() + item.choices.size() - 1),
-                                           item.choices.back().token, std::max(pass.guesses, 0)});
+    sequels.push_back(
+        item.choices.empty()
+            ? engine::Sequel{pass.count, item.tokens.back()}
+            : engine::Sequel{static_cast<int>(pass.count - pass.drafts.size() + item.choices.size() - 1),
+                             item.choices.back().token, std::max(pass.guesses, 0)});
   }
   const double start_s = monotonic_seconds();
   int guesses = 0;
   loaded_.engine->guess(entries, sequels, [&](std::size_t entry, std::span<float> logits) {
     Item& item = items[entry];
-    const int position = item.pass->position + sequels[entry].kept + static_cast<int>(item.guesses.size()) + 1;
-    const sample::Choice choice = sample::guess(logits, sequences_.at(item.pass->sequence).sampling, position);
+    const int position =
+        item.pass->position + sequels[entry].kept + static_cast<int>(item.guesses.size()) + 1;
+    sample::Choice choice{.logprob = -INFINITY};
+    try {
+      choice = sample::guess(logits, sequences_.at(item.pass->sequence).sampling, position);
+    } catch (const InputError& error) {
+      log::debug("the MTP layer has no guess: {}", error.what());  // A wrong one costs only time.
+    }
     item.guesses.emplace_back(choice.token, std::exp(choice.logprob));
     ++guesses;
     return choice.token;

@@ -201,7 +201,8 @@ Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, c
   const std::vector<model::Part> parts = shape.parts({assign.begin, assign.end});
   if (parts.size() != assign.parts.size())
     throw Error("the coordinator listed the wrong parts for these layers");
-  if (auto model = find_local(assign, shape, parts, options)) return {model->divided(wire::share_in(assign.share))};
+  if (auto model = find_local(assign, shape, parts, options))
+    return {model->divided(wire::share_in(assign.share))};
   const std::vector<wire::PartT> wanted = own_parts(assign, options, key, cancelled);
 
   std::vector<fs::path> paths;

@@ -130,8 +130,8 @@ struct Setup {
 // Odd sequences reach the last stage at `odd_cut`, and even ones at `even_cut`, where it begins. 0 is no cut.
 Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) {
   const auto load = [&](LayerRange layers) -> std::unique_ptr<engine::Engine> {
-    const engine::Options options{layers, setup.device, 1, kContext / kKvBlockTokens, setup.kv_type,
-                                      kContext, kSequences, setup.host_expert_layers};
+    const engine::Options options{layers,        setup.device, 1,          kContext / kKvBlockTokens,
+                                  setup.kv_type, kContext,     kSequences, setup.host_expert_layers};
     if (setup.weights.empty()) return engine::load(setup.model, options);
     return std::make_unique<ThreadGroup>(setup.model, options, setup.weights);
   };
@@ -230,7 +230,8 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   return result;
 }
 
-Json compare_groups(const model::ModelFile& model, const model::ModelFile& reference, const std::string& device) {
+Json compare_groups(const model::ModelFile& model, const model::ModelFile& reference,
+                    const std::string& device) {
   const llama::Division& division = model.shape().anatomy.division;
   if (!division.obstacle.empty()) throw Error("{}", division.obstacle);
   const Rows exact = split({reference, device, KvType::kF32}, 0, 0, kBranching);
@@ -250,8 +251,9 @@ int main(int argc, char** argv) {
     if (argc < 2) throw std::invalid_argument("usage: compare_cuts GGUF [DEVICE [REFERENCE]]");
     using millrace::model::ModelFile;
     const std::string device = argc > 2 ? argv[2] : "cpu";
-    const millrace::Json result = argc > 3 ? millrace::compare_groups(ModelFile(argv[1]), ModelFile(argv[3]), device)
-                                           : millrace::compare(ModelFile(argv[1]), device);
+    const millrace::Json result =
+        argc > 3 ? millrace::compare_groups(ModelFile(argv[1]), ModelFile(argv[3]), device)
+                 : millrace::compare(ModelFile(argv[1]), device);
     std::cout << result.dump() << '\n';
     return 0;
   } catch (const std::exception& error) {

@@ -22,10 +22,16 @@ KINDS = {
 GROUP_KINDS = {kind: f"{KINDS[kind]}+heads" for kind in ("dense", "experts", "MLA", "window", "delta-net")}
 DIVISIBLE = [
     *GROUP_KINDS.values(),
-    *(f"{name}-dense+heads" for name in ("gemma3", "granite", "mistral3", "phi3", "qwen2", "qwen3", "qwen35", "smollm3")),
+    *(
+        f"{name}-dense+heads"
+        for name in ("gemma3", "granite", "mistral3", "phi3", "qwen2", "qwen3", "qwen35", "smollm3")
+    ),
     *(f"{name}-moe+heads" for name in ("glm4moe", "llama", "qwen3next")),
 ]
-WITH_MTP = [f"{name}+mtp" for name in ("qwen35moe-moe", "qwen35-dense", "qwen3next-moe", "deepseek2-moe", "glm4moe-moe")]
+WITH_MTP = [
+    f"{name}+mtp"
+    for name in ("qwen35moe-moe", "qwen35-dense", "qwen3next-moe", "deepseek2-moe", "glm4moe-moe")
+]
 GROUP_TOLERANCE = 2e-5  # In F32, a group differs only in the order of some additions.
 # Of our kernels. The most comes from ggml's GELU, which looks its values up in a table of 16-bit floats.
 TOLERANCE = 2e-3
@@ -42,9 +48,16 @@ def write_model(folder: Path, name: str, tools: Path = TOOLS) -> Path:
     return folder / f"{name}.gguf"
 
 
-def compare_cuts(gguf: Path, device: str = "cpu", tools: Path = TOOLS, groups_against: Path | None = None) -> dict[str, Any]:
+def compare_cuts(
+    gguf: Path, device: str = "cpu", tools: Path = TOOLS, groups_against: Path | None = None
+) -> dict[str, Any]:
     """Raises RuntimeError with the program's message if it fails."""
-    command: list[str | Path] = [tools / "compare_cuts", gguf, device, *([groups_against] if groups_against else [])]
+    command: list[str | Path] = [
+        tools / "compare_cuts",
+        gguf,
+        device,
+        *([groups_against] if groups_against else []),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise RuntimeError(done.stderr.strip() or f"status {done.returncode}")

@@ -28,14 +28,19 @@ def split_in_two(model, folder, *flags, layers=5, slow=True):
         for name in layout:
             port = free_port()
             link = Link(stack, port).slow_down(0.012 if slow else 0)
-            cluster.worker(name, "--device", "cpu", "--listen", f"127.0.0.1:{port}", "--advertise", link.address)
+            cluster.worker(
+                name, "--device", "cpu", "--listen", f"127.0.0.1:{port}", "--advertise", link.address
+            )
         cluster.wait_for_layout(layout)
         yield cluster
 
 
 def texts(cluster):
     return [
-        *(Stream(cluster, PROMPTS[0], 48, **sampling).result() for sampling in (GREEDY, TWO_TOKENS, PENALISED, {})),
+        *(
+            Stream(cluster, PROMPTS[0], 48, **sampling).result()
+            for sampling in (GREEDY, TWO_TOKENS, PENALISED, {})
+        ),
         *results([Stream(cluster, prompt, 32, **TWO_TOKENS) for prompt in PROMPTS]),
         *(text for text, _ in chats(cluster)),
     ]
@@ -135,15 +140,27 @@ def test_drafts_keep_the_sampling_distribution(tmp_path):
         expected = chances([])
         seen = Counter(ask([7], length, seed=seed, **body)["text"] for seed in range(samples))
         counts = cluster.describe()["requests"]
-    assert counts["drafted_tokens"] > samples / 10 and 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
+    assert (
+        counts["drafted_tokens"] > samples / 10 and 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
+    )
     assert set(seen) <= set(expected) and len(expected) == 81
-    chi_square = sum((seen[text] - samples * chance) ** 2 / (samples * chance) for text, chance in expected.items())
+    chi_square = sum(
+        (seen[text] - samples * chance) ** 2 / (samples * chance) for text, chance in expected.items()
+    )
     assert chi_square < 124.8  # Exceeded by chance once in 1,000 times, with 80 degrees of freedom.
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(millrace, tmp_path):
     draft = write_model(tmp_path, KINDS["dense"])
-    command = [millrace, "serve", import_model("distilbert/distilgpt2", "q8_0"), "--draft", draft, "--port", "0"]
+    command = [
+        millrace,
+        "serve",
+        import_model("distilbert/distilgpt2", "q8_0"),
+        "--draft",
+        draft,
+        "--port",
+        "0",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert done.returncode == 2
     assert f"--draft: {draft} has another tokenizer" in done.stderr

@@ -55,7 +55,9 @@ def dense(tmp_path_factory):
 def alone(gguf, folder):
     with Cluster(folder / "alone") as cluster:
         cluster.serve(gguf, "--workers", 1, "--threads", 1, "--no-speculation", "--no-prefix-cache")
-        return [Stream(cluster, prompt, 64).result() for prompt in PROMPTS], [text for text, _ in chats(cluster)]
+        return [Stream(cluster, prompt, 64).result() for prompt in PROMPTS], [
+            text for text, _ in chats(cluster)
+        ]
 
 
 def groups(cluster):
@@ -92,7 +94,9 @@ def test_two_groups_in_a_pipeline_give_one_workers_text_and_lose_a_member(gguf, 
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["leader", "member"])
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name)
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name
+)
 def test_a_forced_group_falls_back_to_the_worker_that_is_left(dense, victim, fault, tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.serve(dense, "--tensor-parallel", 2, "--wait-for", 2, "--no-prefix-cache")
@@ -116,7 +120,9 @@ def test_a_broken_link_between_members_costs_no_request(dense, tmp_path):
         for name in "ab":
             port = free_port()
             links.append(Link(stack, port))
-            cluster.worker(name, "--device", "cpu", "--listen", f"127.0.0.1:{port}", "--advertise", links[-1].address)
+            cluster.worker(
+                name, "--device", "cpu", "--listen", f"127.0.0.1:{port}", "--advertise", links[-1].address
+            )
         wait_until(lambda: groups(cluster), "the group")
         expected = Stream(cluster, PROMPTS[0], 160).result()
         running = Stream(cluster, PROMPTS[0], 160)
@@ -129,7 +135,9 @@ def test_a_broken_link_between_members_costs_no_request(dense, tmp_path):
 
 def test_a_model_that_cannot_be_divided_falls_back_and_says_why(tmp_path):
     with Cluster(tmp_path) as cluster:
-        cluster.serve(write_model(tmp_path, KINDS["Mamba"]), "--tensor-parallel", 2, "--workers", 2, "--threads", 1)
+        cluster.serve(
+            write_model(tmp_path, KINDS["Mamba"]), "--tensor-parallel", 2, "--workers", 2, "--threads", 1
+        )
         cluster.wait_healthy()
         assert groups(cluster) == [] and len(cluster.layout()) == 2
         assert "cannot divide the nemotron_h architecture" in cluster.describe()["choice"]

@@ -6,9 +6,10 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+from gguf import GGUFReader
 
 from benchmarks.serving.rig import Link
-from tests.architectures.models import KINDS, compare_cuts, faults, write_models
+from tests.architectures.models import KINDS, compare_cuts, faults, write_model, write_models
 from tests.serving.cluster import Cluster, wait_until
 from tests.serving.streams import Stream, results
 
@@ -98,3 +99,15 @@ def test_a_quantized_cache_gives_the_same_text_split_and_reused(gguf, tmp_path_f
             texts.append([text for text, _ in chats(cluster)])
             assert "stored as f16" not in cluster.coordinator.log
     assert texts[0] == texts[1]
+
+
+def test_a_conversation_longer_than_the_cache_of_windows_goes_on_from_its_end(tmp_path):
+    model = write_model(tmp_path, KINDS["window"])
+    GGUFReader(model, "r+").fields["gpt-oss.context_length"].parts[-1][:] = 8192
+    history = [37 * i % 128 for i in range(4000)]
+    with Cluster(tmp_path) as cluster:
+        cluster.serve(model, "--workers", 1, "--threads", 1)
+        for prompt in (history, [*history, 1]):
+            Stream(cluster, prompt, 1).result()
+        counts = cluster.describe()["requests"]
+        assert (counts["cached_tokens"], counts["resumed"]) == (4000, 0)

@@ -23,7 +23,8 @@ class ThreadGroup final : public engine::Engine {
   std::vector<std::span<const float>> run(std::span<const engine::Entry> batch,
                                           const engine::LogitsHandler& on_logits) override {
     std::vector<std::jthread> others;
-    for (const auto& engine : std::span(engines_).subspan(1)) others.emplace_back([&] { engine->run(batch, {}); });
+    for (const auto& engine : std::span(engines_).subspan(1))
+      others.emplace_back([&] { engine->run(batch, {}); });
     return engines_[0]->run(batch, on_logits);
   }
   void release(engine::SequenceId sequence) override {

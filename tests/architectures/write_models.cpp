@@ -50,9 +50,9 @@ gguf_context_ptr keys_for(llm_arch arch, bool experts, std::string_view variant)
     writer.add_kv(LLM_KV_ATTENTION_INDEXER_TYPES, std::vector<std::uint32_t>{1, 1, 1, 0, 1, 0});
   if (variant == "+heads") add_heads(arch, writer);
   if (variant == "+mtp") {
- writer.add_kv(LLM_KV_NEXTN_PREDICT_LAYERS, std::uint32_t{1});
- writer.add_kv(LLM_KV_ATTENTION_SLIDING_WINDOW, std::uint32_t{256});
-}
+    writer.add_kv(LLM_KV_NEXTN_PREDICT_LAYERS, std::uint32_t{1});
+    writer.add_kv(LLM_KV_ATTENTION_SLIDING_WINDOW, std::uint32_t{256});
+  }
   return keys;
 }
 
@@ -68,8 +68,7 @@ bool write_model(llm_arch arch, bool experts, std::string_view variant, const st
   const gguf_context_ptr keys = keys_for(arch, experts, variant);
   llama_model_params params = llama_model_default_params();
   params.load_mtp = variant == "+mtp";
-  const llama_model_ptr model(
-      llama_model_init_from_user(keys.get(), set_tensor_data, &fill, params));
+  const llama_model_ptr model(llama_model_init_from_user(keys.get(), set_tensor_data, &fill, params));
   if (!model) return false;
   for (const auto& [name, tensor] : model->tensors_by_name) {
     if (!should_be_near_one(arch, name) || tensor->type != GGML_TYPE_F32) continue;
@@ -105,7 +104,8 @@ int main(int argc, char** argv) {
       for (const std::string_view variant : {"", "+heads", "+mtp"}) {
         const std::string whole = name + std::string(variant);
         if (wanted.empty() ? !variant.empty() : !wanted.contains(whole)) continue;
-        if (fork() == 0) _exit(write_model(arch, experts, variant, std::string(argv[1]) + '/' + whole + ".gguf") ? 0 : 1);
+        if (fork() == 0)
+          _exit(write_model(arch, experts, variant, std::string(argv[1]) + '/' + whole + ".gguf") ? 0 : 1);
         int status = 0;
         wait(&status);
         if (status == 0) continue;

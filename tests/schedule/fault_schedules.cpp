@@ -240,7 +240,8 @@ class Schedule {
       require(!client.lockstep || pass.drafts + pass.run_ahead == 0, "a lockstep request takes single steps");
       require(!client.lockstep || !pass.guessed, "a lockstep request is not guessed at");
       tally_["guessed passes"] += pass.guessed ? 1 : 0;
-      require(!pass.samples || pass.guessed || std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
+      require(!pass.samples || pass.guessed ||
+                  std::cmp_equal(pass.position + pass.count - pass.drafts, client.received),
               "a pass samples the token that is due");
       require(pass.route->front().stage == dispatch.stage, "a pass starts at its route's first stage");
       tally_[needs_snapshots_ ? "forks from snapshots" : "forks"] += pass.parent != 0 ? 1 : 0;
@@ -255,7 +256,8 @@ class Schedule {
     tokens.insert(tokens.end(), draft.guessed.begin(), draft.guessed.end());
     ++tally_["draft orders"];
     const int count = one_in(50) ? 0 : draft.count;
-    post({kCoordinator, kCoordinator, true}, Drafted{draft.request, draft.order, guess_after(tokens, count), 1e-4});
+    post({kCoordinator, kCoordinator, true},
+         Drafted{draft.request, draft.order, guess_after(tokens, count), 1e-4});
   }
 
   void perform(const Emit& emit) {

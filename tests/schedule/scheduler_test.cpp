@@ -48,7 +48,9 @@ std::vector<Token> counting(int length, Token from = 1) {
 // Answers batches in the order sent, as a model that counts upwards and wraps after `period`.
 class Driver {
  public:
-  explicit Driver(Topology topology) { apply(SetTopology{std::move(topology)}); }
+  explicit Driver(Topology topology, Options options = {}) : scheduler(options) {
+    apply(SetTopology{std::move(topology)});
+  }
 
   void apply(Event event) { take(scheduler.step(std::move(event))); }
   void dispatch() { take(scheduler.dispatch()); }
@@ -98,7 +100,7 @@ class Driver {
       std::visit(Overloaded{[&](Dispatch& batch) { in_flight.push_back(std::move(batch)); },
                             [&](Emit& emit) { replies[emit.request].push_back(emit.token); },
                             [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {},
- [&](Draft& draft) { orders.push_back(std::move(draft)); }},
+                            [&](Draft& draft) { orders.push_back(std::move(draft)); }},
                  action);
     }
   }
@@ -253,6 +255,45 @@ TEST(Drafts, SaveTripsWhenTheReplyRepeatsAndAreNotSentOtherwise) {
   Driver novel(chain(2, 0.01));
   novel.serve(1, counting(100), 100);
   EXPECT_EQ(novel.scheduler.counters().drafted_tokens, 0U);
+}
+
+// Answers every order with guesses that are off by `error`.
+void serve_with_drafter(Driver& driver, int error, int tokens, std::size_t& most_in_flight) {
+  driver.apply(Submit{1, counting(8), 0, tokens});
+  for (driver.dispatch(); !driver.finished.contains(1);) {
+    for (; !driver.orders.empty(); driver.orders.pop_front()) {
+      const Draft& order = driver.orders.front();
+      Drafted drafted{order.request, order.order, {}, 1e-3};
+      Token last = order.guessed.empty() ? driver.scheduler.tokens(1).back() : order.guessed.back();
+      for (int i = 0; i < order.count; ++i) drafted.guesses.push_back({last += 1 + error, 0.9F});
+      driver.apply(std::move(drafted));
+      driver.dispatch();
+    }
+    most_in_flight = std::max(most_in_flight, driver.in_flight.size());
+    driver.answer_one();
+    if (error != 0)
+      std::erase_if(driver.in_flight, [](const Dispatch& batch) { return batch.passes[0].guessed; });
+  }
+  EXPECT_EQ(driver.replies[1], counting(tokens, 9));
+}
+
+TEST(Drafts, FillEveryStageWhileTheyAreRightAndStopWhileTheyAreWrong) {
+  std::size_t most_in_flight = 0;
+  Driver right(chain(4), {.drafter = Drafter::kModel});
+  serve_with_drafter(right, 0, 200, most_in_flight);
+  EXPECT_EQ(most_in_flight, 4U);
+  EXPECT_LT(right.trips, 80);
+
+  Driver wrong(chain(4), {.drafter = Drafter::kModel});
+  serve_with_drafter(wrong, 1, 2000, most_in_flight);
+  EXPECT_LT(wrong.scheduler.counters().guessed_tokens, 400U);
+  EXPECT_GT(wrong.scheduler.counters().guessed_tokens, 100U);  // It is given another chance now and then.
+}
+
+TEST(Drafts, AreNotOrderedUnderLoad) {
+  Driver driver(chain(2, 0.01), {.drafter = Drafter::kModel});
+  start_streams(driver, 16);
+  EXPECT_TRUE(driver.orders.empty());
 }
 
 TEST(RunAhead, IsUsedOnlyWhereItShortensTheLoop) {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/command.h"
@@ -23,7 +24,7 @@ namespace {
 const std::map<std::string, plan::Objective> kObjectives = {{"throughput", plan::Objective::kThroughput},
                                                             {"latency", plan::Objective::kLatency},
                                                             {"balanced", plan::Objective::kBalanced},
-{"flow", plan::Objective::kFlow}};
+                                                            {"flow", plan::Objective::kFlow}};
 const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAuto},
                                                       {"milp", plan::Method::kMilp},
                                                       {"petals", plan::Method::kPetals},
@@ -62,7 +63,8 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
                      const plan::Options& options) {
   const plan::Problem& problem = inputs.problem;
   if (flags.from.empty()) {
-    plan::Outcome outcome = tune::best_plan(problem, {.search = options, .group_size = flags.group_size, .lengths = inputs.lengths});
+    plan::Outcome outcome = tune::best_plan(
+        problem, {.search = options, .group_size = flags.group_size, .lengths = inputs.lengths});
     if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) throw Error("{}", no_fit->message);
     return std::get<plan::Plan>(std::move(outcome));
   }
@@ -80,10 +82,15 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
 
 void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, plan::Plan& plan) {
   if (!plan.predicted) return;
-  const sim::Options load{.lengths = inputs.lengths, .seed = flags.options.seed, .drafts = flags.problem.drafts()};
-  const sim::OneStream alone = sim::simulate_one_stream(inputs.problem, plan, load);
-  plan.predicted->first_token_s = alone.ttft_s;
-  if (load.drafts) plan.predicted->single_stream_tokens_per_s = alone.tokens_per_s;
+  const sim::Options load{
+      .lengths = inputs.lengths, .seed = flags.options.seed, .drafts = flags.problem.drafts()};
+  try {
+    const sim::OneStream alone = sim::simulate_one_stream(inputs.problem, plan, load);
+    plan.predicted->first_token_s = alone.ttft_s;
+    if (load.drafts) plan.predicted->single_stream_tokens_per_s = alone.tokens_per_s;
+  } catch (const InputError& error) {
+    log::warning("One stream was not simulated: {}", error.what());
+  }
 }
 
 std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& plan,

@@ -53,8 +53,9 @@ coordinator::Options cluster_options(const ServeFlags& flags, const model::Shape
   options.model_name = flags.api.model;
   options.local_workers = flags.workers;
   options.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers);
-  options.objective = flags.objective == "latency" ? plan::Objective::kLatency
- : flags.objective == "throughput" ? plan::Objective::kThroughput : plan::Objective::kBalanced;
+  options.objective = flags.objective == "latency"      ? plan::Objective::kLatency
+                      : flags.objective == "throughput" ? plan::Objective::kThroughput
+                                                        : plan::Objective::kBalanced;
   options.activation_bits = flags.activations == "auto" ? 0 : std::stoi(flags.activations);
   if (flags.no_speculation) options.scheduling.max_drafts = 0;
   if (!flags.no_speculation && shape.anatomy.has_mtp) options.scheduling.drafter = schedule::Drafter::kMtp;
@@ -112,8 +113,8 @@ std::string checked_origin(const std::string& typed) {
 }
 
 fs::path prepare(const std::string& model, const std::string& quantize) {
-  return import::prepare_model(model,
-                               quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize)));
+  return import::prepare_model(
+      model, quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize)));
 }
 
 void serve(ServeFlags flags) {
@@ -129,8 +130,8 @@ void serve(ServeFlags flags) {
   const coordinator::Options options = cluster_options(flags, model.shape());
   std::unique_ptr<coordinator::Drafter> drafter;
   if (options.scheduling.drafter == schedule::Drafter::kModel) {
-    drafter = coordinator::load_draft_model(model::ModelFile(prepare(flags.draft, flags.draft_quantize)), model,
-                                            options.context_tokens, flags.drafting);
+    drafter = coordinator::load_draft_model(model::ModelFile(prepare(flags.draft, flags.draft_quantize)),
+                                            model, options.context_tokens, flags.drafting);
   }
   const std::string token = known_token ? *known_token : wire::create_token();
 
@@ -169,7 +170,8 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--cluster-port", cluster.listen.port, "0 takes any free port")
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
-  app.add_option("--objective", flags.objective, "Plan for many streams, for one, or for one among the plans that are near the best for many")
+  app.add_option("--objective", flags.objective,
+                 "Plan for many streams, for one, or for one among the plans that are near the best for many")
       ->transform(CLI::IsMember({"balanced", "throughput", "latency"}, CLI::ignore_case))
       ->capture_default_str();
   add_group_flag(app, cluster.group_size);
@@ -193,7 +195,8 @@ void add_draft_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--draft-threads", flags.drafting.threads, "For it (default: half the cores, up to 4)")
       ->needs(draft)
       ->check(CLI::Range(1, 512));
-  app.add_flag("--no-speculation", flags.no_speculation, "Send no drafts: from repeats, an MTP layer or --draft");
+  app.add_flag("--no-speculation", flags.no_speculation,
+               "Send no drafts: from repeats, an MTP layer or --draft");
 }
 
 void add_api_flags(CLI::App& app, ServeFlags& flags) {

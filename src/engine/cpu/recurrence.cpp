@@ -19,7 +19,8 @@ TokenRows rows_of(const ggml_tensor* in, std::int64_t channel, std::int64_t sequ
 }
 
 // llama.cpp gathers a batch's states from the cache, and afterwards copies the new ones to a run of its rows.
-// Most states are in that run already, and need no copy at all.
+// Other sequences' states that lie among them are gathered too, and copied to the rows after that run. Most
+// states are in their row already, and need no copy at all.
 struct StatesInPlace {
   ggml_tensor* gather = nullptr;
   ggml_tensor* run = nullptr;
@@ -28,9 +29,16 @@ struct StatesInPlace {
     return row_at(gather->src[0], static_cast<const std::int32_t*>(gather->src[1]->data)[row]);
   }
   [[nodiscard]] bool stays(std::int64_t row) const {
-    return gather != nullptr && row < run->ne[1] && cached(row) == row_at(run, row);
+    return gather != nullptr && cached(row) == row_at(run, row);
   }
 };
+
+// The copy of the other sequences' states, which follows the gather and some views.
+ggml_tensor* copy_of_others(const GraphEditor& graph, const ggml_tensor* gather) {
+  ggml_tensor* node = graph.after(gather);
+  while (node != nullptr && node->op == GGML_OP_VIEW) node = graph.after(node);
+  return node != nullptr && node->op == GGML_OP_CPY && node->src[0]->view_src == gather ? node : nullptr;
+}
 
 StatesInPlace skip_copies(GraphEditor& graph, const ggml_tensor* node, std::size_t out_bytes) {
   const ggml_tensor* states = node->src[5];
@@ -45,7 +53,8 @@ StatesInPlace skip_copies(GraphEditor& graph, const ggml_tensor* node, std::size
                      copy->src[0] == fresh && copy->src[1] == run && graph.is_read_by(copy, 0) &&
                      fresh->view_src == node && fresh->view_offs == out_bytes && graph.is_read_by(fresh, 1) &&
                      run->view_src == gather->src[0]->view_src && run->ne[0] == gather->ne[0];
-  if (!usual) return {};
+  ggml_tensor* others = usual ? copy_of_others(graph, gather) : nullptr;
+  if (others == nullptr) return {};
   const StatesInPlace in_place{gather, run};
   graph.remove(copy);
   graph.remove(fresh);
@@ -56,6 +65,15 @@ StatesInPlace skip_copies(GraphEditor& graph, const ggml_tensor* node, std::size
                    if (!in_place.stays(row))
                      std::copy(in_place.cached(row) + first, in_place.cached(row) + share.end(out->ne[0]),
                                row_at(out, row) + first);
+                 }
+               });
+  graph.become(others, {others->src[0], others->src[1], gather->src[1]},
+               [in_place](const ggml_tensor* out, Share share) {
+                 const std::int64_t first = share.begin(out->ne[0]);
+                 for (std::int64_t row = 0; row < out->ne[1]; ++row) {
+                   const float* from = row_at(out->src[0], row);
+                   if (!in_place.stays(in_place.run->ne[1] + row))
+                     std::copy(from + first, from + share.end(out->ne[0]), row_at(out, row) + first);
                  }
                });
   return in_place;
