@@ -48,9 +48,9 @@ def logits(rig: Rig, device: str, _small: bool) -> Iterator[bool]:
         yield not found
     for kind, name in GROUP_KINDS.items():
         gguf = write_model(folder, name, PROGRAMS)
-        error = max(compare_cuts(gguf, device, PROGRAMS, groups_against=gguf)["groups"].values())
-        print(f"{kind}, in groups: {'an' if error <= TOLERANCE else 'FAILED: an'} error of {error:.0e}")
-        yield error <= TOLERANCE
+        most = max(compare_cuts(gguf, device, PROGRAMS, groups_against=gguf)["groups"].values())
+        print(f"{kind}, in groups: {'an' if most <= TOLERANCE else 'FAILED: an'} error of {most:.0e}")
+        yield most <= TOLERANCE
 
 
 def serve(rig: Rig, gguf: Path, layout: Mapping[str, tuple[int, int]], flags: Sequence[object]) -> Cluster:

@@ -45,7 +45,7 @@ def pair(
     second: Sequence[str] = (),
     worker_flags: Sequence[object] = (),
 ) -> Cluster:
-    """Two one-core workers. `link` is a round trip and a bandwidth. `second` goes before the second's command."""
+    """Two one-core workers. `link` is a round trip and a bandwidth, and `second` wraps the second."""
     cluster = new_cluster(rig)
     cluster.serve(gguf, "--wait-for", 2, *flags)
     for index, name in enumerate(("first", "second")):

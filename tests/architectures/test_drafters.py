@@ -1,4 +1,4 @@
-"""MTP layers and draft models guess well, and change neither greedy text nor the distribution of sampled text."""
+"""MTP layers and draft models change neither greedy text nor the distribution of sampled text."""
 
 import json
 import subprocess
@@ -66,7 +66,7 @@ def test_mtp_leaves_the_text_unchanged(name, tmp_path):
 
 
 def make_it_count(path, source):
-    """Each token is followed by the next, and the MTP layer can tell that only from its token or its state."""
+    """Each token is followed by the next, which the MTP layer tells from its token or its state."""
     reader = gguf.GGUFReader(path, "r+")
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     embedding = np.eye(*tensors["token_embd.weight"].shape)
