@@ -5,6 +5,7 @@
 #include <cstring>
 #include <future>
 #include <numeric>
+#include <ranges>
 #include <tuple>
 
 #include "base/random.h"
@@ -44,6 +45,7 @@ struct Probe {
   std::vector<double> layer_seconds;
   std::vector<double> head_seconds;
   double spent_s = 0;
+  double layer_s = 0;  // What those samples come to.
 };
 
 // Serving pays for slow batches too, and for other programs' turns on its cores; but one long stall among so
@@ -58,6 +60,25 @@ std::vector<double> capped(std::vector<double> seconds) {
 double typical(const std::vector<double>& seconds) {
   const std::vector<double> samples = capped(seconds);
   return std::accumulate(samples.begin(), samples.end(), 0.0) / samples.size();
+}
+
+// Another program slows a core for longer than a batch lasts, and a long batch is timed only a few times. So
+// the batches that arithmetic bounds are each read from their quickest run, and share one slowness. Otherwise
+// the curve would have steps, and the scheduler would size its batches by them.
+void pool_slowness(std::span<Probe* const> probes) {
+  const auto quickest_s = [](const Probe* probe) { return std::ranges::min(probe->layer_seconds); };
+  auto pooled = probes | std::views::filter([&](const Probe* probe) {
+                  return probe->sequences * probe->tokens > 1 && quickest_s(probe) > kTimeSliceS;
+                });
+  double slowness = 0;
+  double samples = 0;
+  for (Probe* probe : probes) probe->layer_s = typical(probe->layer_seconds);
+  for (const Probe* probe : pooled) {
+    const auto runs = static_cast<double>(probe->layer_seconds.size());
+    slowness += runs * probe->layer_s / quickest_s(probe);
+    samples += runs;
+  }
+  for (Probe* probe : pooled) probe->layer_s = quickest_s(probe) * slowness / samples;
 }
 
 double jitter_of(const std::vector<Probe>& probes) {
@@ -112,9 +133,9 @@ class Trial {
   [[nodiscard]] int sequences() const { return sequences_; }
   [[nodiscard]] bool has_experts() const { return held_.expert_bytes > 0; }
   // For the model's mean layer, and for the whole head.
-  [[nodiscard]] double layer_s(const Probe& probe) const { return typical(probe.layer_seconds) / held_.work; }
+  [[nodiscard]] double layer_s(const Probe& probe) const { return probe.layer_s / held_.work; }
   [[nodiscard]] double context_s(const Probe& longer, const Probe& plain) const {
-    const double added_s = std::max(0.0, typical(longer.layer_seconds) - typical(plain.layer_seconds));
+    const double added_s = std::max(0.0, longer.layer_s - plain.layer_s);
     return held_.attention > 1e-9 ? added_s / held_.attention : 0;
   }
   [[nodiscard]] double head_s(const Probe& probe) const {
@@ -122,24 +143,29 @@ class Trial {
   }
 
   void run(Probe& probe) {
-    // The first run builds the graph, which a real stage mostly has.
+    // The first run builds the graph, which a real stage mostly has. A decode's also makes recurrent states,
+    // which costs more than going on from them.
+    const bool goes_on = held_.state_bytes > 0 && probe.tokens == 1;
     for (int runs = 2; runs > 0; --runs) {
-      for (int slot = 0; slot < probe.sequences; ++slot) {
-        for (int done = 0; done < probe.context; done += kMostPromptTokens)
-          body_->pretend(
-              rows_of({slot, slot + 1}, done, std::min(kMostPromptTokens, probe.context - done), false));
+      const int start = probe.context - (goes_on && probe.context > 0 ? 1 : 0);
+      const bool resumed = goes_on && runs == 1;
+      for (int slot = 0; slot < probe.sequences && !resumed; ++slot) {
+        body_->clear(slot);
+        for (int done = 0; done < start; done += kMostPromptTokens)
+          body_->pretend(rows_of({slot, slot + 1}, done, std::min(kMostPromptTokens, start - done), false));
       }
-      const auto rows = rows_of({0, probe.sequences}, probe.context, probe.tokens, false);
+      const auto rows = rows_of({0, probe.sequences}, start + (resumed ? 1 : 0), probe.tokens, false);
       const double body_s = timed(*body_, rows, layers_.begin);
       const bool samples = probe.tokens == 1 && probe.sequences <= kMostHeadRows;
-      const double head_s = samples ? timed(*head_, rows_of({0, probe.sequences}, 0, 1, true), 0) : 0;
-      const double rest_s = samples ? timed(*head_, rows_of({0, probe.sequences}, 0, 1, false), 0) : 0;
-      if (runs > 1 && body_s < kLongRunS) continue;
+      const double head_s = samples ? timed_head(probe.sequences, true) : 0;
+      const double rest_s = samples ? timed_head(probe.sequences, false) : 0;
+      if (runs > 1 && (goes_on || body_s < kLongRunS)) continue;
       probe.layer_seconds.push_back(body_s);
       probe.spent_s += body_s;
       if (samples) probe.head_seconds.push_back(std::max(head_s - rest_s, head_s / 10));
-      return;
+      break;
     }
+    for (int slot = 0; slot < probe.sequences; ++slot) body_->clear(slot);
   }
 
  private:
@@ -159,9 +185,12 @@ class Trial {
     const double start = monotonic_seconds();
     runner.run(rows, layer, in_, out_,
                [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
-    const double seconds = monotonic_seconds() - start;
-    for (int slot = 0; slot <= rows.back().slot; ++slot) runner.clear(slot);
-    return seconds;
+    return monotonic_seconds() - start;
+  }
+
+  double timed_head(int rows, bool logits) {
+    for (int slot = 0; slot < rows; ++slot) head_->clear(slot);
+    return timed(*head_, rows_of({0, rows}, 0, 1, logits), 0);
   }
 
   const model::Shape& shape_;
@@ -256,6 +285,7 @@ Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& op
     for (Probe& probe : *probes) all.push_back(&probe);
   }
   run_in_turns(trial, all, options.seconds, deadline);
+  pool_slowness(all);
 
   Costs costs{.jitter = jitter_of(decodes)};
   for (const Probe& probe : decodes) {

@@ -127,7 +127,10 @@ bool Compute::run_stage(StageId id, Stage& stage) {
     const double start_s = monotonic_seconds();
     std::optional<Run> run = stage.run(activation_bits_);
     if (!run) return false;
-    record(*run, monotonic_seconds() - start_s);
+    const double seconds = monotonic_seconds() - start_s;
+    log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}", run->tokens,
+               start_s, 1e3 * seconds, 1e3 * run->waited_s, 1e3 * run->expected_s);
+    record(*run, seconds);
     if (run->away_s) idle_.expect_return(*run->away_s);
     for (auto& [to, batch] : run->batches) {
       if (to == id) {

@@ -82,12 +82,16 @@ class Tile {
           dots[t][v] = add_products<kWide>(dots[t][v], bytes[v], four);
         });
       }
+      // Read before the first store, after which the compiler would read them again.
+      Words scale[kVectors];
+      Floats input_scale[kTokens];
+      for (int v = 0; v < kVectors; ++v) scale[v] = scales_[v].runs[run];
       each([&](int t, int v) {
-        const Words scale = scales_[v].runs[run];
         if constexpr (kWhole) {
-          total(t, v) += scaled_sum(dots[t][v], Ints(scale));
+          total(t, v) += scaled_sum(dots[t][v], Ints(scale[v]));
         } else {
-          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale) * in_[t]->scales[g],
+          if (v == 0) input_scale[t] = splat(in_[t]->scales[g]);
+          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale[v]) * input_scale[t],
                                  load(place(t, v))));
         }
       });
@@ -98,18 +102,26 @@ class Tile {
   }
 
   __attribute__((always_inline)) void finish() {
-    each([&](int t, int v) {
-      if constexpr (!kWhole) return;
-      Floats sum = to_floats(total(t, v)) * scales_[v].block;
-      if constexpr (kScheme.minimums > 0) {
-        const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
-        Ints below{};
+    if constexpr (!kWhole) return;
+    Ints below[kTokens][kVectors] = {};
 #pragma GCC unroll 8
-        for (int i = 0; i < kScheme.minimums / 2; ++i)
-          below += pair_sums(scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
-        sum = fused(-to_floats(below), scales_[v].minimum, sum);
-      }
-      put(place(t, v), fused(sum, splat(in_[t]->scales[0]), load(place(t, v))));
+    for (int i = 0; i < kScheme.minimums / 2; ++i) {
+      each([&](int t, int v) {
+        const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
+        below[t][v] += pair_sums(scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
+        asm volatile("" : "+v"(below[t][v]));
+      });
+    }
+    Floats block[kVectors];
+    Floats minimum[kVectors];
+    Floats input_scale[kTokens];
+    each([&](int t, int v) {
+      if (t == 0) block[v] = scales_[v].block;
+      if (t == 0 && kScheme.minimums > 0) minimum[v] = scales_[v].minimum;
+      if (v == 0) input_scale[t] = splat(in_[t]->scales[0]);
+      Floats sum = to_floats(total(t, v)) * block[v];
+      if constexpr (kScheme.minimums > 0) sum = fused(-to_floats(below[t][v]), minimum[v], sum);
+      put(place(t, v), fused(sum, input_scale[t], load(place(t, v))));
     });
   }
 
