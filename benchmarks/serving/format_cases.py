@@ -13,7 +13,7 @@ from benchmarks.serving import tuned_peer as peer
 from benchmarks.serving.models import Model, Work, model_named
 from benchmarks.serving.prediction_cases import LOOPBACK, profile, simulate
 from benchmarks.serving.results import Row, compare, ratios, spread
-from benchmarks.serving.rig import BUILD, TOOLS, Rig, Server
+from benchmarks.serving.rig import BUILD, CLOSE_CALL, TOOLS, Rig, Server
 from benchmarks.serving.servers import llama_cpp, llama_cpp_rpc, one_worker, server_of, two_workers
 
 STREAMS = 16
@@ -42,14 +42,14 @@ def start_peer(model: Model, streams: int, rig: Rig, flags: peer.Flags) -> Serve
 
 
 def race(
-    rig: Rig, ours: Server, start: Callable[[Rig], Server], rate: Rate
+    rig: Rig, ours: Server, start: Callable[[Rig], Server], rate: Rate, times: int = 1
 ) -> tuple[list[float], list[float]]:
     with ExitStack() as stack:
         theirs = start(replace(rig, stack=stack))
         sides = {"ours": partial(rate, ours), "peer": partial(rate, theirs)}
         for server in (ours, theirs):
             loads.complete(server, [300, 301], 2)
-        runs = rig.interleave(sides)
+        runs = rig.interleave(sides, times)
     return runs["ours"], runs["peer"]
 
 
@@ -84,8 +84,9 @@ def shallow(rig: Rig, name: str) -> Iterator[Row]:
         f"| {name}: the limits | {most.bytes_read / 1e9:.1f} GB/s | products: {products} | | | |", flush=True
     )
     targets = (1.2, 2.2, 2.5) if name == "experts" else (1.2, 1.5, 1.9)
+    times = CLOSE_CALL if name == "experts" else 1
     for (row, (streams, rate, _)), target in zip(shallow_rows(model).items(), targets, strict=True):
-        mine, theirs = race(rig, ours, partial(start_peer, model, streams, flags=flags[row]), rate)
+        mine, theirs = race(rig, ours, partial(start_peer, model, streams, flags=flags[row]), rate, times)
         tokens = loads.PROMPT_TOKENS if row == "a prompt" else 1
         work = model.work(streams, tokens, 0)
         near_limit = (
@@ -171,7 +172,7 @@ def split(rig: Rig, name: str) -> Iterator[Row]:
         return float(simulate(cluster, profiles, LOOPBACK, STREAMS, 1, lengths)["decode_tokens_per_s"])
 
     sides: dict[str, Callable[[], float]] = {"said": predicted, "seen": partial(rate, server_of(cluster))}
-    runs = rig.interleave(sides)
+    runs = rig.interleave(sides, CLOSE_CALL)
     cells = (
         f"{name}, two workers, predicted",
         f"simulated: {spread(runs['said'])}",

@@ -12,7 +12,7 @@ from benchmarks.serving.format_cases import race
 from benchmarks.serving.models import Model, model_named
 from benchmarks.serving.prediction_cases import profile, simulate
 from benchmarks.serving.results import Row, compare, ratios, spread
-from benchmarks.serving.rig import TOOLS, Rig, Server
+from benchmarks.serving.rig import CLOSE_CALL, TOOLS, Rig, Server
 from benchmarks.serving.servers import PLAIN, llama_cpp_rpc, one_worker, pair, server_of, two_workers
 from tests.serving.cluster import Cluster
 
@@ -61,7 +61,7 @@ def against_one(
         "threads": partial(rate, threads),
         "said": predicted,
     }
-    runs = rig.interleave(sides)
+    runs = rig.interleave(sides, CLOSE_CALL)
     ceiling = f"; one worker with two threads gains {spread(ratios(runs['threads'], runs['alone']), 2)}"
     yield compare(
         setting,

@@ -4,6 +4,7 @@ namespace millrace::coordinator {
 namespace {
 
 constexpr double kClearFactor = 1.5;
+constexpr std::size_t kSmallCluster = 8;  // All its links take under 20 s.
 
 }  // namespace
 
@@ -14,11 +15,21 @@ bool LinkReview::advance(const Flow& flow) {
   const auto id = [&](int machine) {
     return machine == cluster::kCoordinator ? 0 : flow.survey.members[machine];
   };
+  std::vector<std::pair<MemberId, MemberId>> links;
   for (const plan::Edge& edge : flow.plan.edges) {
-    MemberId from = id(edge.from);
-    MemberId to = id(edge.to);
+    if (edge.route_share <= 0) continue;
+    auto& [from, to] = links.emplace_back(id(edge.from), id(edge.to));
     if (from == 0) std::swap(from, to);  // The worker measures for both directions.
-    if (edge.route_share <= 0 || !members.contains(from)) continue;
+  }
+  if (members.size() <= kSmallCluster) {
+    for (const auto& [from, member] : members) {
+      for (const auto& [to, measured] : member.links) {
+        if (to != 0 && to != from && measured.link.exists()) links.emplace_back(from, to);
+      }
+    }
+  }
+  for (const auto& [from, to] : links) {
+    if (!members.contains(from)) continue;
     Member& member = members.at(from);
     const auto measured = member.links.find(to);
     if (measured == member.links.end() || member.probing.contains(to)) continue;

@@ -6,6 +6,7 @@ namespace millrace::coordinator {
 
 // Workers that join together measure all their links at once, which makes each look slower than it is. The
 // scheduler would then cut its batches too small. So every link in use is measured once more, by itself.
+// In a small cluster the others are too, since a group is formed only over a link that is known to be fast.
 class LinkReview {
  public:
   explicit LinkReview(Roster& roster) : roster_(roster) {}

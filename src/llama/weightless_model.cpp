@@ -185,8 +185,8 @@ std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& bat
   };
   auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes());
   widen(-1);
+  const std::shared_ptr<void> restore(nullptr, [&](void*) { widen(1); });
   model_->build_graph(parameters(*graph, batch, cache, mtp));
-  widen(1);
   return graph;
 }
 

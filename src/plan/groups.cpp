@@ -12,7 +12,11 @@ namespace millrace::plan {
 namespace {
 
 // Coarse, so that the noise of a measurement seldom changes a share and the weights that go with it.
-constexpr int kShareSteps = 6;
+constexpr int kSpeedSteps = 5;
+constexpr int kMemorySteps = 12;
+// Every sum waits for the last member, and a slow one that is late loses far more than a fast one that takes a
+// little extra. So one that is half as fast gets two fifths as much.
+constexpr double kSpeedPower = 1.25;
 constexpr double kLeastGroupGain = 1.05;  // For one stream, from each further member.
 constexpr std::size_t kMostPartnersTried = 8;
 // A guess at what a GPU loses in each sum, by stopping to copy its term to main memory and the total back.
@@ -55,13 +59,13 @@ double token_s(const Problem& problem, const cluster::Profile& profile) {
 }
 
 template <typename Measure>
-Group in_proportion(std::vector<int> machines, const Measure& measure) {
+Group in_proportion(std::vector<int> machines, int steps, const Measure& measure) {
   std::ranges::sort(machines);
   const double most = measure(std::ranges::max(machines, {}, measure));
   Group group{machines};
   int divisor = 0;
   for (const int machine : machines) {
-    group.shares.push_back(std::max(1, static_cast<int>(std::lround(kShareSteps * measure(machine) / most))));
+    group.shares.push_back(std::max(1, static_cast<int>(std::lround(steps * measure(machine) / most))));
     divisor = std::gcd(divisor, group.shares.back());
   }
   for (int& share : group.shares) share /= divisor;
@@ -93,7 +97,7 @@ Groups form_groups(const Problem& problem, int size, bool must) {
         std::vector<int> machines = group.machines;
         machines.push_back(other);
         if (!link_among(cluster, machines).exists()) continue;
-        const Group larger = in_proportion(std::move(machines), speed);
+        const Group larger = in_proportion(std::move(machines), kSpeedSteps, [&](int one) { return std::pow(speed(one), kSpeedPower); });
         if (const double larger_s = token_s(problem, profile_of(problem, larger)); larger_s < best_s) {
           best = larger;
           best_s = larger_s;
@@ -216,7 +220,7 @@ std::vector<Groups> propose_groups(const Problem& problem, int size) {
     const auto whole = static_cast<double>(bytes_needed(problem, {0, problem.model.layers}));
     for (Group& group : groups) {
       if (memory(std::ranges::min(group.machines, {}, memory)) < whole)
-        group = in_proportion(group.machines, memory);
+        group = in_proportion(group.machines, kMemorySteps, memory);
     }
     add(groups);
   }

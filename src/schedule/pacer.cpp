@@ -12,6 +12,9 @@ constexpr int kMaxWindow = 1024;
 // Larger slices keep arrivals and cancels waiting, so they are used only if they cost each token clearly
 // less.
 constexpr int kLargeSliceTokens = 512;
+// A slow machine times only slices shorter than this, and so hides what each token saves in a longer one.
+constexpr int kShortSliceTokens = 128;
+constexpr double kTimingError = 0.02;
 constexpr double kClearlyCheaper = 1.25;
 constexpr double kFarDearer = 2;
 constexpr double kHurriedSlowdown = 1.12;  // Costs are measured in a second, and flatter small slices.
@@ -261,8 +264,8 @@ std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_toke
       const Demand middle{0, 0, demand.position + (std::min(total, largest_slice_) - tokens) / 2};
       const Times t = times({middle, 0, static_cast<double>(tokens)});
       const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
-      if (seconds > 0.98 * best_s) continue;
-      best_s = seconds;
+      if (seconds > (slice <= kShortSliceTokens ? 1 + kTimingError : 1 - kTimingError) * best_s) continue;
+      best_s = std::min(best_s, seconds);
       pace->slice_tokens = slice;
       pace->loop_s = t.trip_s;
       pace->window = static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));

@@ -40,7 +40,7 @@ class Review : public testing::Test {
 
   // Gives every link the same answer, and returns whether the review then had news.
   bool answer_all(wire::ProbedT answer) {
-    for (const auto& [from, to] : {std::pair<MemberId, MemberId>{1, 0}, {1, 2}, {2, 0}}) {
+    for (const auto& [from, to] : {std::pair<MemberId, MemberId>{1, 0}, {1, 2}, {2, 0}, {1, 3}, {2, 1}, {2, 3}, {3, 1}, {3, 2}}) {
       EXPECT_FALSE(review_.advance(flow_));
       EXPECT_FALSE(review_.advance(flow_));
       EXPECT_THAT(probes(), ElementsAre(std::pair(from, to)));
@@ -57,7 +57,7 @@ class Review : public testing::Test {
   LinkReview review_{roster_};
 };
 
-TEST_F(Review, MeasuresEachLinkInUseOnceAndKeepsTheBetterFigures) {
+TEST_F(Review, MeasuresEachLinkOnceTheUsedOnesFirstAndKeepsTheBetterFigures) {
   EXPECT_TRUE(answer_all({.latency_s = 1e-4, .bytes_per_s = 1e7}));
   EXPECT_EQ(member(1).links[2].link.latency_s, 1e-4);
   EXPECT_EQ(member(1).links[2].link.bytes_per_s, kCrowded.bytes_per_s);

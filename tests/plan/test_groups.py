@@ -52,7 +52,7 @@ def test_a_fast_link_makes_a_group_and_a_slow_one_says_why_not(plan, boxes):
 
 def test_shares_follow_speed(plan, boxes):
     result = plan(boxes(devices=("half", "box")), *MODEL, "--objective", "latency")
-    assert [node["share"] for node in result["nodes"]] == [1, 2]
+    assert [node["share"] for node in result["nodes"]] == [2, 5]
 
 
 def test_two_fast_pairs_joined_by_wifi_become_two_groups_in_a_pipeline(plan, boxes):
