@@ -14,12 +14,13 @@ from benchmarks.serving.rig import TOOLS, Rig
 from benchmarks.serving.servers import two_workers
 
 # A part of Python's language reference, which every Python carries.
-TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"]).split())
+TEXT = " ".join((topics["execmodel"] + topics["objects"] + topics["types"] + topics["specialnames"]).split())
 WINDOWS = 8
+REAL_WINDOWS = 32  # With 8, chance alone moves the result by as much as its target allows.
 STAGES = 4
 
 
-def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str) -> float:
+def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str, windows: int = WINDOWS) -> float:
     tokenize = [
         rig.llama_cpp / "llama-tokenize",
         "-m",
@@ -30,8 +31,10 @@ def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_t
         "--log-disable",
     ]
     ids = json.loads(subprocess.check_output(list(map(str, tokenize)), input=TEXT, text=True))[
-        : WINDOWS * 512
+        : windows * 512
     ]
+    if len(ids) < windows * 512:
+        raise RuntimeError(f"the text has only {len(ids)} tokens")
     command = [TOOLS / "perplexity", gguf, stages, activation_bits, kv_type]
     return float(subprocess.check_output(list(map(str, command)), input=" ".join(map(str, ids)), text=True))
 
@@ -41,7 +44,7 @@ def their_perplexity(rig: Rig, gguf: Path) -> float:
     text.write_text(TEXT)
     command = [rig.llama_cpp / "llama-perplexity", "-m", gguf, "-f", text, "--no-escape", "-c", 512, "-t", 1]
     output = subprocess.check_output(
-        [*map(str, command), "--chunks", str(WINDOWS)], stderr=subprocess.STDOUT, text=True
+        [*map(str, command), "--chunks", str(REAL_WINDOWS)], stderr=subprocess.STDOUT, text=True
     )
     return float(re.findall(r"PPL = ([\d.]+)", output)[-1])
 
@@ -58,7 +61,7 @@ def real_perplexity(rig: Rig) -> Iterator[Row]:
         raise RuntimeError(f"two workers answered {reply!r}")
     with ThreadPoolExecutor() as pool:
         theirs = pool.submit(their_perplexity, rig, gguf)
-        ours = our_perplexity(rig, gguf, 2, 32, "f16")
+        ours = our_perplexity(rig, gguf, 2, 32, "f16", REAL_WINDOWS)
     change = 100 * (ours / theirs.result() - 1)
     setting = "Change in perplexity, %, SmolLM2-1.7B in Q4_K_M, 2 stages"
     yield Row(
