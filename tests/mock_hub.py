@@ -13,6 +13,7 @@ COMMIT = "c0ffee" + "0" * 34
 class MockHub:
     def __init__(self):
         self.files = {}  # Of the one repository, acme/tiny.
+        self.hashes = {}  # Of those that are too large to hash for each request.
         self.token = None
         self.allowance = None  # Bytes that the storage server sends before it breaks every connection.
         self.break_every = None  # Or: bytes that it sends on each connection.
@@ -64,7 +65,7 @@ class MockHub:
     def _answer_hub(self, request, path):
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return request.reply(401)
-        if path == "/api/models/acme/tiny/revision/main":
+        if path in ("/api/models/acme/tiny/revision/main", f"/api/models/acme/tiny/revision/{COMMIT}"):
             listing = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in self.files]}
             return request.reply(200, json.dumps(listing).encode())
         name = path.split("/", 5)[-1]
@@ -73,7 +74,7 @@ class MockHub:
         data = self.files[name]
         if name.endswith((".safetensors", ".gguf")):
             linked = {
-                "X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"',
+                "X-Linked-Etag": f'"{self.hashes.get(name) or hashlib.sha256(data).hexdigest()}"',
                 "X-Linked-Size": self.claimed_bytes or len(data),
             }
             return request.reply(

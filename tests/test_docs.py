@@ -54,7 +54,7 @@ def test_commands_take_the_flags_shown(page, millrace):
         if not (found := re.match(r"(?:\$ )?(?:\w+=\S+ )*(?:build/bin/)?millrace ([a-z].*)", code)):
             continue
         words = shlex.split(re.split(r" -- | \| ", found[1])[0], comments=True)
-        depth = 2 if words[0] in ("harvest", "cache") and words[1:] and words[1].isalpha() else 1
+        depth = 2 if words[0] in ("harvest", "cache", "models") and words[1:] and words[1].isalpha() else 1
         usage = help_of(millrace, *words[:depth])
         assert words[depth - 1] in usage, code
         flags = [word.split("=")[0] for word in words if re.match(r"--[a-z]", word)]

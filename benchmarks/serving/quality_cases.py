@@ -20,7 +20,9 @@ REAL_WINDOWS = 32  # With 8, chance alone moves the result by as much as its tar
 STAGES = 4
 
 
-def our_perplexity(rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str, windows: int = WINDOWS) -> float:
+def our_perplexity(
+    rig: Rig, gguf: Path, stages: int, activation_bits: int, kv_type: str, windows: int = WINDOWS
+) -> float:
     tokenize = [
         rig.llama_cpp / "llama-tokenize",
         "-m",

@@ -42,7 +42,7 @@ void Connection::parse() {
   try {
     if (state_ == State::kHead) {
       if (input_.empty()) return;
-      if (!reader_) reader_.emplace(site_.options.limits.body_bytes);
+      if (!reader_) reader_.emplace(std::numeric_limits<std::uint32_t>::max());
       if (!reader_->read_head(input_)) return;
       admit();
     }
@@ -66,7 +66,7 @@ void Connection::admit() {
   if (surplus_ && head_.path != "/health")
     throw Refusal(429, "too_many_connections",
                   "The server has all the connections it takes. Try again shortly.");
-  site_.handler.admit(head_);
+  reader_->limit_body(site_.handler.admit(head_));
 
   const std::size_t bytes = reader_->body_bytes();
   if (bytes > 0 && head_.method != "POST") throw Refusal(400, "invalid_http", "This route takes no body.");
@@ -77,7 +77,8 @@ void Connection::admit() {
       std::shared_ptr<void>(nullptr, [total = site_.buffered_bytes, bytes](void*) { *total -= bytes; });
 
   state_ = State::kBody;
-  deadline_s_ = monotonic_seconds() + limits.read_timeout_s;
+  // An upload has as long for each part of it as another request has in all.
+  deadline_s_ = monotonic_seconds() + limits.read_timeout_s * std::max(1.0, 1.0 * bytes / limits.body_bytes);
   if (reader_->awaits_continue() && !reader_->complete()) {
     queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
     flush();

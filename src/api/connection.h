@@ -33,6 +33,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   // Applies the time limits, and keeps a silent stream alive.
   void tick(double now_s);
   void shut_down();
+  [[nodiscard]] bool is_answering() const { return state_ == State::kAnswering || state_ == State::kSending; }
 
   void respond(int status, std::string_view content_type, std::string_view body,
                std::string_view headers) override;

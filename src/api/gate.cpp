@@ -74,9 +74,17 @@ std::string cors_headers(const HttpHead& head, const Options& options) {
   if (!comes_from_named_origin(head, options)) return {};
   const std::string lines = "Vary: Origin\r\nAccess-Control-Allow-Origin: " + head.origin + "\r\n";
   if (head.method != "OPTIONS") return lines + "Access-Control-Expose-Headers: Retry-After\r\n";
-  return lines + "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: " +
+  return lines + "Access-Control-Allow-Methods: GET, POST, DELETE\r\nAccess-Control-Allow-Headers: " +
          printable(head.requested_headers) +
          "\r\nAccess-Control-Allow-Private-Network: true\r\nAccess-Control-Max-Age: 600\r\n";
+}
+
+void check_admin(const std::string& key_name, const Options& options) {
+  if (options.keys.empty() ? !options.allow_unauthenticated
+                           : key_name.empty() || std::ranges::count(options.admins, key_name) > 0)
+    return;
+  throw Refusal(403, "not_an_admin",
+                "Only the server's --api-key, or a key that its --admin names, may change the models.");
 }
 
 std::string check_access(const HttpHead& head, const Options& options) {

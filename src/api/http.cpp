@@ -2,7 +2,19 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
+
 namespace millrace::api {
+
+std::string HttpHead::parameter(std::string_view name) const {
+  for (const std::string_view pair : split(query, '&')) {
+    if (!pair.starts_with(std::string(name) + '=')) continue;
+    std::string value(pair.substr(name.size() + 1));
+    std::ranges::replace(value, '+', ' ');
+    return percent_decoded(value);
+  }
+  return {};
+}
 
 Json Refusal::json() const {
   const char* type = status == 401   ? "authentication_error"

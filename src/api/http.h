@@ -10,6 +10,8 @@
 
 namespace millrace::api {
 
+inline constexpr std::string_view kJson = "application/json";
+
 // A request that is answered with an error.
 class Refusal : public std::runtime_error {
  public:
@@ -27,6 +29,8 @@ class Refusal : public std::runtime_error {
 struct HttpHead {
   std::string method;
   std::string path;  // Without the query.
+  std::string query;
+  std::string content_type;
   std::string host;
   std::string authorization;
   std::string api_key;
@@ -34,6 +38,9 @@ struct HttpHead {
   std::string requested_headers;  // By a browser, before a request from another origin.
   std::string fetch_site;
   std::string fetch_mode;
+
+  // Of the query; empty if it has none of that name.
+  [[nodiscard]] std::string parameter(std::string_view name) const;
 };
 
 // The way back to one client, for one request. Call respond(), or stream() any number of times and then
@@ -61,8 +68,8 @@ class Handler {
  public:
   virtual ~Handler() = default;
 
-  // Called before the body is read. Throws Refusal.
-  virtual void admit(const HttpHead& head) = 0;
+  // Called before the body is read, and gives the most bytes that it may have. Throws Refusal.
+  virtual std::size_t admit(const HttpHead& head) = 0;
   // `reservation` counts the body against Limits::buffered_body_bytes until it is dropped.
   virtual void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
                       const std::shared_ptr<Exchange>& exchange) = 0;

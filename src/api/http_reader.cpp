@@ -26,14 +26,22 @@ HttpReader::HttpReader(std::size_t max_body_bytes)
 
 HttpReader::~HttpReader() = default;
 
+void HttpReader::refuse_body() const {
+  throw Refusal(413, "request_too_large",
+                std::format("The request body may be at most {} bytes.", max_body_bytes_));
+}
+
+void HttpReader::limit_body(std::size_t bytes) {
+  parser_->body_limit(max_body_bytes_ = bytes);
+  if (body_bytes() > bytes) refuse_body();
+}
+
 // False if it needs more bytes.
 bool HttpReader::put(std::string& input) {
   if (input.empty()) return false;
   boost::system::error_code error;
   input.erase(0, parser_->put(boost::asio::buffer(input), error));
-  if (error == http::error::body_limit)
-    throw Refusal(413, "request_too_large",
-                  std::format("The request body may be at most {} bytes.", max_body_bytes_));
+  if (error == http::error::body_limit) refuse_body();
   if (error == http::error::header_limit || (error == http::error::need_more && input.size() > kMaxHeadBytes))
     throw Refusal(431, "request_too_large",
                   std::format("The request's headers may be at most {} bytes.", kMaxHeadBytes));
@@ -59,8 +67,11 @@ bool HttpReader::read_body(std::string& input) {
 
 HttpHead HttpReader::head() const {
   const auto& message = parser_->get();
+  const std::size_t mark = message.target().find('?');
   return {.method = message.method_string(),
-          .path = message.target().substr(0, message.target().find('?')),
+          .path = message.target().substr(0, mark),
+          .query = mark == std::string::npos ? "" : message.target().substr(mark + 1),
+          .content_type = message[http::field::content_type],
           .host = message[http::field::host],
           .authorization = message[http::field::authorization],
           .api_key = message["X-Api-Key"],

@@ -24,6 +24,8 @@ class HttpReader {
   [[nodiscard]] bool takes_chunks() const;
   [[nodiscard]] bool awaits_continue() const;
   [[nodiscard]] bool complete() const;
+  // Lowers the limit. Throws Refusal if the stated length is past it.
+  void limit_body(std::size_t bytes);
   // What the body may come to: its stated length, or else the limit.
   [[nodiscard]] std::size_t body_bytes() const;
   std::string take_body();
@@ -32,6 +34,7 @@ class HttpReader {
   struct Parser;
 
   bool put(std::string& input);
+  [[noreturn]] void refuse_body() const;
 
   std::size_t max_body_bytes_;
   std::unique_ptr<Parser> parser_;

@@ -24,22 +24,27 @@ double number(const Json& value) { return value.is_number() ? value.get<double>(
 
 std::string worker_name(const Json& name) { return name.is_string() ? name.get<std::string>() : ""; }
 
+}  // namespace
+
 // vLLM's names follow "millrace_" instead of "vllm:", since Prometheus reserves colons for recording rules.
-class Page {
+class MetricsPage {
  public:
-  explicit Page(std::string model) : model_(std::move(model)) {}
+  std::string model;  // Labels what is added, unless it is empty.
 
   // Names that end in _total are counters.
-  Page& family(const std::string& name, const char* help) {
-    families_.push_back(
-        {"millrace_" + name, help, name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge});
+  MetricsPage& family(const std::string& name, const char* help) {
+    current_ =
+        std::ranges::find(families_, "millrace_" + name, &prometheus::MetricFamily::name) - families_.begin();
+    if (current_ == families_.size())
+      families_.push_back(
+          {"millrace_" + name, help, name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge});
     return *this;
   }
 
   prometheus::ClientMetric& add(double value, Labels labels = {}) {
-    prometheus::ClientMetric& metric = families_.back().metric.emplace_back();
+    prometheus::ClientMetric& metric = families_[current_].metric.emplace_back();
     metric.label = std::move(labels);
-    metric.label.push_back({"model_name", model_});
+    if (!model.empty()) metric.label.push_back({"model_name", model});
     metric.counter.value = metric.gauge.value = value;
     return metric;
   }
@@ -60,7 +65,7 @@ class Page {
   }
 
   void add_histogram(const Timings& timings) {
-    families_.back().type = MetricType::Histogram;
+    families_[current_].type = MetricType::Histogram;
     auto& histogram = add(0).histogram;
     histogram.sample_count = timings.count;
     histogram.sample_sum = timings.sum_s;
@@ -75,11 +80,13 @@ class Page {
   [[nodiscard]] std::string text() const { return prometheus::TextSerializer().Serialize(families_); }
 
  private:
-  std::string model_;
   std::vector<prometheus::MetricFamily> families_;
+  std::size_t current_ = 0;
 };
 
-void add_cluster(Page& page, const Json& cluster) {
+namespace {
+
+void add_cluster(MetricsPage& page, const Json& cluster) {
   const Json& requests = member(cluster, "requests");
   page.family("num_requests_running", "Requests that hold KV memory.")
       .add(number(member(requests, "running")));
@@ -131,10 +138,10 @@ void Timings::add(double seconds) {
   sum_s += seconds;
 }
 
-void Metrics::finished(const char* reason, double took_s, std::int64_t prompt_tokens,
+void Metrics::finished(const char* reason, std::optional<double> took_s, std::int64_t prompt_tokens,
                        std::int64_t cached_tokens) {
   ++finished_[reason];
-  request_.add(took_s);
+  if (took_s) request_.add(*took_s);
   prompt_tokens_ += prompt_tokens;
   cached_tokens_ += cached_tokens;
 }
@@ -143,13 +150,39 @@ Json Metrics::latency() const {
   return {{"ttft_s", summary(first_token_)}, {"token_gap_s", summary(token_gap_)}};
 }
 
-std::string Metrics::prometheus(const Json& cluster, const std::string& model, bool ready) const {
-  Page page(model);
+void KeyUsage::add(std::int64_t prompt, std::int64_t completion, bool is_batch) {
+  ++requests;
+  prompt_tokens += prompt;
+  completion_tokens += completion;
+  batch_tokens += is_batch ? prompt + completion : 0;
+}
+
+std::string Metrics::prometheus(const std::vector<Subject>& models, const UsageByKey& usage) {
+  MetricsPage page;
+  for (const Subject& model : models) {
+    page.model = model.name;
+    model.metrics->add_to(page, model.ready);
+    add_cluster(page, *model.cluster);
+  }
+  page.model.clear();
+  for (const auto& [name, used] : usage) {
+    const auto add = [&](const char* family, const char* help, std::int64_t count) {
+      page.family(family, help).add(static_cast<double>(count), {{"key", name}});
+    };
+    add("key_requests_total", "Requests by the name of their API key.", used.requests);
+    add("key_prompt_tokens_total", "Their prompts' tokens.", used.prompt_tokens);
+    add("key_generation_tokens_total", "The tokens generated for them.", used.completion_tokens);
+    add("key_batch_tokens_total", "Those of both that were batch work.", used.batch_tokens);
+  }
+  return page.text();
+}
+
+void Metrics::add_to(MetricsPage& page, bool ready) const {
   page.family("ready", "1 while a live route covers every layer.").add(ready ? 1 : 0);
   page.family("prompt_tokens_total", "Prompt tokens of finished requests.")
       .add(static_cast<double>(prompt_tokens_));
   page.family("generation_tokens_total", "Tokens generated.")
-      .add(static_cast<double>(first_token_.count + token_gap_.count));
+      .add(static_cast<double>(first_token_.count + token_gap_.count + batch_tokens_));
   page.family("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
       .add(static_cast<double>(prompt_tokens_));
   page.family("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")
@@ -164,8 +197,6 @@ std::string Metrics::prometheus(const Json& cluster, const std::string& model, b
   page.family("inter_token_latency_seconds", "Between two tokens of a reply.").add_histogram(token_gap_);
   page.family("e2e_request_latency_seconds", "From a request's arrival to its last token.")
       .add_histogram(request_);
-  add_cluster(page, cluster);
-  return page.text();
 }
 
 }  // namespace millrace::api

@@ -10,6 +10,7 @@ namespace millrace::api {
 
 struct Limits {
   std::size_t body_bytes = 8'000'000;             // Past it: 413.
+  std::size_t file_bytes = 100'000'000;           // The same for an upload.
   std::size_t buffered_body_bytes = 128'000'000;  // Of all requests not yet parsed. Past it: 429.
   std::size_t schema_bytes = 100'000;             // Of each JSON schema. Past it: 400.
   std::size_t tools_bytes = 1'000'000;            // Of all tools together. Past it: 400.
@@ -30,10 +31,10 @@ struct ApiKey {
 
 struct Options {
   std::string host = "127.0.0.1";
-  int port = 8080;    // 0 takes any free port.
-  std::string model;  // As the user typed it.
-  std::vector<std::string> aliases;
+  int port = 8080;  // 0 takes any free port.
   std::vector<ApiKey> keys;
+  std::vector<std::string> admins;  // The named keys that may add and remove models.
+  std::filesystem::path batches;    // The SQLite file of uploads and batches.
   std::vector<std::string> cors_origins;
   std::filesystem::path tls_certificate;  // PEM; with tls_key it turns HTTPS on.
   std::filesystem::path tls_key;

@@ -26,13 +26,14 @@ Refusal unfollowable(const std::string& cause) {
 // Its generations' callbacks keep it alive.
 class Reply : public std::enable_shared_from_this<Reply> {
  public:
-  Reply(const Backend& backend, std::shared_ptr<const Request> request, std::shared_ptr<Exchange> exchange,
-        double arrived_s)
+  Reply(const Backend& backend, Call call, std::shared_ptr<const Request> request)
       : backend_(backend),
+        model_(std::move(call.model)),
+        turn_(std::move(call.turn)),
         request_(std::move(request)),
-        exchange_(std::move(exchange)),
+        exchange_(std::move(call.exchange)),
         writer_(request_->make_writer(*request_)),
-        arrived_s_(arrived_s) {}
+        arrived_s_(call.arrived_s) {}
 
   void start() {
     std::int64_t certain_tokens = 0;
@@ -40,7 +41,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
       usage_.prompt += std::ssize(prompt.tokens);
       for (int sibling = 0; sibling < request_->choices_per_prompt; ++sibling) {
         Slot& slot = slots_.emplace_back(prompt, sibling,
-                                         text::ReplyReader(request_->format, backend_.text.tokenizer()));
+                                         text::ReplyReader(request_->format, model_->text->tokenizer()));
         slot.update = {static_cast<int>(slots_.size()) - 1, {.text = prompt.echo}};
         if (request_->grammar)
           slot.grammar = std::make_shared<GrammarConstraint>(*request_->grammar, request_->first_mask);
@@ -80,7 +81,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
         .stop_tokens = request_->stop_tokens,
         .sampling = request_->sampling,
         .constraint = slot.is_enforced ? slot.grammar : nullptr,
-        .cache_group = request_->cache_group};
+        .cache_group = request_->cache_group,
+        .turn = turn_};
     generation.prompt.insert(generation.prompt.end(), slot.tokens.begin(), slot.tokens.end());
     // A token that is drawn again must not depend on the draw that was thrown away.
     const int draw = slot.sibling + (slot.cached_tokens ? request_->choices_per_prompt : 0);
@@ -97,7 +99,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
     generation.on_end = [self = shared_from_this(), &slot](const coordinator::Outcome& outcome) {
       std::shared_ptr(self)->on_end(slot, outcome);
     };
-    slot.running = backend_.service.submit(std::move(generation));
+    slot.running = model_->language->submit(std::move(generation));
     if (!slot.running) fail(Refusal(429, "queue_full", "The server's queue is full. Try again shortly."));
     return slot.running.has_value();
   }
@@ -148,8 +150,12 @@ class Reply : public std::enable_shared_from_this<Reply> {
       return fail(unfollowable(error.what()));
     }
     const double now_s = monotonic_seconds();
-    slot.tokens.empty() ? backend_.metrics.first_token(now_s - arrived_s_)
-                        : backend_.metrics.later_token(now_s - slot.last_token_s);
+    if (turn_.is_batch) {
+      model_->metrics.batch_token();
+    } else {
+      slot.tokens.empty() ? model_->metrics.first_token(now_s - arrived_s_)
+                          : model_->metrics.later_token(now_s - slot.last_token_s);
+    }
     slot.last_token_s = now_s;
     slot.tokens.push_back(choice.token);
     if (!request_->stream && !has_room(++held_tokens_)) return;
@@ -171,7 +177,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
   coordinator::Outcome stop(Slot& slot, Ending ending = Ending::kStopToken) {
     coordinator::Outcome outcome =
-        backend_.service.cancel(std::exchange(slot.running, std::nullopt).value_or(0));
+        model_->language->cancel(std::exchange(slot.running, std::nullopt).value_or(0));
     outcome.ending = ending;
     return outcome;
   }
@@ -181,12 +187,12 @@ class Reply : public std::enable_shared_from_this<Reply> {
     if (outcome.ending == Ending::kUnavailable)
       return fail(Refusal(503, "cluster_unavailable", outcome.message));
     if (outcome.ending == Ending::kUnfollowable) return fail(unfollowable(outcome.message));
-    if (slot.tokens.empty() && std::ssize(slot.prompt.tokens) >= backend_.service.context_tokens()) {
+    if (slot.tokens.empty() && std::ssize(slot.prompt.tokens) >= model_->language->context_tokens()) {
       return fail(Refusal(
           400, "context_length_exceeded",
           std::format(
               "The prompt is too long. The cluster has memory for a maximum context length of {} tokens.",
-              backend_.service.context_tokens())));
+              model_->language->context_tokens())));
     }
     slot.reader.read(slot.update.delta, outcome.ending == Ending::kLength ? End::kCutOff : End::kWhole);
     const Finish::Reason reason = !slot.reader.stop().empty()         ? Finish::Reason::kStopString
@@ -214,8 +220,10 @@ class Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void conclude(const Slot& last) {
-    backend_.metrics.finished(ran_out_ ? "length" : "stop", monotonic_seconds() - arrived_s_, usage_.prompt,
-                              usage_.cached);
+    model_->metrics.finished(ran_out_ ? "length" : "stop",
+                             turn_.is_batch ? std::nullopt : std::optional(monotonic_seconds() - arrived_s_),
+                             usage_.prompt, usage_.cached);
+    count_usage();
     text_.clear();
     for (const Slot& slot : slots_) {
       if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
@@ -229,7 +237,15 @@ class Reply : public std::enable_shared_from_this<Reply> {
     for (Slot& slot : slots_) {
       if (slot.running) stop(slot);
     }
-    backend_.metrics.abandoned(reason);
+    model_->metrics.abandoned(reason);
+    count_usage();
+  }
+
+  void count_usage() {
+    std::int64_t generated = 0;
+    for (const Slot& slot : slots_) generated += std::ssize(slot.tokens);
+    if (generated > 0 || finished_ > 0)
+      backend_.usage[turn_.user].add(usage_.prompt, generated, turn_.is_batch);
   }
 
   void fail(const Refusal& refusal) {
@@ -238,6 +254,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
   }
 
   Backend backend_;
+  std::shared_ptr<Model> model_;
+  coordinator::Turn turn_;
   std::shared_ptr<const Request> request_;
   std::shared_ptr<Exchange> exchange_;
   std::unique_ptr<ReplyWriter> writer_;
@@ -253,9 +271,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
 }  // namespace
 
-void start_reply(const Backend& backend, std::shared_ptr<const Request> request,
-                 std::shared_ptr<Exchange> exchange, double arrived_s) {
-  std::make_shared<Reply>(backend, std::move(request), std::move(exchange), arrived_s)->start();
+void start_reply(const Backend& backend, Call call, std::shared_ptr<const Request> request) {
+  std::make_shared<Reply>(backend, std::move(call), std::move(request))->start();
 }
 
 }  // namespace millrace::api

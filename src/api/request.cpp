@@ -60,17 +60,6 @@ std::vector<std::string> read_stops(const Field& stop) {
   return stops;
 }
 
-std::string read_model(const Field& model, const Options& options) {
-  std::string name = model.text_or("");
-  if (name.empty()) return options.model;
-  if (name == options.model || std::ranges::count(options.aliases, name) > 0) return name;
-  throw Refusal(
-      404, "model_not_found",
-      std::format("The model '{}' is not served here; '{}' is. The server's --alias gives it another name.",
-                  name.substr(0, 200), options.model),
-      "model");
-}
-
 // A stop string can hold a control token, which otherwise adds no text to a reply.
 void reveal_stops(text::ReplyFormat& format, const text::Tokenizer& tokenizer) {
   for (const std::string& stop : format.stops) {
@@ -95,11 +84,13 @@ void drop_billing_line(std::string& system) {
 
 }  // namespace
 
+int read_priority(const Field& body) { return body["priority"].integer(0, INT_MIN, INT_MAX); }
+
 Request begin_request(const Field& body, const Setting& setting, const Field& stops) {
   const text::Tokenizer& tokenizer = setting.text.tokenizer();
-  Request request{.model = read_model(body["model"], setting.options),
-                  .sampling = read_sampling(body, setting.text)};
+  Request request{.model = setting.model_name, .sampling = read_sampling(body, setting.text)};
   request.stream = body["stream"].flag();
+  request.priority = read_priority(body);
   request.format.stops = read_stops(stops);
   reveal_stops(request.format, tokenizer);
   request.ignores_eos = body["ignore_eos"].flag();

@@ -24,6 +24,7 @@ struct Setting {
   const Options& options;
   int context_tokens;
   std::string key_name;
+  std::string model_name;  // As the request has it, or else the model's own.
 };
 
 struct Prompt {
@@ -43,6 +44,7 @@ struct Request {
   std::vector<Token> stop_tokens;
   std::optional<std::string> cache_group;  // Only requests of one group share a prefix. Empty for none.
   bool stream = false;
+  int priority = 0;
 
   text::ReplyFormat format;
   std::string schema_field;                 // What a refusal of the grammar names.
@@ -52,6 +54,9 @@ struct Request {
   std::function<std::unique_ptr<ReplyWriter>(const Request&)> make_writer;
   std::string answer;  // Without a writer: JSON that needs no model.
 };
+
+// As in vLLM, the lowest goes first.
+int read_priority(const Field& body);
 
 // The model, sampling, stops, streaming and the use of the cache.
 Request begin_request(const Field& body, const Setting& setting, const Field& stops);

@@ -1,34 +1,40 @@
 #pragma once
 
+#include "api/batches/runner.h"
 #include "api/reply.h"
-#include "api/transport.h"
 
 namespace millrace::api {
 
 // What each path answers.
 class Routes final : public Handler {
  public:
-  Routes(coordinator::Service& service, const text::TextModel& text, const Options& options,
-         Transport& transport);
+  Routes(Models& models, const Options& options, Transport& transport);
 
-  void admit(const HttpHead& head) override;
+  std::size_t admit(const HttpHead& head) override;
   void handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
               const std::shared_ptr<Exchange>& exchange) override;
   [[nodiscard]] std::string describe(const HttpHead& head, const Refusal& refusal,
                                      bool in_stream) const override;
-  void count_response(int status) override { metrics_.responded(status); }
+  void count_response(int status) override { models_.list().front()->metrics.responded(status); }
+
+  void tick();
+  // No more work is taken, and batches stop.
+  void close();
+  [[nodiscard]] Json describe_cluster(const Model* shown = nullptr) const;
 
  private:
-  struct Pending;
+  void change_models(std::string_view path, const std::string& body,
+                     const std::shared_ptr<Exchange>& exchange);
+  [[nodiscard]] Json describe_model(const Model& model, const std::string& name) const;
+  void get(const HttpHead& head, Exchange& exchange) const;
 
-  void prepare(Lane lane, const std::shared_ptr<Pending>& pending);
-  [[nodiscard]] Json describe_model(const std::string& name) const;
-  void begin(Pending& pending);
-  void get(std::string_view path, Exchange& exchange) const;
-
-  Metrics metrics_;
+  Models& models_;
+  UsageByKey usage_;
   Backend backend_;
+  BatchRunner batches_;
   std::int64_t started_;
+  double started_s_;
+  bool closed_ = false;
 };
 
 }  // namespace millrace::api

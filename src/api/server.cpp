@@ -1,6 +1,7 @@
 #include "api/server.h"
 
 #include <sys/resource.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <format>
@@ -17,6 +18,7 @@ namespace {
 // Past the limit this many more are accepted, for /health and to be told 429. The rest are closed at once.
 constexpr std::size_t kSurplusConnections = 256;
 constexpr std::size_t kOtherFiles = 256;
+constexpr double kLongestDrainS = 600;
 
 // The most connections that leave file descriptors for the cluster itself.
 std::size_t affordable_connections(std::size_t wanted) {
@@ -40,21 +42,31 @@ double tick_seconds(const Limits& limits) {
 
 class Server::Listener {
  public:
-  Listener(boost::asio::io_context& io, coordinator::Service& service, const text::TextModel& text,
-           Options given)
+  Listener(boost::asio::io_context& io, Models& models, Options given)
       : options(std::move(given)),
         transport(
             Transport::listen(io, options, tick_seconds(options.limits),
                               {[this](auto socket) { accept(std::move(socket)); }, [this] { tick(); }})),
         max_connections_(affordable_connections(options.limits.connections)),
-        routes_(service, text, options, *transport),
+        models_(models),
+        routes_(models, options, *transport),
         site_{options, routes_, *transport,
               [this](Connection* connection) { connections_.erase(connection); }} {}
 
   void stop() {
+    routes_.close();
     transport->stop();
     for (const auto& connection : snapshot()) connection->shut_down();
   }
+
+  void drain(std::function<void()> done) {
+    routes_.close();
+    on_drained_ = std::move(done);
+    drain_deadline_s_ = monotonic_seconds() + kLongestDrainS;
+    check_drained();
+  }
+
+  [[nodiscard]] Json describe_cluster() const { return routes_.describe_cluster(); }
 
   const Options options;
   std::shared_ptr<Transport> transport;
@@ -71,6 +83,19 @@ class Server::Listener {
   void tick() {
     const double now_s = monotonic_seconds();
     for (const auto& connection : snapshot()) connection->tick(now_s);
+    routes_.tick();
+    check_drained();
+  }
+
+  void check_drained() {
+    if (!on_drained_) return;
+    const bool is_answering =
+        std::ranges::any_of(connections_, [](const auto& entry) { return entry.second->is_answering(); });
+    const bool can_serve = std::ranges::any_of(models_.list(), [](const auto& model) {
+      return model->served.describe().value("state", "") != "waiting";
+    });
+    if (!is_answering || !can_serve || monotonic_seconds() > drain_deadline_s_)
+      std::exchange(on_drained_, {})();
   }
 
   // A connection that closes leaves the table.
@@ -82,14 +107,16 @@ class Server::Listener {
   }
 
   std::size_t max_connections_;
+  Models& models_;
   Routes routes_;
   Site site_;
+  std::function<void()> on_drained_;
+  double drain_deadline_s_ = 0;
   std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
 };
 
-Server::Server(boost::asio::io_context& io, coordinator::Service& service, const text::TextModel& text,
-               Options options)
-    : listener_(std::make_unique<Listener>(io, service, text, std::move(options))) {}
+Server::Server(boost::asio::io_context& io, Models& models, Options options)
+    : listener_(std::make_unique<Listener>(io, models, std::move(options))) {}
 
 Server::~Server() { stop(); }
 
@@ -101,6 +128,10 @@ std::string Server::url() const {
   return std::format("{}://{}:{}", options.tls_key.empty() ? "http" : "https",
                      ipv6 ? "[" + options.host + "]" : options.host, port());
 }
+
+Json Server::describe_cluster() const { return listener_->describe_cluster(); }
+
+void Server::drain(std::function<void()> done) { listener_->drain(std::move(done)); }
 
 void Server::stop() { listener_->stop(); }
 

@@ -133,7 +133,10 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
   [[nodiscard]] int port() const override { return port_; }
 
   void offload(Lane lane, std::function<void()> work) override {
-    asio::post(lane == Lane::kQuick ? quick_lane_ : slow_lane_, std::move(work));
+    asio::post(lane == Lane::kQuick  ? quick_lane_
+               : lane == Lane::kSlow ? slow_lane_
+                                     : batch_lane_,
+               std::move(work));
   }
 
   void defer(std::function<void()> action) override {
@@ -147,7 +150,7 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
     error_code ignored;
     std::ignore = acceptor_.close(ignored);
     timer_.cancel();
-    for (asio::thread_pool* lane : {&quick_lane_, &slow_lane_}) {
+    for (asio::thread_pool* lane : {&quick_lane_, &slow_lane_, &batch_lane_}) {
       lane->stop();
       lane->join();
     }
@@ -174,6 +177,7 @@ class AsioTransport final : public Transport, public std::enable_shared_from_thi
   Events events_;
   asio::thread_pool quick_lane_{kThreadsInLane};
   asio::thread_pool slow_lane_{kThreadsInLane};
+  asio::thread_pool batch_lane_{1};
   bool accepting_ = false;
   bool stopped_ = false;
 };

@@ -32,7 +32,7 @@ class Socket {
 };
 
 // Each has threads of its own, so that slow work never holds up quick work.
-enum class Lane { kQuick, kSlow };
+enum class Lane { kQuick, kSlow, kBatch };
 
 class Transport {
  public:

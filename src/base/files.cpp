@@ -52,6 +52,10 @@ std::string read_text(const fs::path& path, std::uint64_t max_bytes) {
       throw InputError("{}: the file is larger than the limit of {} bytes", path.string(), max_bytes);
     }
   }
+  return text_of(std::move(bytes), path);
+}
+
+std::string text_of(std::string bytes, const fs::path& path) {
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) bytes = from_utf16(bytes, path);
   std::string text;
   text.reserve(bytes.size());

@@ -12,6 +12,8 @@ namespace fs = std::filesystem;
 // A text file as people save it: drops a BOM, converts UTF-16 to UTF-8 and CRLF or CR to LF.
 // Throws InputError if it cannot be read or is larger than `max_bytes`.
 std::string read_text(const fs::path& path, std::uint64_t max_bytes = 64'000'000);
+// The same for the bytes of such a file.
+std::string text_of(std::string bytes, const fs::path& path);
 
 // Appears under its name only on commit(); dropped before that, it leaves nothing behind.
 // Creates missing folders. Failures, a full disk among them, throw Error naming the file.

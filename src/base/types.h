@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 namespace millrace {
 
@@ -34,6 +35,12 @@ using Snapshots = std::array<int, kSnapshotKinds>;  // Each one's position; 0 fo
 template <typename... Handlers>
 struct Overloaded : Handlers... {
   using Handlers::operator()...;
+};
+
+// What an embedding or reranking model reads at once.
+struct Passage {
+  std::vector<Token> tokens;
+  int second = 0;  // Where the second text of a pair begins; 0 if there is none.
 };
 
 }  // namespace millrace

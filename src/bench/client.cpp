@@ -29,6 +29,7 @@ std::string root_url(std::string_view url) {
 }
 
 struct Transfer {
+  std::unique_ptr<curl_mime, void (*)(curl_mime*)> form{nullptr, curl_mime_free};
   std::unique_ptr<CURL, void (*)(CURL*)> easy{curl_easy_init(), curl_easy_cleanup};
   std::string url;
   std::string body;
@@ -61,7 +62,7 @@ struct Transfer {
   static std::size_t receive(char* bytes, std::size_t /*one*/, std::size_t count, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
     try {
-      if (transfer.unread.append(bytes, count).size() > kMaxUnreadBytes)
+      if (transfer.unread.append(bytes, count).size() > kMaxUnreadBytes && transfer.whole == nullptr)
         throw Error("the answer is too large");
       if (transfer.whole == nullptr && transfer.status() == 200) transfer.read_events();
       return count;
@@ -117,7 +118,8 @@ class Client::Transfers {
     curl_easy_setopt(easy, CURLOPT_URL, transfer->url.c_str());
     curl_easy_setopt(easy, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
-    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers_);
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, transfer->form ? headers_->next : headers_);
+    if (transfer->form) curl_easy_setopt(easy, CURLOPT_MIMEPOST, transfer->form.get());
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, Transfer::receive);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, transfer.get());
     curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->curl_error.data());
@@ -130,6 +132,22 @@ class Client::Transfers {
     if (!transfer->body.empty()) curl_easy_setopt(easy, CURLOPT_POSTFIELDS, transfer->body.c_str());
     open.emplace(easy, std::move(transfer));
     curl_multi_add_handle(multi_, easy);
+  }
+
+  std::string wait_for(std::string_view path, std::unique_ptr<Transfer> transfer) {
+    std::string answer;
+    std::optional<std::string> problem;
+    bool answered = false;
+    transfer->whole = &answer;
+    transfer->stream.on_end = [&, &ended = *transfer](const std::string& error) {
+      problem = error;
+      answered = ended.status() > 200 && ended.status() != 503;
+    };
+    start(path, std::move(transfer));
+    while (!problem) poll(1);
+    if (problem->empty()) return answer;
+    if (answered) throw Error("{}", *problem);
+    throw Unreachable("{}", *problem);
   }
 
   void poll(double seconds) {
@@ -189,15 +207,28 @@ Client::Client(const ServerAddress& address) : transfers_(std::make_unique<Trans
 Client::~Client() = default;
 
 std::string Client::get(std::string_view path) {
-  std::string answer;
-  std::optional<std::string> problem;
+  return transfers_->wait_for(path, std::make_unique<Transfer>());
+}
+
+std::string Client::post(std::string_view path, std::string json) {
   auto transfer = std::make_unique<Transfer>();
-  transfer->whole = &answer;
-  transfer->stream.on_end = [&](const std::string& error) { problem = error; };
-  transfers_->start(path, std::move(transfer));
-  while (!problem) poll(1);
-  if (!problem->empty()) throw Error("{}", *problem);
-  return answer;
+  transfer->body = std::move(json);
+  return transfers_->wait_for(path, std::move(transfer));
+}
+
+std::string Client::upload(std::string_view path, const std::string& filename, const std::string& purpose,
+                           std::string_view bytes) {
+  auto transfer = std::make_unique<Transfer>();
+  transfer->form.reset(curl_mime_init(transfer->easy.get()));
+  const auto add = [&](const char* name, std::string_view value) {
+    curl_mimepart* part = curl_mime_addpart(transfer->form.get());
+    curl_mime_name(part, name);
+    curl_mime_data(part, value.data(), value.size());
+    return part;
+  };
+  add("purpose", purpose);
+  curl_mime_filename(add("file", bytes), filename.c_str());
+  return transfers_->wait_for(path, std::move(transfer));
 }
 
 std::string Client::first_model() {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
 #include "base/json.h"
 
 namespace millrace::bench {
@@ -14,6 +15,11 @@ struct ServerAddress {
   std::string api_key;                        // If empty, $MILLRACE_API_KEY.
   std::string ca_file;                        // Trusted in place of the system's authorities.
   double timeout_s = 600;                     // For a server that sends nothing.
+};
+
+class Unreachable : public Error {
+ public:
+  using Error::Error;
 };
 
 // A client of any OpenAI server, on libcurl, that keeps many streams open on one thread.
@@ -29,8 +35,12 @@ class Client {
   explicit Client(const ServerAddress& address);
   ~Client();
 
-  // Waits for the answer, as the next does. Both throw Error.
+  // These wait for the answer, and throw Error; Unreachable if there was none.
   std::string get(std::string_view path);
+  std::string post(std::string_view path, std::string json);
+  // As the field "file" of a form, beside its "purpose".
+  std::string upload(std::string_view path, const std::string& filename, const std::string& purpose,
+                     std::string_view bytes);
   std::string first_model();
 
   void start(std::string_view path, std::string body, Stream stream);

@@ -54,9 +54,7 @@ struct ProblemFlags {
   }
 
   [[nodiscard]] Inputs read() const {
-    const auto quantization =
-        quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize));
-    const model::Shape shape = import::find_shape(model, quantization);
+    const model::Shape shape = import::find_shape(model, model::optional_quantization(quantize));
     const int tokens = context > 0 ? context : std::min(plan::Problem().context_tokens, shape.context);
     Inputs inputs{plan::read_problem(files, cluster::footprint_of(shape, model::KvType::kF16, tokens)), {}};
     plan::Problem& problem = inputs.problem;

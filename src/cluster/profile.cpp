@@ -103,6 +103,18 @@ std::vector<StageLimits> read_helix_limits(const fs::path& path) {
 
 }  // namespace
 
+Profile slowed(Profile profile, double factor) {
+  for (Curve* curve : {&profile.decode, &profile.prompt, &profile.embedding, &profile.head}) {
+    std::vector<Curve::Point> points = curve->points();
+    for (Curve::Point& point : points) point.seconds *= factor;
+    *curve = Curve(std::move(points));
+  }
+  for (double* seconds : {&profile.context_s_per_token, &profile.prompt_context_s, &profile.batch_overhead_s,
+                          &profile.copy_s_per_byte})
+    *seconds *= factor;
+  return profile;
+}
+
 Json profile_to_json(const Profile& profile) {
   Json json = {{"version", kProfileVersion}};
   for (const auto& [key, field] : kTexts) json[key] = profile.*field;

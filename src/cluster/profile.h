@@ -61,6 +61,9 @@ struct Profile {
   bool operator==(const Profile&) const = default;
 };
 
+// With every time `factor` times as long.
+Profile slowed(Profile profile, double factor);
+
 inline constexpr int kProfileVersion = 1;
 inline constexpr double kMaxJitter = 1;
 inline constexpr std::string_view kProfileFile = "profile.json";

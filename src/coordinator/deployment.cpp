@@ -1,12 +1,14 @@
 #include "coordinator/deployment.h"
 
 #include <bit>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/system.h"
 #include "base/text.h"
+#include "cluster/costs.h"
 #include "coordinator/profiles.h"
+#include "wire/secret.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -23,25 +25,25 @@ constexpr int kLeastContextTokens = 2048;  // Unless the model has less, or the 
 
 }  // namespace
 
-Deployment::Deployment(wire::Loop& loop, const Options& options, const Library& library, Roster& roster,
-                       Requests& requests)
-    : loop_(loop),
+Deployment::Deployment(Environment& environment, const Options& options, const Listing& listing,
+                       Roster& roster, Requests& requests)
+    : environment_(environment),
+      errands_(environment),
       options_(options),
-      library_(library),
+      listing_(listing),
       roster_(roster),
       requests_(requests),
       context_(context_of(options.context_tokens)),
       // Random, so that a late batch meant for an earlier coordinator's stage finds none.
       next_stage_(1 + wire::random_id() % (1U << 31)) {
-  if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, library.shape());
-  if (model::parse_kv_type(options.kv_type) == model::KvType::kQ8 &&
-      !library.shape().anatomy.heads_fill_blocks)
+  if (!options.forced_plan.empty()) forced_ = read_forced_layout(options.forced_plan, listing.shape);
+  if (model::parse_kv_type(options.kv_type) == model::KvType::kQ8 && !listing.shape.anatomy.heads_fill_blocks)
     log::warning("KV is stored as f16: q8_0 needs a head size that is a multiple of 32");
 }
 
 Deployment::Context Deployment::context_of(int tokens) const {
   Context context{tokens,
-                  cluster::footprint_of(library_.shape(), model::parse_kv_type(options_.kv_type), tokens)};
+                  cluster::footprint_of(listing_.shape, model::parse_kv_type(options_.kv_type), tokens)};
   if (options_.activation_bits != 0) context.model.activation_bits = options_.activation_bits;
   return context;
 }
@@ -61,8 +63,19 @@ Survey Deployment::survey(const std::function<bool(const Member&)>& include) con
 }
 
 Survey Deployment::survey(const std::function<bool(const Member&)>& include, const Context& context) const {
-  return take_survey(roster_, {context.model, library_.hash(), context.tokens, requests_.workload()},
-                     include);
+  return take_survey(roster_, {context.model, listing_.hash, context.tokens, requests_.workload()}, include);
+}
+
+Survey Deployment::survey_for_division() const {
+  const Context context = context_of(contexts_to_try().back());
+  return take_survey(roster_, {context.model, listing_.hash, context.tokens, requests_.workload(), true},
+                     [](const Member& member) { return !member.draining; });
+}
+
+void Deployment::allotments_changed() {
+  // A plan that is being prepared may wait for memory that will now never be free.
+  target_.clear();
+  reconsider();
 }
 
 void Deployment::cluster_changed() {
@@ -113,7 +126,7 @@ void Deployment::reroute() {
   if (drainers_serve) staying = survey([](const Member& member) { return member.serving.has_value(); });
   const bool was_routed = flow_.has_value();
   flow_ = install_routes(std::move(staying), options_.activation_bits, roster_, requests_);
-  if (was_routed && !flow_) unrouted_s_ = monotonic_seconds();
+  if (was_routed && !flow_) unrouted_s_ = environment_.now_s();
   if (!flow_) return;
   has_served_ = true;
   unfit_.reset();
@@ -137,7 +150,7 @@ bool Deployment::is_review_due(double now_s) const {
 }
 
 void Deployment::tick() {
-  const double now_s = monotonic_seconds();
+  const double now_s = environment_.now_s();
   // A flapping worker earns trust again.
   const bool trust_due = std::ranges::any_of(roster_.members(), [&](const auto& entry) {
     return entry.second.trusted_s > asked_s_ && entry.second.trusted_s <= now_s;
@@ -163,8 +176,8 @@ std::optional<std::string> Deployment::awaited() const {
   if (!absent.empty())
     return std::format("waiting for the workers that --plan names: {}", join(absent, ", "));
   const bool just_rejoined = std::ranges::any_of(roster_.members(), [&](const auto& entry) {
-    return entry.second.join.held_model == library_.hash() &&
-           monotonic_seconds() < entry.second.joined_s + kRejoinS;
+    return entry.second.join.held_model == listing_.hash &&
+           environment_.now_s() < entry.second.joined_s + kRejoinS;
   });
   if (just_rejoined) return "waiting for the other workers to rejoin";
   return std::nullopt;
@@ -172,7 +185,7 @@ std::optional<std::string> Deployment::awaited() const {
 
 void Deployment::ask() {
   if (!stale_ || asking_ || !target_.empty()) return;
-  const double now_s = monotonic_seconds();
+  const double now_s = environment_.now_s();
   // Workers that keep arriving must not hold up a repair for ever.
   constexpr double kLongestWaitS = 8;
   if (roster_.is_settling() && (flow_ || !has_served_ || now_s < unrouted_s_ + kLongestWaitS)) return;
@@ -183,44 +196,53 @@ void Deployment::ask() {
   asked_tokens_ = requests_.decoded_tokens();
   asked_conditions_ = conditions();
 
+  std::vector<Question> questions;
+  for (const int tokens : contexts_to_try()) questions.push_back(question_for(tokens));
+  errands_.offload(
+      Environment::Work::kPlanning, [this, &environment = environment_, questions = std::move(questions)] {
+        plan::Outcome outcome = plan::NoFit{};
+        auto question = questions.begin();
+        for (; question != questions.end() && std::holds_alternative<plan::NoFit>(outcome); ++question) {
+          try {
+            outcome = environment.answer(*question);
+          } catch (const std::exception& error) {
+            outcome = plan::NoFit{.message = error.what()};
+          }
+        }
+        return [this, survey = (question - 1)->survey, outcome = std::move(outcome)] {
+          asking_ = false;
+          adopt(survey, outcome);
+        };
+      });
+}
+
+Question Deployment::question_for(int context_tokens) const {
   const bool short_handed = !flow_ || std::ranges::any_of(roster_.members(), [](const auto& entry) {
     return entry.second.draining;
   });
   const auto takes_part = [&](const Member& member) {
-    return !member.draining && (short_handed || member.serving || member.trusted_s <= now_s);
+    return !member.draining && (short_handed || member.serving || member.trusted_s <= asked_s_);
   };
-  std::vector<Question> questions;
-  for (const int tokens : contexts_to_try()) {
-    Question& question = questions.emplace_back(Question{.survey = survey(takes_part, context_of(tokens)),
-                                                         .objective = options_.objective,
-                                                         .group_size = options_.group_size,
-                                                         .forced = forced_,
-                                                         .has_served = has_served_});
-    refine_profiles(roster_, question.survey);
-    const int machines = question.survey.problem.cluster.size();
-    question.one_pipeline = machines > 1 && machines == options_.local_workers &&
-                            machines < std::ssize(context_.model.cuts()) &&
-                            options_.objective != plan::Objective::kLatency;
-    if (question.one_pipeline) {
-      question.objective = plan::Objective::kThroughput;
-      question.group_size = std::max(options_.group_size, tune::kNoGroups);
-    }
+  Question question{.survey = survey(takes_part, context_of(context_tokens)),
+                    .objective = options_.objective,
+                    .group_size = options_.group_size,
+                    .forced = forced_,
+                    .has_served = has_served_};
+  refine_profiles(roster_, question.survey);
+  std::vector<plan::Allotment> allotments;
+  for (const MemberId id : question.survey.members)
+    allotments.push_back(roster_.members().at(id).allotment.value_or(plan::Allotment{1, UINT64_MAX}));
+  question.survey.problem = plan::allotted(std::move(question.survey.problem), allotments);
+  const int machines = question.survey.problem.cluster.size();
+  question.one_pipeline =
+      machines > 1 && std::ranges::count(allotments, 1.0, &plan::Allotment::time) == options_.local_workers &&
+      machines == options_.local_workers && machines < std::ssize(context_.model.cuts()) &&
+      options_.objective != plan::Objective::kLatency;
+  if (question.one_pipeline) {
+    question.objective = plan::Objective::kThroughput;
+    question.group_size = std::max(options_.group_size, tune::kNoGroups);
   }
-  planner_.post([this, questions = std::move(questions)] {
-    for (const Question& question : questions) {
-      plan::Outcome outcome;
-      try {
-        outcome = decide(question);
-      } catch (const std::exception& error) {
-        outcome = plan::NoFit{.message = error.what()};
-      }
-      if (std::holds_alternative<plan::NoFit>(outcome) && &question != &questions.back()) continue;
-      return loop_.post([this, survey = question.survey, outcome = std::move(outcome)] {
-        asking_ = false;
-        adopt(survey, outcome);
-      });
-    }
-  });
+  return question;
 }
 
 void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
@@ -228,10 +250,22 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
     return !roster_.members().contains(id) || roster_.members().at(id).draining;
   };
   if (std::ranges::any_of(survey.members, gone)) return reconsider();
+  const auto has_lost_memory = [&](int machine) {
+    const std::optional<plan::Allotment>& allotment = roster_.members().at(survey.members[machine]).allotment;
+    return allotment && std::max<std::uint64_t>(1, allotment->memory_bytes) <
+                            survey.problem.cluster.machine(machine).memory_bytes;
+  };
+  if (std::ranges::any_of(std::views::iota(0, survey.problem.cluster.size()), has_lost_memory))
+    return reconsider();
   if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) {
     if (stale_) return ask();
     const std::string cause = std::format("the model does not fit the cluster: {}", no_fit->message);
     const bool is_news = cause != std::exchange(unfit_, cause);
+    if (is_news) warn_of_drainers();
+    // Another model is waiting for that memory.
+    for (const auto& [id, member] : roster_.members()) {
+      if (member.serving && member.exceeds_allotment(*member.serving)) unload(member.serving->id);
+    }
     reroute();
     if (unfit_ && is_news) log::error("{}", cause);
     return;
@@ -247,6 +281,7 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
     const auto machine = static_cast<int>(std::ranges::find(survey.members, id) - survey.members.begin());
     plan::Node node{.left_out = "it keeps dropping out, and is on probation"};
     if (machine < std::ssize(survey.members)) node = plan.nodes[machine];
+    if (member.allotment && member.allotment->time == 0) node.left_out = "it serves other models";
     if (member.is_measured() && !member.draining) member.left_out = node.left_out;
     if (!node.layers.empty()) target[id] = {node.layers, node.pipeline};
     // Any Unload also frees the layers that a worker kept from an earlier coordinator.
@@ -272,12 +307,49 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
   advance();
 }
 
+// Another worker is asked for a part before the hub is, and before a coordinator to which the link is no
+// faster.
+std::vector<std::unique_ptr<wire::PartT>> Deployment::parts_for(const Member& member,
+                                                                const Stage& stage) const {
+  constexpr std::size_t kMostHolders = 3;
+  const double least_rate = listing_.hub ? 0 : member.links.at(0).link.bytes_per_s;
+  std::multimap<double, const Member*, std::greater<>> peers;
+  for (const auto& [id, measured] : member.links) {
+    const Member* peer =
+        id == 0 || measured.link.bytes_per_s <= least_rate ? nullptr : &roster_.members().at(id);
+    if (peer != nullptr && peer->serving && peer->serving->group.empty())
+      peers.emplace(measured.link.bytes_per_s, peer);
+  }
+  std::map<model::Part, std::vector<std::string>> holders;
+  for (const auto& [rate, peer] : peers) {
+    for (const model::Part& part : listing_.shape.parts(peer->serving->layers)) {
+      if (holders[part].size() < kMostHolders) holders[part].push_back(peer->join.peer_address);
+    }
+  }
+  std::vector<std::unique_ptr<wire::PartT>> parts;
+  for (const model::Part& part : listing_.shape.parts(stage.layers))
+    parts.emplace_back(std::make_unique<wire::PartT>(listing_.parts.at(part)))->holders = holders[part];
+  return parts;
+}
+
+void Deployment::warn_of_drainers() {
+  for (const auto& [id, member] : roster_.members()) {
+    if (!member.draining || !member.serving) continue;
+    roster_.record(
+        "draining", member.name,
+        std::format("no other worker can take layers [{}, {}), so the model stops being served once its "
+                    "running requests have ended",
+                    member.serving->layers.begin, member.serving->layers.end));
+  }
+}
+
 void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
   const auto all_have_it = [&](std::optional<Stage> Member::* place) {
     return std::ranges::all_of(members, [&](MemberId id) {
       const std::optional<Stage>& held = roster_.members().at(id).*place;
       return held && held->layers == stage.layers && held->context_tokens >= stage.context_tokens &&
-             held->group == stage.group && held->share.weights == stage.share.weights;
+             held->group == stage.group && held->share.weights == stage.share.weights &&
+             !(roster_.members().at(id).exceeds_allotment(*held) && held->kv_blocks > stage.kv_blocks);
     });
   };
   if (all_have_it(&Member::next)) return;
@@ -294,8 +366,10 @@ void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
   };
   for (const MemberId id : members) {
     const cluster::MemberPart part = model.sharing.part_of(stage.share);
-    stage.weight_bytes = part_of(library_.shape().weight_bytes(stage.layers), part.weights);
+    stage.weight_bytes = part_of(listing_.shape.weight_bytes(stage.layers), part.weights);
     stage.cache_bytes = part_of(model.cache_bytes(stage.layers, stage.kv_blocks, stage.sequences), part.kv);
+    stage.device_bytes =
+        stage.weight_bytes + stage.cache_bytes - last_experts(model, stage.layers, stage.host_expert_layers);
     wire::AssignT assign;
     assign.stage = stage.id;
     assign.begin = stage.layers.begin;
@@ -307,7 +381,8 @@ void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
     assign.host_expert_layers = stage.host_expert_layers;
     assign.context = stage.context_tokens;
     assign.mtp = options_.scheduling.drafter == schedule::Drafter::kMtp;
-    assign.parts = library_.parts(stage.layers);
+    assign.parts = parts_for(roster_.members().at(id), stage);
+    listing_.put_source(assign);
     assign.share = wire::message_for(stage.share);
     if (assign.share) assign.members = addresses;
     Member& member = roster_.members().at(id);
@@ -335,6 +410,11 @@ void Deployment::advance() {
   }
   if (!replacements.empty()) {
     for (const auto& [member, none] : replacements) member->next->readiness.reset();
+    // The room may be another model's to give, which may be waiting for room from this one.
+    for (auto& [id, member] : roster_.members()) {
+      if (member.serving && member.exceeds_allotment(*member.serving))
+        replacements.emplace_back(&member, std::nullopt);
+    }
     return retire(replacements);
   }
 
@@ -362,11 +442,13 @@ void Deployment::advance() {
                   ? std::format("; the workers lack the memory for the model's {}", options_.context_tokens)
                   : "");
   }
-  if (!replacements.empty()) roster_.record("planned", "", join(holdings, ", "));
+  const bool is_new = !replacements.empty();
+  if (is_new) {
+    roster_.record("planned", "", join(holdings, ", "));
+    choice_ = target_choice_;
+  }
   retire(replacements);
-  if (!replacements.empty()) choice_ = target_choice_;
-  if (!replacements.empty() && !choice_.empty() && flow_ && flow_->plan.predicted &&
-      roster_.members().size() > 1) {
+  if (is_new && !choice_.empty() && flow_ && flow_->plan.predicted && roster_.members().size() > 1) {
     log::info("expect {:.0f} tokens/s for one stream and {:.0f} at full load: {}",
               flow_->plan.predicted->single_stream_tokens_per_s, flow_->plan.predicted->decode_tokens_per_s,
               choice_);
@@ -387,7 +469,7 @@ void Deployment::dismiss_drained() {
     if (!member.draining) continue;
     const bool routed = flow_ && std::ranges::count(flow_->survey.members, id) > 0;
     if (member.serving && (routed || requests_.scheduler().use(member.serving->id).running > 0)) continue;
-    member.channel->send_last(wire::encode(wire::DismissT{}));
+    member.line->send_last(wire::message_of(wire::DismissT{}));
     roster_.remove(MemberId{id}, "left", "it has drained");
     cluster_changed();
     return dismiss_drained();

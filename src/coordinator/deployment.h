@@ -1,7 +1,7 @@
 #pragma once
 
 #include "coordinator/decide.h"
-#include "coordinator/library.h"
+#include "coordinator/listing.h"
 #include "coordinator/routes.h"
 
 namespace millrace::coordinator {
@@ -11,7 +11,7 @@ namespace millrace::coordinator {
 // serves, and takes over only when all its workers are ready.
 class Deployment {
  public:
-  Deployment(wire::Loop& loop, const Options& options, const Library& library, Roster& roster,
+  Deployment(Environment& environment, const Options& options, const Listing& listing, Roster& roster,
              Requests& requests);
 
   // A member has gone or begun to drain, or a link has changed.
@@ -21,15 +21,18 @@ class Deployment {
   void prepared(Member& member, const wire::PreparedT& prepared);
   // Takes a group's stage from all of its members.
   void dissolve(StageId stage);
+  // The pool has divided its workers anew.
+  void allotments_changed();
   void tick();
 
   [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
   [[nodiscard]] int context_tokens() const { return context_.tokens; }
   [[nodiscard]] std::string state() const;  // waiting, loading, serving or unavailable
   [[nodiscard]] std::string detail() const;
-  [[nodiscard]] const std::string& choice() const {
-    return choice_;
-  }  // Why the planner chose what is served.
+  // Why the planner chose what is served.
+  [[nodiscard]] const std::string& choice() const { return choice_; }
+  // The workers that are staying, each with all that it offers. It is for the shortest context that would do.
+  [[nodiscard]] Survey survey_for_division() const;
   [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
 
  private:
@@ -43,6 +46,7 @@ class Deployment {
   [[nodiscard]] std::vector<int> contexts_to_try() const;
   [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include,
                               const Context& context) const;
+  [[nodiscard]] Question question_for(int context_tokens) const;
   void reroute();
   [[nodiscard]] Conditions conditions() const;
   [[nodiscard]] bool is_review_due(double now_s) const;
@@ -52,15 +56,19 @@ class Deployment {
   void adopt(const Survey& survey, const plan::Outcome& outcome);
   // `stage` has no id yet, and is empty if the plan leaves the members out.
   void prepare(const std::vector<MemberId>& members, Stage stage);
+  [[nodiscard]] std::vector<std::unique_ptr<wire::PartT>> parts_for(const Member& member,
+                                                                    const Stage& stage) const;
+  void warn_of_drainers();
   void unload(StageId stage);
   void unload_broken_groups();
   void advance();
   void retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements);
   void dismiss_drained();
 
-  wire::Loop& loop_;
+  const Environment& environment_;
+  Errands errands_;
   const Options& options_;
-  const Library& library_;
+  const Listing& listing_;
   Roster& roster_;
   Requests& requests_;
   Context context_;
@@ -80,7 +88,6 @@ class Deployment {
   Conditions asked_conditions_;
   double unrouted_s_ = 0;  // When the last route was lost.
   StageId next_stage_;
-  wire::Background planner_;
 };
 
 }  // namespace millrace::coordinator

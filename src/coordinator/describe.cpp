@@ -11,7 +11,7 @@ std::string state_of(const Member& member) {
   if (member.draining) return "draining";
   if (member.serving) return "serving";
   if (member.next) return "loading";
-  return member.is_measured() ? "spare" : "measuring";
+  return member.is_measured() || !member.left_out.empty() ? "spare" : "measuring";
 }
 
 const plan::Node* node_in_flow(const Deployment& deployment, MemberId id) {
@@ -42,49 +42,63 @@ double tokens_per_s(const Member* from, const Member* to) {
 
 }  // namespace
 
+Json describe_member(const Member& member) {
+  const wire::StatusT& status = member.status;
+  Json tasks = Json::array();
+  for (const auto& task : status.side_tasks)
+    tasks.push_back({{"name", task->name}, {"state", task->state}, {"steps", task->steps}});
+  const Stage stage = member.serving.value_or(member.next.value_or(Stage{}));
+  const wire::TransferT& transfer = member.transfer;
+  const bool fetches =
+      member.next && member.next->id == transfer.stage && transfer.done_bytes < transfer.total_bytes;
+  const auto left_bytes = static_cast<double>(transfer.total_bytes - transfer.done_bytes);
+  return {{"name", member.name},
+          {"layers", stage.layers.empty() ? Json() : Json::array({stage.layers.begin, stage.layers.end})},
+          {"pipeline", stage.pipeline},
+          {"group", stage.group.empty() ? Json() : Json(stage.group[0])},
+          {"share", stage.group.empty() ? 1 : stage.share.weights[stage.share.member]},
+          {"state", state_of(member)},
+          {"reason", stage.layers.empty() ? member.left_out : ""},
+          {"time_share", member.allotment ? member.allotment->time : 1},
+          {"tokens_processed", status.tokens_processed},
+          {"tokens_per_s", member.tokens_per_s},
+          {"speed", status.speed},
+          {"address", member.join.peer_address},
+          {"version", member.join.version},
+          {"device", member.join.device},
+          {"kernels", member.join.kernels},
+          {"timed", member.join.timed},
+          {"threads", member.join.threads},
+          {"memory_bytes", member.join.memory_bytes},
+          {"weight_bytes", stage.weight_bytes},
+          {"fetched_bytes", member.fetched_bytes},
+          {"transfer", fetches ? Json{{"done_bytes", transfer.done_bytes},
+                                      {"total_bytes", transfer.total_bytes},
+                                      {"bytes_per_s", transfer.bytes_per_s},
+                                      {"left_s", left_bytes / std::max(1.0, transfer.bytes_per_s)},
+                                      {"source", transfer.source}}
+                               : Json()},
+          {"kv_bytes", stage.cache_bytes},
+          {"sequences", stage.sequences},
+          {"host_expert_layers", stage.host_expert_layers},
+          {"kv_blocks", stage.kv_blocks},
+          {"kv_blocks_allocated", status.kv_blocks_used},  // The worker's own count, cached ones included.
+          {"busy_s", status.busy_s},
+          {"harvested_s", status.harvested_s},
+          {"idle_s", std::max(0.0, status.uptime_s - status.busy_s - status.harvested_s)},
+          {"side_tasks", std::move(tasks)}};
+}
+
 Json describe_nodes(const Roster& roster, const Deployment& deployment, const Requests& requests) {
   Json nodes = Json::array();
   for (const auto& [id, member] : roster.members()) {
-    const Stage stage = member.serving.value_or(member.next.value_or(Stage{}));
-    const schedule::StageUse use = member.serving ? requests.scheduler().use(stage.id) : schedule::StageUse{};
+    const schedule::StageUse use =
+        member.serving ? requests.scheduler().use(member.serving->id) : schedule::StageUse{};
     const plan::Node* planned = node_in_flow(deployment, id);
-    const wire::StatusT& status = member.status;
-    Json tasks = Json::array();
-    for (const auto& task : status.side_tasks) {
-      tasks.push_back({{"name", task->name}, {"state", task->state}, {"steps", task->steps}});
-    }
-    Json& node = nodes.emplace_back();
-    node["name"] = member.name;
-    node["layers"] = stage.layers.empty() ? Json() : Json::array({stage.layers.begin, stage.layers.end});
-    node["pipeline"] = stage.pipeline;
-    node["group"] = stage.group.empty() ? Json() : Json(stage.group[0]);
-    node["share"] = stage.group.empty() ? 1 : stage.share.weights[stage.share.member];
-    node["state"] = state_of(member);
-    node["reason"] = stage.layers.empty() ? member.left_out : "";
-    node["tokens_processed"] = status.tokens_processed;
-    node["tokens_per_s"] = member.tokens_per_s;
-    node["speed"] = status.speed;
+    Json& node = nodes.emplace_back(describe_member(member));
     node["bottleneck"] = planned != nullptr && planned->in_min_cut;
-    node["address"] = member.join.peer_address;
-    node["version"] = member.join.version;
-    node["device"] = member.join.device;
-    node["kernels"] = member.join.kernels;
-    node["timed"] = member.join.timed;
-    node["threads"] = member.join.threads;
-    node["memory_bytes"] = member.join.memory_bytes;
-    node["weight_bytes"] = stage.weight_bytes;
-    node["fetched_bytes"] = member.fetched_bytes;
-    node["kv_bytes"] = stage.cache_bytes;
-    node["sequences"] = stage.sequences;
-    node["host_expert_layers"] = stage.host_expert_layers;
-    node["kv_blocks"] = stage.kv_blocks;
     node["kv_blocks_used"] = use.used_blocks;
     node["kv_blocks_cached"] = use.cached_blocks;
-    node["kv_blocks_allocated"] = status.kv_blocks_used;  // The worker's own count of both.
-    node["busy_s"] = status.busy_s;
-    node["harvested_s"] = status.harvested_s;
-    node["idle_s"] = std::max(0.0, status.uptime_s - status.busy_s - status.harvested_s);
-    node["side_tasks"] = std::move(tasks);
     node["unreachable"] = unreachable_from(member, roster);
   }
   return nodes;

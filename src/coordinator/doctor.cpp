@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "base/units.h"
+#include "model/embedding_model.h"
 #include "model/model_file.h"
 #include "wire/client.h"
 
@@ -25,15 +26,22 @@ Finding check_version(const wire::InspectionT& inspection) {
 
 Finding check_model(const fs::path& path, const std::vector<std::string>& hashes) {
   try {
-    const model::ModelFile model(path);
-    const std::vector<model::Part> parts = model.shape().parts({0, model.shape().layers});
-    for (std::size_t i = 0; i < std::min(parts.size(), hashes.size()); ++i) {
-      const std::string hash = model.part_sha256(parts[i]);
-      if (hash == hashes[i]) continue;
-      throw Error("{}: its {} has the hash {}, and the cluster's has {}", path.string(),
-                  model.shape().name_of(parts[i]), hash, hashes[i]);
+    const auto is_known = [&](const std::string& hash) { return std::ranges::count(hashes, hash) > 0; };
+    const auto is_known_file = [&](const fs::path& file) { return is_known(model::remembered_sha256(file)); };
+    const Finding found{true, "model", path.string() + " is the cluster's model"};
+    if (model::embedding_kind(path)) {
+      if (is_known_file(path)) return found;
+      throw Error("{}: no model of the cluster has its hash", path.string());
     }
-    return {true, "model", path.string() + " is the cluster's model"};
+    const model::ModelFile model(path);
+    for (const model::Part& part : model.shape().parts({0, model.shape().layers})) {
+      const std::string hash = model.part_sha256(part);
+      if (is_known(hash)) continue;
+      if (std::ranges::all_of(model.files(), is_known_file)) break;  // The cluster's is on the hub.
+      throw Error("{}: its {} has the hash {}, which no model of the cluster has", path.string(),
+                  model.shape().name_of(part), hash);
+    }
+    return found;
   } catch (const Error& error) {
     return {false, "model", error.what()};
   }

@@ -8,6 +8,8 @@
 namespace millrace::coordinator {
 namespace {
 
+constexpr std::size_t kRelayedChunks = 8;
+
 std::vector<std::uint8_t> read_bytes(const model::ModelFile& model, model::Part part, std::uint64_t offset,
                                      std::size_t bytes) {
   std::vector<std::uint8_t> buffer(bytes);
@@ -17,31 +19,39 @@ std::vector<std::uint8_t> read_bytes(const model::ModelFile& model, model::Part 
 
 }  // namespace
 
-Library::Library(model::ModelFile model) : model_(std::move(model)) {
-  const std::vector<model::Part> all = shape().parts({0, shape().layers});
+Library::Library(model::ModelFile model, std::optional<wire::HubT> hub) : model_(std::move(model)) {
+  Listing listing{.hub = std::move(hub), .shape = model_->shape()};
+  if (!listing.hub) listing.path = fs::absolute(model_->files().front());
+  const std::vector<model::Part> all = listing.shape.parts({0, listing.shape.layers});
   Progress progress("Hashing the model");
+  std::string hashes;
   for (const model::Part& part : all) {
-    hashes_[part] = model_.part_sha256(part);
-    sources_.try_emplace(hashes_[part], model_, part);
-    progress.update(static_cast<double>(hashes_.size()) / all.size());
+    const std::string sha256 = model_->part_sha256(part);
+    listing.parts[part] = {.sha256 = sha256, .bytes = model_->part_bytes(part)};
+    sources_.try_emplace(sha256, *model_, part);
+    hashes += sha256;
+    progress.update(static_cast<double>(listing.parts.size()) / all.size());
   }
-  hash_ = model::sha256_of(join(part_hashes(), ""));
-  metadata_ = read_bytes(model_, {}, 0, model_.part_bytes({}));
+  listing.hash = model::sha256_of(hashes);
+  listing.metadata = read_bytes(*model_, {}, 0, model_->part_bytes({}));
+  listing_ = std::make_shared<const Listing>(std::move(listing));
 }
 
-std::vector<std::string> Library::part_hashes() const {
-  std::vector<std::string> hashes;
-  for (const model::Part& part : shape().parts({0, shape().layers})) hashes.push_back(hashes_.at(part));
-  return hashes;
+Library::Library(const model::EmbeddingModel& model) : whole_(model.path) {
+  Listing listing;
+  listing.hash = model::remembered_sha256(model.path);
+  listing.path = fs::absolute(model.path);
+  listing.parts[{}] = {.sha256 = listing.hash, .bytes = whole_->size()};
+  listing_ = std::make_shared<const Listing>(std::move(listing));
 }
 
-std::vector<std::unique_ptr<wire::PartT>> Library::parts(LayerRange layers) const {
-  std::vector<std::unique_ptr<wire::PartT>> parts;
-  for (const model::Part& part : shape().parts(layers)) {
-    parts.push_back(std::make_unique<wire::PartT>(
-        wire::PartT{.sha256 = hashes_.at(part), .bytes = model_.part_bytes(part)}));
-  }
-  return parts;
+bool Library::has(const std::string& sha256) const {
+  const std::lock_guard lock(mutex_);
+  return whole_ ? sha256 == listing_->hash : sources_.contains(sha256);
+}
+
+std::optional<fs::path> Library::changed_file() const {
+  return model_ ? model_->changed_file() : std::nullopt;
 }
 
 Library::Source Library::source_of(const std::string& sha256) const {
@@ -51,11 +61,33 @@ Library::Source Library::source_of(const std::string& sha256) const {
   return found->second;
 }
 
+std::vector<std::uint8_t> Library::chunk_at(const wire::FetchT& fetch) const {
+  if (whole_) {
+    std::vector<std::uint8_t> bytes(
+        std::min<std::uint64_t>(wire::kChunkBytes, whole_->size() - std::min(fetch.offset, whole_->size())));
+    whole_->read(fetch.offset, {reinterpret_cast<char*>(bytes.data()), bytes.size()});
+    return bytes;
+  }
+  const auto [model, part] = source_of(fetch.sha256);
+  if (fetch.offset >= model.part_bytes(part)) throw Error("the coordinator's part is shorter than that");
+  if (!listing_->hub) return read_bytes(model, part, fetch.offset, wire::kChunkBytes);
+
+  // Each question to the hub costs a round trip or three, so a relay asks for many chunks at once.
+  thread_local struct {
+    std::string sha256;
+    std::uint64_t offset = 0;
+    std::vector<std::uint8_t> bytes;
+  } block;
+  const std::uint64_t end = std::min<std::uint64_t>(fetch.offset + wire::kChunkBytes, model.part_bytes(part));
+  if (block.sha256 != fetch.sha256 || fetch.offset < block.offset || end > block.offset + block.bytes.size())
+    block = {fetch.sha256, fetch.offset,
+             read_bytes(model, part, fetch.offset, kRelayedChunks * wire::kChunkBytes)};
+  return {&block.bytes[fetch.offset - block.offset], block.bytes.data() + (end - block.offset)};
+}
+
 wire::Frame Library::answer(const wire::FetchT& fetch) const {
   try {
-    const auto [model, part] = source_of(fetch.sha256);
-    if (fetch.offset >= model.part_bytes(part)) throw Error("the coordinator's part is shorter than that");
-    return wire::encode(wire::ChunkT{.bytes = read_bytes(model, part, fetch.offset, wire::kChunkBytes)});
+    return wire::encode(wire::ChunkT{.bytes = chunk_at(fetch)});
   } catch (const Error& error) {
     return wire::encode(wire::RefusedT{.reason = error.what()});
   }
@@ -67,7 +99,7 @@ wire::Frame Library::answer(const wire::DivideT& divide) const {
     const GroupShare share = wire::share_in(divide.share);
     std::unique_lock lock(mutex_);
     auto known = std::ranges::find(shares_, share, [](const auto& entry) { return entry.first; });
-    if (known == shares_.end()) known = shares_.emplace(known, share, model_.divided(share));
+    if (known == shares_.end()) known = shares_.emplace(known, share, model_->divided(share));
     const model::ModelFile model = known->second;
     lock.unlock();
     const wire::PartT own{.sha256 = model.part_sha256(part), .bytes = model.part_bytes(part)};

@@ -3,22 +3,22 @@
 #include <map>
 #include <mutex>
 
+#include "coordinator/listing.h"
+#include "model/embedding_model.h"
 #include "model/model_file.h"
-#include "wire/frame.h"
 
 namespace millrace::coordinator {
 
-// The model as workers get it: parts named by their hashes. Any thread may read it.
+// One model's parts, as workers fetch them. Any thread may read it.
 class Library {
  public:
-  // Hashes every part, which reads the whole model the first time.
-  explicit Library(model::ModelFile model);
+  // Hashes every part, which reads the whole model the first time. One on the `hub` is not read.
+  explicit Library(model::ModelFile model, std::optional<wire::HubT> hub = {});
+  explicit Library(const model::EmbeddingModel& model);
 
-  [[nodiscard]] const model::Shape& shape() const { return model_.shape(); }
-  [[nodiscard]] const std::string& hash() const { return hash_; }  // Of all the parts' hashes.
-  [[nodiscard]] const std::vector<std::uint8_t>& metadata() const { return metadata_; }
-  [[nodiscard]] std::vector<std::string> part_hashes() const;  // In the order of Shape::parts().
-  [[nodiscard]] std::vector<std::unique_ptr<wire::PartT>> parts(LayerRange layers) const;
+  [[nodiscard]] const std::shared_ptr<const Listing>& listing() const { return listing_; }
+  [[nodiscard]] bool has(const std::string& sha256) const;
+  [[nodiscard]] std::optional<fs::path> changed_file() const;
 
   // A Chunk or a Part, or a Refused that says why there is none. Dividing a part reads it the first time.
   [[nodiscard]] wire::Frame answer(const wire::FetchT& fetch) const;
@@ -28,11 +28,11 @@ class Library {
   using Source = std::pair<model::ModelFile, model::Part>;
 
   [[nodiscard]] Source source_of(const std::string& sha256) const;
+  [[nodiscard]] std::vector<std::uint8_t> chunk_at(const wire::FetchT& fetch) const;
 
-  model::ModelFile model_;
-  std::map<model::Part, std::string> hashes_;
-  std::string hash_;
-  std::vector<std::uint8_t> metadata_;
+  std::optional<model::ModelFile> model_;
+  std::optional<model::InputFile> whole_;  // An embedding model's file.
+  std::shared_ptr<const Listing> listing_;
   mutable std::mutex mutex_;                       // Guards the rest.
   mutable std::map<std::string, Source> sources_;  // By hash, with the shares that have been asked for.
   mutable std::vector<std::pair<GroupShare, model::ModelFile>> shares_;

@@ -6,13 +6,11 @@
 #include "plan/plan.h"
 #include "schedule/scheduler.h"
 #include "tune/tune.h"
-#include "wire/address.h"
 
 namespace millrace::coordinator {
 
+// For one language model.
 struct Options {
-  std::string model_name;  // As the user typed it.
-  wire::Address listen;
   int context_tokens = 0;
   bool context_may_shrink = false;  // To what the workers have memory for.
   std::string kv_type = "auto";

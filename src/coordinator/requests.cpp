@@ -19,9 +19,9 @@ sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
 
 }  // namespace
 
-Requests::Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary,
-                   std::unique_ptr<Drafter> drafter)
-    : loop_(loop),
+Requests::Requests(Environment& environment, Roster& roster, const Options& options, int vocabulary,
+                   std::shared_ptr<Drafter> drafter)
+    : errands_(environment),
       roster_(roster),
       max_requests_(options.max_requests),
       vocabulary_(vocabulary),
@@ -32,16 +32,37 @@ Requests::~Requests() {
   for (const auto& [id, active] : active_) *active->order = 0;
 }
 
+// A queue that one user has filled still takes another's equal share.
+bool Requests::has_room(const std::string& user) const {
+  const auto is_within = [&](Queued queued, std::int64_t parts) {
+    return queued.requests * parts < max_requests_ && queued.prompt_tokens * parts <= kMaxQueuedTokens;
+  };
+  const auto own = queued_.find(user);
+  return own == queued_.end() || is_within(all_queued_, 1) || is_within(own->second, std::ssize(queued_));
+}
+
+void Requests::count(const Generation& generation, int sign) {
+  if (generation.turn.is_batch) return;
+  for (Queued* queued : {&queued_[generation.turn.user], &all_queued_}) {
+    queued->requests += sign;
+    queued->prompt_tokens += sign * std::ssize(generation.prompt);
+  }
+  if (queued_[generation.turn.user].requests == 0) queued_.erase(generation.turn.user);
+}
+
 std::optional<GenerationId> Requests::submit(Generation generation) {
-  if (active_.size() >= max_requests_ || prompt_tokens_ > kMaxQueuedTokens) return std::nullopt;
+  const Turn& turn = generation.turn;
+  if (!turn.is_batch && !has_room(turn.user)) return std::nullopt;
+  const std::uint32_t user = user_numbers_.try_emplace(turn.user, user_numbers_.size()).first->second;
   const GenerationId id = next_id_++;
   schedule::Submit submit{.request = id,
                           .prompt = generation.prompt,
                           .max_tokens = generation.max_tokens,
                           .stop_tokens = generation.stop_tokens,
                           .lockstep = generation.constraint != nullptr,
-                          .cache_group = generation.cache_group};
-  prompt_tokens_ += std::ssize(generation.prompt);
+                          .cache_group = generation.cache_group,
+                          .claim = {user, turn.priority, turn.is_batch}};
+  count(generation, 1);
   const auto& active = active_[id] = std::make_shared<Active>(std::move(generation));
   if (active->generation.on_prompt) active->prompt_scores.resize(submit.prompt.size() - 1);
   step(std::move(submit));
@@ -51,7 +72,7 @@ std::optional<GenerationId> Requests::submit(Generation generation) {
 Outcome Requests::cancel(GenerationId id) {
   const auto node = active_.extract(id);
   if (!node) return {};
-  prompt_tokens_ -= std::ssize(node.mapped()->generation.prompt);
+  count(node.mapped()->generation, -1);
   Outcome outcome{.cached_tokens = scheduler_.cached_tokens(id), .route = names(scheduler_.route(id).get())};
   step(schedule::Cancel{id});
   return outcome;
@@ -96,12 +117,12 @@ void Requests::receive(wire::ResultsT& results) {
   }
   dispatch();
   if (constrained.empty()) return;
-  masks_.post([this, constrained = std::move(constrained)] {
+  errands_.offload(Environment::Work::kMasks, [this, constrained = std::move(constrained)] {
     for (const auto& [constraint, result] : constrained) constraint->prepare(result.tokens[0]);
-    loop_.post([this, constrained] {
+    return [this, constrained] {
       for (const auto& [constraint, result] : constrained) take(result);
       dispatch();
-    });
+    };
   });
 }
 
@@ -124,7 +145,7 @@ void Requests::take(const wire::ResultT& result) {
 
 void Requests::dispatch_soon() {
   if (std::exchange(dispatch_posted_, true)) return;
-  loop_.post([this] {
+  errands_.post([this] {
     dispatch_posted_ = false;
     dispatch();
   });
@@ -207,24 +228,24 @@ void Requests::order(const schedule::Draft& draft) {
                    draft.count,   active.generation.sampling,     active.generation.cache_group};
   order.tokens.insert(order.tokens.end(), draft.guessed.begin(), draft.guessed.end());
   *active.order = draft.order;
-  drafting_.post(
-      [this, order = std::move(order), number = draft.order, latest = std::weak_ptr(active.order)] {
-        schedule::Drafted drafted;
-        try {
-          drafted = drafter_->guess(order, [&] {
-            const auto current = latest.lock();
-            return current && *current == number;
-          });
-        } catch (const Error& error) {
-          log::warning("the draft model failed, and a request goes on without it: {}", error.what());
-        }
-        drafted.request = order.request;
-        drafted.order = number;
-        loop_.post([this, drafted = std::move(drafted)] {
-          perform(scheduler_.step(drafted));
-          dispatch();
-        });
+  errands_.offload(Environment::Work::kDrafts, [this, drafter = drafter_, order = std::move(order),
+                                                number = draft.order, latest = std::weak_ptr(active.order)] {
+    schedule::Drafted drafted;
+    try {
+      drafted = drafter->guess(order, [&] {
+        const auto current = latest.lock();
+        return current && *current == number;
       });
+    } catch (const Error& error) {
+      log::warning("the draft model failed, and a request goes on without it: {}", error.what());
+    }
+    drafted.request = order.request;
+    drafted.order = number;
+    return [this, drafted = std::move(drafted)] {
+      perform(scheduler_.step(drafted));
+      dispatch();
+    };
+  });
 }
 
 std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) const {
@@ -280,7 +301,7 @@ void Requests::finish(const schedule::Finish& finish) {
   const auto node = active_.extract(finish.request);
   if (!node) return;
   const Active& active = *node.mapped();
-  prompt_tokens_ -= std::ssize(active.generation.prompt);
+  count(active.generation, -1);
   constexpr double kWeight = 1.0 / 64;
   workload_.prompt_tokens += kWeight * (static_cast<double>(active.generation.prompt.size()) -
                                         finish.cached_tokens - workload_.prompt_tokens);

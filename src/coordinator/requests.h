@@ -15,8 +15,8 @@ namespace millrace::coordinator {
 // clients.
 class Requests {
  public:
-  Requests(wire::Loop& loop, Roster& roster, const Options& options, int vocabulary,
-           std::unique_ptr<Drafter> drafter);
+  Requests(Environment& environment, Roster& roster, const Options& options, int vocabulary,
+           std::shared_ptr<Drafter> drafter);
   Requests(const Requests&) = delete;
   Requests& operator=(const Requests&) = delete;
   ~Requests();
@@ -49,6 +49,13 @@ class Requests {
   [[nodiscard]] std::unique_ptr<wire::OpeningT> opening(const schedule::Pass& pass) const;
   [[nodiscard]] std::vector<std::string> names(const schedule::Route* route) const;
 
+  [[nodiscard]] bool has_room(const std::string& user) const;
+  void count(const Generation& generation, int sign);
+
+  struct Queued {
+    std::int64_t requests = 0;
+    std::int64_t prompt_tokens = 0;
+  };
   struct Active {
     Generation generation;
     int emitted = 0;
@@ -58,14 +65,16 @@ class Requests {
     std::shared_ptr<std::atomic<std::uint64_t>> order = std::make_shared<std::atomic<std::uint64_t>>();
   };
 
-  wire::Loop& loop_;
+  Errands errands_;
   Roster& roster_;
-  std::size_t max_requests_;
+  std::int64_t max_requests_;
   int vocabulary_;
   schedule::Scheduler scheduler_;
   // Shared, so that one outlives a cancel() from inside its own callback.
   std::unordered_map<GenerationId, std::shared_ptr<Active>> active_;
-  std::int64_t prompt_tokens_ = 0;  // Of those.
+  std::map<std::string, std::uint32_t> user_numbers_;
+  std::map<std::string, Queued> queued_;  // Those of them that are not batch work, by user.
+  Queued all_queued_;
   GenerationId next_id_ = 1;
   std::map<StageId, wire::ReleaseT> releases_;
   std::optional<std::string> unavailable_;
@@ -73,9 +82,7 @@ class Requests {
   bool routes_changed_ = false;
   std::uint64_t decoded_tokens_ = 0;
   plan::Workload workload_{.prompt_tokens = 200, .output_tokens = 200};
-  std::unique_ptr<Drafter> drafter_;
-  wire::Background masks_;
-  wire::Background drafting_;
+  std::shared_ptr<Drafter> drafter_;
 };
 
 }  // namespace millrace::coordinator

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "wire/address.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -60,16 +61,16 @@ std::optional<wire::RefusedT> Roster::objection(const wire::JoinT& join) const {
   return std::nullopt;
 }
 
-Member* Roster::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join) {
+Member* Roster::admit(std::unique_ptr<Line> line, wire::JoinT join) {
   if (const auto refusal = objection(join)) {
     record("refused", join.name.substr(0, kMaxNameBytes), refusal->reason);
-    channel->send_last(wire::encode(*refusal));
+    line->send_last(wire::message_of(*refusal));
     return nullptr;
   }
   std::string name = join.name;
   for (int suffix = 2; name_is_taken(name); ++suffix) name = std::format("{}-{}", join.name, suffix);
 
-  const double now_s = monotonic_seconds();
+  const double now_s = environment_.now_s();
   std::erase_if(recent_losses_, [&](const auto& loss) { return loss.first < now_s - kFlapWindowS; });
   const auto losses = std::ranges::count(recent_losses_, name, [](const auto& loss) { return loss.second; });
   record("joined", name, std::format("{} at {}; kernels: {}", join.device, join.peer_address, join.kernels));
@@ -77,7 +78,7 @@ Member* Roster::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join) 
   return &(members_[id] = {.id = id,
                            .name = name,
                            .join = std::move(join),
-                           .channel = std::move(channel),
+                           .line = std::move(line),
                            .joined_s = now_s,
                            .trusted_s = losses < 3 ? 0 : now_s + 5.0 * losses});
 }
@@ -85,7 +86,7 @@ Member* Roster::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join) 
 void Roster::remove(MemberId id, const std::string& kind, const std::string& cause) {
   Member& member = members_.at(id);
   record(kind, member.name, cause);
-  if (kind == "lost") recent_losses_.emplace_back(monotonic_seconds(), member.name);
+  if (kind == "lost") recent_losses_.emplace_back(environment_.now_s(), member.name);
   set_serving(member, std::nullopt);
   members_.erase(id);
   for (auto& [other_id, other] : members_) {
@@ -169,15 +170,22 @@ void Roster::probe_broken_links() {
 }
 
 bool Roster::is_settling() const {
-  return std::ranges::any_of(members_, [now_s = monotonic_seconds()](const auto& entry) {
+  return is_measuring() || std::ranges::any_of(members_, [](const auto& entry) {
+           return entry.second.awaits_allotment && entry.second.is_measured();
+         });
+}
+
+bool Roster::is_measuring() const {
+  return std::ranges::any_of(members_, [now_s = environment_.now_s()](const auto& entry) {
     const Member& member = entry.second;
     return !member.unsettled.empty() || (!member.profile && now_s < member.joined_s + kMeasuringPatienceS);
   });
 }
 
 void Roster::record(const std::string& kind, const std::string& worker, const std::string& detail) {
-  log::write(kind == "lost" || kind == "refused" ? log::Level::kWarning : log::Level::kInfo,
-             std::format("{}{}{}: {}", worker, worker.empty() ? "" : " ", kind, detail));
+  log::write(
+      kind == "lost" || kind == "refused" || kind == "draining" ? log::Level::kWarning : log::Level::kInfo,
+      std::format("{}{}{}: {}", worker, worker.empty() ? "" : " ", kind, detail));
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   events_.push_back({now.count(), kind, worker, detail});
   if (events_.size() > kMaxEvents) events_.pop_front();

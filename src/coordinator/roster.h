@@ -8,7 +8,7 @@ namespace millrace::coordinator {
 
 struct Event {
   double unix_s = 0;
-  std::string kind;  // joined, lost, left, refused or planned
+  std::string kind;  // joined, lost, left, refused, planned or draining
   std::string worker;
   std::string detail;
 };
@@ -19,8 +19,10 @@ std::optional<cluster::Link> link_in(const wire::ProbedT& probed);
 // Who is in the cluster, and how they are linked.
 class Roster {
  public:
+  explicit Roster(const Environment& environment) : environment_(environment) {}
+
   // Null, with the worker told why, if it cannot join.
-  Member* admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join);
+  Member* admit(std::unique_ptr<Line> line, wire::JoinT join);
   // Records it as an event of that kind.
   void remove(MemberId id, const std::string& kind, const std::string& cause);
 
@@ -39,6 +41,8 @@ class Roster {
   void link_broke(Member& from, const Member& to, const std::string& error);
   void probe_broken_links();
   // Whether a measurement that could change the plan is about to come in.
+  [[nodiscard]] bool is_measuring() const;
+  // That, or a member's allotment.
   [[nodiscard]] bool is_settling() const;
 
   void record(const std::string& kind, const std::string& worker, const std::string& detail);
@@ -48,6 +52,7 @@ class Roster {
   [[nodiscard]] bool name_is_taken(const std::string& name) const;
   [[nodiscard]] std::optional<wire::RefusedT> objection(const wire::JoinT& join) const;
 
+  const Environment& environment_;
   std::map<MemberId, Member> members_;
   std::map<StageId, MemberId> holders_;
   MemberId next_id_ = 1;

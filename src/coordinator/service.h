@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "base/types.h"
 #include "sample/params.h"
 
 namespace millrace::coordinator {
@@ -37,6 +38,13 @@ struct Outcome {
   std::vector<std::string> route;  // The workers that served it last.
 };
 
+// What decides how soon a request is served.
+struct Turn {
+  std::string user;       // Users get equal shares.
+  int priority = 0;       // Among one user's requests, the lowest goes first.
+  bool is_batch = false;  // It gets only what the others leave.
+};
+
 struct Generation {
   std::vector<Token> prompt;  // Not empty. It ends, as if out of tokens, where the context does.
   int max_tokens = 1;
@@ -46,6 +54,8 @@ struct Generation {
 
   // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
   std::optional<std::string> cache_group;
+
+  Turn turn;
 
   // If set, it gets the scores of the prompt's tokens after the first, just before the first on_token. That
   // needs the whole prompt to be computed, and so no cache_group.
@@ -62,24 +72,44 @@ struct Health {
   std::string detail;  // Otherwise, why not.
 };
 
-// What the API sees of a cluster. Every call and callback happens on the one thread that runs the
+// What the API sees of one model's cluster. Every call and callback happens on the one thread that runs the
 // coordinator's io_context, so neither side may block.
-class Service {
+class ServedModel {
  public:
-  virtual ~Service() = default;
-
-  // Empty if the queue is full. While the cluster is forming or replanning, generations wait.
-  virtual std::optional<GenerationId> submit(Generation generation) = 0;
-  // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
-  virtual Outcome cancel(GenerationId id) = 0;
+  virtual ~ServedModel() = default;
 
   // It may change as workers come and go.
   [[nodiscard]] virtual int context_tokens() const = 0;
   [[nodiscard]] virtual Health health() const = 0;
-  // The body of /cluster.
+  // The model's part of /cluster.
   [[nodiscard]] virtual Json describe() const = 0;
+};
+
+// Of a language model.
+class Service : public virtual ServedModel {
+ public:
+  // Empty if the queue is full. While the cluster is forming or replanning, generations wait.
+  virtual std::optional<GenerationId> submit(Generation generation) = 0;
+  // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
+  virtual Outcome cancel(GenerationId id) = 0;
   // A cluster file of the live workers, with their measured costs and links.
   [[nodiscard]] virtual std::string export_cluster() const = 0;
+};
+
+struct Embedding {
+  std::vector<Passage> passages;  // Not empty.
+  Turn turn;
+  // Gets the passages' values one after another, or else a cause. Never called from inside submit(), nor
+  // after cancel().
+  std::function<void(std::vector<float> values, const std::string& failure)> on_end;
+};
+
+// Of an embedding or reranking model.
+class EmbeddingService : public virtual ServedModel {
+ public:
+  // Empty if the queue is full.
+  virtual std::optional<GenerationId> submit(Embedding embedding) = 0;
+  virtual void cancel(GenerationId id) = 0;
 };
 
 }  // namespace millrace::coordinator

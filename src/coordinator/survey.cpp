@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cluster/costs.h"
+#include "wire/address.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -41,7 +42,8 @@ std::uint64_t host_memory_of(const wire::JoinT& join, const Roster& roster, cons
   return std::min(join.host_memory_bytes / parts, model.totals({0, model.layers}).expert_bytes);
 }
 
-std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::Problem& problem) {
+std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::Problem& problem,
+                        bool for_division) {
   const cluster::Footprint& model = problem.model;
   const wire::JoinT& join = member.join;
   std::uint64_t bytes = join.memory_bytes;
@@ -53,7 +55,7 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
     bytes /= neighbours(join, roster, [&](const auto& other) {
                return other.device == join.device && !other.memory_is_chosen;
              }).size();
-    if (join.device == "cpu") {
+    if (join.device == "cpu" && !for_division) {
       const LayerRange all{0, model.layers};
       const std::uint64_t kv_tokens =
           std::max<std::uint64_t>(kDefaultKvTokens, 2ULL * problem.context_tokens);
@@ -61,10 +63,7 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
                                   model.cache_bytes(all, kv_tokens / kKvBlockTokens, kDefaultSequences));
     }
   }
-  if (!member.serving) return bytes;
-  const Stage& stage = *member.serving;
-  return std::max(bytes, stage.weight_bytes + stage.cache_bytes -
-                             last_experts(model, stage.layers, stage.host_expert_layers));
+  return member.serving && !for_division ? std::max(bytes, member.serving->device_bytes) : bytes;
 }
 
 cluster::Host host_of(const Member& member, const Roster& roster, const cluster::Footprint& model) {
@@ -93,12 +92,13 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
 
   std::vector<cluster::Machine> machines;
   for (const auto& [id, member] : roster.members()) {
-    if (!member.is_measured() || !include(member)) continue;
+    if (!member.is_measured() || (member.awaits_allotment && !terms.for_division) || !include(member))
+      continue;
     survey.members.push_back(id);
     machines.push_back(
         {.name = member.name,
          .type = member.name,
-         .memory_bytes = std::max<std::uint64_t>(1, memory_of(member, roster, problem)),
+         .memory_bytes = std::max<std::uint64_t>(1, memory_of(member, roster, problem, terms.for_division)),
          .max_layers = member.join.max_layers > 0 ? std::optional(member.join.max_layers) : std::nullopt,
          .profile = member.profile,
          .host = host_of(member, roster, problem.model),

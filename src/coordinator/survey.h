@@ -20,6 +20,7 @@ struct SurveyTerms {
   std::string model_hash;
   int context_tokens = 0;
   plan::Workload workload;
+  bool for_division = false;  // All that each worker offers, whatever this model needs or has been allotted.
 };
 
 // Members that have not been measured are left out whatever `include` says.

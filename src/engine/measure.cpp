@@ -29,13 +29,11 @@ constexpr int kMostContext = 8192;
 constexpr int kGpuFactor = 12;
 constexpr int kContextSequences = 8;
 constexpr int kMostPromptTokens = 512;
-constexpr int kMostSmallTokens = 8;  // Up to here a batch is bound by memory, not by arithmetic.
 constexpr double kTimeSliceS = 0.003;
-// As shares of the time allowed: the longest batch worth timing, and a turn of the small batches or the
-// large.
+// As shares of the time allowed: the longest batch worth timing, and a turn of the single token.
 constexpr double kLongestBatch = 1.0 / 30;
 constexpr double kLongestExpertBatch = 1.0 / 4;  // Their cost for each token falls until batches are large.
-constexpr double kTurn = 1.0 / 10;
+constexpr double kTurn = 1.0 / 16;
 
 // One kind of batch, and how long it took each time.
 struct Probe {
@@ -234,18 +232,18 @@ void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
   }
 }
 
-// Interleaves the probes, so that a slow moment cannot spoil every sample of one. Small and large batches
-// take turns by the clock: processes that measure at once then compete for memory as they would in one
-// pipeline.
+// Interleaves the probes, so that a slow moment cannot spoil every sample of one. A single token, which is
+// bound by memory, has every fourth turn by the clock: processes that measure at once then compete for memory
+// as a group's members do.
 void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, double deadline) {
   const auto samples = [](const Probe* probe) { return probe->layer_seconds.size(); };
   const auto enough = static_cast<std::size_t>(std::max(2.0, 9 * seconds));
   while (monotonic_seconds() < deadline + seconds) {
     const double now = monotonic_seconds();
     if (samples(std::ranges::min(probes, {}, samples)) >= (now < deadline ? enough : 2)) break;
-    const bool small_turn = std::fmod(now / (kTurn * seconds), 2) < 1;
+    const bool small_turn = std::fmod(now / (kTurn * seconds), 4) < 1;
     trial.run(*std::ranges::min(probes, {}, [&](const Probe* probe) {
-      const bool small = probe->sequences * probe->tokens <= kMostSmallTokens;
+      const bool small = probe->sequences * probe->tokens == 1;
       return std::tuple(small != small_turn, samples(probe) >= enough, samples(probe) >= 2, probe->spent_s);
     }));
   }

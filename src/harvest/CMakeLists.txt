@@ -23,12 +23,9 @@ install(TARGETS harvest_client EXPORT millrace COMPONENT development ARCHIVE DES
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/millrace DESTINATION include COMPONENT development)
 
 if(LINUX)
-  find_package(SQLite3 REQUIRED)
   file(GLOB manager CONFIGURE_DEPENDS manager/*.cpp)
   add_library(harvest STATIC ${manager})
   # It wakes ten times a second, and compiles in half the time.
   target_compile_options(harvest PRIVATE -O1)
-  target_include_directories(harvest SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
-  target_link_libraries(harvest PUBLIC base harvest_client harvest_headers
-                        PRIVATE report ${SQLite3_LIBRARIES})
+  target_link_libraries(harvest PUBLIC base database harvest_client harvest_headers PRIVATE report)
 endif()

@@ -10,7 +10,9 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "import/disk.h"
+#include "import/remote_model.h"
 #include "model/digest.h"
+#include "model/embedding_model.h"
 #include "model/input_file.h"
 #include "model/model_file.h"
 
@@ -35,7 +37,7 @@ std::vector<fs::path> children(const fs::path& folder) {
 bool opens(const fs::path& gguf) {
   if (!fs::exists(gguf)) return false;
   try {
-    return model::ModelFile(gguf).shape().layers > 0;
+    return model::embedding_kind(gguf) || model::ModelFile(gguf).shape().layers > 0;
   } catch (const InputError& error) {
     log::warning("importing again, since the cached file is damaged: {}", error.what());
     return false;
@@ -112,9 +114,11 @@ std::vector<CacheEntry> list_cache() {
       if (CacheEntry entry = downloaded(notes); entry.bytes > 0) entries.push_back(std::move(entry));
     }
   }
-  for (const fs::path& path : children(model::parts_directory())) {
-    entries.push_back(
-        measured({.kind = CacheEntry::Kind::kPart, .name = path.filename(), .path = path, .files = {path}}));
+  for (const fs::path& folder : {model::parts_directory(), headers_directory()}) {
+    for (const fs::path& path : children(folder)) {
+      entries.push_back(measured(
+          {.kind = CacheEntry::Kind::kPart, .name = path.filename(), .path = path, .files = {path}}));
+    }
   }
   return entries;
 }

@@ -78,13 +78,17 @@ fs::path hub_cache_directory() {
   return hub_home() / "hub";
 }
 
+fs::path repository_folder(const HubName& name) {
+  const std::vector<std::string_view> words = split(name.repository, '/');
+  return hub_cache_directory() / std::format("models--{}--{}", words[0], words[1]);
+}
+
 HubRepository::HubRepository(HubName name)
     : name_(std::move(name)),
       endpoint_(trim(environment("HF_ENDPOINT").value_or("https://huggingface.co"))),
       token_(hub_token()) {
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
-  const std::vector<std::string_view> words = split(name_.repository, '/');
-  folder_ = hub_cache_directory() / std::format("models--{}--{}", words[0], words[1]);
+  folder_ = repository_folder(name_);
 
   const bool offline = told_to_stay_offline();
   try {

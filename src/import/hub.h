@@ -21,6 +21,7 @@ std::optional<HubName> parse_hub_name(std::string_view text);
 
 // The cache that Hugging Face's own libraries use.
 fs::path hub_cache_directory();
+fs::path repository_folder(const HubName& name);  // In that cache.
 
 // One revision of a repository. Files are shared with Hugging Face's libraries through their cache. With
 // HF_HUB_OFFLINE, or if the hub cannot be reached, the repository is what that cache holds of it.
@@ -29,6 +30,7 @@ class HubRepository {
   // Throws InputError if there is no such repository, or no access to it.
   explicit HubRepository(HubName name);
 
+  [[nodiscard]] const HubName& name() const { return name_; }
   [[nodiscard]] const std::vector<std::string>& files() const { return files_; }
   [[nodiscard]] bool has(std::string_view file) const;
   // Where fetched files appear.

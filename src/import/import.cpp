@@ -4,14 +4,15 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "import/bert.h"
 #include "import/cache.h"
 #include "import/checkpoint.h"
 #include "import/disk.h"
 #include "import/hub.h"
-#include "import/remote_shape.h"
 #include "import/requantize.h"
 #include "import/safetensors.h"
 #include "import/variant.h"
+#include "model/embedding_model.h"
 #include "model/gguf.h"
 
 namespace millrace::import {
@@ -75,6 +76,12 @@ std::optional<std::string> choose_file(const HubRepository& repository, const Hu
   return choose_gguf(repository.files(), name.variant, word_for(wanted), name.repository);
 }
 
+bool is_downloaded(const HubRepository& repository, const std::string& gguf) {
+  return std::ranges::all_of(model::split_names(gguf), [&](const std::string& file) {
+    return fs::exists(repository.snapshot() / file);
+  });
+}
+
 void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
   std::vector<std::string> files = checkpoint_side_files();
   files.emplace_back(kShardIndex);
@@ -83,7 +90,13 @@ void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
     return !repository.has(file) || (superseded && repository.has("tokenizer.json"));
   });
   repository.fetch(files);
-  importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
+  if (is_bert(repository.snapshot())) {
+    files = bert_side_files();
+    std::erase_if(files, [&](const std::string& file) { return !repository.has(file); });
+    repository.fetch(files);
+  } else {
+    importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
+  }
   if (repository.has(kShardIndex) && !repository.has("model.safetensors")) {
     return repository.fetch(shard_names(repository.snapshot() / kShardIndex));
   }
@@ -94,6 +107,7 @@ void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
 }
 
 fs::path prepare_gguf(const fs::path& path, Wanted wanted) {
+  if (model::embedding_kind(path)) return path;
   const model::ModelFile file(path);
   if (!needs_requantizing(file.shape(), wanted)) return path;
   return cached_import(
@@ -103,14 +117,16 @@ fs::path prepare_gguf(const fs::path& path, Wanted wanted) {
 
 fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wanted wanted) {
   const Quantization quantization = wanted.value_or(Quantization::kF16);
-  importable_hyperparameters(folder);
+  const bool bert = is_bert(folder);
+  if (!bert) importable_hyperparameters(folder);
   std::vector<fs::path> sources = weight_files(folder);
-  for (const std::string& file : checkpoint_side_files()) {
+  for (const std::string& file : bert ? bert_side_files() : checkpoint_side_files()) {
     if (fs::exists(folder / file)) sources.push_back(folder / file);
   }
   return cached_import(std::format("{}-{}", name, name_of(quantization)), sources,
                        [&](const fs::path& target) {
-                         write_gguf(convert_checkpoint(folder, name, quantization), quantization, target);
+                         write_gguf((bert ? convert_bert : convert_checkpoint)(folder, name, quantization),
+                                    quantization, target);
                        });
 }
 
@@ -135,6 +151,20 @@ fs::path prepare_model(const std::string& model, Wanted quantization) {
   return prepare_checkpoint(repository.snapshot(), name.repository, quantization);
 }
 
+std::optional<RemoteModel> find_remote(const std::string& model, Wanted quantization) {
+  if (find_local(model, quantization)) return std::nullopt;
+  const HubName name = hub_name(model, false);
+  const HubRepository repository(name);
+  const std::optional<std::string> gguf = choose_file(repository, name, quantization);
+  if (!gguf || is_downloaded(repository, *gguf)) return std::nullopt;
+  const std::string first = model::split_names(*gguf).front();
+  if (model::embedding_kind(model::read_gguf_header(open_remote_file(repository, first)).metadata))
+    return std::nullopt;
+  RemoteModel remote = open_remote(repository, first);
+  if (needs_requantizing(remote.file.shape(), quantization)) return std::nullopt;
+  return remote;
+}
+
 model::Shape find_shape(const std::string& model, Wanted quantization) {
   const Quantization imported_as = quantization.value_or(Quantization::kF16);
   if (const std::optional<LocalModel> local = find_local(model, quantization)) {
@@ -145,7 +175,10 @@ model::Shape find_shape(const std::string& model, Wanted quantization) {
   const HubName name = hub_name(model, true);
   const HubRepository repository(name);
   if (const std::optional<std::string> gguf = choose_file(repository, name, quantization)) {
-    return requantized(remote_gguf_shape(repository, *gguf), quantization);
+    const model::ModelFile file = is_downloaded(repository, *gguf)
+                                      ? model::ModelFile(repository.snapshot() / *gguf)
+                                      : open_remote(repository, *gguf).file;
+    return requantized(file.shape(), quantization);
   }
   repository.fetch({"config.json"});
   model::Shape shape =

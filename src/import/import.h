@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/files.h"
+#include "import/remote_model.h"
 #include "model/shape.h"
 
 namespace millrace::import {
@@ -13,6 +14,10 @@ namespace millrace::import {
 // progress; concurrent runs wait for each other. Without `quantization`, a GGUF stays as it is and
 // safetensors become F16. Throws InputError for a bad model, and Error if the network or the disk fails.
 fs::path prepare_model(const std::string& model, std::optional<model::Quantization> quantization = {});
+
+// MODEL, if it is a language model's GGUF on the hub that has not been downloaded and can be used as it is.
+std::optional<RemoteModel> find_remote(const std::string& model,
+                                       std::optional<model::Quantization> quantization);
 
 // The shape that prepare_model would give, or a built-in shape by its name. Downloads no weights.
 model::Shape find_shape(const std::string& model, std::optional<model::Quantization> quantization = {});

@@ -27,17 +27,26 @@ InputFile::InputFile(fs::path path)
   identity_ = std::format("{}:{}:{}:{}", status.st_ino, size_, written, status.st_ctime);
 }
 
+InputFile::InputFile(fs::path name, std::uint64_t size, std::string identity, Read read)
+    : path_(std::move(name)),
+      descriptor_(-1),
+      size_(size),
+      identity_(std::move(identity)),
+      remote_(std::move(read)) {}
+
 InputFile::InputFile(InputFile&& other) noexcept
     : path_(std::move(other.path_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
       size_(other.size_),
-      identity_(std::move(other.identity_)) {}
+      identity_(std::move(other.identity_)),
+      remote_(std::move(other.remote_)) {}
 
 InputFile::~InputFile() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
 void InputFile::read(std::uint64_t offset, std::span<char> out) const {
+  if (remote_) return remote_(offset, out);
   while (!out.empty()) {
     const ssize_t count = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;

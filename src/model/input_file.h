@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -15,6 +16,9 @@ inline constexpr std::uint64_t kChunkBytes = 1 << 20;
 class InputFile {
  public:
   explicit InputFile(fs::path path);
+  // One that is not on this machine. Its identity is the same everywhere.
+  using Read = std::function<void(std::uint64_t offset, std::span<char> out)>;
+  InputFile(fs::path name, std::uint64_t size, std::string identity, Read read);
   InputFile(InputFile&& other) noexcept;
   InputFile& operator=(InputFile&&) = delete;
   ~InputFile();
@@ -25,6 +29,8 @@ class InputFile {
   // Differs once the file has been replaced or written to.
   [[nodiscard]] const std::string& identity() const { return identity_; }
 
+  [[nodiscard]] bool is_remote() const { return remote_ != nullptr; }
+
   void read(std::uint64_t offset, std::span<char> out) const;
 
  private:
@@ -32,6 +38,7 @@ class InputFile {
   int descriptor_;
   std::uint64_t size_ = 0;
   std::string identity_;
+  Read remote_;
 };
 
 }  // namespace millrace::model

@@ -20,6 +20,26 @@ constexpr int kHashesVersion = 3;
 constexpr int kPartVersion = 2;
 constexpr std::int64_t kMaxVocabulary = 1 << 22;
 
+fs::path note_for(const std::string& subject) {
+  return hashes_directory() / sha256_of(std::format("{}\n{}", kHashesVersion, subject));
+}
+
+void write_note(const fs::path& note, const std::string& sha256) try {
+  write_file(note, sha256);
+} catch (const Error& error) {
+  log::debug("the hash will be computed again next time: {}", error.what());
+}
+
+std::string noted(const fs::path& note, const std::string& what,
+                  const std::function<std::string()>& compute) {
+  std::error_code absent;
+  if (std::string known = fs::exists(note, absent) ? read_text(note) : ""; is_hex(known, 64)) return known;
+  log::debug("hashing {}", what);
+  std::string sha256 = compute();
+  write_note(note, sha256);
+  return sha256;
+}
+
 // Where things are in the GGUF file that a part is sent as.
 struct PartLayout {
   std::vector<const Tensor*> tensors;
@@ -77,20 +97,22 @@ struct ModelFile::Contents {
   std::shared_ptr<const Contents> whole;
   GroupShare share;
 
-  Metadata add_file(const fs::path& path) {
-    GgufHeader header = read_gguf_header(files.emplace_back(path));
+  [[nodiscard]] bool is_remote() const { return whole ? whole->is_remote() : files.front().is_remote(); }
+
+  Metadata add_file(InputFile file) {
+    GgufHeader header = read_gguf_header(files.emplace_back(std::move(file)));
     for (Tensor& tensor : header.tensors) {
       tensor.file = paths.size();
       tensors.push_back(std::move(tensor));
     }
-    paths.push_back(path);
+    paths.push_back(files.back().path());
     return std::move(header.metadata);
   }
 
-  void add_splits(const fs::path& gguf) {
+  void add_splits(const fs::path& gguf, const std::function<InputFile(const fs::path&)>& open) {
     const std::vector<std::string> names = split_names(gguf.string());
     for (const std::string& name : names) {
-      Metadata own = add_file(name);
+      Metadata own = add_file(open(name));
       const int count = std::max(own.integer("split.count", 1), 1);
       if (count != std::ssize(names) || own.integer("split.no", 0) != std::ssize(paths) - 1) {
         throw InputError(
@@ -149,9 +171,13 @@ struct ModelFile::Contents {
 
 ModelFile::ModelFile(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 
-ModelFile::ModelFile(const fs::path& gguf, const Shape* expected) {
+ModelFile::ModelFile(const fs::path& gguf, const Shape* expected)
+    : ModelFile(gguf, [](const fs::path& path) { return InputFile(path); }, expected) {}
+
+ModelFile::ModelFile(const fs::path& gguf, const std::function<InputFile(const fs::path&)>& open,
+                     const Shape* expected) {
   auto contents = std::make_shared<Contents>();
-  contents->add_splits(gguf);
+  contents->add_splits(gguf, open);
   contents->sort_tensors();
   const Metadata& metadata = contents->metadata;
   const int vocabulary = contents->vocabulary();
@@ -169,7 +195,8 @@ ModelFile::ModelFile(const fs::path& gguf, const Shape* expected) {
 ModelFile ModelFile::from_parts(const std::vector<fs::path>& parts) {
   auto contents = std::make_shared<Contents>();
   for (const fs::path& path : parts) {
-    if (Metadata own = contents->add_file(path); !own.values().empty()) contents->metadata = std::move(own);
+    if (Metadata own = contents->add_file(InputFile(path)); !own.values().empty())
+      contents->metadata = std::move(own);
   }
   if (contents->metadata.values().empty()) throw InputError("the model's metadata is not among its parts");
   contents->shape = read_metadata_part(contents->metadata);
@@ -211,6 +238,29 @@ std::string ModelFile::identity() const {
   return identity;
 }
 
+std::optional<fs::path> ModelFile::changed_file() const {
+  for (const InputFile& file : contents_->files) {
+    std::error_code gone;
+    if (!file.is_remote() && fs::is_regular_file(file.path(), gone) &&
+        InputFile(file.path()).identity() != file.identity())
+      return file.path();
+  }
+  return std::nullopt;
+}
+
+fs::path ModelFile::vocabulary_file() const {
+  if (!contents_->is_remote()) return files().front();
+  Metadata keys;
+  for (const auto& [key, value] : metadata().values()) {
+    if (!key.starts_with("split.")) keys.set(key, value);
+  }
+  std::vector<Tensor> none;
+  const std::string bytes = encode_gguf_header(keys, none);
+  fs::path path = part_path(sha256_of(bytes));
+  write_file(path, bytes);
+  return path;
+}
+
 bool ModelFile::holds(LayerRange range) const {
   if (range.begin < 0 || range.end > shape().layers) return false;
   return std::ranges::all_of(shape().parts(range),
@@ -249,25 +299,23 @@ std::size_t ModelFile::read_part(Part part, std::uint64_t offset, std::span<char
 }
 
 std::string ModelFile::part_sha256(Part part) const {
-  const fs::path note = hashes_directory() /
-                        sha256_of(std::format("{}\n{}{}", kHashesVersion, identity(), shape().name_of(part)));
-  try {
-    if (std::string known = read_text(note); is_hex(known, 64)) return known;
-  } catch (const Error&) {
-    log::debug("hashing the model's {}", shape().name_of(part));
-  }
-  Digest digest;
-  std::string chunk(kChunkBytes, '\0');
-  for (std::uint64_t offset = 0; offset < part_bytes(part); offset += chunk.size()) {
-    digest.update({chunk.data(), read_part(part, offset, chunk)});
-  }
-  std::string sha256 = digest.finish();
-  try {
-    write_file(note, sha256);
-  } catch (const Error& error) {
-    log::debug("the hash will be computed again next time: {}", error.what());
-  }
-  return sha256;
+  const fs::path note = note_for(identity() + shape().name_of(part));
+  if (contents_->is_remote()) return note.filename();
+  return noted(note, "the model's " + shape().name_of(part), [&] {
+    Digest digest;
+    std::string chunk(kChunkBytes, '\0');
+    for (std::uint64_t offset = 0; offset < part_bytes(part); offset += chunk.size())
+      digest.update({chunk.data(), read_part(part, offset, chunk)});
+    return digest.finish();
+  });
+}
+
+std::string remembered_sha256(const fs::path& path) {
+  return noted(note_for(InputFile(path).identity()), path.string(), [&] { return sha256_of_file(path); });
+}
+
+void remember_sha256(const fs::path& path, const std::string& sha256) {
+  write_note(note_for(InputFile(path).identity()), sha256);
 }
 
 fs::path hashes_directory() { return cache_directory() / "hashes"; }

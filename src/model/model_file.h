@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/files.h"
+#include "model/input_file.h"
 #include "model/metadata.h"
 #include "model/shape.h"
 #include "model/tensors.h"
@@ -21,6 +24,9 @@ class ModelFile {
   // A whole model. For one that is split, name any of its files. If it can only be of use with an `expected`
   // shape, that spares examining it.
   explicit ModelFile(const fs::path& gguf, const Shape* expected = nullptr);
+  // The same, where `open` gives each of its files.
+  ModelFile(const fs::path& gguf, const std::function<InputFile(const fs::path&)>& open,
+            const Shape* expected);
   // Some parts of a model, in any order; the metadata must be among them. shape() describes the whole model.
   static ModelFile from_parts(const std::vector<fs::path>& parts);
 
@@ -33,6 +39,11 @@ class ModelFile {
   [[nodiscard]] const std::vector<fs::path>& files() const;
   // Differs once any of the files has been replaced or written to.
   [[nodiscard]] std::string identity() const;
+  // One of the files that has been written to or replaced since it was opened, if any.
+  [[nodiscard]] std::optional<fs::path> changed_file() const;
+  // A GGUF on this machine with the model's tokenizer. For a model that is elsewhere, it is written to the
+  // cache.
+  [[nodiscard]] fs::path vocabulary_file() const;
   // Whether every part that `range` needs is here.
   [[nodiscard]] bool holds(LayerRange range) const;
 
@@ -47,6 +58,7 @@ class ModelFile {
   // Fills `out` from `offset` on, and returns how much it wrote: less than out.size() only at the end.
   [[nodiscard]] std::size_t read_part(Part part, std::uint64_t offset, std::span<char> out) const;
   // In hexadecimal. Reads the part the first time; the answer is kept on disk until the file changes.
+  // A model that is elsewhere is not read: its parts are named by the hashes of its files.
   [[nodiscard]] std::string part_sha256(Part part) const;
 
  private:
@@ -57,6 +69,9 @@ class ModelFile {
 
 // Where the hashes of models' parts are remembered.
 fs::path hashes_directory();
+// Reads the file the first time; the answer is kept on disk until the file changes.
+std::string remembered_sha256(const fs::path& path);
+void remember_sha256(const fs::path& path, const std::string& sha256);
 
 // Where a worker keeps a part. Throws InputError unless `sha256` is 64 lower-case hexadecimal digits.
 fs::path part_path(std::string_view sha256);

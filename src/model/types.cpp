@@ -27,6 +27,10 @@ Quantization parse_quantization(std::string_view text) {
   return static_cast<Quantization>(found - kQuantizationNames.begin());
 }
 
+std::optional<Quantization> optional_quantization(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(parse_quantization(text));
+}
+
 std::string_view name_of(Quantization quantization) {
   return kQuantizationNames[static_cast<int>(quantization)];
 }

@@ -14,8 +14,8 @@ namespace {
 // Coarse, so that the noise of a measurement seldom changes a share and the weights that go with it.
 constexpr int kSpeedSteps = 5;
 constexpr int kMemorySteps = 12;
-// Every sum waits for the last member, and a slow one that is late loses far more than a fast one that takes a
-// little extra. So one that is half as fast gets two fifths as much.
+// Every sum waits for the last member, and a slow one that is late loses far more than a fast one that takes
+// a little extra. So one that is half as fast gets two fifths as much.
 constexpr double kSpeedPower = 1.25;
 constexpr double kLeastGroupGain = 1.05;  // For one stream, from each further member.
 constexpr std::size_t kMostPartnersTried = 8;
@@ -97,7 +97,8 @@ Groups form_groups(const Problem& problem, int size, bool must) {
         std::vector<int> machines = group.machines;
         machines.push_back(other);
         if (!link_among(cluster, machines).exists()) continue;
-        const Group larger = in_proportion(std::move(machines), kSpeedSteps, [&](int one) { return std::pow(speed(one), kSpeedPower); });
+        const Group larger = in_proportion(std::move(machines), kSpeedSteps,
+                                           [&](int one) { return std::pow(speed(one), kSpeedPower); });
         if (const double larger_s = token_s(problem, profile_of(problem, larger)); larger_s < best_s) {
           best = larger;
           best_s = larger_s;

@@ -51,6 +51,10 @@ Layout still_possible(const Costs& costs, Layout layout) {
 
 }  // namespace
 
+const std::string& name_of(Objective objective) {
+  return std::ranges::find(kObjectives, objective, [](const auto& entry) { return entry.second; })->first;
+}
+
 Layout Plan::layout() const {
   Layout layout;
   for (const Node& node : nodes) layout.push_back({node.layers, node.pipeline, node.group, node.share});

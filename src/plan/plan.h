@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -88,6 +89,11 @@ inline constexpr int kMaxLayers = 1000;
 // kBalanced is the fastest for one stream among those near the best throughput. Only tune::best_plan() takes
 // it.
 enum class Objective { kThroughput, kLatency, kFlow, kBalanced };
+inline const std::map<std::string, Objective> kObjectives = {{"throughput", Objective::kThroughput},
+                                                             {"latency", Objective::kLatency},
+                                                             {"flow", Objective::kFlow},
+                                                             {"balanced", Objective::kBalanced}};
+const std::string& name_of(Objective objective);
 enum class Method { kAuto, kMilp, kPetals, kSwarm, kHomogeneous, kSeparate, kSeparatePlus };
 
 struct Options {

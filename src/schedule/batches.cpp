@@ -58,10 +58,14 @@ int steps_ahead(const Lane& lane, const Sequence& sequence) {
 
 void Scheduler::State::dispatch() {
   for (bool busy = true; busy;) {
-    for (Lane& lane : lanes) relieve(lane);
+    for (Lane& lane : lanes) {
+      relieve(lane);
+      give_way(lane);
+    }
     busy = admit();
     for (std::size_t i = 0; i < lanes.size(); ++i) {
       Lane& lane = lanes[i];
+      if (busy) give_way(lane);
       if (lane.ready.empty() && lane.prefilling.empty()) continue;
       choose_pace(lane, network.pipelines()[i].share);
       // A batch whose routes differ comes back in parts; its place is free when most of it is back.
@@ -84,7 +88,11 @@ void Scheduler::State::choose_pace(Lane& lane, double share) {
   }
 
   demand.position = lane.prefilling.front()->sent;
-  double pending = share * static_cast<double>(waiting_tokens);
+  if (lane.prefilling.front()->request->claim.is_batch && lane.batch_tokens <= kMaxStageSequences) {
+    lane.pace = lane.pacer.pace(demand, std::max(1, lane.batch_tokens - lane.decoding_batch));
+    return;
+  }
+  double pending = share * static_cast<double>(waiting.tokens());
   for (const Sequence* sequence : lane.prefilling) pending += unsent(*sequence);
   lane.peak_pending = std::max(lane.peak_pending, pending);
   if (lane.decoding == 0) {
@@ -153,11 +161,18 @@ void Scheduler::State::allot(Lane& lane) {
 
 // Whether one more prompt over this link would get a part of the next batch. Requests stay unrouted until
 // then, so each goes where there is time for it when its turn comes.
-bool Scheduler::State::has_time(const Link& link, int prompt_tokens) const {
+bool Scheduler::State::has_time(const Link& link, const Request& request) const {
   if (!link.to) return true;
   const Lane& lane = lanes[link.to->pipeline];
-  if (lane.prefilling.empty()) return true;
-  if (lane.prefilling.size() <= kMostOvertaking && may_overtake(lane, prompt_tokens)) return true;
+  const auto gives_way = [&](const Sequence* other) {
+    return waiting.outranks(request.claim, other->request->claim);
+  };
+  if (std::ranges::all_of(lane.prefilling, gives_way)) return true;
+  const auto presses = [&](const Sequence* other) {
+    return waiting.outranks(other->request->claim, request.claim);
+  };
+  if (std::ranges::any_of(lane.prefilling, presses)) return false;
+  if (lane.prefilling.size() <= kMostOvertaking && may_overtake(lane, request.length)) return true;
   const auto is_free = [&](const Resource& resource) {
     return resource.allotted == 0 || resource.allotted < allowance(*lane.pace, resource);
   };
@@ -188,6 +203,7 @@ bool Scheduler::State::send_batch(Lane& lane) {
     sequence->sent += tokens;
     spare_tokens -= tokens;
     counters.prompt_tokens += tokens;
+    waiting.charge(sequence->request->claim, tokens);
     ++lane.slices;
   }
   std::erase_if(lane.prefilling,
@@ -195,6 +211,7 @@ bool Scheduler::State::send_batch(Lane& lane) {
   allot(lane);
 
   if (batch.empty()) return changed;
+  if (waiting.open_interactive() == 0) vigilant_s -= lane.pace->loop_s / lane.pace->window;
   send(lane);
   return true;
 }

@@ -23,7 +23,8 @@ constexpr double kSureRepeat = 0.75;
 
 // Guesses take time and blocks, which requests that are waiting have more use for.
 bool Scheduler::State::may_guess(const Lane& lane, const Request& request) const {
-  return !request.lockstep && lane.prefilling.empty() && lane.stalled.empty() && waiting.empty();
+  return !request.lockstep && !request.claim.is_batch && lane.prefilling.empty() && lane.stalled.empty() &&
+         waiting.empty();
 }
 
 bool Scheduler::State::may_draft(const Lane& lane, const Request& request) const {

@@ -55,6 +55,15 @@ struct Guess {
   float confidence = 0;  // The probability that the drafter gave it.
 };
 
+// What a request's turn depends on.
+struct Claim {
+  std::uint32_t user = 0;
+  int priority = 0;       // Among one user's requests, the lowest goes first.
+  bool is_batch = false;  // Nobody is waiting for it, so it gets only what the others leave.
+
+  bool operator==(const Claim&) const = default;
+};
+
 // Events.
 
 struct Submit {
@@ -66,6 +75,7 @@ struct Submit {
   bool lockstep = false;           // Each step needs the driver (a grammar's mask): no drafts or run-ahead.
   // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
   std::optional<std::string> cache_group = std::string();
+  Claim claim;
 };
 
 struct Cancel {

@@ -71,7 +71,9 @@ void Scheduler::State::on(Submit& event) {
   }
   Request& request = requests[event.request];
   request.id = event.request;
-  request.arrival = ++stamps;
+  request.claim = event.claim;
+  request.arrival = ++stamps + (event.claim.is_batch ? std::uint64_t{1} << 62 : 0);
+  waiting.open(request.claim);
   request.tokens = std::move(event.prompt);
   request.prompt_length = request.length = length;
   request.max_length = length + std::min(event.max_tokens, 1 << 30);
@@ -143,6 +145,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
     ++request.undrafted;
+    waiting.charge(request.claim, 1);
     request.guesses.confirm(token, drafter_record);
     drafter_record.count_token();
     ++lane.context;
@@ -165,8 +168,9 @@ void Scheduler::State::finish(Request& request, Ending ending) {
     detach(*sequence);
     settle(*sequence);
   } else {
-    dequeue(request);
+    waiting.erase(request);
   }
+  waiting.close(request.claim);
   requests.erase(RequestId{request.id});
 }
 
@@ -208,7 +212,6 @@ void Scheduler::State::on(SetTopology& event) {
   }
 
   waiting.clear();
-  waiting_tokens = 0;
   for (auto& [id, request] : requests) {
     if (!request.sequence) enqueue(request);
   }
@@ -219,6 +222,7 @@ void Scheduler::State::rebuild_lanes() {
   for (const Pipeline& pipeline : network.pipelines()) lanes.emplace_back(pipeline);
   for (auto& [id, sequence] : sequences) {
     place(sequence);
+    sequence.parked = false;
     Lane& lane = lanes[sequence.lane];
     for (const Flight& flight : sequence.flights) {
       lane.weight += flight.weight;
@@ -227,6 +231,7 @@ void Scheduler::State::rebuild_lanes() {
     if (sequence.phase == Phase::kPrefilling) lane.prefilling.push_back(&sequence);
     if (sequence.phase != Phase::kDecoding) continue;
     ++lane.decoding;
+    lane.decoding_batch += sequence.request->claim.is_batch ? 1 : 0;
     lane.context += sequence.request->length;
     sequence.awaits_guesses = false;
     if (sequence.flights.empty()) lane.ready.push_back(&sequence);
@@ -262,8 +267,11 @@ void Scheduler::State::audit() const {
       MILLRACE_CHECK(blocks_for(flight.position + flight.count + extra) <= sequence.blocks);
     }
     running += sequence.request ? 1 : 0;
-    idle[sequence.lane] +=
-        sequence.phase == Phase::kDecoding && sequence.flights.empty() && !sequence.awaits_guesses ? 1 : 0;
+    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.flights.empty() &&
+                                   !sequence.awaits_guesses && !sequence.parked
+                               ? 1
+                               : 0;
+    MILLRACE_CHECK(std::ranges::count(lanes[sequence.lane].parked, &sequence) == (sequence.parked ? 1 : 0));
     MILLRACE_CHECK(!sequence.request || sequence.request->sequence == &sequence);
     MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached.contains(sequence.cached_at));

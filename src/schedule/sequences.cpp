@@ -19,6 +19,11 @@ constexpr int kReplyOpeningTokens = 12;
 // What admission may take: running sequences keep a little to grow into.
 int admissible_blocks(const Node& node) { return node.available_blocks() - (node.use.running + 1) / 2; }
 
+bool is_welcome(const Request& request, const Lane& lane) {
+  return !request.claim.is_batch ||
+         (lane.parked.empty() && lane.decoding_batch + std::ssize(lane.prefilling) < lane.batch_tokens);
+}
+
 bool passes(const Sequence& sequence, const Node* node) {
   return std::ranges::find(sequence.nodes, node) != sequence.nodes.end();
 }
@@ -27,18 +32,13 @@ bool passes(const Sequence& sequence, const Node* node) {
 
 void Scheduler::State::enqueue(Request& request) {
   if (blocks_for(request.max_length) > network.longest_blocks()) return;
-  waiting[request.arrival] = &request;
-  waiting_tokens += request.length;
+  waiting.push(request, request.id, request.length);
 }
 
-void Scheduler::State::dequeue(const Request& request) {
-  if (waiting.erase(request.arrival) > 0) waiting_tokens -= request.length;
-}
-
-// Strictly in order of arrival, so that a long prompt is not starved by short ones.
+// Strictly in the queue's order, so that a long prompt is not starved by short ones.
 bool Scheduler::State::admit() {
   bool any = false;
-  while (!waiting.empty() && admit(*waiting.begin()->second)) any = true;
+  for (std::optional<RequestId> next; (next = waiting.front()) && admit(requests.at(*next));) any = true;
   return any;
 }
 
@@ -47,7 +47,7 @@ bool Scheduler::State::admit(Request& request) {
   const int most_blocks = blocks_for(request.max_length);
   const auto has_room = [&](const Node* node, int needed) {
     return admissible_blocks(*node) >= needed && node->available_sequences() > 0 &&
-           lanes[node->pipeline].stalled.empty();
+           lanes[node->pipeline].stalled.empty() && is_welcome(request, lanes[node->pipeline]);
   };
   // A fork is counted in full, since an engine may copy the blocks, and its parent cannot be evicted
   // meanwhile.
@@ -79,9 +79,11 @@ bool Scheduler::State::admit(Request& request) {
   }
 
   std::vector<Node*> nodes = network.choose(most_blocks, [&](const Link& link) {
-    return has_time(link, request.length) && (!link.to || has_room(link.to, blocks));
+    return has_time(link, request) && (!link.to || has_room(link.to, blocks));
   });
-  if (nodes.empty()) return false;
+  if (nodes.empty())
+    return preempt_for(request, [&](const Node* node) { return node->active && !has_room(node, blocks); }) &&
+           admit(request);
   for (const auto& match : matches) {
     Sequence& parent = sequences.at(match.sequence);
     if (parent.nodes != nodes) continue;
@@ -98,7 +100,8 @@ bool Scheduler::State::take_over(Request& request, const PrefixCache::Match& mat
   const int blocks = std::max(cached_one.blocks, blocks_for(request.length));
   const bool fits = std::ranges::all_of(cached_one.nodes, [&](const Node* node) {
     return node->active && node->capacity_blocks >= blocks_for(request.max_length) &&
-           admissible_blocks(*node) >= blocks && lanes[node->pipeline].stalled.empty();
+           admissible_blocks(*node) >= blocks && lanes[node->pipeline].stalled.empty() &&
+           is_welcome(request, lanes[node->pipeline]);
   });
   if (!fits || cached_one.phase != Phase::kCached || 2 * blocks_for(match.tokens) < blocks) return false;
   count(cached_one, -1);
@@ -131,7 +134,7 @@ void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence
 }
 
 void Scheduler::State::begin(Request& request, Sequence& sequence, int shared_tokens) {
-  dequeue(request);
+  waiting.erase(request);
   if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
   request.route = sequence.route;
   request.sequence = &sequence;
@@ -149,6 +152,7 @@ void Scheduler::State::begin(Request& request, Sequence& sequence, int shared_to
   Lane& lane = lanes[sequence.lane];
   lane.prefilling.push_back(&sequence);
   lane.peak_pending = 0;
+  expect_more_like(lane, request, request.length - shared_tokens);
   double free_share = 1;
   for (const Node* node : sequence.nodes) {
     free_share = std::min(free_share, static_cast<double>(admissible_blocks(*node)) / node->capacity_blocks);
@@ -234,13 +238,13 @@ void Scheduler::State::relieve(Lane& lane) {
       continue;
     }
     const Node* full = *std::ranges::min_element(oldest.nodes, {}, &Node::available_blocks);
+    if (preempt_for(*oldest.request, [&](const Node* node) { return node == full; })) continue;
     if (full->leaving > 0 || std::ssize(lane.stalled) * kDecodesPerStall < lane.decoding) return;
     Sequence* youngest = &oldest;
     for (auto& [id, sequence] : sequences) {
-      if (sequence.request && sequence.request->arrival > youngest->request->arrival &&
-          passes(sequence, full)) {
+      if (sequence.request && waiting.is_behind(*sequence.request, *youngest->request) &&
+          passes(sequence, full))
         youngest = &sequence;
-      }
     }
     ++counters.preemptions;
     restart(*youngest);
@@ -258,7 +262,9 @@ void Scheduler::State::restart(Sequence& sequence) {
 void Scheduler::State::detach(Sequence& sequence) {
   Request& request = *sequence.request;
   Lane& lane = lanes[sequence.lane];
-  if (sequence.phase == Phase::kPrefilling) {
+  if (sequence.parked) {
+    std::erase(lane.parked, &sequence);
+  } else if (sequence.phase == Phase::kPrefilling) {
     for (Resource* resource : sequence.branches) resource->allotted = 0;
     std::erase(lane.prefilling, &sequence);
     allot(lane);
@@ -270,6 +276,7 @@ void Scheduler::State::detach(Sequence& sequence) {
     prefixes.add_fork_point(sequence.id,
                             sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
   set_phase(sequence, Phase::kLeaving);
+  sequence.parked = false;
   if (!sequence.opened) unpin_parent(sequence);
   request.sequence = nullptr;
   sequence.request = nullptr;
@@ -293,8 +300,9 @@ void Scheduler::State::count(const Sequence& sequence, int sign) {
     (in_cache ? node->use.cached_blocks : node->use.used_blocks) += sign * sequence.blocks;
   }
   counters.running += running;
-  if (sequence.phase == Phase::kDecoding) {
+  if (sequence.phase == Phase::kDecoding && !sequence.parked) {
     lanes[sequence.lane].decoding += sign;
+    lanes[sequence.lane].decoding_batch += sequence.request->claim.is_batch ? sign : 0;
     lanes[sequence.lane].context += sign * sequence.request->length;
   }
   if (in_cache && sign < 0) cached.erase(sequence.cached_at);

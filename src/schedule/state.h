@@ -10,17 +10,19 @@
 #include "schedule/pacer.h"
 #include "schedule/prefix_cache.h"
 #include "schedule/repeats.h"
+#include "schedule/request_queue.h"
 #include "schedule/scheduler.h"
 
 // The inside of a Scheduler. scheduler.cpp takes its events, sequences.cpp opens and closes sequences and
-// counts their KV, batches.cpp fills batches, and drafts.cpp adds guesses to them.
+// counts their KV, giving_way.cpp parks those that must wait, batches.cpp fills batches, and drafts.cpp adds
+// guesses to them.
 namespace millrace::schedule {
 
 struct Sequence;
 
-struct Request {
+// The older request is preempted last. Batch work counts as younger than all other.
+struct Request : Standing {
   RequestId id = 0;
-  std::uint64_t arrival = 0;  // The older request goes first, and is preempted last.
   std::vector<Token> tokens;  // Empty if only counted.
   int prompt_length = 0;
   int length = 0;  // With the tokens emitted.
@@ -79,6 +81,7 @@ struct Sequence {
   bool opened = false;          // For its present request.
   bool taken_over = false;      // Its stages know it from an earlier one.
   bool awaits_guesses = false;  // Its next pass waits for the draft model.
+  bool parked = false;
   std::deque<Flight> flights;
   Sequence* parent = nullptr;  // Until its first pass is back.
   int forks = 0;               // Sequences whose `parent` it is.
@@ -98,7 +101,10 @@ struct Lane {
   std::deque<Sequence*> prefilling;
   std::deque<Sequence*> ready;                 // For their next decode.
   std::map<std::uint64_t, Sequence*> stalled;  // For want of a block; by arrival.
+  std::deque<Sequence*> parked;                // In neither of the first two, nor in the sums below.
   int decoding = 0;
+  int decoding_batch = 0;    // Of those, the batch work,
+  int batch_tokens = 0;      // which may have so many tokens in a loop.
   std::int64_t context = 0;  // Summed over the decoding sequences.
   std::int64_t weight = 0;   // Of the passes in flight.
   int slices = 0;            // In flight.
@@ -125,7 +131,6 @@ class Scheduler::State {
 
   // sequences.cpp
   void enqueue(Request& request);
-  void dequeue(const Request& request);
   bool admit();
   bool admit(Request& request);
   void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
@@ -146,11 +151,18 @@ class Scheduler::State {
   void release(Sequence& sequence, bool abandoned);
   void abandon(const std::function<bool(const Node&)>& lost);
 
+  // giving_way.cpp
+  void expect_more_like(Lane& lane, const Request& request, int prompt_tokens);
+  int batch_allowance(Lane& lane);
+  void set_parked(Sequence& sequence, bool parked);
+  void give_way(Lane& lane);
+  bool preempt_for(const Request& request, const std::function<bool(const Node*)>& is_short);
+
   // batches.cpp
   void dispatch();
   void choose_pace(Lane& lane, double share);
   void allot(Lane& lane);
-  [[nodiscard]] bool has_time(const Link& link, int prompt_tokens) const;
+  [[nodiscard]] bool has_time(const Link& link, const Request& request) const;
   bool send_batch(Lane& lane);
   bool add_decode(Lane& lane, Sequence& sequence, int spare_tokens);
   void add_pass(Sequence& sequence, Flight flight);
@@ -177,8 +189,9 @@ class Scheduler::State {
   std::vector<Lane> lanes;  // One for each of the network's pipelines.
   std::map<RequestId, Request> requests;
   std::map<SequenceId, Sequence> sequences;
-  std::map<std::uint64_t, Request*> waiting;  // By arrival; without those that no route could hold.
-  std::int64_t waiting_tokens = 0;
+  RequestQueue waiting;            // Without those that no route could hold.
+  double usual_first_token_s = 0;  // Of recent interactive requests, had each been alone.
+  double vigilant_s = 0;           // How much more batch work is done in the expectation of another.
   std::map<std::uint64_t, Sequence*> cached;  // The least recently used first.
   PrefixCache prefixes;
   RepeatOdds odds;

@@ -85,7 +85,7 @@ std::string composed(std::string_view text) {
 }  // namespace
 
 Tokenizer::Tokenizer(const model::ModelFile& model, std::string_view templates)
-    : model_(load_vocabulary(model.files().front()), llama_model_free),
+    : model_(load_vocabulary(model.vocabulary_file()), llama_model_free),
       vocab_(llama_model_get_vocab(model_.get())) {
   const model::Metadata& metadata = model.metadata();
   if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_NONE)

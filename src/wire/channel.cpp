@@ -232,7 +232,6 @@ void Channel::send(Frame frame) { connection_->send(std::move(frame)); }
 const std::string& Channel::purpose() const { return connection_->purpose; }
 std::unique_ptr<Pipe> Channel::detach() { return connection_->detach(); }
 Address Channel::local_address() const { return connection_->local; }
-Address Channel::remote_address() const { return connection_->remote; }
 
 void Channel::send_last(Frame frame) {
   connection_->send(std::move(frame));

@@ -52,7 +52,6 @@ class Channel {
   std::unique_ptr<Pipe> detach();
 
   [[nodiscard]] Address local_address() const;
-  [[nodiscard]] Address remote_address() const;
 
  private:
   std::shared_ptr<Connection> connection_;

@@ -9,7 +9,7 @@
 
 namespace millrace::wire {
 
-inline constexpr std::uint32_t kProtocol = 4;
+inline constexpr std::uint32_t kProtocol = 5;
 inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
 inline constexpr std::size_t kChunkBytes = 1 << 20;
 
@@ -23,10 +23,15 @@ using Frame = std::vector<std::uint8_t>;
 Frame encode_message(Message message);
 
 template <typename Body>
-Frame encode(Body body) {
+Message message_of(Body body) {
   Message message;
   message.Set(std::move(body));
-  return encode_message(std::move(message));
+  return message;
+}
+
+template <typename Body>
+Frame encode(Body body) {
+  return encode_message(message_of(std::move(body)));
 }
 
 inline GroupShare share_in(const std::unique_ptr<ShareT>& share) {

@@ -15,20 +15,16 @@ constexpr double kStuckS = 300;
 
 }  // namespace
 
-Compute::Compute(const Options& options, Send send)
-    : send_(std::move(send)),
-      idle_(options),
-      started_s_(monotonic_seconds()),
-      status_s_(started_s_),
-      thread_([this] { work(); }) {}
+Compute::Compute(const Options& options)
+    : idle_(options), started_s_(monotonic_seconds()), thread_([this] { work(); }) {}
 
-Compute::~Compute() {
+void Compute::stop() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   wake_.notify_one();
-  thread_.join();
+  if (thread_.joinable()) thread_.join();
 }
 
 void Compute::post(std::function<void()> task) {
@@ -39,27 +35,28 @@ void Compute::post(std::function<void()> task) {
   wake_.notify_one();
 }
 
-void Compute::add(StageId id, Loaded loaded) {
-  post([this, id, held = std::make_shared<Loaded>(std::move(loaded))] {
-    stages_.try_emplace(id, id, std::move(*held));
+void Compute::add(Account& account, StageId id, Loaded loaded) {
+  post([this, &account, id, held = std::make_shared<Loaded>(std::move(loaded))] {
+    stages_.emplace(id, Held{&account, Stage(id, std::move(*held))});
+    accounts_.insert(&account);
     const std::lock_guard lock(mutex_);
-    peak_blocks_ = 0;
+    account.peak_blocks_ = 0;
   });
 }
 
 void Compute::remove(StageId id, std::function<void(Loaded)> then) {
   post([this, id, then = std::move(then)] {
-    if (auto node = stages_.extract(id)) then(std::move(node.mapped()).retire());
+    if (auto node = stages_.extract(id)) then(std::move(node.mapped().stage).retire());
   });
 }
 
 void Compute::receive(wire::BatchT batch) {
   post([this, held = std::make_shared<wire::BatchT>(std::move(batch))] {
-    const auto stage = stages_.find(held->stage);
+    const auto found = stages_.find(held->stage);
     try {
-      if (stage != stages_.end()) stage->second.receive(std::move(*held));
+      if (found != stages_.end()) found->second.stage.receive(std::move(*held));
     } catch (const Error& error) {
-      fail(stage->first, error.what());
+      fail(*found->second.account, found->first, error.what());
     }
   });
 }
@@ -67,32 +64,55 @@ void Compute::receive(wire::BatchT batch) {
 void Compute::release(wire::ReleaseT release) {
   post([this, sequences = std::move(release.sequences)] {
     for (const wire::Released& released : sequences) {
-      const auto stage = stages_.find(released.stage());
-      if (stage != stages_.end()) stage->second.release(released.sequence(), released.abandoned());
+      const auto found = stages_.find(released.stage());
+      if (found != stages_.end()) found->second.stage.release(released.sequence(), released.abandoned());
     }
   });
 }
 
-void Compute::set_activation_bits(std::map<StageId, int> bits) {
-  post([this, bits = std::move(bits)] { activation_bits_ = bits; });
+void Compute::set_activation_bits(Account& account, std::map<StageId, int> bits) {
+  post([&account, bits = std::move(bits)] { account.activation_bits_ = bits; });
 }
 
-void Compute::set_routed(bool routed) {
-  post([this, routed] { idle_.set_routed(routed); });
+void Compute::set_routed(Account& account, bool routed) {
+  post([this, &account, routed] {
+    account.routed_ = routed;
+    idle_.set_routed(routed || std::ranges::any_of(accounts_, &Account::routed_));
+  });
+}
+
+void Compute::embed(Account& account, std::shared_ptr<llama::Embedder> embedder, wire::EmbedT job,
+                    std::function<void(wire::EmbeddedT)> then) {
+  post([this, &account, embedder = std::move(embedder), job = std::move(job), then = std::move(then)] {
+    const double start_s = monotonic_seconds();
+    wire::EmbeddedT embedded{.job = job.job};
+    Run run;
+    try {
+      for (const auto& passage : job.passages) {
+        std::ranges::copy(embedder->run(passage->tokens, passage->second),
+                          std::back_inserter(embedded.values));
+        run.tokens += static_cast<int>(passage->tokens.size());
+      }
+    } catch (const std::exception& error) {
+      embedded.error = error.what();
+    }
+    run.expected_s = monotonic_seconds() - start_s;
+    record(account, run, run.expected_s);
+    then(std::move(embedded));
+  });
 }
 
 void Compute::work() {
   for (bool ran = false;;) {
-    int used_blocks = 0;
-    bool awaits_blocks = false;
-    for (const auto& [id, stage] : stages_) {
-      used_blocks += stage.used_blocks();
-      awaits_blocks |= stage.awaits_blocks();
-    }
-
     std::unique_lock lock(mutex_);
-    status_.kv_blocks_used = used_blocks;
-    peak_blocks_ = std::max(peak_blocks_, used_blocks);
+    bool awaits_blocks = false;
+    for (Account* account : accounts_) account->status_.kv_blocks_used = 0;
+    for (auto& [id, held] : stages_) {
+      Account& account = *held.account;
+      account.peak_blocks_ =
+          std::max(account.peak_blocks_, account.status_.kv_blocks_used += held.stage.used_blocks());
+      awaits_blocks |= held.stage.awaits_blocks();
+    }
     running_since_s_.reset();
     const auto woken = [this] { return stopping_ || !tasks_.empty(); };
     bool starved = false;
@@ -112,76 +132,82 @@ void Compute::work() {
 
     for (const auto& task : tasks) task();
     ran = false;
-    for (auto& [id, stage] : stages_) {
-      if (starved && stage.awaits_blocks()) {
-        stage.drop_next_run();
-        fail(id, "the KV blocks for a batch were never released");
+    for (auto& [id, held] : stages_) {
+      if (starved && held.stage.awaits_blocks()) {
+        held.stage.drop_next_run();
+        fail(*held.account, id, "the KV blocks for a batch were never released");
       }
-      ran |= run_stage(id, stage);
+      ran |= run_stage(id, held);
     }
   }
 }
 
-bool Compute::run_stage(StageId id, Stage& stage) {
+bool Compute::run_stage(StageId id, Held& held) {
+  Account& account = *held.account;
+  Stage& stage = held.stage;
   try {
     const double start_s = monotonic_seconds();
-    std::optional<Run> run = stage.run(activation_bits_);
+    std::optional<Run> run = stage.run(account.activation_bits_);
     if (!run) return false;
     const double seconds = monotonic_seconds() - start_s;
-    log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}", run->tokens,
-               start_s, 1e3 * seconds, 1e3 * run->waited_s, 1e3 * run->expected_s);
-    record(*run, seconds);
+    log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}",
+               run->tokens, start_s, 1e3 * seconds, 1e3 * run->waited_s, 1e3 * run->expected_s);
+    record(account, *run, seconds);
     if (run->away_s) idle_.expect_return(*run->away_s);
     for (auto& [to, batch] : run->batches) {
       if (to == id) {
         stage.receive(std::move(batch));
       } else {
-        send_(to, wire::encode(std::move(batch)));
+        account.send_(to, wire::encode(std::move(batch)));
       }
     }
-    for (auto& failure : run->failures) send_(schedule::kCoordinator, wire::encode(std::move(failure)));
-    if (!run->results.results.empty()) send_(schedule::kCoordinator, wire::encode(std::move(run->results)));
+    for (auto& failure : run->failures)
+      account.send_(schedule::kCoordinator, wire::encode(std::move(failure)));
+    if (!run->results.results.empty())
+      account.send_(schedule::kCoordinator, wire::encode(std::move(run->results)));
   } catch (const Error& error) {
     if (stage.has_lost_its_group()) {
-      send_(schedule::kCoordinator, wire::encode(wire::LinkLostT{.stage = id, .error = error.what()}));
+      account.send_(schedule::kCoordinator,
+                    wire::encode(wire::LinkLostT{.stage = id, .error = error.what()}));
     } else {
-      fail(id, error.what());
+      fail(account, id, error.what());
     }
   }
   return true;
 }
 
-void Compute::record(const Run& run, double seconds) {
+void Compute::record(Account& account, const Run& run, double seconds) {
   const std::lock_guard lock(mutex_);
-  status_.tokens_processed += run.tokens;
-  status_.entered_tokens += run.entered_tokens;
-  status_.busy_s += seconds;
+  account.status_.tokens_processed += run.tokens;
+  account.status_.entered_tokens += run.entered_tokens;
+  account.status_.busy_s += seconds;
   for (const auto& [to, batch] : run.batches) {
-    for (const auto& pass : batch.passes) sent_[to] += pass->count;
+    for (const auto& pass : batch.passes) account.sent_[to] += pass->count;
   }
-  if (!run.results.results.empty()) sent_[schedule::kCoordinator] += run.tokens;
+  if (!run.results.results.empty()) account.sent_[schedule::kCoordinator] += run.tokens;
   const double kept = std::exp(-seconds / kSpeedWindowS);
-  recent_expected_s_ = kept * recent_expected_s_ + run.expected_s;
-  recent_actual_s_ = kept * recent_actual_s_ + seconds - run.waited_s;
+  account.recent_expected_s_ = kept * account.recent_expected_s_ + run.expected_s;
+  account.recent_actual_s_ = kept * account.recent_actual_s_ + seconds - run.waited_s;
   longest_run_s_ = std::max(longest_run_s_, seconds);
 }
 
-void Compute::fail(StageId id, const std::string& error) {
+void Compute::fail(const Account& account, StageId id, const std::string& error) {
   log::warning("a batch failed: {}", error);
-  send_(schedule::kCoordinator, wire::encode(wire::StageFailedT{.stage = id, .error = error}));
+  account.send_(schedule::kCoordinator, wire::encode(wire::StageFailedT{.stage = id, .error = error}));
 }
 
-wire::StatusT Compute::take_status() {
+wire::StatusT Compute::take_status(Account& account) {
   const harvest::StageActivity activity = idle_.activity();
   const std::lock_guard lock(mutex_);
-  wire::StatusT status = status_;
-  status_.entered_tokens = 0;
+  wire::StatusT status = account.status_;
+  account.status_.entered_tokens = 0;
   const double now_s = monotonic_seconds();
   status.uptime_s = now_s - started_s_;
-  status.interval_s = now_s - std::exchange(status_s_, now_s);
-  for (const auto& [to, tokens] : std::exchange(sent_, {})) status.sent.emplace_back(to, tokens);
+  status.interval_s = now_s - std::exchange(account.status_s_, now_s).value_or(started_s_);
+  for (const auto& [to, tokens] : std::exchange(account.sent_, {})) status.sent.emplace_back(to, tokens);
   // A tenth of a window at the profiled speed keeps the first few batches from deciding it.
-  status.speed = (recent_expected_s_ + kSpeedWindowS / 10) / (recent_actual_s_ + kSpeedWindowS / 10);
+  status.speed =
+      (account.recent_expected_s_ + kSpeedWindowS / 10) / (account.recent_actual_s_ + kSpeedWindowS / 10);
   status.harvested_s = activity.harvested_s;
   for (const auto& task : activity.tasks) {
     status.side_tasks.push_back(std::make_unique<wire::SideTaskT>(
@@ -190,9 +216,9 @@ wire::StatusT Compute::take_status() {
   return status;
 }
 
-int Compute::peak_blocks() {
+int Compute::peak_blocks(const Account& account) {
   const std::lock_guard lock(mutex_);
-  return peak_blocks_;
+  return account.peak_blocks_;
 }
 
 bool Compute::is_stuck() {

@@ -6,6 +6,7 @@
 #include "base/units.h"
 #include "cluster/costs.h"
 #include "engine/timed.h"
+#include "model/embedding_model.h"
 
 namespace millrace::worker {
 namespace {
@@ -60,16 +61,14 @@ bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
 
 }  // namespace
 
-Loader::Loader(wire::Loop& loop, const Options& options, const wire::Key& key, Compute& compute, Peers& peers,
-               Reply reply)
-    : loop_(loop),
-      options_(options),
-      key_(key),
-      compute_(compute),
-      peers_(peers),
+Loader::Loader(Premises& premises, Compute::Account& account, Reply reply)
+    : premises_(premises),
+      account_(account),
       reply_(std::move(reply)),
-      memory_bytes_(options.memory_bytes.value_or(kShareOfFreeMemory * options.device.free_bytes)),
-      host_memory_bytes_(host_memory_on_offer(options)) {}
+      memory_bytes_(options_.memory_bytes.value_or(kShareOfFreeMemory * options_.device.free_bytes)),
+      host_memory_bytes_(host_memory_on_offer(options_)) {
+  premises.loaders.push_back(this);
+}
 
 Loader::~Loader() { cancel(); }
 
@@ -107,21 +106,30 @@ void Loader::cancel() {
 }
 
 void Loader::fail(const std::string& error) {
-  if (!pending_) throw Error("{} cannot run the model: {}", options_.device.name, error);
+  if (!pending_) {
+    const std::string cause = std::format("{} cannot run the model: {}", options_.device.name, error);
+    return reply_(wire::encode(wire::PreparedT{.readiness = wire::Readiness::Failed, .error = cause}));
+  }
   log::error("cannot load layers [{}, {}): {}", pending_->assign.begin, pending_->assign.end, error);
   reply_(wire::encode(wire::PreparedT{
       .stage = pending_->assign.stage, .readiness = wire::Readiness::Failed, .error = error}));
+  premises_.port.leave_group(pending_->assign.stage);
   pending_.reset();
+  room_was_freed();
 }
 
 void Loader::welcome(wire::WelcomeT welcome) {
+  embeds_ = welcome.embeds;
+  if (embeds_) return forget();
   const model::KvType kv_type = model::parse_kv_type(welcome.kv_type);
   if (model_ && model_->hash == welcome.model_hash && model_->kv_type == kv_type &&
       model_->context == welcome.context)
     return report_profile();
   kept_.reset();
   model_.reset();
+  room_was_freed();
   start([this, kv_type, welcome = std::move(welcome)](const auto&) -> wire::Task {
+    const std::lock_guard alone(premises_.measuring);
     const model::ModelFile metadata = open_metadata(welcome.metadata);
     const auto costs = std::make_shared<const Costs>(
         measure(metadata.shape(), kv_type, welcome.context, options_, host_memory_bytes_));
@@ -142,7 +150,42 @@ void Loader::report_profile() {
                       .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape())}));
 }
 
+Errand Loader::errand_for(StageId stage, const std::atomic<bool>& cancelled) const {
+  return {options_, premises_.key, cancelled, [this, stage](wire::TransferT transfer) {
+            transfer.stage = stage;
+            loop_.post([this, transfer] {
+              if (pending_ && pending_->assign.stage == transfer.stage) reply_(wire::encode(transfer));
+            });
+          }};
+}
+
+void Loader::assign_embedder(wire::AssignT assign) {
+  pending_ = {.assign = assign};
+  start([this, assign = std::move(assign)](const auto& cancelled) -> wire::Task {
+    const auto [path, fetched_bytes] = obtain_whole_file(assign, errand_for(assign.stage, cancelled));
+    const auto load = [this, path, context = assign.context]() -> wire::Task {
+      const auto embedder = std::make_shared<llama::Embedder>(
+          path, llama::Embedder::Settings{model::embedding_kind(path) == model::EmbeddingKind::kReranking,
+                                          context, options_.device.gpu ? options_.device.handle : nullptr,
+                                          options_.threads});
+      return [this, embedder] {
+        const Pending done = *std::exchange(pending_, {});
+        embedder_ = embedder;
+        embedder_bytes_ = done.assign.weight_bytes;
+        reply_(
+            wire::encode(wire::PreparedT{.stage = done.assign.stage, .fetched_bytes = done.fetched_bytes}));
+      };
+    };
+    return [this, load, fetched_bytes] {
+      pending_->fetched_bytes = fetched_bytes;
+      pending_->load = load;
+      load_if_room();
+    };
+  });
+}
+
 void Loader::assign(wire::AssignT assign) {
+  if (embeds_) return assign_embedder(std::move(assign));
   if (!model_ || assign.begin < 0 || assign.begin >= assign.end ||
       assign.end > model_->metadata.shape().layers) {
     throw Error("the coordinator assigned layers that its model does not have");
@@ -153,26 +196,55 @@ void Loader::assign(wire::AssignT assign) {
     throw Error("the coordinator assigned a share that its model does not have");
   }
   cancel();
+  if (pending_) premises_.port.leave_group(pending_->assign.stage);
   pending_ = {.assign = assign,
-              .group = assign.share ? peers_.join_group(assign, options_.coordinator) : nullptr};
+              .group = assign.share ? premises_.port.join_group(assign, options_.coordinator) : nullptr};
   if (auto kept = std::exchange(kept_, {}); kept && is_same_stage(kept->assign, assign)) {
     return serve(std::move(kept->loaded));
   }
+  room_was_freed();
   start([this, model = model_, assign = std::move(assign)](const auto& cancelled) -> wire::Task {
-    const Weights weights = options_.timed_profile.empty()
-                                ? obtain_weights(assign, model->metadata.shape(), options_, key_, cancelled)
-                                : Weights{model->metadata};
-    return [this, weights] {
-      pending_->weights = weights;
+    const Weights weights =
+        options_.timed_profile.empty()
+            ? obtain_weights(assign, model->metadata.shape(), errand_for(assign.stage, cancelled))
+            : Weights{model->metadata};
+    return [this, model, weights] {
+      pending_->fetched_bytes = weights.fetched_bytes;
+      pending_->load = [this, model, weights, assign = pending_->assign,
+                        group = pending_->group]() -> wire::Task {
+        const auto loaded = std::make_shared<Loaded>(load(*model, weights, assign, group));
+        return [this, loaded] { serve(std::move(*loaded)); };
+      };
       load_if_room();
     };
   });
 }
 
+// As the other models count it: with all the KV that it may come to use.
+std::uint64_t Loader::held_bytes() const {
+  std::uint64_t bytes = embedder_bytes_;
+  const auto add = [&](const wire::AssignT& stage) {
+    bytes +=
+        stage.weight_bytes + stage.cache_bytes -
+        (embeds_ ? 0
+                 : last_experts(model_->costs->model, {stage.begin, stage.end}, stage.host_expert_layers));
+  };
+  for (const auto& [id, stage] : serving_) add(stage);
+  if (kept_) add(kept_->assign);
+  if (pending_ && pending_->is_loading) add(pending_->assign);
+  return bytes;
+}
+
+void Loader::room_was_freed() {
+  for (Loader* loader : premises_.loaders) loader->load_if_room();
+}
+
 bool Loader::has_room() const {
-  if (serving_.empty()) return true;
-  const cluster::Footprint& model = model_->costs->model;
   std::uint64_t needed = 0;
+  for (const Loader* other : premises_.loaders) needed += other == this ? 0 : other->held_bytes();
+  if (serving_.empty() && needed == 0) return true;
+  if (embeds_) return needed + pending_->assign.weight_bytes <= memory_bytes_;
+  const cluster::Footprint& model = model_->costs->model;
   std::uint64_t in_host = 0;
   // In main memory only the blocks that were touched take room; a GPU reserves them all.
   const auto add = [&](const wire::AssignT& stage, int touched_blocks) {
@@ -186,39 +258,41 @@ bool Loader::has_room() const {
   };
   add(pending_->assign, 0);
   for (const auto& [id, stage] : serving_)
-    add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks());
+    add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks(account_));
   return needed - in_host <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
 void Loader::load_if_room() {
-  if (!pending_ || !pending_->weights || unloading_ > 0) return;
+  if (!pending_ || !pending_->load || std::ranges::any_of(premises_.loaders, &Loader::unloading_)) return;
   if (!has_room()) {
     if (std::exchange(pending_->needs_room, true)) return;
     return reply_(wire::encode(
         wire::PreparedT{.stage = pending_->assign.stage, .readiness = wire::Readiness::NeedsRoom}));
   }
-  pending_->fetched_bytes = pending_->weights->fetched_bytes;
-  start([this, model = model_, weights = *std::exchange(pending_->weights, {}), assign = pending_->assign,
-         group = pending_->group](const auto&) -> wire::Task {
-    const model::Shape& shape = model->metadata.shape();
-    const LayerRange layers{assign.begin, assign.end};
-    const double part = model->costs->model.sharing.part_of(wire::share_in(assign.share)).work;
-    const auto loaded = std::make_shared<Loaded>(Loaded{
-        .group = group,
-        .model_layers = shape.layers,
-        .kv_blocks = assign.kv_blocks,
-        .max_batch_tokens = engine::max_batch_tokens(shape),
-        .expected_s = [costs = model->costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
-          return part * batch_seconds(*costs, layers, in_host, batch);
-        }});
-    loaded->engine =
-        options_.timed_profile.empty()
-            ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
-                                           model->kv_type, assign.context, assign.sequences,
-                                           assign.host_expert_layers, group.get(), assign.mtp})
-            : timed_engine(*loaded, shape, assign, options_.timed_width);
-    return [this, loaded] { serve(std::move(*loaded)); };
-  });
+  pending_->is_loading = true;
+  start([load = std::exchange(pending_->load, {})](const auto&) { return load(); });
+}
+
+Loaded Loader::load(const Model& model, const Weights& weights, const wire::AssignT& assign,
+                    const std::shared_ptr<GroupLinks>& group) const {
+  const model::Shape& shape = model.metadata.shape();
+  const LayerRange layers{assign.begin, assign.end};
+  const double part = model.costs->model.sharing.part_of(wire::share_in(assign.share)).work;
+  Loaded loaded{
+      .group = group,
+      .model_layers = shape.layers,
+      .kv_blocks = assign.kv_blocks,
+      .max_batch_tokens = engine::max_batch_tokens(shape),
+      .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
+        return part * batch_seconds(*costs, layers, in_host, batch);
+      }};
+  loaded.engine =
+      options_.timed_profile.empty()
+          ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
+                                         model.kv_type, assign.context, assign.sequences,
+                                         assign.host_expert_layers, group.get(), assign.mtp})
+          : timed_engine(loaded, shape, assign, options_.timed_width);
+  return loaded;
 }
 
 void Loader::serve(Loaded loaded) {
@@ -231,7 +305,7 @@ void Loader::serve(Loaded loaded) {
     follow(assign.stage, std::move(loaded));
   } else {
     if (loaded.group) loaded.engine = lead_group(std::move(loaded.engine), loaded.group);
-    compute_.add(assign.stage, std::move(loaded));
+    compute_.add(account_, assign.stage, std::move(loaded));
   }
   reply_(wire::encode(wire::PreparedT{.stage = assign.stage, .fetched_bytes = done.fetched_bytes}));
 }
@@ -243,22 +317,25 @@ void Loader::follow(StageId stage, Loaded loaded) {
     });
   };
   followers_[stage] = std::make_shared<Follower>(
-      std::move(loaded), Follower::Handlers{std::bind_front(&Compute::record, &compute_), report});
+      std::move(loaded),
+      Follower::Handlers{std::bind_front(&Compute::record, &compute_, std::ref(account_)), report});
 }
 
 void Loader::unload(StageId stage) {
   kept_.reset();
-  peers_.leave_group(stage);
+  embedder_.reset();
+  embedder_bytes_ = 0;
+  premises_.port.leave_group(stage);
   if (pending_ && pending_->assign.stage == stage) {
     cancel();
     pending_.reset();
   }
-  if (serving_.erase(stage) == 0) return;
+  if (serving_.erase(stage) == 0) return room_was_freed();
   ++unloading_;
   const auto finish = [this] {
     loop_.post([this] {
       --unloading_;
-      load_if_room();
+      room_was_freed();
     });
   };
   if (auto follower = followers_.extract(stage)) {
@@ -273,12 +350,22 @@ void Loader::unload(StageId stage) {
   });
 }
 
+void Loader::forget() {
+  disconnect();
+  kept_.reset();
+  model_.reset();
+  room_was_freed();
+}
+
 void Loader::disconnect() {
   cancel();
+  if (pending_) premises_.port.leave_group(pending_->assign.stage);
   pending_.reset();
+  embedder_.reset();
+  embedder_bytes_ = 0;
   // A share is of no use without its group.
   while (!serving_.empty() && serving_.rbegin()->second.share) unload(serving_.rbegin()->first);
-  if (serving_.empty()) return;
+  if (serving_.empty()) return room_was_freed();
   const wire::AssignT newest = std::move(serving_.extract(std::prev(serving_.end())).mapped());
   while (!serving_.empty()) unload(serving_.begin()->first);
   ++unloading_;
@@ -288,7 +375,7 @@ void Loader::disconnect() {
       // A long batch can hold this up until the next coordinator has already spoken.
       if (model == model_ && !pending_ && serving_.empty()) kept_ = {newest, std::move(*held)};
       held->engine.reset();
-      load_if_room();
+      room_was_freed();
     });
   });
 }

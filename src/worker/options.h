@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "engine/devices.h"
@@ -23,7 +24,8 @@ struct Options {
   int max_layers = 0;
   std::optional<wire::Address> listen;  // By default, any port of the interface that it joined through.
   std::optional<wire::Address> advertise;
-  fs::path model;  // A GGUF that this machine already has.
+  std::vector<fs::path> models;     // GGUFs that this machine already has.
+  bool beside_coordinator = false;  // It can read the coordinator's own files.
 
   bool harvest = false;
   double latency_budget_s = 0;

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <atomic>
-
-#include "model/model_file.h"
-#include "wire/client.h"
-#include "worker/options.h"
+#include "worker/fetcher.h"
 
 namespace millrace::worker {
 
@@ -16,11 +12,11 @@ struct Weights {
   std::uint64_t fetched_bytes = 0;
 };
 
-// The parts that `assign` lists: from a model file on this machine if one has the same hashes, else from the
-// cache, fetching what it lacks. A transfer that is cut off resumes; one that fails leaves nothing behind.
-// A group's member fetches only its share of each.
-// Throws wire::LinkError if the coordinator goes away or `cancelled` is set, and Error otherwise.
-Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const Options& options,
-                       const wire::Key& key, const std::atomic<bool>& cancelled);
+// The parts that `assign` lists: in place, from a model file on this machine that has the same hashes, or
+// else from the cache, fetching what it lacks. A group's member fetches only its share of each. Throws Error.
+Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const Errand& errand);
+
+// The same for an embedding model, which is one part: its file, and the bytes that were fetched.
+std::pair<fs::path, std::uint64_t> obtain_whole_file(const wire::AssignT& assign, const Errand& errand);
 
 }  // namespace millrace::worker

@@ -1,212 +1,63 @@
 #include "worker/worker.h"
 
-#include <future>
-
 #include "base/log.h"
-#include "base/system.h"
-#include "wire/activations.h"
-#include "wire/client.h"
 
 namespace millrace::worker {
-namespace {
-
-constexpr double kStatusIntervalS = 0.5;
-constexpr double kDrainLimitS = 60;
-constexpr auto kHandOverWait = std::chrono::microseconds(300);
-constexpr int kMaxRefusals = 8;  // Long enough for the coordinator to notice that a namesake is dead.
-
-}  // namespace
 
 Worker::Worker(wire::Loop& loop, Options options, const wire::Key& key, std::function<void()> on_finished)
-    : loop_(loop),
-      options_(std::move(options)),
-      key_(key),
+    : options_(std::move(options)),
       on_finished_(std::move(on_finished)),
-      retry_(loop),
-      ticker_(loop),
-      peers_(loop, key,
-             {.on_batch = [this](wire::BatchT batch) { compute_.receive(std::move(batch)); },
-              .on_lost =
-                  [this](StageId stage, const std::string& error) {
-                    send(wire::encode(wire::LinkLostT{.stage = stage, .error = error}));
-                  }}),
-      compute_(options_, [this](StageId to, wire::Frame frame) { hand_over(to, std::move(frame)); }),
-      loader_(loop, options_, key, compute_, peers_, [this](wire::Frame frame) { send(std::move(frame)); }) {
+      port_(loop, key, [this](wire::BatchT batch) { compute_.receive(std::move(batch)); }),
+      compute_(options_),
+      premises_{loop, options_, key, compute_, port_} {
   log::info("{} offers {} ({}) with {} thread(s); kernels: {}", options_.name, options_.device.name,
             options_.device.description, options_.threads, options_.device.kernels);
-  if (options_.listen) peers_.listen(*options_.listen);
-  connect();
+  if (options_.listen) port_.listen(*options_.listen);
+  add_membership().start({});
 }
 
 Worker::~Worker() {
-  *disconnected_ = true;
-  peers_.close_links();  // A batch may be waiting for its group.
+  port_.leave_groups();  // A batch may be waiting for its group.
+  compute_.stop();
 }
 
-void Worker::connect() {
-  disconnected_ = std::make_shared<std::atomic<bool>>(false);
-  control_ = std::make_unique<wire::Channel>(
-      loop_, key_, options_.coordinator,
-      wire::Channel::Handlers{.on_open = [this] { join(); },
-                              .on_message = [this](wire::Message& message) { handle(message); },
-                              .on_failure =
-                                  [this](const wire::Failure& failure) {
-                                    failure.wrong_token ? give_up(failure.message)
-                                                        : disconnect(failure.message);
-                                  }});
+Membership& Worker::add_membership() {
+  return memberships_.emplace_back(premises_, Membership::Handlers{std::bind_front(&Worker::follow, this),
+                                                                   std::bind_front(&Worker::ended, this)});
 }
 
-void Worker::join() {
-  const std::string interface = control_->local_address().host;
-  if (!options_.listen && (!peers_.address() || peers_.address()->host != interface))
-    peers_.listen({interface, 0});
-  wire::Address address = options_.advertise.value_or(*peers_.address());
-  if (address.is_wildcard() && !control_->local_address().is_loopback()) address.host = interface;
-  if (address.port == 0) address.port = peers_.address()->port;
-  wire::JoinT join{.protocol = wire::kProtocol,
-                   .version = std::string(version()),
-                   .instance = instance_,
-                   .name = options_.name,
-                   .name_is_chosen = options_.name_is_chosen,
-                   .host = host_name(),
-                   .peer_address = address.text(),
-                   .device = options_.device.name,
-                   .kernels = options_.device.kernels,
-                   .threads = options_.threads,
-                   .max_layers = options_.max_layers,
-                   .harvests = options_.harvest,
-                   .timed = !options_.timed_profile.empty()};
-  loader_.introduce(join);
-  send(wire::encode(std::move(join)));
-}
-
-void Worker::handle(wire::Message& message) {
-  switch (message.type) {
-    case wire::Body::Batch:
-      return compute_.receive(std::move(*message.AsBatch()));
-    case wire::Body::Release:
-      return compute_.release(std::move(*message.AsRelease()));
-    case wire::Body::Outlook:
-      return compute_.set_routed(message.AsOutlook()->routed);
-    case wire::Body::Welcome:
-      joined_ = true;
-      failed_attempts_ = refusals_ = 0;
-      last_cause_.clear();
-      log::info("joined {} as {}", options_.coordinator.text(), message.AsWelcome()->name);
-      tick();
-      return loader_.welcome(std::move(*message.AsWelcome()));
-    case wire::Body::Probe:
-      return probe(*message.AsProbe());
-    case wire::Body::Assign:
-      return loader_.assign(std::move(*message.AsAssign()));
-    case wire::Body::Unload:
-      return loader_.unload(message.AsUnload()->stage);
-    case wire::Body::Peers: {
-      std::map<StageId, int> bits;
-      for (const auto& peer : message.AsPeers()->peers) {
-        if (wire::valid_activation_bits(peer->activation_bits)) bits[peer->stage] = peer->activation_bits;
-      }
-      compute_.set_activation_bits(std::move(bits));
-      return peers_.set_peers(*message.AsPeers(), options_.coordinator);
-    }
-    case wire::Body::Refused:
-      return refused(*message.AsRefused());
-    case wire::Body::Dismiss:
-      return finish();
-    default:
-      throw Error("the coordinator sent an unexpected {}", wire::EnumNameBody(message.type));
+// One that changes its model keeps its weights until it knows that they are of no use: the coordinator may
+// have started again with another name for the same file.
+void Worker::follow(const std::vector<std::string>& models) {
+  if (draining_) return;
+  std::vector<Membership*> spare;
+  for (Membership& membership : memberships_) {
+    if (std::ranges::count(models, membership.model()) == 0) spare.push_back(&membership);
+  }
+  std::ranges::stable_partition(spare, &Membership::is_active);
+  auto next = spare.begin();
+  for (const std::string& model : models) {
+    if (std::ranges::count(memberships_, model, &Membership::model) == 0)
+      (next != spare.end() ? **next++ : add_membership()).start(model);
+  }
+  for (; next != spare.end(); ++next) {
+    if (!(*next)->model().empty()) (*next)->leave();
   }
 }
 
-void Worker::refused(const wire::RefusedT& refusal) {
-  const std::string cause =
-      std::format("{} refused this worker: {}", options_.coordinator.text(), refusal.reason);
-  refusal.may_retry && ++refusals_ < kMaxRefusals ? disconnect(cause) : give_up(cause);
-}
-
-void Worker::give_up(const std::string& cause) {
-  control_.reset();
-  loop_.post([cause] { throw InputError("{}", cause); });
-}
-
-void Worker::disconnect(const std::string& cause) {
-  if (draining_) return finish();
-  if (cause != std::exchange(last_cause_, cause)) log::warning("{}; trying again until it answers", cause);
-  *disconnected_ = true;
-  joined_ = false;
-  control_.reset();
-  ticker_.cancel();
-  peers_.close_links();
-  loader_.disconnect();
-  compute_.set_routed(false);
-  retry_.after(std::min(1.0, 0.15 * ++failed_attempts_), [this] { connect(); });
-}
-
-void Worker::probe(const wire::ProbeT& probe) {
-  const wire::Address address =
-      probe.peer == 0
-          ? options_.coordinator
-          : wire::Address::parse(probe.address, "a peer's address").seen_with(options_.coordinator);
-  probers_[probes_++ % probers_.size()].post(
-      [this, peer = probe.peer, address, disconnected = disconnected_] {
-        wire::ProbedT probed{.peer = peer};
-        try {
-          wire::Client client(key_, address, disconnected.get());
-          const wire::LinkSpeed speed = wire::measure_link(client);
-          probed.latency_s = speed.latency_s;
-          probed.bytes_per_s = speed.bytes_per_s;
-        } catch (const Error& error) {
-          probed.error = error.what();
-        }
-        loop_.post([this, probed, disconnected] {
-          if (!*disconnected) send(wire::encode(probed));
-        });
-      });
-}
-
-void Worker::tick() {
-  if (compute_.is_stuck()) {
-    // The thread cannot be joined, and heartbeats would hide the hang. Dying lets the cluster route round it.
-    log::error("{} has stopped answering; exiting", options_.device.name);
-    std::_Exit(1);
+void Worker::ended(const std::string& cause) {
+  if (std::ranges::any_of(memberships_, &Membership::is_active)) {
+    if (!cause.empty()) log::error("{}; it goes on with the other models", cause);
+    return;
   }
-  peers_.expire();
-  send(wire::encode(compute_.take_status()));
-  ticker_.after(kStatusIntervalS, [this] { tick(); });
+  if (!cause.empty()) throw InputError("{}", cause);
+  if (const auto on_finished = std::exchange(on_finished_, {})) on_finished();
 }
 
 void Worker::drain() {
   if (std::exchange(draining_, true)) return;
-  if (!joined_) return finish();
   log::info("{} is draining; a second signal stops it at once", options_.name);
-  send(wire::encode(wire::DrainT{}));
-  retry_.after(kDrainLimitS, [this] { finish(); });
-}
-
-void Worker::finish() {
-  draining_ = true;
-  joined_ = false;
-  control_.reset();
-  retry_.cancel();
-  ticker_.cancel();
-  if (const auto on_finished = std::exchange(on_finished_, {})) on_finished();
-}
-
-// Where the two threads share a core, the kernel may let the next batch or a side task run for milliseconds
-// before the frame leaves, while the next stage idles. So a thread that computes steps aside until it has
-// left.
-void Worker::hand_over(StageId to, wire::Frame frame) {
-  const auto sent = std::make_shared<std::promise<void>>();
-  const std::future<void> left = sent->get_future();
-  loop_.post([this, to, sent, frame = std::move(frame)]() mutable {
-    if (joined_) to == schedule::kCoordinator ? send(std::move(frame)) : peers_.send(to, std::move(frame));
-    sent->set_value();
-  });
-  if (!options_.device.gpu && options_.timed_profile.empty()) left.wait_for(kHandOverWait);
-}
-
-void Worker::send(wire::Frame frame) {
-  if (control_) control_->send(std::move(frame));
+  for (Membership& membership : memberships_) membership.drain();
 }
 
 }  // namespace millrace::worker

@@ -50,6 +50,9 @@ class ScriptedService final : public coordinator::Service {
                      {"frequency_penalty", p.frequency_penalty},
                      {"repetition_penalty", p.repetition_penalty},
                      {"seed", p.seed},
+                     {"user", generation.turn.user},
+                     {"priority", generation.turn.priority},
+                     {"is_batch", generation.turn.is_batch},
                      {"logit_bias", bias},
                      {"constrained", generation.constraint != nullptr},
                      {"cache_group", generation.cache_group ? Json(*generation.cache_group) : Json()}});
@@ -167,11 +170,26 @@ class ScriptedService final : public coordinator::Service {
   std::ptrdiff_t first_prompt_ = 0;
 };
 
+class OneModel final : public api::Models {
+ public:
+  explicit OneModel(std::shared_ptr<api::Model> model) : list_{std::move(model)} {}
+
+  [[nodiscard]] const api::ModelList& list() const override { return list_; }
+  void add(const std::string& /*name*/, const std::string& /*quantize*/,
+           std::function<void(const std::string&)> done) override {
+    done("this server has a script");
+  }
+  void remove(const api::Model& /*model*/) override {}
+  [[nodiscard]] std::string join_command() const override { return "millrace worker --join 127.0.0.1:7070"; }
+
+ private:
+  api::ModelList list_;
+};
+
 api::Options read_options(const Json& given) {
   api::Options options{.host = given.value("host", "127.0.0.1"),
                        .port = given.value("port", 0),
-                       .model = "owner/model",
-                       .aliases = given.value("aliases", std::vector<std::string>()),
+                       .batches = given.value("batches", ""),
                        .cors_origins = given.value("cors_origins", std::vector<std::string>()),
                        .tls_certificate = given.value("tls_certificate", ""),
                        .tls_key = given.value("tls_key", ""),
@@ -189,10 +207,13 @@ api::Options read_options(const Json& given) {
 
 void serve(const Json& given) {
   boost::asio::io_context io;
-  const text::TextModel text(model::ModelFile(given["gguf"].get<std::string>()),
-                             given.value("chat_template", ""));
-  ScriptedService service(io, text.tokenizer());
-  api::Server server(io, service, text, read_options(given));
+  const auto text = std::make_shared<const text::TextModel>(
+      model::ModelFile(given["gguf"].get<std::string>()), given.value("chat_template", ""));
+  ScriptedService service(io, text->tokenizer());
+  OneModel models(std::make_shared<api::Model>("owner/model",
+                                               given.value("aliases", std::vector<std::string>()),
+                                               api::ModelKind::kLanguage, service, &service, text));
+  api::Server server(io, models, read_options(given));
   std::cout << server.url() << '\n' << std::flush;
   const std::jthread commands([&] {
     for (std::string line; std::getline(std::cin, line);) {

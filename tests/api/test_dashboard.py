@@ -1,5 +1,6 @@
 """The dashboard in headless Chromium. MILLRACE_SCREENSHOTS names a folder in which to keep pictures of it."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests import checkpoints
 from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
 from tests.api.scripted import Scripted
 from tests.serving.cluster import Cluster, import_model
+from tests.serving.encoders import EMBEDDER
 
 expect.set_options(timeout=60_000)
 
@@ -71,6 +74,39 @@ def test_a_live_cluster_chats_and_reports_a_killed_worker(browser, tmp_path):
             keep_picture(page, "lost")
             cluster.coordinator.kill()
             expect(page.locator("#state")).to_contain_text("does not answer")
+
+
+def test_it_shows_models_groups_batches_and_keys(browser, tmp_path):
+    chat = str(checkpoints.gguf("qwen3"))
+    requests = tmp_path / "in.jsonl"
+    requests.write_text(json.dumps({"custom_id": "1", "url": "/v1/embeddings", "body": {"input": "mill"}}))
+    with Cluster(tmp_path) as cluster:
+        cluster.serve(chat, EMBEDDER, "--workers", 2, "--threads", 1, "--tensor-parallel", 2, "--context", 64)
+        assert cluster.start("client", "batch", requests, "--url", cluster.url).wait() == 0
+        with opened(browser, cluster.url) as page:
+            expect(page.locator("#models tr", has_text=EMBEDDER)).to_contain_text("serving")
+            expect(page.locator("#layers")).to_contain_text("group")
+            expect(page.locator("#batches tr", has_text=EMBEDDER)).to_contain_text("completed")
+            expect(page.locator("#keys")).to_contain_text("(no name)")
+            keep_picture(page, "pool")
+            page.get_by_label("The other cards").select_option(EMBEDDER)
+            expect(page.locator("#model")).to_have_text(EMBEDDER)
+            expect(page.locator("#chat-card")).to_be_hidden()
+
+
+def test_it_shows_a_transfer(browser, server):
+    cluster = sample_cluster(4)
+    cluster["nodes"][0]["transfer"] = {
+        "done_bytes": 1e9,
+        "total_bytes": 4e9,
+        "bytes_per_s": 1e8,
+        "left_s": 30,
+        "source": "the hub",
+    }
+    server.script(cluster=cluster)
+    with opened(browser, server.url) as page:
+        for words in ("the hub", "25% of 4 GB", "30 s"):
+            expect(page.locator("#transfers")).to_contain_text(words)
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1280, "light")])

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "base/system.h"
+#include "still_environment.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -75,18 +76,14 @@ TEST(Conditions, DriftWithLengthsAndSpeedsButNotWithNoise) {
 }
 
 TEST(Roster, TellsAWorkerOfAnotherProtocolBothVersions) {
-  wire::Loop loop;
-  Roster roster;
-  const wire::Listener listener(loop, {}, {"127.0.0.1", 0}, [&](auto channel) {
-    EXPECT_EQ(roster.admit(std::move(channel), {.protocol = 99, .version = "9.9", .name = "new"}), nullptr);
-  });
-  std::string answer;
-  const wire::Channel worker(
-      loop, {}, listener.address(),
-      {.on_message = [&](wire::Message& message) { answer = message.AsRefused()->reason; },
-       .on_failure = [&](const wire::Failure& failure) { answer = failure.message; }});
-  while (answer.empty()) loop.run_one();
-  EXPECT_THAT(answer, testing::AllOf(HasSubstr("9.9"), HasSubstr(std::string(version()))));
+  const StillEnvironment environment;
+  Roster roster(environment);
+  wire::Message answer;
+  EXPECT_EQ(
+      roster.admit(std::make_unique<KeptLine>(&answer), {.protocol = 99, .version = "9.9", .name = "new"}),
+      nullptr);
+  EXPECT_THAT(answer.AsRefused()->reason,
+              testing::AllOf(HasSubstr("9.9"), HasSubstr(std::string(version()))));
   EXPECT_TRUE(roster.members().empty());
 }
 

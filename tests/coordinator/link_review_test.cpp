@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "still_environment.h"
+
 namespace millrace::coordinator {
 namespace {
 
@@ -17,8 +19,7 @@ class Review : public testing::Test {
     for (const MemberId id : {1, 2, 3}) {
       Member& added = roster_.members()[id];
       added.id = id;
-      added.channel =
-          std::make_unique<wire::Channel>(loop_, wire::Key{}, listener_.address(), wire::Channel::Handlers{});
+      added.line = std::make_unique<KeptLine>();
       for (const MemberId to : {0, 1, 2, 3}) added.links[to] = {kCrowded};
     }
     flow_.survey.members = {1, 2, 3};
@@ -40,7 +41,8 @@ class Review : public testing::Test {
 
   // Gives every link the same answer, and returns whether the review then had news.
   bool answer_all(wire::ProbedT answer) {
-    for (const auto& [from, to] : {std::pair<MemberId, MemberId>{1, 0}, {1, 2}, {2, 0}, {1, 3}, {2, 1}, {2, 3}, {3, 1}, {3, 2}}) {
+    for (const auto& [from, to] :
+         {std::pair<MemberId, MemberId>{1, 0}, {1, 2}, {2, 0}, {1, 3}, {2, 1}, {2, 3}, {3, 1}, {3, 2}}) {
       EXPECT_FALSE(review_.advance(flow_));
       EXPECT_FALSE(review_.advance(flow_));
       EXPECT_THAT(probes(), ElementsAre(std::pair(from, to)));
@@ -50,9 +52,8 @@ class Review : public testing::Test {
     return review_.advance(flow_);
   }
 
-  wire::Loop loop_;
-  wire::Listener listener_{loop_, {}, {"127.0.0.1", 0}, [](auto) {}};
-  Roster roster_;
+  StillEnvironment environment_;
+  Roster roster_{environment_};
   Flow flow_;
   LinkReview review_{roster_};
 };

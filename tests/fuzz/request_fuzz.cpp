@@ -45,7 +45,7 @@ void feed(std::string_view bytes) {
   const Budget budget({1, 256'000'000});
   const Json body = parse_request_json(bytes, "body");
   try {
-    api::Request request = read(api::Field(&body, ""), {kText, {.model = "tiny"}, 4096});
+    api::Request request = read(api::Field(&body, ""), {kText, {}, 4096, "", "tiny"});
     if (request.format.enforcement != text::ReplyFormat::Enforcement::kNone)
       api::compile_grammar(request, kText);
   } catch (const api::Refusal& refusal) {

@@ -135,7 +135,9 @@ class Schedule {
     } while (client.expected.back() != kStopToken && client.expected.size() < prompt.size() + max_tokens);
     ++open_;
     ++tally_["requests"];
-    apply(Submit{clients_.size() - 1, std::move(prompt), 0, max_tokens, {kStopToken}, client.lockstep});
+    Submit event{clients_.size() - 1, std::move(prompt), 0, max_tokens, {kStopToken}, client.lockstep};
+    if (is_shared_) event.claim = {one_in(5) ? 1U : 0U, one_in(4) ? between(-1, 1) : 0, one_in(3)};
+    apply(std::move(event));
   }
 
   void break_something() {
@@ -307,6 +309,7 @@ class Schedule {
   Random random_;
   std::uint64_t salt_ = random_.next();
   bool needs_snapshots_ = one_in(2);
+  bool is_shared_ = one_in(2);  // By two users, with priorities and batch work.
   Tally& tally_;
   Scheduler scheduler_{{.drafter = static_cast<Drafter>(between(0, 2))}};
   std::map<StageId, ModelWorker> workers_;  // Alive,

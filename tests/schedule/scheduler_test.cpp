@@ -113,6 +113,69 @@ void start_streams(Driver& driver, int streams) {
   for (int i = 0; i < 100 || std::ssize(driver.replies) < streams; ++i) driver.answer_one();
 }
 
+Submit claimed(RequestId id, Claim claim, int prompt_tokens = 100, int max_tokens = 200) {
+  return {.request = id,
+          .prompt = counting(prompt_tokens, 1000 * static_cast<Token>(id)),
+          .max_tokens = max_tokens,
+          .claim = claim};
+}
+
+// The tokens that other requests have computed, from a request's arrival to its first token.
+int work_before_first_token(Driver& driver, const Submit& submit) {
+  const std::size_t in_flight = driver.in_flight.size();
+  driver.apply(submit);
+  driver.dispatch();
+  int tokens = 0;
+  for (std::size_t i = 0; !driver.replies.contains(submit.request); ++i) {
+    for (const Pass& pass : driver.in_flight.front().passes)
+      tokens += i >= in_flight && pass.request != submit.request ? pass.count : 0;
+    driver.answer_one();
+  }
+  return tokens;
+}
+
+TEST(Turns, AFloodAndBatchWorkGiveUpComputeAndKvForAnotherPrompt) {
+  for (const Claim crowd : {Claim{.user = 1}, Claim{.is_batch = true}, Claim{.priority = 1}}) {
+    Driver driver(chain(1, 0, 100), {.max_run_ahead = 0});
+    for (RequestId id = 1; id <= 48; ++id) driver.apply(claimed(id, crowd));
+    driver.dispatch();
+    for (int i = 0; i < 50; ++i) driver.answer_one();
+    ASSERT_GT(driver.scheduler.counters().waiting, 20);
+    EXPECT_LE(work_before_first_token(driver, claimed(99, {}, 400)), 16);
+    driver.run();
+    EXPECT_EQ(driver.finished.size(), 49);
+    for (const auto& [id, reply] : driver.replies) EXPECT_EQ(reply.size(), 200) << id;
+  }
+}
+
+TEST(Turns, TwoBusyUsersGetEqualShares) {
+  Driver driver(chain(1, 0, 100));
+  for (RequestId id = 1; id <= 60; ++id) driver.apply(claimed(id, {.user = id > 30 ? 1U : 0U}));
+  driver.dispatch();
+  while (driver.finished.size() < 30) driver.answer_one();
+  EXPECT_NEAR(std::ranges::count_if(driver.finished, [](const auto& entry) { return entry.first > 30; }), 15,
+              3);
+}
+
+TEST(Turns, BatchWorkFillsOnlyWhatAStreamLeaves) {
+  // Each token adds a fiftieth to a batch's time, or else half.
+  for (const auto& [token_s, least, most] : {std::tuple(2e-4, 2, 5), {1e-2, 0, 0}}) {
+    Topology topology = chain(1);
+    topology.stages[0].seconds = [token_s](const Load& load) { return 0.01 + token_s * load.tokens(); };
+    Driver driver(topology, {.max_drafts = 0, .max_run_ahead = 0});
+    for (RequestId id = 1; id <= 32; ++id) driver.apply(claimed(id, {.is_batch = true}, 8, 300));
+    driver.dispatch();
+    for (int i = 0; i < 50; ++i) driver.answer_one();
+    EXPECT_EQ(driver.in_flight.front().passes.size(), 32);
+    work_before_first_token(driver, claimed(99, {}));
+    for (int i = 0; i < 50; ++i) {
+      EXPECT_THAT(std::ssize(driver.in_flight.front().passes) - 1,
+                  testing::AllOf(testing::Ge(least), testing::Le(most)));
+      driver.answer_one();
+    }
+  }
+}
+
 TEST(Routing, FollowsTheFlowAndThenTheMeasuredSpeed) {
   Driver driver(replicas(3, 1));
   RequestId id = 0;

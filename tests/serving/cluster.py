@@ -76,6 +76,7 @@ class Cluster:
         self.model = ""
         self.url = ""
         self.address = ""
+        self.variables: dict[str, str] = {}  # For the processes that start from now on.
 
     def __enter__(self) -> "Cluster":
         return self
@@ -90,7 +91,7 @@ class Cluster:
         """Runs `millrace ARGUMENTS`, under a `prefix` such as taskset."""
         self.folder.mkdir(parents=True, exist_ok=True)
         log_path = self.folder / f"{len(self.processes)}.log"
-        variables = {"MILLRACE_TOKEN": token, "MILLRACE_HOME": str(self.home(name))}
+        variables = {"MILLRACE_TOKEN": token, "MILLRACE_HOME": str(self.home(name))} | self.variables
         with log_path.open("wb") as log:
             command = [*prefix, str(self.program), *map(str, arguments)]
             popen = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)

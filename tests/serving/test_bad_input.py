@@ -66,8 +66,8 @@ def test_a_full_disk(cluster, quick_model):
     on_small_disk = 'mount -t tmpfs -o size=20m none "$0" && "$@"; status=$?; find "$0" -type f; exit $status'
     worker = cluster.worker("full", prefix=["unshare", "-m", "sh", "-c", on_small_disk, str(home)])
     assert worker.wait() != 0
-    assert "No space left on device" in worker.log
-    assert "No space left on device" in cluster.coordinator.log
+    assert "not enough disk space" in worker.log
+    assert "not enough disk space" in cluster.coordinator.log
     assert all(line.endswith(".gguf") for line in worker.log.splitlines() if line.startswith(str(home)))
 
 

@@ -33,7 +33,7 @@
     const reply = add("reply", "");
     let thought = null;
     const started = performance.now();
-    const body = JSON.stringify({ messages: [...conversation, asked], temperature: 0.7, stream: true, stream_options: { include_usage: true } });
+    const body = JSON.stringify({ model: byId("shown").value, messages: [...conversation, asked], temperature: 0.7, stream: true, stream_options: { include_usage: true } });
     try {
       let workers = [];
       const headers = { "Content-Type": "application/json" };

@@ -57,7 +57,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   }
 
   function drawPlacement(cluster, nodes) {
-    const note = (node) => (node.state !== "serving" ? node.state : 
+    const note = (node) => (node.state !== "serving" ? node.state :
       [node.group && `group ${node.group}`, node.bottleneck && "bottleneck"].filter(Boolean).join(", "));
     draw("layers", { kind: "layers", layers: cluster.layers,
       nodes: nodes.map((node) => ({ name: node.name, layers: node.layers, pipeline: node.pipeline, note: note(node) })) });
@@ -87,9 +87,34 @@ const route = (path) => new URL(path, location.origin + location.pathname);
       ({ label: name, value: percent(used, all), note: `${format(used)} of ${format(all)}` })) });
   }
 
+  const table = (id, columns, rows, otherwise) =>
+    draw(id, rows.length ? { kind: "table", columns, rows } : { kind: "text", lines: [otherwise] });
+  const keyName = (name) => name || "(no name)";
+
+  function drawPool({ models, nodes, batches, keys }) {
+    table("models", ["Model", "Kind", "State", "Machines", "Running", "Waiting", "Tokens/s"],
+      models.map((one) => [one.model, one.kind, [one.state, one.detail].filter(Boolean).join(": "), one.workers.length > 6 ? one.workers.length : one.workers.join(", "),
+        one.requests?.running, one.requests?.waiting, one.measured?.decode_tokens_per_s ?? "–"]));
+    const names = models.map((one) => one.model);
+    onChange("shown", names, (select) => {
+      const chosen = select.value;
+      select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    });
+    byId("choose").hidden = names.length < 2;
+
+    const fetching = nodes.filter((node) => node.transfer);
+    byId("transfers-card").hidden = !fetching.length;
+    table("transfers", ["Machine", "Model", "From", "Done", "Bytes a second", "Time left"],
+      fetching.map(({ name, model, transfer }) => [name, model, transfer.source,
+        `${percent(transfer.done_bytes, transfer.total_bytes)}% of ${size(transfer.total_bytes)}`, size(transfer.bytes_per_s), duration(transfer.left_s)]), "");
+    table("batches", ["Batch", "Key", "Model", "State", "Answered", "Failed", "Lines"],
+      batches.map(({ id, key, model, status, request_counts: counts }) => [id, keyName(key), model, status, counts.completed, counts.failed, counts.total]),
+      "None. `millrace batch` runs a file of requests in the idle time.");
+    table("keys", ["Key", "Requests", "Prompt tokens", "Reply tokens", "Of those, in batches"],
+      keys.map((key) => [keyName(key.name), key.requests, key.prompt_tokens, key.completion_tokens, key.batch_tokens]), "No request has ended yet.");
+  }
+
   function drawTables({ links, events }, nodes) {
-    const table = (id, columns, rows, otherwise) =>
-      draw(id, rows.length ? { kind: "table", columns, rows } : { kind: "text", lines: [otherwise] });
     table("machines", ["Name", "State", "Device", "Kernels", "Threads", "Memory", "Weights", "Tokens"],
       nodes.map((node) => [node.name, [node.state, node.reason].filter(Boolean).join(": "), node.device, node.kernels, node.threads,
         size(node.memory_bytes), size(node.weight_bytes), node.tokens_processed]), "No worker has joined.");
@@ -112,6 +137,8 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   }
 
   function show(cluster) {
+    if (history.at(-1)?.cluster.model !== cluster.model) history.length = 0;
+    byId("chat-card").hidden = cluster.kind !== "language";
     const time = performance.now() / 1000;
     history.push({ time, cluster });
     while (time - history[0].time > HISTORY_S) history.shift();
@@ -128,12 +155,18 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     drawTables(cluster, nodes);
   }
 
+  async function load(path) {
+    const response = await fetch(route(path), { signal: AbortSignal.timeout(5000) });
+    if (!response.ok) throw new Error(`status ${response.status}`);
+    return response.json();
+  }
+
   async function refresh() {
     let cluster = null;
     try {
-      const response = await fetch(route("cluster"), { signal: AbortSignal.timeout(5000) });
-      if (!response.ok) throw new Error(`status ${response.status}`);
-      cluster = await response.json();
+      const pool = await load("cluster");
+      drawPool(pool);
+      cluster = pool.models.length > 1 ? await load(`cluster?${new URLSearchParams({ model: byId("shown").value })}`) : pool;
     } catch (error) {
       showState(`The server does not answer (${error.message}). These figures are old.`, "alert");
     }
@@ -149,5 +182,6 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     }
   }
 
+  byId("shown").addEventListener("change", refresh);
   refreshForever();
 })();

@@ -7,7 +7,7 @@ namespace millrace::api {
 
 Setting without_context(const Setting& setting) {
   return {setting.text, setting.options, static_cast<int>(setting.options.limits.counted_tokens),
-          setting.key_name};
+          setting.key_name, setting.model_name};
 }
 
 Request tokenize(const Field& body, const Setting& setting) {

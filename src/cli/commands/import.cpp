@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "cli/command.h"
+#include "model/embedding_model.h"
 #include "model/model_file.h"
 
 namespace millrace::cli {
@@ -18,10 +19,17 @@ struct ImportFlags {
 };
 
 void run_import(const ImportFlags& flags) {
-  std::optional<model::Quantization> quantization;
-  if (!flags.quantization.empty()) quantization = model::parse_quantization(flags.quantization);
-  const fs::path path = import::prepare_model(flags.model, quantization);
+  const fs::path path = import::prepare_model(flags.model, model::optional_quantization(flags.quantization));
   if (!flags.json) return print(path.string() + '\n');
+  if (model::embedding_kind(path)) {
+    const model::EmbeddingModel model(path);
+    return print(dump_json({{"path", path.string()},
+                            {"family", model.metadata.text("general.architecture")},
+                            {"width", model.width},
+                            {"context", model.context},
+                            {"weight_bytes", model.file_bytes}}) +
+                 '\n');
+  }
   const model::Shape shape = model::ModelFile(path).shape();
   print(dump_json({{"path", path.string()},
                    {"family", shape.anatomy.architecture},

@@ -21,10 +21,6 @@
 namespace millrace::cli {
 namespace {
 
-const std::map<std::string, plan::Objective> kObjectives = {{"throughput", plan::Objective::kThroughput},
-                                                            {"latency", plan::Objective::kLatency},
-                                                            {"balanced", plan::Objective::kBalanced},
-                                                            {"flow", plan::Objective::kFlow}};
 const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAuto},
                                                       {"milp", plan::Method::kMilp},
                                                       {"petals", plan::Method::kPetals},
@@ -132,7 +128,7 @@ std::string describe_rounding(int bits, const std::map<int, double>& gains) {
 
 void run_plan(const PlanFlags& flags) {
   plan::Options options = flags.options;
-  options.objective = kObjectives.at(lower(flags.objective));
+  options.objective = plan::kObjectives.at(lower(flags.objective));
   options.method = kMethods.at(lower(flags.method));
   options.time_limit_s = parse_seconds(flags.time_limit, "--time-limit");
   const ProblemFlags::Inputs inputs = flags.problem.read();
@@ -159,7 +155,7 @@ const Command kPlan(40, [](CLI::App& app) {
       app.add_subcommand("plan", "Place a model on a cluster, and predict its speed and bottleneck");
   flags->problem.add_to(*command);
   command->add_option("--objective", flags->objective, "What to make best (default: throughput)")
-      ->check(CLI::IsMember(kObjectives, CLI::ignore_case));
+      ->check(CLI::IsMember(plan::kObjectives, CLI::ignore_case));
   add_group_flag(*command, flags->group_size);
   CLI::Option* method =
       command->add_option("--method", flags->method, "Our search (auto), Helix's MILP, or a baseline")

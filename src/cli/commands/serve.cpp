@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
+#include <nlohmann/json.hpp>
 
 #include <csignal>
 #include <regex>
@@ -13,66 +14,56 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/group_flag.h"
-#include "coordinator/coordinator.h"
-#include "coordinator/draft_model.h"
-#include "import/import.h"
+#include "cli/served_models.h"
 #include "wire/local_workers.h"
 
 namespace millrace::cli {
 namespace {
 
-constexpr int kMaxContextTokens = 1 << 24;
-
 struct ServeFlags {
+  std::vector<std::string> models;
+  ModelFlags first;
+  wire::Address listen{"127.0.0.1", 7070};
   int workers = 1;
   int wait_for = 0;
   int threads = 0;
   std::string memory;
-  std::string quantize;
   std::string objective = "balanced";
   std::string activations = "32";
   std::string api_key;
   fs::path api_keys;
-  std::string chat_template;
   bool no_speculation = false;
-  std::string draft;
-  std::string draft_quantize;
-  coordinator::DraftOptions drafting;
   api::Options api;
-  coordinator::Options cluster{.listen = {"127.0.0.1", 7070}};
 };
 
-coordinator::Options cluster_options(const ServeFlags& flags, const model::Shape& shape) {
-  coordinator::Options options = flags.cluster;
-  if (options.context_tokens > shape.context) {
-    throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
-                     shape.context, flags.api.model);
-  }
-  options.context_may_shrink = options.context_tokens == 0;
-  if (options.context_may_shrink) options.context_tokens = std::min(shape.context, kMaxContextTokens);
-  options.model_name = flags.api.model;
+ModelFlags first_model(const ServeFlags& flags) {
+  ModelFlags first = flags.first;
+  first.name = flags.models.front();
+  coordinator::Options& options = first.cluster;
   options.local_workers = flags.workers;
   options.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers);
-  options.objective = flags.objective == "latency"      ? plan::Objective::kLatency
-                      : flags.objective == "throughput" ? plan::Objective::kThroughput
-                                                        : plan::Objective::kBalanced;
+  options.objective = plan::kObjectives.at(flags.objective);
   options.activation_bits = flags.activations == "auto" ? 0 : std::stoi(flags.activations);
   if (flags.no_speculation) options.scheduling.max_drafts = 0;
-  if (!flags.no_speculation && shape.anatomy.has_mtp) options.scheduling.drafter = schedule::Drafter::kMtp;
-  if (!flags.no_speculation && !flags.draft.empty()) options.scheduling.drafter = schedule::Drafter::kModel;
-  return options;
+  // A machine that serves alone needs the whole file, and other programs can then use it too.
+  first.stays_on_hub = options.wait_for > flags.workers || !flags.listen.is_loopback();
+  return first;
 }
 
-std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, const wire::Address& join,
-                                                       const fs::path& gguf) {
+std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, const wire::Address& join) {
   std::vector<std::vector<std::string>> all(flags.workers);
   for (int index = 0; index < flags.workers; ++index) {
     const int threads = flags.threads > 0 ? flags.threads : std::max(1, usable_cores() / flags.workers);
-    all[index] = {"--join",  join.text(),        "--name",    std::format("local-{}", index),
-                  "--model", fs::absolute(gguf), "--threads", std::to_string(threads)};
+    all[index] = {"--join",
+                  join.text(),
+                  "--name",
+                  std::format("local-{}", index),
+                  "--threads",
+                  std::to_string(threads),
+                  "--beside-coordinator"};
     // Workers on other machines must be able to reach these too.
-    if (flags.cluster.listen.is_wildcard()) {
-      all[index].insert(all[index].end(), {"--listen", wire::Address{flags.cluster.listen.host, 0}.text()});
+    if (flags.listen.is_wildcard()) {
+      all[index].insert(all[index].end(), {"--listen", wire::Address{flags.listen.host, 0}.text()});
     }
     if (!flags.memory.empty()) all[index].insert(all[index].end(), {"--memory", flags.memory});
   }
@@ -112,11 +103,6 @@ std::string checked_origin(const std::string& typed) {
   return parts.str(1) + parts.str(2) + parts.str(3);
 }
 
-fs::path prepare(const std::string& model, const std::string& quantize) {
-  return import::prepare_model(
-      model, quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(quantize)));
-}
-
 void serve(ServeFlags flags) {
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
   if (!flags.api_keys.empty()) flags.api.keys = api::read_api_keys(flags.api_keys);
@@ -124,31 +110,45 @@ void serve(ServeFlags flags) {
   if (!flags.api_key.empty()) flags.api.keys.push_back({"", flags.api_key});
   for (std::string& origin : flags.api.cors_origins) origin = checked_origin(origin);
   const std::optional<std::string> known_token = wire::find_token();
-  const fs::path gguf = prepare(flags.api.model, flags.quantize);
-  const model::ModelFile model(gguf);
-  const text::TextModel text(model, flags.chat_template);
-  const coordinator::Options options = cluster_options(flags, model.shape());
-  std::unique_ptr<coordinator::Drafter> drafter;
-  if (options.scheduling.drafter == schedule::Drafter::kModel) {
-    drafter = coordinator::load_draft_model(model::ModelFile(prepare(flags.draft, flags.draft_quantize)),
-                                            model, options.context_tokens, flags.drafting);
+  if (flags.api.batches.empty()) flags.api.batches = state_directory() / "batches.sqlite";
+  for (const std::string& name : flags.api.admins) {
+    if (std::ranges::count(flags.api.keys, name, &api::ApiKey::name) == 0)
+      throw InputError("--admin: no line of --api-keys has the name '{}'", printable(name));
+  }
+  const ModelFlags first = first_model(flags);
+  std::vector<OpenedModel> opened;
+  for (const std::string& name : flags.models) {
+    if (std::ranges::count(flags.models, name) > 1 ||
+        (!opened.empty() && std::ranges::count(first.aliases, name) > 0))
+      throw InputError("'{}' is named twice", printable(name));
+    opened.push_back(open_model(opened.empty() ? first : first.for_other(name)));
   }
   const std::string token = known_token ? *known_token : wire::create_token();
 
   raise_descriptor_limit();
   wire::Loop loop;
-  coordinator::Coordinator cluster(loop, model, wire::stretch(token), options, std::move(drafter));
-  api::Server server(loop.context(), cluster, text, flags.api);
-  const wire::LocalWorkers workers(loop, worker_arguments(flags, cluster.local_address(), gguf), token);
-  log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", flags.api.model,
-            flags.cluster.context_tokens == 0 ? "up to " : "", cluster.context_tokens(), server.url(),
-            cluster.public_address().text());
-  show_how_to_join(cluster.public_address(), token);
+  std::function<std::string()> describe;
+  coordinator::Reception reception(loop, wire::stretch(token), flags.listen, std::ref(describe));
+  ServedModels models(loop, reception, first);
+  for (const OpenedModel& model : std::exchange(opened, {})) models.enlist(model);
+  api::Server server(loop.context(), models, flags.api);
+  describe = [&] { return dump_json(server.describe_cluster()); };
+  const wire::LocalWorkers workers(loop, worker_arguments(flags, reception.local_address()), token);
+  log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", join(flags.models, ", "),
+            first.cluster.context_tokens == 0 ? "up to " : "", models.list().front()->served.context_tokens(),
+            server.url(), reception.public_address().text());
+  show_how_to_join(reception.public_address(), token);
 
   wire::Timer farewell(loop);
-  loop.on_signals({SIGINT, SIGTERM}, [&](int) {
+  const auto stop = [&] {
     server.stop();
     farewell.after(0.1, [&] { loop.stop(); });  // Time for open streams to be told.
+  };
+  bool draining = false;
+  loop.on_signals({SIGINT, SIGTERM}, [&](int) {
+    if (std::exchange(draining, true)) return stop();
+    log::info("stopping once the open replies have ended; a second signal stops at once");
+    server.drain(stop);
   });
   wire::wake_promptly();
   loop.run();
@@ -156,7 +156,7 @@ void serve(ServeFlags flags) {
 
 void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.option_defaults()->group("Cluster");
-  coordinator::Options& cluster = flags.cluster;
+  coordinator::Options& cluster = flags.first.cluster;
   app.add_option("--workers", flags.workers, "Local workers to start; several form one pipeline")
       ->check(CLI::Range(0, 256))
       ->capture_default_str();
@@ -165,9 +165,9 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--threads", flags.threads, "For each local worker (default: the cores, shared out)")
       ->check(CLI::Range(1, 512));
   app.add_option("--memory", flags.memory, "For each local worker's weights and KV")->type_name("SIZE");
-  app.add_option("--cluster-host", cluster.listen.host, "Where workers join; 0.0.0.0 for other machines")
+  app.add_option("--cluster-host", flags.listen.host, "Where workers join; 0.0.0.0 for other machines")
       ->capture_default_str();
-  app.add_option("--cluster-port", cluster.listen.port, "0 takes any free port")
+  app.add_option("--cluster-port", flags.listen.port, "0 takes any free port")
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
   app.add_option("--objective", flags.objective,
@@ -185,14 +185,15 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
 
 void add_draft_flags(CLI::App& app, ServeFlags& flags) {
   app.option_defaults()->group("Drafts");
-  CLI::Option* draft =
-      app.add_option("--draft", flags.draft, "A small model with the same tokenizer, which guesses ahead")
-          ->type_name("MODEL");
-  app.add_option("--draft-quantize", flags.draft_quantize, "As --quantize, for that model")->needs(draft);
-  app.add_option("--draft-device", flags.drafting.device, "Where it runs, on this machine")
+  CLI::Option* draft = app.add_option("--draft", flags.first.draft,
+                                      "A small model with the same tokenizer, which guesses ahead")
+                           ->type_name("MODEL");
+  app.add_option("--draft-quantize", flags.first.draft_quantize, "As --quantize, for that model")
+      ->needs(draft);
+  app.add_option("--draft-device", flags.first.drafting.device, "Where it runs, on this machine")
       ->needs(draft)
       ->capture_default_str();
-  app.add_option("--draft-threads", flags.drafting.threads, "For it (default: half the cores, up to 4)")
+  app.add_option("--draft-threads", flags.first.drafting.threads, "For it (default: half the cores, up to 4)")
       ->needs(draft)
       ->check(CLI::Range(1, 512));
   app.add_flag("--no-speculation", flags.no_speculation,
@@ -209,7 +210,14 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
       ->type_name("KEY");
   app.add_option("--api-keys", flags.api_keys, "The same for several users: a line 'NAME KEY' for each")
       ->type_name("FILE");
-  app.add_option("--alias", flags.api.aliases, "Another name for the model; may be repeated")
+  app.add_option("--admin", flags.api.admins,
+                 "Let the key of this name add and remove models; may be repeated")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  app.add_option("--batches", flags.api.batches,
+                 "Where uploads and batches are kept (default: in the state folder)")
+      ->type_name("FILE");
+  app.add_option("--alias", flags.first.aliases, "Another name for the first model; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
   app.add_option("--cors-origin", flags.api.cors_origins,
@@ -221,7 +229,7 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--tls-cert", flags.api.tls_certificate, "Serve HTTPS with this PEM certificate chain")
       ->type_name("FILE");
   app.add_option("--tls-key", flags.api.tls_key, "The certificate's private key")->type_name("FILE");
-  app.add_option("--max-requests", flags.cluster.max_requests, "Running and waiting; past it, 429")
+  app.add_option("--max-requests", flags.first.cluster.max_requests, "Running and waiting; past it, 429")
       ->check(CLI::Range(1, 1'000'000))
       ->capture_default_str();
   app.add_flag("!--no-keep-alive", flags.api.keep_alive, "Send no comments in a silent stream");
@@ -229,18 +237,18 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
 
 const Command kServe(10, [](CLI::App& millrace) {
   const auto flags = std::make_shared<ServeFlags>();
-  CLI::App& app = *millrace.add_subcommand("serve", "Serve a model across this machine and any that join");
-  app.add_option("MODEL", flags->api.model, "A Hugging Face name, a folder of safetensors or a GGUF file")
+  CLI::App& app = *millrace.add_subcommand("serve", "Serve models across this machine and any that join");
+  app.add_option("MODEL", flags->models, "Each a Hugging Face name, a folder of safetensors or a GGUF file")
       ->required();
-  app.add_option("--quantize", flags->quantize,
+  app.add_option("--quantize", flags->first.quantize,
                  "f32, f16, q8_0 or q4_0 (default: a GGUF as it is, else f16)");
-  app.add_option("--context", flags->cluster.context_tokens,
+  app.add_option("--context", flags->first.cluster.context_tokens,
                  "Tokens in a request (default: the model's, as far as memory allows)")
       ->check(CLI::Range(2, kMaxContextTokens));
-  app.add_option("--kv-type", flags->cluster.kv_type, "How KV is stored")
+  app.add_option("--kv-type", flags->first.cluster.kv_type, "How KV is stored")
       ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case))
       ->capture_default_str();
-  app.add_option("--chat-template", flags->chat_template,
+  app.add_option("--chat-template", flags->first.chat_template,
                  "A built-in chat format or a Jinja file (default: the model's)");
   add_cluster_flags(app, *flags);
   add_draft_flags(app, *flags);

@@ -7,12 +7,10 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/server_flags.h"
-#include "text/utf8.h"
+#include "cli/table.h"
 
 namespace millrace::cli {
 namespace {
-
-using Row = std::vector<std::string>;
 
 constexpr std::size_t kEventsShown = 5;
 
@@ -35,23 +33,19 @@ std::string percent(double part, double whole) {
   return whole > 0 ? std::format("{:.0f}%", 100 * part / whole) : "-";
 }
 
-std::string table(const std::vector<Row>& rows) {
-  std::vector<std::size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i)
-      widths[i] = std::max(widths[i], text::count_characters(row[i]));
+std::string note_of(const Json& node, bool names_model) {
+  std::string note = at(node, "/bottleneck") == true ? "bottleneck" : words(node, "/reason");
+  if (at(node, "/transfer").is_object()) {
+    note = std::format("fetching from {}: {}, {} left", words(node, "/transfer/source"),
+                       percent(number(node, "/transfer/done_bytes"), number(node, "/transfer/total_bytes")),
+                       format_seconds(number(node, "/transfer/left_s")));
   }
-  std::string lines;
-  for (const Row& row : rows) {
-    std::string line;
-    for (std::size_t i = 0; i < row.size(); ++i)
-      line += row[i] + std::string(widths[i] + 2 - text::count_characters(row[i]), ' ');
-    lines += std::string(trim(line)) + "\n";
-  }
-  return lines;
+  return names_model && at(node, "/layers").is_array()
+             ? words(node, "/model") + (note.empty() ? "" : ": " + note)
+             : note;
 }
 
-Row worker_row(const Json& node) {
+TableRow worker_row(const Json& node, bool names_model) {
   const double all_s = number(node, "/busy_s") + number(node, "/harvested_s") + number(node, "/idle_s");
   return {words(node, "/name"),
           at(node, "/layers").is_array()
@@ -63,7 +57,7 @@ Row worker_row(const Json& node) {
           percent(number(node, "/kv_blocks_used"), number(node, "/kv_blocks")),
           percent(number(node, "/busy_s"), all_s),
           percent(number(node, "/harvested_s"), all_s),
-          at(node, "/bottleneck") == true ? "bottleneck" : words(node, "/reason")};
+          note_of(node, names_model)};
 }
 
 std::string describe(const Json& cluster) {
@@ -83,12 +77,13 @@ std::string describe(const Json& cluster) {
                         format_seconds(number(cluster, "/latency/token_gap_s/mean")));
   }
 
-  std::vector<Row> workers = {
+  std::vector<TableRow> workers = {
       {"WORKER", "LAYERS", "STATE", "DEVICE", "TOKENS/S", "KV", "BUSY", "HARVESTED", ""}};
-  for (const Json& node : at(cluster, "/nodes")) workers.push_back(worker_row(node));
+  for (const Json& node : at(cluster, "/nodes"))
+    workers.push_back(worker_row(node, at(cluster, "/models").size() > 1));
   text += "\n" + (workers.size() > 1 ? table(workers) : "No worker has joined.\n");
 
-  std::vector<Row> events;
+  std::vector<TableRow> events;
   for (const Json& event : at(cluster, "/events")) {
     const double age_s = std::max(1.0, static_cast<double>(std::time(nullptr)) - number(event, "/time"));
     events.push_back({format_seconds(age_s) + " ago", words(event, "/kind"), words(event, "/worker"),

@@ -113,9 +113,11 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->type_name("ADDR:PORT");
   app.add_option("--advertise", flags.advertise, "Where peers reach it, if that differs")
       ->type_name("ADDR:PORT");
-  app.add_option("--model", flags.options.model,
-                 "A copy of the model's GGUF on this machine, to save the transfer")
-      ->check(CLI::ExistingFile);
+  app.add_option("--model", flags.options.models,
+                 "A copy of a model's GGUF on this machine, to save the transfer; may be repeated")
+      ->check(CLI::ExistingFile)
+      ->allow_extra_args(false);
+  app.add_flag("--beside-coordinator", flags.options.beside_coordinator)->group("");
   app.add_flag("--harvest", flags.options.harvest, "Offer idle time to `millrace harvest`");
   app.add_option("--latency-budget", flags.latency_budget, "How long a side task may delay a batch")
       ->capture_default_str();

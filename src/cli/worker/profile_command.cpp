@@ -28,9 +28,7 @@ struct ProfileFlags {
 
 model::Shape shape_of(const ProfileFlags& flags) {
   if (flags.shape.empty()) return model::ModelFile(flags.gguf).shape();
-  const auto shape = model::builtin_shape(
-      flags.shape,
-      flags.quantize.empty() ? std::nullopt : std::optional(model::parse_quantization(flags.quantize)));
+  const auto shape = model::builtin_shape(flags.shape, model::optional_quantization(flags.quantize));
   if (!shape) throw InputError("'{}' is not a built-in shape", printable(flags.shape));
   return *shape;
 }

@@ -4,9 +4,8 @@
 #include <optional>
 
 #include "base/files.h"
+#include "database/database.h"
 #include "harvest/manager/records.h"
-
-struct sqlite3;
 
 namespace millrace::harvest {
 
@@ -40,11 +39,10 @@ class Store {
   static constexpr int kStagesKept = 256;
 
  private:
-  class Statement;
   [[nodiscard]] std::vector<Task> select_tasks(const char* condition, std::int64_t value) const;
 
   fs::path directory_;
-  std::unique_ptr<sqlite3, int (*)(sqlite3*)> database_;
+  database::Database database_;
 };
 
 }  // namespace millrace::harvest

@@ -1,18 +1,18 @@
-#include "coordinator/coordinator.h"
+#include "coordinator/language_host.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/system.h"
 #include "cluster/files.h"
 #include "coordinator/describe.h"
 
 namespace millrace::coordinator {
 namespace {
 
-constexpr double kTickS = 0.25;
+constexpr double kDemandWindowS = 60;
+constexpr double kMostBacklog = 3;  // As a multiple of what is running.
 constexpr int kTicksPerProbe = 12;
 constexpr int kTicksToForgiveAFailure = 240;
 constexpr std::size_t kTicksPerRate = 12;
@@ -20,47 +20,23 @@ constexpr int kMaxFailures = 20;
 
 }  // namespace
 
-Coordinator::Coordinator(wire::Loop& loop, model::ModelFile model, const wire::Key& key, Options options,
-                         std::unique_ptr<Drafter> drafter)
-    : options_(std::move(options)),
-      library_(std::move(model)),
-      requests_(loop, roster_, options_, library_.shape().vocabulary, std::move(drafter)),
-      deployment_(loop, options_, library_, roster_, requests_),
-      reception_(loop, key, options_.listen, library_,
-                 {.on_join = [this](auto channel, auto join) { admit(std::move(channel), std::move(join)); },
-                  .describe = [this] { return dump_json(describe()); }}),
-      ticker_(loop),
-      started_s_(monotonic_seconds()) {
-  tick();
+LanguageHost::LanguageHost(Environment& environment, std::shared_ptr<const Listing> listing, Options options,
+                           std::shared_ptr<Drafter> drafter)
+    : environment_(environment),
+      listing_(std::move(listing)),
+      options_(std::move(options)),
+      requests_(environment, roster_, options_, listing_->shape.vocabulary, std::move(drafter)),
+      deployment_(environment, options_, *listing_, roster_, requests_),
+      recent_decodes_{{environment.now_s()}} {}
+
+wire::WelcomeT LanguageHost::welcome() const {
+  return {.model_hash = listing_->hash,
+          .metadata = listing_->metadata,
+          .kv_type = options_.kv_type,
+          .context = options_.context_tokens};
 }
 
-wire::Address Coordinator::public_address() const {
-  const wire::Address bound = reception_.address();
-  return bound.is_wildcard() ? wire::Address{host_name(), bound.port} : bound;
-}
-
-wire::Address Coordinator::local_address() const {
-  const wire::Address bound = reception_.address();
-  return bound.is_wildcard() ? wire::Address{bound.host == "::" ? "::1" : "127.0.0.1", bound.port} : bound;
-}
-
-void Coordinator::admit(std::unique_ptr<wire::Channel> channel, wire::JoinT join) {
-  if (const Member* earlier = roster_.find_instance(join.instance))
-    remove(earlier->id, "lost", "it has connected again");
-  Member* member = roster_.admit(std::move(channel), std::move(join));
-  if (member == nullptr) return;
-  member->channel->set_handlers(
-      {.on_message = [this, member](wire::Message& message) { handle(*member, message); },
-       .on_failure =
-           [this, id = member->id](const wire::Failure& failure) { remove(id, "lost", failure.message); }});
-  member->send(wire::WelcomeT{.name = member->name,
-                              .model_hash = library_.hash(),
-                              .metadata = library_.metadata(),
-                              .kv_type = options_.kv_type,
-                              .context = options_.context_tokens});
-}
-
-void Coordinator::handle(Member& member, wire::Message& message) {
+void LanguageHost::handle(Member& member, wire::Message& message) {
   switch (message.type) {
     case wire::Body::Results:
       return requests_.receive(*message.AsResults());
@@ -79,6 +55,9 @@ void Coordinator::handle(Member& member, wire::Message& message) {
       if (message.AsPrepared()->readiness >= wire::Readiness::Failed)
         return expel(member, message.AsPrepared()->error);
       return deployment_.prepared(member, *message.AsPrepared());
+    case wire::Body::Transfer:
+      member.transfer = std::move(*message.AsTransfer());
+      return;
     case wire::Body::LinkLost:
       return link_lost(member, *message.AsLinkLost());
     case wire::Body::StageFailed:
@@ -94,7 +73,7 @@ void Coordinator::handle(Member& member, wire::Message& message) {
   }
 }
 
-void Coordinator::update(Member& member, wire::StatusT status) {
+void LanguageHost::update(Member& member, wire::StatusT status) {
   const std::uint64_t tokens = status.tokens_processed - member.status.tokens_processed;
   const bool is_first = member.status.uptime_s == 0;
   member.tokens_per_s =
@@ -104,8 +83,9 @@ void Coordinator::update(Member& member, wire::StatusT status) {
   member.status = std::move(status);
 }
 
-void Coordinator::link_lost(Member& member, const wire::LinkLostT& lost) {
-  for (const std::optional<Stage>& stage : {member.serving, member.next}) {
+void LanguageHost::link_lost(Member& member, const wire::LinkLostT& lost) {
+  for (const auto place : {&Member::serving, &Member::next}) {
+    const std::optional<Stage>& stage = member.*place;
     if (!stage || stage->id != lost.stage || stage->group.empty()) continue;
     log::warning("{} lost its group: {}", member.name, lost.error);
     ++member.failures;
@@ -126,63 +106,62 @@ void Coordinator::link_lost(Member& member, const wire::LinkLostT& lost) {
                                                                                        : lost.stage});
 }
 
-void Coordinator::stage_failed(Member& member, const wire::StageFailedT& failed) {
+void LanguageHost::stage_failed(Member& member, const wire::StageFailedT& failed) {
   if (roster_.holder(failed.stage) != &member) return;
   log::warning("{} could not run a batch: {}", member.name, failed.error);
   if (++member.failures >= kMaxFailures) return expel(member, "its batches keep failing: " + failed.error);
   requests_.step(schedule::StageReset{failed.stage});
 }
 
-void Coordinator::expel(Member& member, const std::string& cause) {
-  member.channel->send_last(wire::encode(wire::RefusedT{.reason = cause}));
-  remove(member.id, "refused", cause);
-}
-
-void Coordinator::remove(MemberId id, const std::string& kind, const std::string& cause) {
+void LanguageHost::remove(MemberId id, const std::string& kind, const std::string& cause) {
   roster_.remove(id, kind, cause);
   deployment_.cluster_changed();
 }
 
-void Coordinator::review_links() {
+void LanguageHost::review_links() {
   if (!deployment_.flow() || roster_.is_settling() || requests_.scheduler().counters().running > 0) return;
   if (link_review_.advance(*deployment_.flow())) deployment_.cluster_changed();
 }
 
-void Coordinator::tick() {
+void LanguageHost::tick() {
   if (++ticks_ % kTicksPerProbe == 0) roster_.probe_broken_links();
   if (ticks_ % kTicksToForgiveAFailure == 0) {
     for (auto& [id, member] : roster_.members()) member.failures /= 2;
   }
   recent_decodes_.push_back(
-      {monotonic_seconds(), requests_.decoded_tokens(), requests_.scheduler().predicted_tokens_per_s()});
+      {environment_.now_s(), requests_.decoded_tokens(), requests_.scheduler().predicted_tokens_per_s()});
   if (recent_decodes_.size() > kTicksPerRate) recent_decodes_.pop_front();
   review_links();
   deployment_.tick();
-  ticker_.after(kTickS, [this] { tick(); });
+  follow_demand();
 }
 
-Health Coordinator::health() const { return {deployment_.flow().has_value(), deployment_.detail()}; }
+// A saturated cluster gets through less than is asked of it, and its queue says by roughly how much.
+void LanguageHost::follow_demand() {
+  const schedule::Counters counters = requests_.scheduler().counters();
+  const std::uint64_t tokens = counters.prompt_tokens + requests_.decoded_tokens();
+  const double backlog = std::min(kMostBacklog, counters.waiting / std::max(1.0, 1.0 * counters.running));
+  const double rate =
+      (1 + backlog) * static_cast<double>(tokens - std::exchange(counted_tokens_, tokens)) / kTickS;
+  demand_ += (rate - demand_) * kTickS / kDemandWindowS;
+}
 
-Json Coordinator::describe() const {
-  const double now_s = monotonic_seconds();
+Health LanguageHost::health() const { return {deployment_.flow().has_value(), deployment_.detail()}; }
+
+Json LanguageHost::describe() const {
+  const double now_s = environment_.now_s();
   const auto& [since_s, tokens_then, predicted_then] = recent_decodes_.front();
   const schedule::Counters counters = requests_.scheduler().counters();
   const plan::Plan none;
   const plan::Plan& plan = deployment_.flow() ? deployment_.flow()->plan : none;
   Json json;
-  json["version"] = version();
-  json["model"] = options_.model_name;
-  json["model_hash"] = library_.hash();
+  json["model_hash"] = listing_->hash;
   json["state"] = deployment_.state();
   json["detail"] = deployment_.detail();
-  json["layers"] = library_.shape().layers;
+  json["layers"] = listing_->shape.layers;
   json["context"] = context_tokens();
-  json["objective"] = options_.objective == plan::Objective::kLatency      ? "latency"
-                      : options_.objective == plan::Objective::kThroughput ? "throughput"
-                                                                           : "balanced";
+  json["objective"] = plan::name_of(options_.objective);
   json["choice"] = deployment_.choice();
-  json["uptime_s"] = now_s - started_s_;
-  json["join_command"] = "millrace worker --join " + public_address().text();
   json["predicted"]["decode_tokens_per_s"] = plan.predicted ? plan.predicted->decode_tokens_per_s : 0;
   json["predicted"]["single_stream_tokens_per_s"] =
       plan.predicted ? plan.predicted->single_stream_tokens_per_s : 0;
@@ -193,6 +172,7 @@ Json Coordinator::describe() const {
       static_cast<double>(requests_.decoded_tokens() - tokens_then) / std::max(kTickS, now_s - since_s);
   json["flow_tokens_per_s"] = plan.flow_tokens_per_s;
   json["bottleneck"] = plan.bottleneck;
+  json["demand_tokens_per_s"] = demand_;
   Json& requests = json["requests"];
   requests["running"] = counters.running;
   requests["waiting"] = counters.waiting;
@@ -211,7 +191,7 @@ Json Coordinator::describe() const {
   return json;
 }
 
-std::string Coordinator::export_cluster() const {
+std::string LanguageHost::export_cluster() const {
   return cluster::cluster_to_toml(deployment_.survey([](const Member&) { return true; }).problem.cluster);
 }
 

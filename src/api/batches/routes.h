@@ -1,0 +1,26 @@
+#pragma once
+
+#include "api/batches/runner.h"
+
+// OpenAI's /v1/files and /v1/batches.
+namespace millrace::api {
+
+inline constexpr std::string_view kFilesPath = "/v1/files";
+inline constexpr std::string_view kBatchesPath = "/v1/batches";
+
+bool is_batch_route(std::string_view path);
+
+struct BatchCall {
+  HttpHead head;
+  std::string body;
+  std::shared_ptr<void> reservation;
+  std::string user;
+  // The own name of the model that a line names, for that endpoint. Any thread may call it; it throws
+  // Refusal.
+  std::function<std::string(const std::string& endpoint, const std::string& model)> resolve;
+};
+
+// Throws Refusal for a method that the path does not take.
+void answer_batch_route(BatchCall call, BatchRunner& runner, const std::shared_ptr<Exchange>& exchange);
+
+}  // namespace millrace::api

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace millrace::database {
+
+// An SQLite file, for one thread at a time. Every failure throws Error, naming the file.
+class Database {
+ public:
+  // A new file is set up with `schema`, as `version`. A file of a later version is refused.
+  Database(const fs::path& path, int version, const std::string& schema);
+
+  [[nodiscard]] std::string name() const;
+  [[nodiscard]] std::int64_t last_row() const;
+  // All of what `work` does is kept, or if it throws, none.
+  void transact(const std::function<void()>& work) const;
+
+  template <typename... Values>
+  void run(const std::string& sql, const Values&... values) const;
+
+ private:
+  friend class Statement;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
+};
+
+// Its values are integers and bytes.
+class Statement {
+ public:
+  template <typename... Values>
+  Statement(const Database& database, const std::string& sql, const Values&... values) : database_(database) {
+    prepare(sql);
+    [[maybe_unused]] int place = 0;
+    (bind(++place, values), ...);
+  }
+
+  // Runs the statement; true while it has a row to give.
+  bool next();
+  [[nodiscard]] std::int64_t integer(int column) const;
+  [[nodiscard]] std::string_view bytes(int column) const;  // Valid until next().
+
+ private:
+  void prepare(const std::string& sql);
+  void bind(int place, std::int64_t value);
+  void bind(int place, std::string_view value);
+  [[noreturn]] void fail() const;
+
+  const Database& database_;
+  std::shared_ptr<sqlite3_stmt> statement_;
+};
+
+template <typename... Values>
+void Database::run(const std::string& sql, const Values&... values) const {
+  Statement(*this, sql, values...).next();
+}
+
+}  // namespace millrace::database
