@@ -17,6 +17,7 @@ check-clients: test-environment build
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.clients
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.agents
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.evaluation
+	$(BUILD)/deps/clients/bin/python -m benchmarks.pool.models
 
 bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload

@@ -1,7 +1,8 @@
-# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue experts.
+# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue experts regions together.
 PLAN_TABLES ?=
 
 .PHONY: bench-plan
 
 bench-plan: build
+	@cmake --build $(BUILD)/cmake --target catalogue_check
 	@$(PYTHON) -m benchmarks.planning $(PLAN_TABLES)

@@ -12,6 +12,8 @@ from pathlib import Path
 from benchmarks.planning import cases
 from benchmarks.planning.cases import GEO, HETERO, OUTPUT, SINGLE, Case, run, two_at_a_time
 from benchmarks.planning.catalogue import median_errors
+from benchmarks.planning.regions import found_over_planted
+from benchmarks.planning.together import CASES, multiples
 
 missed: list[str] = []
 
@@ -249,7 +251,34 @@ def scale() -> None:
     )
 
 
+def regions() -> None:
+    ratios = sorted(two_at_a_time(lambda seed: found_over_planted(seed, OUTPUT), range(50)))
+    table(
+        "Flow found over flow planted, on 50 clusters of regions",
+        ["Least", "Median", "Most"],
+        [[goal(f"{ratios[0]:.4f}", ratios[0] >= 1 - 1e-6), f"{ratios[25]:.2f}", f"{ratios[-1]:.2f}"]],
+    )
+
+
+def together() -> None:
+    def row(name: str) -> list[object]:
+        ours, split = multiples(name, OUTPUT)
+        return [name, ours, split, goal(f"{ours / split:.2f}", ours > split)]
+
+    table(
+        "Two models, tokens/s for each unit of demand",
+        ["Pool", "Together", "Best split by type", "Ratio"],
+        map(row, CASES),
+    )
+
+
 def catalogue() -> None:
+    print("\n### The catalogue against llama.cpp's published results\n", flush=True)
+    check = [
+        cases.ROOT / "build/cmake/benchmarks/planning/catalogue_check",
+        Path(__file__).with_name("published.csv"),
+    ]
+    goal("published results", subprocess.run(check, check=False).returncode == 0)
     held_out, fitted = median_errors("llama1_30b"), median_errors("llama2_70b")
     table(
         "The catalogue against Helix's measured layer times, median error",
@@ -257,7 +286,7 @@ def catalogue() -> None:
         [
             [
                 device,
-                *(goal(f"{error:.0%}", error <= 0.25 or "x" in device) for error in errors),
+                *(goal(f"{error:.0%}", error <= 0.25) for error in errors),
                 *(f"{error:.0%}" for error in fitted[device]),
             ]
             for device, errors in held_out.items()
@@ -296,7 +325,18 @@ def experts() -> None:
 def main() -> int:
     tables = {
         one.__name__: one
-        for one in (published, flow, served, baselines, ablations, scale, catalogue, experts)
+        for one in (
+            published,
+            flow,
+            served,
+            baselines,
+            ablations,
+            scale,
+            catalogue,
+            experts,
+            regions,
+            together,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", choices=list(tables), help="default: all")

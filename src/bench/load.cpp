@@ -13,7 +13,7 @@
 namespace millrace::bench {
 namespace {
 
-using sim::Lengths;
+using plan::Lengths;
 
 // These ids are printable ASCII in byte-level and SentencePiece vocabularies alike.
 constexpr int kFirstToken = 36;

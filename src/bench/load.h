@@ -16,7 +16,7 @@ struct Load {
   int concurrency = 1;
   double requests_per_s = 0;  // If not 0, Poisson arrivals replace `concurrency`.
   int requests = 1;
-  std::vector<sim::Lengths> lengths = {{64, 64}};  // Taken in order, and again from the top.
+  std::vector<plan::Lengths> lengths = {{64, 64}};  // Taken in order, and again from the top.
   double temperature = 0;
   std::uint64_t seed = 0;
 };

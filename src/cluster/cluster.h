@@ -36,6 +36,7 @@ struct Machine {
   std::string place;                       // Where a file defines it, for messages.
   Host host;
   bool is_gpu = false;
+  bool is_estimated = false;  // Its profile comes from its maker's figures.
   bool may_group = true;
   double cache_factor = 1;  // Where it stands for a group: a byte of cache takes so much of `memory_bytes`.
 };

@@ -11,6 +11,14 @@
 
 namespace millrace::cluster {
 
+// What small batches and expert models lose beside the roofline.
+struct Overheads {
+  double layer_s = 0;          // Starting a layer's kernels,
+  double routing_s = 0;        // and more for each expert that a token chooses.
+  double least_tokens = 1;     // Unpacking the weights takes as long as multiplying so many tokens by them.
+  double expert_slowness = 1;  // Of arithmetic, when each expert has only a few of the tokens.
+};
+
 // A maker's figures for one accelerator, and the shares of them that inference reaches.
 struct Device {
   std::string name;
@@ -21,7 +29,14 @@ struct Device {
   double compute_efficiency = 0.5;
   double interconnect_bytes_per_s = 8e9;  // Between two of them in one machine.
   int count = 1;                          // How many of them share each layer.
+  Overheads overheads;
+  bool is_gpu = true;
 };
+
+// How far the catalogue is from published results that it was not fitted to; see docs/planning-results.md.
+inline constexpr std::string_view kCatalogueErrors =
+    "on published results, one stream was usually within 9% and at worst 22% off, and a prompt 12% and 45%; "
+    "figures for many users are unchecked";
 
 // The share of a device's memory that weights and KV may take; the rest is working space.
 inline constexpr double kUsableMemoryShare = 0.9;

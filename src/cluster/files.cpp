@@ -1,10 +1,12 @@
 #include "cluster/files.h"
 
 #include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "cluster/helix_costs.h"
 #include "cluster/names.h"
 #include "cluster/readers.h"
 
@@ -29,6 +31,11 @@ void require_connected(const Cluster& cluster, bool outward) {
     throw InputError("{}: the cluster is disconnected: no links lead from {} to {}", cluster.machine(i).place,
                      outward ? "the coordinator" : name, outward ? name : "the coordinator");
   }
+}
+
+bool is_for(const Profile& profile, const Footprint& model) {
+  const std::string name = plain_name(profile.model);
+  return name.empty() || name == plain_name(model.name) || name == plain_name(model.typed_name());
 }
 
 [[noreturn]] void refuse_unknown_device(const Cluster& cluster, const Machine& machine,
@@ -64,6 +71,7 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
   }
   std::map<std::string, std::shared_ptr<const Profile>> measured;
   std::map<std::string, std::shared_ptr<const Profile>> estimated;
+  std::set<std::string> warned;
   for (int i = 0; i < cluster.size(); ++i) {
     Machine& machine = cluster.machine(i);
     const auto device = find_device(machine.type, cluster.devices);
@@ -76,9 +84,14 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
                      machine.type);
       }
     }
-    machine.is_gpu = device.has_value();
+    machine.is_gpu = device && device->is_gpu;
     if (own->second) machine.profile = own->second;
+    if (machine.profile && !is_for(*machine.profile, model) && warned.insert(machine.profile->model).second) {
+      log::warning("the profile of {} was measured with {}, not {}, so its times may be far off",
+                   printable(machine.name), printable(machine.profile->model), printable(model.typed_name()));
+    }
     if (device && !machine.profile) {
+      machine.is_estimated = true;
       auto& shared = estimated[device->name];
       if (!shared) shared = std::make_shared<Profile>(roofline(*device, model));
       machine.profile = shared;
@@ -89,7 +102,7 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
     }
     if (!required) continue;
     if (!machine.profile) refuse_unknown_device(cluster, machine, profiles);
-    if (machine.memory_bytes == 0 && machine.profile->limits.empty()) {
+    if (machine.memory_bytes == 0 && !HelixCosts::of(machine)) {
       throw InputError("{}: machine \"{}\" needs a memory size, as in memory = \"8GB\"", machine.place,
                        printable(machine.name));
     }

@@ -36,6 +36,7 @@ Arithmetic count_weights(const model::Shape& shape, std::vector<LayerFootprint>&
     size.expert_bytes += weight.experts ? tensor.bytes : 0;
     (weight.experts ? sum.expert_bytes : sum.dense_bytes) += bytes / shape.layers;
     sum.active_share += weight.experts ? weight.multiplied_share * bytes / shape.layers : 0;
+    if (weight.experts) sum.active_experts = weight.multiplied_share * static_cast<double>(tensor.dims[2]);
     sum.parameters += parameters / shape.layers;
   }
   sum.active_share = sum.expert_bytes > 0 ? sum.active_share / sum.expert_bytes : 1;
@@ -128,6 +129,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   scale_to_mean(each, &Totals::attention);
   Footprint footprint(std::move(each), shape.shared, kCellBytes);
   footprint.name = shape.name;
+  footprint.weight_type = shape.weight_type;
   footprint.needs_snapshots = shape.anatomy.needs_snapshots;
   footprint.arithmetic = arithmetic;
   footprint.sharing = Sharing(shape);

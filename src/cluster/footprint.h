@@ -39,8 +39,9 @@ struct Arithmetic {
   double dense_bytes = 0;  // Read by every batch.
   double expert_bytes = 0;
   double active_share = 1;  // Of those, by one token.
-  double parameters = 0;    // That it is multiplied by.
-  double state_bytes = 0;   // Read by each sequence.
+  double active_experts = 0;
+  double parameters = 0;   // That it is multiplied by.
+  double state_bytes = 0;  // Read by each sequence.
   double kv_bytes = 0;
   double attention_width = 0;  // Query heads times their size.
   double head_bytes = 0;
@@ -59,11 +60,15 @@ class Footprint {
                      std::uint64_t token_bytes = 0);
 
   std::string name;
+  std::string weight_type;
   int layers = 0;
   int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
   Arithmetic arithmetic;
   Sharing sharing;
+
+  // As a profile names its model.
+  [[nodiscard]] std::string typed_name() const { return name + " " + weight_type; }
 
   // Its weight_bytes are the layers' own.
   [[nodiscard]] Totals totals(LayerRange range) const;

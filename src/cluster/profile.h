@@ -46,7 +46,7 @@ struct StageLimits {
 
 // What one model costs on one kind of machine.
 struct Profile {
-  std::string model;  // For people; nothing is matched against these two.
+  std::string model;  // Its name and weight type, if known.
   std::string device;
   Curve decode;                    // ONE layer, by the number of single-token passes in the batch.
   Curve prompt;                    // ONE layer, by the tokens of a prompt that starts at position 0.

@@ -28,7 +28,7 @@ double gain_of(const plan::Plan& current, const plan::Plan& proposed, plan::Obje
 }
 
 bool pays(const Question& question, const plan::Plan& current, const plan::Plan& proposed) {
-  const cluster::Cluster& cluster = question.survey.problem.cluster;
+  const cluster::Cluster& cluster = question.view.problem.cluster;
   double transfer_s = 0;
   bool disturbs = plan::groups_in(current.layout()) != plan::groups_in(proposed.layout());
   for (int machine = 0; machine < cluster.size(); ++machine) {
@@ -83,7 +83,7 @@ bool have_drifted(const Conditions& before, const Conditions& now) {
 }
 
 plan::Outcome decide(const Question& question) {
-  const plan::Problem& problem = question.survey.problem;
+  const plan::Problem& problem = question.view.problem;
   if (problem.cluster.size() == 0) return plan::NoFit{.message = "no worker is left"};
   if (!question.forced.empty()) {
     plan::Layout layout;
@@ -95,13 +95,13 @@ plan::Outcome decide(const Question& question) {
     if (std::holds_alternative<plan::Plan>(outcome) || !question.has_served) return outcome;
   }
 
-  plan::Outcome current = score_remains(problem, question.survey.held);
+  plan::Outcome current = score_remains(problem, question.view.held);
   const bool is_routed = std::holds_alternative<plan::Plan>(current);
   // A repair does not wait for simulations, and a lone worker has no choice to make.
   plan::Outcome proposed = tune::best_plan(
       problem, {.search = {.objective = question.objective,
                            .time_limit_s = kPlanningS,
-                           .current = question.survey.held,
+                           .current = question.view.held,
                            .one_pipeline = question.one_pipeline},
                 .group_size = question.group_size,
                 .simulates = problem.cluster.size() > 1 && (is_routed || !question.has_served)});
@@ -110,7 +110,7 @@ plan::Outcome decide(const Question& question) {
   const plan::Layout layout = std::get<plan::Plan>(proposed).layout();
   const bool lacks_forced_groups =
       question.group_size > tune::kNoGroups &&
-      plan::groups_in(layout).size() > plan::groups_in(question.survey.held).size();
+      plan::groups_in(layout).size() > plan::groups_in(question.view.held).size();
   // Like the current plan's, its figures must be estimates.
   const plan::Outcome estimated = score_remains(problem, layout);
   const auto* plan = std::get_if<plan::Plan>(&estimated);

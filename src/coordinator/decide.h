@@ -1,6 +1,6 @@
 #pragma once
 
-#include "coordinator/survey.h"
+#include "coordinator/cluster_view.h"
 
 namespace millrace::coordinator {
 
@@ -11,7 +11,7 @@ using ForcedLayout = std::map<std::string, plan::Placement>;
 ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape);
 
 struct Question {
-  Survey survey;
+  ClusterView view;
   plan::Objective objective = plan::Objective::kThroughput;
   int group_size = tune::kAnyGroups;
   bool one_pipeline = false;

@@ -58,18 +58,19 @@ std::vector<int> Deployment::contexts_to_try() const {
   return contexts;
 }
 
-Survey Deployment::survey(const std::function<bool(const Member&)>& include) const {
-  return survey(include, context_);
+ClusterView Deployment::view(const std::function<bool(const Member&)>& include) const {
+  return view(include, context_);
 }
 
-Survey Deployment::survey(const std::function<bool(const Member&)>& include, const Context& context) const {
-  return take_survey(roster_, {context.model, listing_.hash, context.tokens, requests_.workload()}, include);
+ClusterView Deployment::view(const std::function<bool(const Member&)>& include,
+                             const Context& context) const {
+  return take_view(roster_, {context.model, listing_.hash, context.tokens, requests_.workload()}, include);
 }
 
-Survey Deployment::survey_for_division() const {
+ClusterView Deployment::survey_for_division() const {
   const Context context = context_of(contexts_to_try().back());
-  return take_survey(roster_, {context.model, listing_.hash, context.tokens, requests_.workload(), true},
-                     [](const Member& member) { return !member.draining; });
+  return take_view(roster_, {context.model, listing_.hash, context.tokens, requests_.workload(), true},
+                   [](const Member& member) { return !member.draining; });
 }
 
 void Deployment::allotments_changed() {
@@ -118,12 +119,12 @@ void Deployment::dissolve(StageId stage) {
 
 void Deployment::reroute() {
   unload_broken_groups();
-  Survey staying = survey([](const Member& member) { return member.serving && !member.draining; });
+  ClusterView staying = view([](const Member& member) { return member.serving && !member.draining; });
   // A draining worker serves on until there is a route without it, unless none can be had.
   const bool drainers_serve = !unfit_ && std::ranges::any_of(roster_.members(), [](const auto& entry) {
     return entry.second.draining;
   }) && !std::holds_alternative<plan::Plan>(score_remains(staying.problem, staying.serving));
-  if (drainers_serve) staying = survey([](const Member& member) { return member.serving.has_value(); });
+  if (drainers_serve) staying = view([](const Member& member) { return member.serving.has_value(); });
   const bool was_routed = flow_.has_value();
   flow_ = install_routes(std::move(staying), options_.activation_bits, roster_, requests_);
   if (was_routed && !flow_) unrouted_s_ = environment_.now_s();
@@ -164,7 +165,7 @@ void Deployment::tick() {
 
 std::optional<std::string> Deployment::awaited() const {
   if (has_served_) return std::nullopt;
-  const Survey all = survey([](const Member& member) { return !member.draining; });
+  const ClusterView all = view([](const Member& member) { return !member.draining; });
   if (std::cmp_less(all.members.size(), options_.wait_for)) {
     return std::format("waiting for workers: {} of {} are ready", all.members.size(), options_.wait_for);
   }
@@ -209,9 +210,9 @@ void Deployment::ask() {
             outcome = plan::NoFit{.message = error.what()};
           }
         }
-        return [this, survey = (question - 1)->survey, outcome = std::move(outcome)] {
+        return [this, view = (question - 1)->view, outcome = std::move(outcome)] {
           asking_ = false;
-          adopt(survey, outcome);
+          adopt(view, outcome);
         };
       });
 }
@@ -223,17 +224,17 @@ Question Deployment::question_for(int context_tokens) const {
   const auto takes_part = [&](const Member& member) {
     return !member.draining && (short_handed || member.serving || member.trusted_s <= asked_s_);
   };
-  Question question{.survey = survey(takes_part, context_of(context_tokens)),
+  Question question{.view = view(takes_part, context_of(context_tokens)),
                     .objective = options_.objective,
                     .group_size = options_.group_size,
                     .forced = forced_,
                     .has_served = has_served_};
-  refine_profiles(roster_, question.survey);
+  refine_profiles(roster_, question.view);
   std::vector<plan::Allotment> allotments;
-  for (const MemberId id : question.survey.members)
+  for (const MemberId id : question.view.members)
     allotments.push_back(roster_.members().at(id).allotment.value_or(plan::Allotment{1, UINT64_MAX}));
-  question.survey.problem = plan::allotted(std::move(question.survey.problem), allotments);
-  const int machines = question.survey.problem.cluster.size();
+  question.view.problem = plan::allotted(std::move(question.view.problem), allotments);
+  const int machines = question.view.problem.cluster.size();
   question.one_pipeline =
       machines > 1 && std::ranges::count(allotments, 1.0, &plan::Allotment::time) == options_.local_workers &&
       machines == options_.local_workers && machines < std::ssize(context_.model.cuts()) &&
@@ -245,17 +246,17 @@ Question Deployment::question_for(int context_tokens) const {
   return question;
 }
 
-void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
+void Deployment::adopt(const ClusterView& view, const plan::Outcome& outcome) {
   const auto gone = [&](MemberId id) {
     return !roster_.members().contains(id) || roster_.members().at(id).draining;
   };
-  if (std::ranges::any_of(survey.members, gone)) return reconsider();
+  if (std::ranges::any_of(view.members, gone)) return reconsider();
   const auto has_lost_memory = [&](int machine) {
-    const std::optional<plan::Allotment>& allotment = roster_.members().at(survey.members[machine]).allotment;
+    const std::optional<plan::Allotment>& allotment = roster_.members().at(view.members[machine]).allotment;
     return allotment && std::max<std::uint64_t>(1, allotment->memory_bytes) <
-                            survey.problem.cluster.machine(machine).memory_bytes;
+                            view.problem.cluster.machine(machine).memory_bytes;
   };
-  if (std::ranges::any_of(std::views::iota(0, survey.problem.cluster.size()), has_lost_memory))
+  if (std::ranges::any_of(std::views::iota(0, view.problem.cluster.size()), has_lost_memory))
     return reconsider();
   if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) {
     if (stale_) return ask();
@@ -272,33 +273,33 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
   }
   unfit_.reset();
   requests_.set_unavailable({});
-  target_context_ = {survey.problem.context_tokens, survey.problem.model};
+  target_context_ = {view.problem.context_tokens, view.problem.model};
   const auto& plan = std::get<plan::Plan>(outcome);
   target_choice_ = plan.choice;
   const plan::Groups groups = plan::groups_in(plan.layout());
   std::map<MemberId, plan::Placement> target;
   for (auto& [id, member] : roster_.members()) {
-    const auto machine = static_cast<int>(std::ranges::find(survey.members, id) - survey.members.begin());
+    const auto machine = static_cast<int>(std::ranges::find(view.members, id) - view.members.begin());
     plan::Node node{.left_out = "it keeps dropping out, and is on probation"};
-    if (machine < std::ssize(survey.members)) node = plan.nodes[machine];
+    if (machine < std::ssize(view.members)) node = plan.nodes[machine];
     if (member.allotment && member.allotment->time == 0) node.left_out = "it serves other models";
     if (member.is_measured() && !member.draining) member.left_out = node.left_out;
     if (!node.layers.empty()) target[id] = {node.layers, node.pipeline};
     // Any Unload also frees the layers that a worker kept from an earlier coordinator.
     if (!std::exchange(member.join.held_model, {}).empty() && node.layers.empty())
       member.send(wire::UnloadT{});
-    Stage stage{.layers = node.layers,
-                .pipeline = node.pipeline,
-                .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
-                .sequences = std::min(node.sequences, kMaxStageSequences),
-                .host_expert_layers = node.host_expert_layers,
-                .context_tokens = target_context_.tokens};
+    HeldStage stage{.layers = node.layers,
+                    .pipeline = node.pipeline,
+                    .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
+                    .sequences = std::min(node.sequences, kMaxStageSequences),
+                    .host_expert_layers = node.host_expert_layers,
+                    .context_tokens = target_context_.tokens};
     const auto group = std::ranges::find_if(
         groups, [&](const plan::Group& one) { return std::ranges::count(one.machines, machine) > 0; });
     if (group == groups.end()) {
       prepare({id}, stage);
     } else if (group->machines[0] == machine) {
-      for (const int other : group->machines) stage.group.push_back(survey.members[other]);
+      for (const int other : group->machines) stage.group.push_back(view.members[other]);
       stage.share.weights = group->shares;
       prepare(stage.group, stage);
     }
@@ -310,7 +311,7 @@ void Deployment::adopt(const Survey& survey, const plan::Outcome& outcome) {
 // Another worker is asked for a part before the hub is, and before a coordinator to which the link is no
 // faster.
 std::vector<std::unique_ptr<wire::PartT>> Deployment::parts_for(const Member& member,
-                                                                const Stage& stage) const {
+                                                                const HeldStage& stage) const {
   constexpr std::size_t kMostHolders = 3;
   const double least_rate = listing_.hub ? 0 : member.links.at(0).link.bytes_per_s;
   std::multimap<double, const Member*, std::greater<>> peers;
@@ -343,10 +344,10 @@ void Deployment::warn_of_drainers() {
   }
 }
 
-void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
-  const auto all_have_it = [&](std::optional<Stage> Member::* place) {
+void Deployment::prepare(const std::vector<MemberId>& members, HeldStage stage) {
+  const auto all_have_it = [&](std::optional<HeldStage> Member::* place) {
     return std::ranges::all_of(members, [&](MemberId id) {
-      const std::optional<Stage>& held = roster_.members().at(id).*place;
+      const std::optional<HeldStage>& held = roster_.members().at(id).*place;
       return held && held->layers == stage.layers && held->context_tokens >= stage.context_tokens &&
              held->group == stage.group && held->share.weights == stage.share.weights &&
              !(roster_.members().at(id).exceeds_allotment(*held) && held->kv_blocks > stage.kv_blocks);
@@ -355,7 +356,7 @@ void Deployment::prepare(const std::vector<MemberId>& members, Stage stage) {
   if (all_have_it(&Member::next)) return;
   std::vector<std::string> addresses;
   for (const MemberId id : members) {
-    if (const std::optional<Stage>& unwanted = roster_.members().at(id).next) unload(unwanted->id);
+    if (const std::optional<HeldStage>& unwanted = roster_.members().at(id).next) unload(unwanted->id);
     addresses.push_back(roster_.members().at(id).join.peer_address);
   }
   if (stage.layers.empty() || all_have_it(&Member::serving)) return;
@@ -401,7 +402,7 @@ void Deployment::prepared(Member& member, const wire::PreparedT& prepared) {
 
 void Deployment::advance() {
   if (target_.empty()) return;
-  std::vector<std::pair<Member*, std::optional<Stage>>> replacements;
+  std::vector<std::pair<Member*, std::optional<HeldStage>>> replacements;
   for (auto& [id, member] : roster_.members()) {
     if (!member.next) continue;
     if (!member.next->readiness) return;
@@ -425,7 +426,7 @@ void Deployment::advance() {
       if (member.serving && !member.draining) replacements.emplace_back(&member, std::nullopt);
       continue;
     }
-    Stage& stage = member.next ? *member.next : *member.serving;
+    HeldStage& stage = member.next ? *member.next : *member.serving;
     stage.pipeline = placement->second.pipeline;
     std::vector<std::string> names{member.name};
     for (std::size_t i = 1; i < stage.group.size(); ++i)
@@ -456,7 +457,7 @@ void Deployment::advance() {
   ask();
 }
 
-void Deployment::retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements) {
+void Deployment::retire(const std::vector<std::pair<Member*, std::optional<HeldStage>>>& replacements) {
   for (const auto& [member, stage] : replacements) {
     if (member->serving) member->send(wire::UnloadT{.stage = member->serving->id});
     roster_.set_serving(*member, stage);
@@ -467,7 +468,7 @@ void Deployment::retire(const std::vector<std::pair<Member*, std::optional<Stage
 void Deployment::dismiss_drained() {
   for (auto& [id, member] : roster_.members()) {
     if (!member.draining) continue;
-    const bool routed = flow_ && std::ranges::count(flow_->survey.members, id) > 0;
+    const bool routed = flow_ && std::ranges::count(flow_->view.members, id) > 0;
     if (member.serving && (routed || requests_.scheduler().use(member.serving->id).running > 0)) continue;
     member.line->send_last(wire::message_of(wire::DismissT{}));
     roster_.remove(MemberId{id}, "left", "it has drained");

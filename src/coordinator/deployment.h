@@ -32,8 +32,8 @@ class Deployment {
   // Why the planner chose what is served.
   [[nodiscard]] const std::string& choice() const { return choice_; }
   // The workers that are staying, each with all that it offers. It is for the shortest context that would do.
-  [[nodiscard]] Survey survey_for_division() const;
-  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include) const;
+  [[nodiscard]] ClusterView survey_for_division() const;
+  [[nodiscard]] ClusterView view(const std::function<bool(const Member&)>& include) const;
 
  private:
   struct Context {
@@ -44,8 +44,8 @@ class Deployment {
   [[nodiscard]] Context context_of(int tokens) const;
   // Those that a new plan may have, the longest first.
   [[nodiscard]] std::vector<int> contexts_to_try() const;
-  [[nodiscard]] Survey survey(const std::function<bool(const Member&)>& include,
-                              const Context& context) const;
+  [[nodiscard]] ClusterView view(const std::function<bool(const Member&)>& include,
+                                 const Context& context) const;
   [[nodiscard]] Question question_for(int context_tokens) const;
   void reroute();
   [[nodiscard]] Conditions conditions() const;
@@ -53,16 +53,16 @@ class Deployment {
   // What the first plan is still waiting for, if anything.
   [[nodiscard]] std::optional<std::string> awaited() const;
   void ask();
-  void adopt(const Survey& survey, const plan::Outcome& outcome);
+  void adopt(const ClusterView& view, const plan::Outcome& outcome);
   // `stage` has no id yet, and is empty if the plan leaves the members out.
-  void prepare(const std::vector<MemberId>& members, Stage stage);
+  void prepare(const std::vector<MemberId>& members, HeldStage stage);
   [[nodiscard]] std::vector<std::unique_ptr<wire::PartT>> parts_for(const Member& member,
-                                                                    const Stage& stage) const;
+                                                                    const HeldStage& stage) const;
   void warn_of_drainers();
   void unload(StageId stage);
   void unload_broken_groups();
   void advance();
-  void retire(const std::vector<std::pair<Member*, std::optional<Stage>>>& replacements);
+  void retire(const std::vector<std::pair<Member*, std::optional<HeldStage>>>& replacements);
   void dismiss_drained();
 
   const Environment& environment_;

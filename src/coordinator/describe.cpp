@@ -16,7 +16,7 @@ std::string state_of(const Member& member) {
 
 const plan::Node* node_in_flow(const Deployment& deployment, MemberId id) {
   if (!deployment.flow()) return nullptr;
-  const auto& members = deployment.flow()->survey.members;
+  const auto& members = deployment.flow()->view.members;
   const auto found = std::ranges::find(members, id);
   return found == members.end() ? nullptr : &deployment.flow()->plan.nodes[found - members.begin()];
 }
@@ -47,7 +47,7 @@ Json describe_member(const Member& member) {
   Json tasks = Json::array();
   for (const auto& task : status.side_tasks)
     tasks.push_back({{"name", task->name}, {"state", task->state}, {"steps", task->steps}});
-  const Stage stage = member.serving.value_or(member.next.value_or(Stage{}));
+  const HeldStage stage = member.serving.value_or(member.next.value_or(HeldStage{}));
   const wire::TransferT& transfer = member.transfer;
   const bool fetches =
       member.next && member.next->id == transfer.stage && transfer.done_bytes < transfer.total_bytes;
@@ -107,9 +107,9 @@ Json describe_nodes(const Roster& roster, const Deployment& deployment, const Re
 Json describe_links(const Roster& roster, const Deployment& deployment) {
   Json links = Json::array();
   if (!deployment.flow()) return links;
-  const auto& [survey, plan] = *deployment.flow();
+  const auto& [view, plan] = *deployment.flow();
   const auto member = [&](int machine) {
-    return machine == cluster::kCoordinator ? nullptr : &roster.members().at(survey.members[machine]);
+    return machine == cluster::kCoordinator ? nullptr : &roster.members().at(view.members[machine]);
   };
   for (const plan::Edge& edge : plan.edges) {
     const Member* from = member(edge.from);
@@ -119,8 +119,8 @@ Json describe_links(const Roster& roster, const Deployment& deployment) {
     link["to"] = to != nullptr ? Json(to->name) : Json();
     link["flow_tokens_per_s"] = edge.flow_tokens_per_s;
     link["tokens_per_s"] = tokens_per_s(from, to);
-    link["latency_s"] = survey.problem.cluster.link(edge.from, edge.to).latency_s;
-    link["bytes_per_s"] = survey.problem.cluster.link(edge.from, edge.to).bytes_per_s;
+    link["latency_s"] = view.problem.cluster.link(edge.from, edge.to).latency_s;
+    link["bytes_per_s"] = view.problem.cluster.link(edge.from, edge.to).bytes_per_s;
     link["bottleneck"] = edge.in_min_cut;
     if (from != nullptr && to != nullptr && from->peers.contains(to->serving->id)) {
       link["activation_bits"] = from->peers.at(to->serving->id).activation_bits;

@@ -85,7 +85,7 @@ void LanguageHost::update(Member& member, wire::StatusT status) {
 
 void LanguageHost::link_lost(Member& member, const wire::LinkLostT& lost) {
   for (const auto place : {&Member::serving, &Member::next}) {
-    const std::optional<Stage>& stage = member.*place;
+    const std::optional<HeldStage>& stage = member.*place;
     if (!stage || stage->id != lost.stage || stage->group.empty()) continue;
     log::warning("{} lost its group: {}", member.name, lost.error);
     ++member.failures;
@@ -192,7 +192,7 @@ Json LanguageHost::describe() const {
 }
 
 std::string LanguageHost::export_cluster() const {
-  return cluster::cluster_to_toml(deployment_.survey([](const Member&) { return true; }).problem.cluster);
+  return cluster::cluster_to_toml(deployment_.view([](const Member&) { return true; }).problem.cluster);
 }
 
 }  // namespace millrace::coordinator

@@ -13,7 +13,7 @@ bool LinkReview::advance(const Flow& flow) {
   if (members.contains(from_) && members.at(from_).probing.contains(to_)) return false;
   from_ = 0;
   const auto id = [&](int machine) {
-    return machine == cluster::kCoordinator ? 0 : flow.survey.members[machine];
+    return machine == cluster::kCoordinator ? 0 : flow.view.members[machine];
   };
   std::vector<std::pair<MemberId, MemberId>> links;
   for (const plan::Edge& edge : flow.plan.edges) {

@@ -16,7 +16,7 @@ using schedule::StageId;
 // New for every connection of a worker. In a member's links, 0 is the coordinator.
 using MemberId = std::uint64_t;
 
-struct Stage {
+struct HeldStage {
   StageId id = 0;
   LayerRange layers;
   int pipeline = 0;
@@ -61,8 +61,8 @@ struct Member {
   std::optional<plan::Allotment> allotment;
   bool awaits_allotment = false;
 
-  std::optional<Stage> serving;
-  std::optional<Stage> next;             // Being prepared for a new plan.
+  std::optional<HeldStage> serving;
+  std::optional<HeldStage> next;         // Being prepared for a new plan.
   std::map<StageId, wire::PeerT> peers;  // What it has been told that it may send to.
   std::string left_out;                  // Why the plan does not use it.
   std::uint64_t fetched_bytes = 0;
@@ -78,7 +78,7 @@ struct Member {
   // Whether batches are sent to it: it serves alone, or leads its group.
   [[nodiscard]] bool leads() const { return serving && serving->share.member == 0; }
   [[nodiscard]] bool is_measured() const { return profile && links.contains(0); }
-  [[nodiscard]] bool exceeds_allotment(const Stage& stage) const {
+  [[nodiscard]] bool exceeds_allotment(const HeldStage& stage) const {
     return allotment && stage.device_bytes > allotment->memory_bytes;
   }
 };

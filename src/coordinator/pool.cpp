@@ -119,7 +119,8 @@ void Pool::place_embedders() const {
     std::map<Instance, std::uint64_t> taken = reserved;
     for (LanguageHost* other : hosts<LanguageHost>()) {
       for (const auto& [id, member] : other->roster().members())
-        taken[member.join.instance] += member.next.value_or(member.serving.value_or(Stage{})).device_bytes;
+        taken[member.join.instance] +=
+            member.next.value_or(member.serving.value_or(HeldStage{})).device_bytes;
     }
     const bool has_copy = std::ranges::any_of(host->roster().members(), [](const auto& entry) {
       return entry.second.serving && !entry.second.draining;
@@ -173,15 +174,15 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
     return;
   }
 
-  std::vector<Survey> surveys;
+  std::vector<ClusterView> surveys;
   std::map<Instance, std::size_t> places;
   std::vector<std::uint64_t> memory;
   for (LanguageHost* model : models) {
-    const Survey& survey = surveys.emplace_back(model->deployment().survey_for_division());
-    for (int machine = 0; machine < survey.problem.cluster.size(); ++machine) {
-      const Instance instance = model->roster().members().at(survey.members[machine]).join.instance;
+    const ClusterView& view = surveys.emplace_back(model->deployment().survey_for_division());
+    for (int machine = 0; machine < view.problem.cluster.size(); ++machine) {
+      const Instance instance = model->roster().members().at(view.members[machine]).join.instance;
       if (!places.try_emplace(instance, memory.size()).second) continue;
-      const std::uint64_t bytes = survey.problem.cluster.machine(machine).memory_bytes;
+      const std::uint64_t bytes = view.problem.cluster.machine(machine).memory_bytes;
       memory.push_back(bytes - std::min(bytes, reserved.contains(instance) ? reserved.at(instance) : 0));
     }
   }

@@ -49,9 +49,9 @@ std::shared_ptr<const Profile> refined_profile(const Timing& own, std::span<cons
   return mean_of(alike);
 }
 
-void refine_profiles(const Roster& roster, Survey& survey) {
+void refine_profiles(const Roster& roster, ClusterView& view) {
   std::vector<Timing> timings;
-  for (const MemberId id : survey.members) {
+  for (const MemberId id : view.members) {
     const Member& member = roster.members().at(id);
     const wire::JoinT& join = member.join;
     timings.push_back(
@@ -60,8 +60,8 @@ void refine_profiles(const Roster& roster, Survey& survey) {
          .kind =
              join.timed ? "" : std::format("{}/{}/{}", member.profile->device, join.kernels, join.threads)});
   }
-  for (int index = 0; index < survey.problem.cluster.size(); ++index)
-    survey.problem.cluster.machine(index).profile = refined_profile(timings[index], timings);
+  for (int index = 0; index < view.problem.cluster.size(); ++index)
+    view.problem.cluster.machine(index).profile = refined_profile(timings[index], timings);
 }
 
 }  // namespace millrace::coordinator

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "coordinator/survey.h"
+#include "coordinator/cluster_view.h"
 
 namespace millrace::coordinator {
 
@@ -18,6 +18,6 @@ struct Timing {
 std::shared_ptr<const cluster::Profile> refined_profile(const Timing& own, std::span<const Timing> all);
 
 // Gives the planner each member's refined profile.
-void refine_profiles(const Roster& roster, Survey& survey);
+void refine_profiles(const Roster& roster, ClusterView& view);
 
 }  // namespace millrace::coordinator

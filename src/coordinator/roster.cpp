@@ -110,7 +110,7 @@ const Member* Roster::holder(StageId stage) const {
   return found == holders_.end() ? nullptr : &members_.at(found->second);
 }
 
-void Roster::set_serving(Member& member, std::optional<Stage> stage) {
+void Roster::set_serving(Member& member, std::optional<HeldStage> stage) {
   if (member.leads()) holders_.erase(member.serving->id);
   member.serving = std::move(stage);
   if (member.leads()) holders_[member.serving->id] = member.id;

@@ -31,7 +31,7 @@ class Roster {
   [[nodiscard]] Member* find_instance(std::uint64_t instance);
   [[nodiscard]] Member* holder(StageId stage);  // Null unless the stage is being served.
   [[nodiscard]] const Member* holder(StageId stage) const;
-  void set_serving(Member& member, std::optional<Stage> stage);
+  void set_serving(Member& member, std::optional<HeldStage> stage);
 
   // Stores the member's costs and has its links measured. Throws Error if they make no sense.
   void measured(Member& member, const wire::MeasuredT& measured);

@@ -1,6 +1,6 @@
 #include "coordinator/routes.h"
 
-#include "sim/topology.h"
+#include "plan/topology.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -31,7 +31,7 @@ void tell_peers(const schedule::Topology& topology, const std::optional<Flow>& f
       Member* from = roster.holder(edge.from);
       const Member* to = roster.holder(edge.to);
       if (from == nullptr || to == nullptr || from == to || from->peers.contains(edge.to)) continue;
-      const auto& members = flow->survey.members;
+      const auto& members = flow->view.members;
       const auto index = [&](const Member* member) {
         return std::ranges::find(members, member->id) - members.begin();
       };
@@ -53,19 +53,20 @@ void tell_peers(const schedule::Topology& topology, const std::optional<Flow>& f
 
 }  // namespace
 
-std::optional<Flow> install_routes(Survey survey, int activation_bits, Roster& roster, Requests& requests) {
+std::optional<Flow> install_routes(ClusterView view, int activation_bits, Roster& roster,
+                                   Requests& requests) {
   std::optional<Flow> flow;
-  schedule::Topology topology{.layers = survey.problem.model.layers,
-                              .needs_snapshots = survey.problem.model.needs_snapshots};
-  plan::Outcome outcome = score_remains(survey.problem, survey.serving);
+  schedule::Topology topology{.layers = view.problem.model.layers,
+                              .needs_snapshots = view.problem.model.needs_snapshots};
+  plan::Outcome outcome = score_remains(view.problem, view.serving);
   if (auto* plan = std::get_if<plan::Plan>(&outcome)) {
     std::vector<StageId> ids;
-    ids.reserve(survey.members.size());
-    for (const MemberId id : survey.members)
-      ids.push_back(roster.members().at(id).serving.value_or(Stage{}).id);
-    topology = sim::make_topology(survey.problem, *plan, ids);
-    topology.context = survey.problem.context_tokens;
-    flow = {std::move(survey), std::move(*plan)};
+    ids.reserve(view.members.size());
+    for (const MemberId id : view.members)
+      ids.push_back(roster.members().at(id).serving.value_or(HeldStage{}).id);
+    topology = plan::make_topology(view.problem, *plan, ids);
+    topology.context = view.problem.context_tokens;
+    flow = {std::move(view), std::move(*plan)};
   }
   for (const auto& [id, member] : roster.members()) {
     if (!member.leads()) continue;

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "cluster/costs.h"
+#include "cluster/helix_costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -64,25 +65,21 @@ void Costs::tabulate_stages(Kind& kind, int machine) const {
 void Costs::tabulate_batches(Kind& kind, const cluster::Machine& machine) const {
   const cluster::Profile& profile = *machine.profile;
   const Workload& workload = problem_.workload;
-  const cluster::Curve decode = profile.decode.monotone();
+  const auto helix = cluster::HelixCosts::of(machine);
   const cluster::Curve head = profile.head.monotone();
-  const double whole_prompt_s = profile.prompt.at(workload.prompt_tokens);
-  const int largest =
-      profile.limits.empty() ? std::clamp(problem_.max_batch, 1, kLargestBatch) : kLargestBatch;
+  const int largest = helix ? kLargestBatch : std::clamp(problem_.max_batch, 1, kLargestBatch);
   kind.batches.resize(largest + 1);
   for (auto& table : kind.once_s) table.assign(largest + 1, 0);
   for (int decodes = 1; decodes <= largest; ++decodes) {
     const double tokens = decodes * tokens_per_decode_;
     const double slice = tokens - decodes;
     BatchCost& batch = kind.batches[decodes];
-    if (profile.limits.empty()) {
+    if (!helix) {
       batch = {layer_seconds(profile, decodes, slice),
                context_seconds(profile, decodes * workload.resident(), slice * workload.prompt_tokens / 2),
                host_expert_seconds(machine.host, problem_.model.arithmetic, tokens)};
     } else {
-      // In Helix's profiles, a slice costs at least its share of the whole prompt.
-      batch.layer_s = decode.at(decodes) +
-                      std::max(profile.prompt.at(slice), whole_prompt_s * decodes / workload.output_tokens);
+      batch.layer_s = helix->mean_layer_s(decodes, {slice, workload.prompt_tokens});
     }
     for (int ends = 0; ends < 4; ++ends) {
       kind.once_s[ends][decodes] =
@@ -108,10 +105,11 @@ StageCost Costs::cost_of(const Kind& kind, int machine, LayerRange range) const 
   if (holder.profile && kv_tokens >= std::max(problem_.context_tokens, 1)) {
     const cluster::Profile& profile = *holder.profile;
     const Workload& workload = problem_.workload;
-    cost.kv_requests = std::clamp<double>(kKvFill * kv_tokens / workload.resident(), 1, holding.sequences);
+    cost.kv_requests = std::clamp<double>(kKvFill * kv_tokens / workload.resident(), 1,
+                                          std::min(holding.sequences, problem_.most_requests));
     cost.max_batch = static_cast<double>(kind.batches.size() - 1);
-    if (!profile.limits.empty())
-      cost.max_batch = std::min<double>(cost.max_batch, profile.limits[count - 1].decode_max_tokens);
+    if (const auto helix = cluster::HelixCosts::of(holder))
+      cost.max_batch = std::min<double>(cost.max_batch, helix->limits(count).decode_max_tokens);
     const double one_pass_s =
         profile.decode.at(std::max(1.0, profile.decode.empty() ? 1 : profile.decode.points()[0].tokens));
     cost.single_decode_s =

@@ -81,10 +81,10 @@ Service serve(std::span<const Part> parts, const Wires& wires) {
   return service;
 }
 
-Service StagedEstimator::estimate(std::span<const Stage> stages) {
+Service StagedEstimator::estimate(std::span<const Replicas> stages) {
   parts_.clear();
   LayerRange range;
-  for (const Stage& stage : stages) {
+  for (const Replicas& stage : stages) {
     range = {range.end, range.end + stage.layers};
     if (range.end > costs_.layers() || (range.end == costs_.layers()) != (&stage == &stages.back()))
       return {};
@@ -108,13 +108,13 @@ Service StagedEstimator::estimate(std::span<const Stage> stages) {
 }
 
 // A request picks each replica whatever it picked before, so a link's share is the product of its ends'.
-Wires StagedEstimator::connect(std::span<const Stage> stages) {
+Wires StagedEstimator::connect(std::span<const Replicas> stages) {
   Wires wires;
   link_s_.assign(parts_.size(), 0);
   std::size_t previous = 0;
   std::size_t begin = 0;
   int cut = 0;
-  for (const Stage& stage : stages) {
+  for (const Replicas& stage : stages) {
     for (std::size_t to = begin; to < begin + stage.machines.size(); ++to) {
       const Part& part = parts_[to];
       if (begin == 0) wires.add(costs_, kCoordinator, part.machine, 0, part.share);
@@ -134,11 +134,11 @@ Wires StagedEstimator::connect(std::span<const Stage> stages) {
 }
 
 // Moves requests to the replicas that have time, KV room and bandwidth to spare. False if little would move.
-bool StagedEstimator::shift_shares(std::span<const Stage> stages, const Service& service) {
+bool StagedEstimator::shift_shares(std::span<const Replicas> stages, const Service& service) {
   const double running = service.decode_tokens_per_s * service.round_trip_s;
   bool moved = false;
   std::size_t end = 0;
-  for (const Stage& stage : stages) {
+  for (const Replicas& stage : stages) {
     const std::size_t begin = end;
     end += stage.machines.size();
     if (stage.machines.size() == 1) continue;

@@ -49,7 +49,7 @@ struct Service {
 Service serve(std::span<const Part> parts, const Wires& wires);
 
 // Machines that hold the same layers and share the requests.
-struct Stage {
+struct Replicas {
   std::vector<int> machines;
   int layers = 0;
 };
@@ -61,14 +61,14 @@ class StagedEstimator {
   explicit StagedEstimator(const Costs& costs) : costs_(costs) {}
 
   // Serves nothing if a machine cannot hold its stage.
-  Service estimate(std::span<const Stage> stages);
+  Service estimate(std::span<const Replicas> stages);
   // Of the last estimate, stage by stage.
   [[nodiscard]] const std::vector<Part>& parts() const { return best_parts_; }
   [[nodiscard]] const Wires& wires() const { return best_wires_; }
 
  private:
-  Wires connect(std::span<const Stage> stages);
-  bool shift_shares(std::span<const Stage> stages, const Service& service);
+  Wires connect(std::span<const Replicas> stages);
+  bool shift_shares(std::span<const Replicas> stages, const Service& service);
 
   const Costs& costs_;
   std::vector<Part> parts_;

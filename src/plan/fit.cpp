@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "base/units.h"
+#include "cluster/helix_costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -125,8 +126,7 @@ bool fits(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes =
 }  // namespace
 
 bool limited_by_memory(const Problem& problem, int machine) {
-  const auto& profile = problem.cluster.machine(machine).profile;
-  return problem.capacities.empty() && (!profile || profile->limits.empty());
+  return problem.capacities.empty() && !cluster::HelixCosts::of(problem.cluster.machine(machine));
 }
 
 int layer_limit(const Problem& problem, int machine) {

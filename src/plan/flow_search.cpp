@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "plan/annealing.h"
+#include "plan/chains.h"
 #include "plan/flow_beam.h"
 #include "plan/flow_graph.h"
 #include "plan/methods.h"
@@ -102,6 +103,7 @@ class FlowSearch {
     for (const Method method : {Method::kPetals, Method::kSwarm})
       offer(baseline_layout(costs_, {.method = method}));
     pack();
+    for (const Layout& layout : regional_chains(costs_, bound_, deadline_)) offer(layout);
     const long longest = 300L * costs_.machines() * std::min(costs_.machines(), 30);
     long steps = 50L * costs_.machines();
     for (int round = 0, idle = 0; idle < kIdleFlowRounds && !finished(); ++round) {

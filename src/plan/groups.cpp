@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "cluster/helix_costs.h"
 #include "plan/plan.h"
 
 namespace millrace::plan {
@@ -24,7 +25,7 @@ constexpr double kGpuSumS = 100e-6;
 
 bool can_share(const Problem& problem, int index) {
   const cluster::Machine& machine = problem.cluster.machine(index);
-  return machine.may_group && machine.profile && machine.profile->limits.empty() &&
+  return machine.may_group && machine.profile && !cluster::HelixCosts::of(machine) &&
          problem.capacities.empty();
 }
 

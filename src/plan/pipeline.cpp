@@ -48,7 +48,7 @@ bool PipelineJudge::balance(Pipeline& pipeline, double requests) {
 }
 
 bool PipelineJudge::shift(Pipeline& pipeline, std::size_t from, std::size_t to) const {
-  std::vector<Stage>& stages = pipeline.stages;
+  std::vector<Replicas>& stages = pipeline.stages;
   int cut = 0;  // The one beside `from` that moves.
   for (std::size_t i = 0; i < from + (to > from ? 1 : 0); ++i) cut += stages[i].layers;
   const cluster::Footprint& model = costs_.problem().model;
@@ -60,7 +60,7 @@ bool PipelineJudge::shift(Pipeline& pipeline, std::size_t from, std::size_t to) 
 
 // Finds the least limit on strain at which the stages, each taking all that it can, reach the model's end.
 bool PipelineJudge::balance_unequal_layers(Pipeline& pipeline, double requests) const {
-  std::vector<Stage>& stages = pipeline.stages;
+  std::vector<Replicas>& stages = pipeline.stages;
   const std::vector<int>& cuts = costs_.problem().model.cuts();
   std::vector<int> counts(stages.size());
   double low = 0;  // No lower limit works.
@@ -102,7 +102,7 @@ bool PipelineJudge::balance_unequal_layers(Pipeline& pipeline, double requests) 
 }
 
 bool PipelineJudge::balance_equal_layers(Pipeline& pipeline, double requests) {
-  std::vector<Stage>& stages = pipeline.stages;
+  std::vector<Replicas>& stages = pipeline.stages;
   const auto strain_with = [&](std::size_t i, int layers) {
     return strain(pipeline, i, requests, [&](int machine) -> auto& {
       return costs_.stage(machine, layers, i == 0, i + 1 == stages.size());
@@ -110,7 +110,7 @@ bool PipelineJudge::balance_equal_layers(Pipeline& pipeline, double requests) {
   };
   if (stages.size() == 1) stages[0].layers = costs_.layers();
   int surplus = -costs_.layers();
-  for (const Stage& stage : stages) surplus += stage.layers;
+  for (const Replicas& stage : stages) surplus += stage.layers;
   strains_.resize(stages.size());
   const auto shed = [&](std::size_t i) {
     return stages[i].layers > 1 ? strain_with(i, stages[i].layers) : -1;
@@ -152,7 +152,7 @@ void PipelineJudge::score(Pipeline& pipeline) {
   double loaded = 0;
   double held = 1;
   LayerRange range;
-  for (const Stage& stage : pipeline.stages) {
+  for (const Replicas& stage : pipeline.stages) {
     range = {range.end, range.end + stage.layers};
     for (const int machine : stage.machines) {
       loaded += bytes_to_load(model, options_.current[machine].layers, range);

@@ -8,7 +8,7 @@
 namespace millrace::plan {
 
 struct Pipeline {
-  std::vector<Stage> stages;
+  std::vector<Replicas> stages;
   double score = 0;     // Tokens a second: of all requests, or of one stream.
   double requests = 0;  // That fit in its KV.
 };

@@ -103,7 +103,7 @@ class PipelineSearch {
   // Splits the layers again, from where they are or from nothing, for about as many requests as before.
   bool settle(Pipeline& pipeline) {
     if (chance(0.4)) {
-      for (Stage& stage : pipeline.stages) stage.layers = 1;
+      for (Replicas& stage : pipeline.stages) stage.layers = 1;
     }
     const double spread = chance(0.3) ? 3 : 0.5;
     return judge_.balance(pipeline, pipeline.requests * std::exp(spread * (random_.uniform() - 0.6))) &&
@@ -116,7 +116,7 @@ class PipelineSearch {
   }
 
   bool change_within(Pipeline& pipeline) {
-    std::vector<Stage>& stages = pipeline.stages;
+    std::vector<Replicas>& stages = pipeline.stages;
     const std::size_t a = below(stages.size());
     const std::size_t b = below(stages.size());
     const auto low = stages.begin() + std::min(a, b);
@@ -155,10 +155,10 @@ class PipelineSearch {
     const int kind = costs_.kind(any_machine(source));
     const std::size_t begin = below(source.stages.size());
     const std::size_t end = begin + 1 + below(source.stages.size() - begin);
-    std::vector<Stage> kept;
+    std::vector<Replicas> kept;
     auto place = target.stages.begin() + below(target.stages.size() + 1);
     for (std::size_t i = 0; i < source.stages.size(); ++i) {
-      Stage& stage = source.stages[i];
+      Replicas& stage = source.stages[i];
       const bool moves = rule == 0 || (rule == 1 && costs_.kind(stage.machines[0]) == kind) ||
                          (rule == 2 && i % 2 == 0) || (rule == 3 && begin <= i && i < end);
       if (!moves) {
@@ -188,9 +188,9 @@ class PipelineSearch {
 
   // Makes the machine a replica of some stage, or a stage of its own.
   void give(Pipeline& pipeline, int machine, bool to_spares) {
-    std::vector<Stage>& stages = pipeline.stages;
+    std::vector<Replicas>& stages = pipeline.stages;
     if (many_ && !to_spares && stages.size() > 1 && chance(0.5)) {
-      Stage& stage = stages[below(stages.size())];
+      Replicas& stage = stages[below(stages.size())];
       if (stage.machines.size() < kMostReplicas) {
         stage.machines.push_back(machine);
         stage.layers = std::min(stage.layers + static_cast<int>(below(3)), costs_.layers() - 1);

@@ -49,12 +49,21 @@ inline int cut_of(const std::vector<Node>& nodes, const Edge& edge) {
   return edge.from == cluster::kCoordinator ? 0 : nodes[edge.from].layers.end;
 }
 
+// Simulated, with so many requests always open.
+struct UnderLoad {
+  int users = 0;
+  double decode_tokens_per_s = 0;
+  double stream_tokens_per_s = 0;
+  double first_token_s = 0;
+};
+
 struct Prediction {
   double decode_tokens_per_s = 0;  // Under saturating load.
   double concurrent_requests = 0;  // Running at once under that load.
   double token_gap_s = 0;          // Under that load.
   double single_stream_tokens_per_s = 0;
-  std::optional<double> first_token_s;             // Of one stream, where that has been simulated.
+  std::optional<double> first_token_s;  // Of one stream, where that has been simulated.
+  std::optional<UnderLoad> under_load;
   std::optional<double> price_per_million_tokens;  // Decode tokens, on the machines used.
   bool simulated = false;                          // decode_tokens_per_s comes from the simulator.
 };

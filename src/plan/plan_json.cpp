@@ -14,6 +14,7 @@ Json node_json(const cluster::Machine& machine, const Node& node) {
   }
   json["layers"] = {node.layers.begin, node.layers.end};
   json["pipeline"] = node.pipeline;
+  if (machine.is_estimated) json["estimated"] = true;
   if (node.group > 0) {
     json["group"] = node.group;
     json["share"] = node.share;
@@ -53,6 +54,12 @@ Json plan_to_json(const Problem& problem, const Plan& plan) {
     entry["token_gap_s"] = predicted->token_gap_s;
     entry["single_stream_tokens_per_s"] = predicted->single_stream_tokens_per_s;
     if (predicted->first_token_s) entry["single_stream_ttft_s"] = *predicted->first_token_s;
+    if (const auto& load = predicted->under_load) {
+      entry["at_concurrency"] = {{"users", load->users},
+                                 {"decode_tokens_per_s", load->decode_tokens_per_s},
+                                 {"stream_tokens_per_s", load->stream_tokens_per_s},
+                                 {"ttft_s", load->first_token_s}};
+    }
     if (predicted->price_per_million_tokens)
       entry["price_per_million_tokens"] = *predicted->price_per_million_tokens;
   }

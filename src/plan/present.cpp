@@ -40,6 +40,28 @@ std::string first_token_text(const Prediction& predicted) {
                                  : "";
 }
 
+std::string users_text(const UnderLoad& load) {
+  return std::format("{} user{}", load.users, load.users == 1 ? "" : "s");
+}
+
+std::string each_text(const UnderLoad& load) {
+  return std::format("each gets {} tokens/s, after a first token in {}", rate_text(load.stream_tokens_per_s),
+                     format_seconds(load.first_token_s));
+}
+
+// Empty if the costs of every machine in use were measured.
+std::string estimates_text(const Problem& problem, const Plan& plan) {
+  std::vector<std::string> types;
+  for (int i = 0; i < problem.cluster.size(); ++i) {
+    const cluster::Machine& machine = problem.cluster.machine(i);
+    if (machine.is_estimated && !plan.nodes[i].layers.empty() && std::ranges::count(types, machine.type) == 0)
+      types.push_back(machine.type);
+  }
+  if (types.empty()) return {};
+  return std::format("the speed of {} is estimated, not measured: {}. `millrace profile` measures it",
+                     join(types, ", "), cluster::kCatalogueErrors);
+}
+
 std::vector<std::string> group_lines(const Problem& problem, const Plan& plan) {
   std::vector<std::string> lines;
   for (const Group& group : groups_in(plan.layout())) {
@@ -99,13 +121,15 @@ std::string machine_table(const Problem& problem, const Plan& plan) {
 
 Json tiles(const Plan& plan) {
   Json tiles = Json::array();
-  const auto add = [&](const char* label, double value, const std::string& note) {
+  const auto add = [&](const std::string& label, double value, const std::string& note) {
     tiles.push_back({{"label", label}, {"value", value}, {"note", note}});
   };
   if (const auto& predicted = plan.predicted) {
-    add("Decode tokens/s", predicted->decode_tokens_per_s, load_text(*predicted));
     add("One stream, tokens/s", predicted->single_stream_tokens_per_s,
         "with no other load" + first_token_text(*predicted));
+    if (const auto& load = predicted->under_load)
+      add(users_text(*load) + ", tokens/s", load->decode_tokens_per_s, each_text(*load));
+    add("Decode tokens/s", predicted->decode_tokens_per_s, load_text(*predicted));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost of a million tokens", *price, "decode tokens, at full load");
   }
@@ -151,13 +175,17 @@ std::string plan_to_text(const Problem& problem, const Plan& plan) {
     text += std::format("{:<12}{}\n", label, printable(line));
   };
   if (const auto& predicted = plan.predicted) {
-    add("Throughput", std::format("{} decode tokens/s ({})", rate_text(predicted->decode_tokens_per_s),
-                                  load_text(*predicted)));
     add("One stream",
         rate_text(predicted->single_stream_tokens_per_s) + " tokens/s" + first_token_text(*predicted));
+    if (const auto& load = predicted->under_load)
+      add(users_text(*load),
+          std::format("{} tokens/s in all; {}", rate_text(load->decode_tokens_per_s), each_text(*load)));
+    add("Throughput", std::format("{} decode tokens/s at most ({})",
+                                  rate_text(predicted->decode_tokens_per_s), load_text(*predicted)));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost", std::format("{:.2f} for a million decode tokens", *price));
   }
+  if (const std::string line = estimates_text(problem, plan); !line.empty()) add("Estimates", line);
   if (!plan.choice.empty()) add("Choice", plan.choice);
   add("Bottleneck", plan.bottleneck);
   add("Max flow",
@@ -175,6 +203,8 @@ Json plan_to_document(const Problem& problem, const Plan& plan, const std::vecto
   }
   Json sections = Json::array({tiles(plan)});
   sections.push_back({{"kind", "text"}, {"title", "Bottleneck"}, {"lines", Json::array({plan.bottleneck})}});
+  if (const std::string line = estimates_text(problem, plan); !line.empty())
+    sections.push_back({{"kind", "text"}, {"title", "Estimates"}, {"lines", Json::array({line})}});
   sections.push_back({{"kind", "layers"},
                       {"title", "Layers by machine"},
                       {"layers", problem.model.layers},

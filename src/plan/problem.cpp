@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "cluster/costs.h"
 #include "cluster/files.h"
+#include "cluster/helix_costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -70,11 +71,8 @@ std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const clus
 Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
   const cluster::Machine& holder = problem.cluster.machine(machine);
   if (layers.empty()) return {};
-  if (holder.profile && !holder.profile->limits.empty()) {
-    const auto& limits = holder.profile->limits;
-    return {layers.size() <= std::ssize(limits) ? limits[layers.size() - 1].kv_blocks : 0,
-            std::numeric_limits<int>::max()};
-  }
+  if (const auto helix = cluster::HelixCosts::of(holder))
+    return {helix->limits(layers.size()).kv_blocks, std::numeric_limits<int>::max()};
   const cluster::Footprint& model = problem.model;
   Holding holding{.sequences = kMaxStageSequences};
   std::uint64_t used = model.weight_bytes(layers) + model.cache_bytes(layers, 0, kLeastSequences);

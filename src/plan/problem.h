@@ -12,6 +12,13 @@
 
 namespace millrace::plan {
 
+struct Lengths {
+  int prompt_tokens = 0;
+  int output_tokens = 0;
+
+  bool operator==(const Lengths&) const = default;
+};
+
 // The requests to plan for, as means.
 struct Workload {
   double prompt_tokens = 750;
@@ -32,6 +39,7 @@ struct Problem {
   cluster::Footprint model;
   int context_tokens = 4096;  // Every stage keeps KV room for one request this long.
   int max_batch = 256;        // Decode passes in one batch, where a profile sets no limit.
+  int most_requests = kMaxStageSequences * 1024;  // KV room for more than so many is worth nothing.
   Workload workload;
   double handling_s = 0;  // The part of each link's latency that a group, with its own pipes, does not pay.
   Capacities capacities;  // If any, they replace the flow graph's node capacities and the memory limits.

@@ -9,9 +9,9 @@ namespace {
 
 // Serves nothing unless the stages follow each other without gap or overlap, and are fully linked.
 Routes staged_routes(const Costs& costs, const Layout& layout, const std::vector<int>& machines) {
-  const std::vector<Stage> stages = stages_of(layout, machines);
+  const std::vector<Replicas> stages = stages_of(layout, machines);
   int next_layer = 0;
-  for (const Stage& stage : stages) {
+  for (const Replicas& stage : stages) {
     if (layout[stage.machines[0]].layers.begin != next_layer) return {};
     next_layer += stage.layers;
   }

@@ -16,10 +16,10 @@ std::vector<std::vector<int>> pipelines_of(const Layout& layout) {
   return pipelines;
 }
 
-std::vector<Stage> stages_of(const Layout& layout, std::vector<int> machines) {
+std::vector<Replicas> stages_of(const Layout& layout, std::vector<int> machines) {
   std::ranges::stable_sort(machines, {},
                            [&](int i) { return std::pair(layout[i].layers.begin, layout[i].layers.end); });
-  std::vector<Stage> stages;
+  std::vector<Replicas> stages;
   for (const int machine : machines) {
     if (stages.empty() || layout[stages.back().machines[0]].layers != layout[machine].layers) {
       stages.push_back({.layers = layout[machine].layers.size()});

@@ -13,7 +13,7 @@ namespace millrace::plan {
 std::vector<std::vector<int>> pipelines_of(const Layout& layout);
 
 // `machines` in order of their layers, with those that hold the same layers in one stage.
-std::vector<Stage> stages_of(const Layout& layout, std::vector<int> machines);
+std::vector<Replicas> stages_of(const Layout& layout, std::vector<int> machines);
 
 // The first run of layers that no machine holds.
 std::optional<LayerRange> find_hole(const Layout& layout, int layers);

@@ -92,7 +92,7 @@ class Starts {
       std::erase_if(members, [&](int machine) { return costs_.max_layers(machine) == 0; });
       pipelines.push_back({.stages = stages_of(options_.current, members)});
     }
-    const auto replicated = [](const Stage& stage) { return stage.machines.size() > 1; };
+    const auto replicated = [](const Replicas& stage) { return stage.machines.size() > 1; };
     const bool single = options_.one_pipeline || options_.objective == Objective::kLatency;
     if (single && (pipelines.size() != 1 || std::ranges::any_of(pipelines[0].stages, replicated))) return;
     add(pipelines);
@@ -131,7 +131,7 @@ class Starts {
     for (const Pipeline& given : pipelines) {
       Pipeline pipeline = best_split(given);
       if (pipeline.score == 0) continue;
-      for (const Stage& stage : pipeline.stages) {
+      for (const Replicas& stage : pipeline.stages) {
         for (const int machine : stage.machines) used[machine] = true;
       }
       start.pipelines.push_back(std::move(pipeline));
@@ -146,7 +146,7 @@ class Starts {
 
   // Puts each spare machine at the best place in the one pipeline, if it has any.
   void take_in_spares(Arrangement& start) {
-    std::erase_if(start.pipelines[0].stages, [&](const Stage& spare) {
+    std::erase_if(start.pipelines[0].stages, [&](const Replicas& spare) {
       Pipeline best;
       for (std::size_t place = 0; place <= start.pipelines[1].stages.size(); ++place) {
         Pipeline trial = start.pipelines[1];
@@ -182,7 +182,7 @@ Layout Arrangement::layout(int machines) const {
   Layout layout(machines);
   for (int p = 1; p < std::ssize(pipelines); ++p) {
     LayerRange range;
-    for (const Stage& stage : pipelines[p].stages) {
+    for (const Replicas& stage : pipelines[p].stages) {
       range = {range.end, range.end + stage.layers};
       for (const int machine : stage.machines) layout[machine] = {range, p - 1};
     }

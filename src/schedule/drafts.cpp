@@ -29,24 +29,24 @@ bool Scheduler::State::may_guess(const Lane& lane, const Request& request) const
 
 bool Scheduler::State::may_draft(const Lane& lane, const Request& request) const {
   return may_guess(lane, request) && options.max_drafts > 0 && !request.tokens.empty() &&
-         lane.pace->draft_cost < kMostDraftCost;
+         lane.sizes->draft_cost < kMostDraftCost;
 }
 
 double Scheduler::State::draft_cost(const Lane& lane) const {
-  return needs_snapshots ? kSnapshotDraftFactor * std::max(lane.pace->draft_cost, kLeastSnapshotDraftCost)
-                         : std::max(lane.pace->draft_cost, kLeastDraftCost);
+  return needs_snapshots ? kSnapshotDraftFactor * std::max(lane.sizes->draft_cost, kLeastSnapshotDraftCost)
+                         : std::max(lane.sizes->draft_cost, kLeastDraftCost);
 }
 
 // A state has only one snapshot to go back to.
-bool Scheduler::State::chains(const Lane& lane) const { return lane.pace->depth > 1 && !needs_snapshots; }
+bool Scheduler::State::chains(const Lane& lane) const { return lane.sizes->depth > 1 && !needs_snapshots; }
 
 // How many to ask the drafter for at a time. With none, the stream may run ahead instead.
 int Scheduler::State::guesses_worth_making(const Lane& lane, const Sequence& sequence) const {
   if (options.drafter == Drafter::kNone || counters.running > kMostDraftedStreams) return 0;
   const double mean = drafter_record.mean_odds();
   const std::vector odds(kMostGuessesAtOnce, mean);
-  const double shortcut = sequence.shortcut_s / lane.pace->loop_s;
-  const double guess_cost = counters.running * drafter_record.guess_s() / lane.pace->loop_s;
+  const double shortcut = sequence.shortcut_s / lane.sizes->loop_s;
+  const double guess_cost = counters.running * drafter_record.guess_s() / lane.sizes->loop_s;
   if (options.drafter == Drafter::kModel && chains(lane)) {
     // Nothing waits for the drafter, which need only be ahead of the pipeline.
     if (mean * (1 - guess_cost) < shortcut + kLeastChainChance) return 0;
@@ -85,8 +85,8 @@ std::vector<Token> Scheduler::State::take_drafts(const Lane& lane, Sequence& seq
   return request.guesses.tokens(first, count);
 }
 
-Scheduler::State::Drafting Scheduler::State::add_drafts(const Lane& lane, Sequence& sequence, Flight& flight,
-                                                        int spare_tokens) {
+Scheduler::State::Drafting Scheduler::State::add_drafts(const Lane& lane, Sequence& sequence,
+                                                        PendingPass& pending, int spare_tokens) {
   Request& request = *sequence.request;
   if (!may_draft(lane, request)) return Drafting::kOff;
   Guesses& guesses = request.guesses;
@@ -99,13 +99,14 @@ Scheduler::State::Drafting Scheduler::State::add_drafts(const Lane& lane, Sequen
     if (is_better || guesses.are_repeats())
       guesses.replace(std::span(repeat).first(is_better ? repeat.size() : 0), true);
   }
-  if (options.drafter == Drafter::kMtp) flight.guesses = wanted;
+  if (options.drafter == Drafter::kMtp) pending.guesses = wanted;
   if (options.drafter == Drafter::kModel && wanted > 0 && guesses.size() == 0) {
     if (!guesses.is_ordered() && request.ordered_at != request.length) order_guesses(request, wanted);
     if (guesses.is_ordered() && !chains(lane)) return Drafting::kAwaited;
   }
-  flight.drafts = take_drafts(lane, sequence, 0, std::min(spare_tokens, sequence.most_tokens) - flight.count);
-  return wanted > 0 || !flight.drafts.empty() ? Drafting::kOn : Drafting::kOff;
+  pending.drafts =
+      take_drafts(lane, sequence, 0, std::min(spare_tokens, sequence.most_tokens) - pending.count);
+  return wanted > 0 || !pending.drafts.empty() ? Drafting::kOn : Drafting::kOff;
 }
 
 // Sends a pass that starts with a guess behind those in flight, so that the stages which they have left work
@@ -113,11 +114,11 @@ Scheduler::State::Drafting Scheduler::State::add_drafts(const Lane& lane, Sequen
 bool Scheduler::State::chain(Sequence& sequence) {
   Request& request = *sequence.request;
   Lane& lane = lanes[sequence.lane];
-  if (sequence.phase != Sequence::Phase::kDecoding || sequence.flights.empty() || !chains(lane) ||
-      !may_draft(lane, request) || sequence.flights.back().run_ahead > 0 ||
-      !sequence.flights.back().may_chain)
+  if (sequence.phase != Sequence::Phase::kDecoding || sequence.pending_passes.empty() || !chains(lane) ||
+      !may_draft(lane, request) || sequence.pending_passes.back().run_ahead > 0 ||
+      !sequence.pending_passes.back().may_chain)
     return false;
-  const Flight& last = sequence.flights.back();
+  const PendingPass& last = sequence.pending_passes.back();
   const int position = last.position + last.count + static_cast<int>(last.drafts.size());
   const int sent = position - request.length;
   const std::vector<double> odds = request.guesses.odds(drafter_record);
@@ -130,7 +131,7 @@ bool Scheduler::State::chain(Sequence& sequence) {
     if (const int wanted = guesses_worth_making(lane, sequence); wanted > 0) order_guesses(request, wanted);
     return false;
   }
-  if (std::ssize(sequence.flights) >= lane.pace->depth || chance * odds[sent] < kLeastChainChance ||
+  if (std::ssize(sequence.pending_passes) >= lane.sizes->depth || chance * odds[sent] < kLeastChainChance ||
       !grow(sequence, position + 1))
     return false;
   ++counters.drafted_tokens;

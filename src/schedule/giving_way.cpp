@@ -23,7 +23,7 @@ bool is_batch(const Sequence* sequence) { return sequence->request->claim.is_bat
 void Scheduler::State::expect_more_like(Lane& lane, const Request& request, int prompt_tokens) {
   if (request.claim.is_batch) return;
   const double seconds =
-      std::max(prompt_tokens * lane.pacer.lone_token_s(0), lane.pacer.pace({1, request.length}, 0)->loop_s);
+      std::max(prompt_tokens * lane.sizer.lone_token_s(0), lane.sizer.sizes({1, request.length}, 0)->loop_s);
   usual_first_token_s += (seconds - usual_first_token_s) / (vigilant_s > 0 ? 8 : 1);
   vigilant_s = kVigilantS;
 }
@@ -36,7 +36,7 @@ int Scheduler::State::batch_allowance(Lane& lane) {
     return 0;
   if (streams == 0 && vigilant_s <= 0) return kUnlimited;
   const int context = static_cast<int>(lane.context / std::max(1, lane.decoding));
-  const auto loop_s = [&](int more) { return lane.pacer.pace({streams + more, context}, 0)->loop_s; };
+  const auto loop_s = [&](int more) { return lane.sizer.sizes({streams + more, context}, 0)->loop_s; };
   const double most_s =
       streams > 0 ? kMostGapStretch * loop_s(0) : kMostFirstTokenShare * usual_first_token_s;
   int tokens = streams > 0 ? 0 : kLeastBatchTokens;

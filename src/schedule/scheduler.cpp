@@ -58,7 +58,7 @@ Counters Scheduler::counters() const {
 
 double Scheduler::predicted_tokens_per_s() const {
   double rate = 0;
-  for (const Lane& lane : state_->lanes) rate += lane.decoding > 0 ? lane.decoding / lane.pace->loop_s : 0;
+  for (const Lane& lane : state_->lanes) rate += lane.decoding > 0 ? lane.decoding / lane.sizes->loop_s : 0;
   return rate;
 }
 
@@ -90,44 +90,45 @@ void Scheduler::State::on(const Cancel& event) {
 }
 
 void Scheduler::State::on(const PassDone& event) {
-  const auto found = sequences.find(event.sequence);
-  if (found == sequences.end() || found->second.flights.empty()) return;
-  Sequence& sequence = found->second;
-  Flight& front = sequence.flights.front();
+  const auto found = by_id.find(event.sequence);
+  if (found == by_id.end() || found->second->pending_passes.empty()) return;
+  Sequence& sequence = *found->second;
+  PendingPass& front = sequence.pending_passes.front();
   const bool count_fits = front.samples
                               ? !event.tokens.empty() && event.tokens.size() <= front.drafts.size() + 1
                               : event.tokens.empty();
   if (event.position != front.position || !count_fits || (event.continues && front.run_ahead == 0)) return;
 
-  const Flight flight = std::move(front);
-  sequence.flights.pop_front();
-  if (!sequence.flights.empty() && sequence.flights.front().guess) {
-    const bool stands =
-        event.tokens.size() > flight.drafts.size() && event.tokens.back() == sequence.flights.front().guess;
-    if (!stands) sequence.flights.clear();
+  const PendingPass pending = std::move(front);
+  sequence.pending_passes.pop_front();
+  if (!sequence.pending_passes.empty() && sequence.pending_passes.front().guess) {
+    const bool stands = event.tokens.size() > pending.drafts.size() &&
+                        event.tokens.back() == sequence.pending_passes.front().guess;
+    if (!stands) sequence.pending_passes.clear();
     counters.accepted_drafts += stands ? 1 : 0;
   }
   if (event.continues) {
-    sequence.flights.push_back({.position = flight.position + flight.count,
-                                .count = 1,
-                                .samples = true,
-                                .run_ahead = flight.run_ahead - 1,
-                                .weight = flight.weight});
+    sequence.pending_passes.push_back({.position = pending.position + pending.count,
+                                       .count = 1,
+                                       .samples = true,
+                                       .run_ahead = pending.run_ahead - 1,
+                                       .weight = pending.weight});
     ++counters.run_ahead_steps;
   }
   Lane& lane = lanes[sequence.lane];
-  lane.weight -= event.continues ? 0 : flight.weight;
-  lane.slices -= flight.slice ? 1 : 0;
+  lane.has_changed = true;
+  lane.weight -= event.continues ? 0 : pending.weight;
+  lane.slices -= pending.slice ? 1 : 0;
   unpin_parent(sequence);
   if (!sequence.request) {
     settle(sequence);
     return;
   }
-  sequence.computed = flight.position + flight.count;
-  if (flight.samples) take_tokens(sequence, flight, event);
+  sequence.computed = pending.position + pending.count;
+  if (pending.samples) take_tokens(sequence, pending, event);
 }
 
-void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, const PassDone& done) {
+void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done) {
   Request& request = *sequence.request;
   Lane& lane = lanes[sequence.lane];
   if (sequence.phase == Phase::kPrefilled) {
@@ -136,11 +137,11 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
   }
   for (std::size_t i = 0; i < done.tokens.size(); ++i) {
     if (i > 0) {
-      if (done.tokens[i - 1] != flight.drafts[i - 1]) break;
+      if (done.tokens[i - 1] != pending.drafts[i - 1]) break;
       ++sequence.computed;
       ++counters.accepted_drafts;
     }
-    sequence.overshot = needs_snapshots && i < flight.drafts.size();
+    sequence.overshot = needs_snapshots && i < pending.drafts.size();
     const Token token = done.tokens[i];
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
@@ -156,7 +157,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const Flight& flight, con
       return;
     }
   }
-  if (!sequence.flights.empty()) return;
+  if (!sequence.pending_passes.empty()) return;
   drafter_record.learn_time(done.guess_s);
   if (!done.guesses.empty()) request.guesses.replace(done.guesses, false);
   lane.ready.push_back(&sequence);
@@ -224,9 +225,9 @@ void Scheduler::State::rebuild_lanes() {
     place(sequence);
     sequence.parked = false;
     Lane& lane = lanes[sequence.lane];
-    for (const Flight& flight : sequence.flights) {
-      lane.weight += flight.weight;
-      lane.slices += flight.slice ? 1 : 0;
+    for (const PendingPass& pending : sequence.pending_passes) {
+      lane.weight += pending.weight;
+      lane.slices += pending.slice ? 1 : 0;
     }
     if (sequence.phase == Phase::kPrefilling) lane.prefilling.push_back(&sequence);
     if (sequence.phase != Phase::kDecoding) continue;
@@ -234,7 +235,7 @@ void Scheduler::State::rebuild_lanes() {
     lane.decoding_batch += sequence.request->claim.is_batch ? 1 : 0;
     lane.context += sequence.request->length;
     sequence.awaits_guesses = false;
-    if (sequence.flights.empty()) lane.ready.push_back(&sequence);
+    if (sequence.pending_passes.empty()) lane.ready.push_back(&sequence);
   }
 }
 
@@ -245,7 +246,7 @@ void Scheduler::State::on(const StageReset& event) {
 void Scheduler::State::on(const StageSpeed& event) {
   if (!network.set_speed(event.stage, event.speed)) return;
   const int pipeline = network.find(event.stage)->pipeline;
-  lanes[pipeline].pacer = Pacer(network.pipelines()[pipeline]);
+  lanes[pipeline].sizer = BatchSizer(network.pipelines()[pipeline]);
 }
 
 void Scheduler::State::audit() const {
@@ -261,19 +262,20 @@ void Scheduler::State::audit() const {
       use.running += sequence.request ? 1 : 0;
       (in_cache ? use.cached_blocks : use.used_blocks) += sequence.blocks;
     }
-    for (const Flight& flight : sequence.flights) {
-      weights[sequence.lane] += flight.weight;
-      const int extra = static_cast<int>(flight.drafts.size()) + flight.run_ahead;
-      MILLRACE_CHECK(blocks_for(flight.position + flight.count + extra) <= sequence.blocks);
+    for (const PendingPass& pending : sequence.pending_passes) {
+      weights[sequence.lane] += pending.weight;
+      const int extra = static_cast<int>(pending.drafts.size()) + pending.run_ahead;
+      MILLRACE_CHECK(blocks_for(pending.position + pending.count + extra) <= sequence.blocks);
     }
     running += sequence.request ? 1 : 0;
-    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.flights.empty() &&
+    idle[sequence.lane] += sequence.phase == Phase::kDecoding && sequence.pending_passes.empty() &&
                                    !sequence.awaits_guesses && !sequence.parked
                                ? 1
                                : 0;
     MILLRACE_CHECK(std::ranges::count(lanes[sequence.lane].parked, &sequence) == (sequence.parked ? 1 : 0));
     MILLRACE_CHECK(!sequence.request || sequence.request->sequence == &sequence);
-    MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0);
+    MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty() ||
+                   sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached.contains(sequence.cached_at));
   }
   MILLRACE_CHECK(std::cmp_equal(running, counters.running) && running + waiting.size() <= requests.size());

@@ -118,6 +118,7 @@ bool Scheduler::State::take_over(Request& request, const PrefixCache::Match& mat
 void Scheduler::State::open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens) {
   Sequence& sequence = sequences[++last_sequence];
   sequence.id = last_sequence;
+  by_id[sequence.id] = &sequence;
   sequence.nodes = std::move(nodes);
   Route route;
   int layer = 0;
@@ -268,11 +269,11 @@ void Scheduler::State::detach(Sequence& sequence) {
     for (Resource* resource : sequence.branches) resource->allotted = 0;
     std::erase(lane.prefilling, &sequence);
     allot(lane);
-  } else if (sequence.flights.empty() && lane.stalled.erase(request.arrival) == 0) {
+  } else if (sequence.pending_passes.empty() && lane.stalled.erase(request.arrival) == 0) {
     std::erase(lane.ready, &sequence);
   }
   offer_prefix(sequence, sequence.computed);
-  if (sequence.flights.empty())
+  if (sequence.pending_passes.empty())
     prefixes.add_fork_point(sequence.id,
                             sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
   set_phase(sequence, Phase::kLeaving);
@@ -300,6 +301,7 @@ void Scheduler::State::count(const Sequence& sequence, int sign) {
     (in_cache ? node->use.cached_blocks : node->use.used_blocks) += sign * sequence.blocks;
   }
   counters.running += running;
+  lanes[sequence.lane].has_changed = true;
   if (sequence.phase == Phase::kDecoding && !sequence.parked) {
     lanes[sequence.lane].decoding += sign;
     lanes[sequence.lane].decoding_batch += sequence.request->claim.is_batch ? sign : 0;
@@ -317,7 +319,7 @@ void Scheduler::State::unpin_parent(Sequence& sequence) {
 
 // Caches or releases a sequence without a request, once nothing depends on it.
 void Scheduler::State::settle(Sequence& sequence) {
-  if (sequence.phase != Phase::kLeaving || !sequence.flights.empty() || sequence.forks > 0) return;
+  if (sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty() || sequence.forks > 0) return;
   if (!prefixes.contains(sequence.id) || !std::ranges::all_of(sequence.nodes, &Node::active)) {
     release(sequence, false);
     return;
@@ -333,6 +335,7 @@ void Scheduler::State::release(Sequence& sequence, bool abandoned) {
     actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
   count(sequence, -1);
   prefixes.remove(sequence.id);
+  by_id.erase(sequence.id);
   sequences.erase(SequenceId{sequence.id});
 }
 
@@ -350,11 +353,11 @@ void Scheduler::State::abandon(const std::function<bool(const Node&)>& lost) {
       enqueue(*request);
     }
     Lane& lane = lanes[sequence->lane];
-    for (const Flight& flight : sequence->flights) {
-      lane.weight -= flight.weight;
-      lane.slices -= flight.slice ? 1 : 0;
+    for (const PendingPass& pending : sequence->pending_passes) {
+      lane.weight -= pending.weight;
+      lane.slices -= pending.slice ? 1 : 0;
     }
-    release(*sequence, !sequence->flights.empty() || sequence->forks > 0);
+    release(*sequence, !sequence->pending_passes.empty() || sequence->forks > 0);
   }
 }
 

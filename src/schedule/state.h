@@ -3,11 +3,12 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
+#include "schedule/batch_sizer.h"
 #include "schedule/guesses.h"
 #include "schedule/network.h"
-#include "schedule/pacer.h"
 #include "schedule/prefix_cache.h"
 #include "schedule/repeats.h"
 #include "schedule/request_queue.h"
@@ -41,7 +42,7 @@ struct Request : Standing {
 };
 
 // A pass that has not come back.
-struct Flight {
+struct PendingPass {
   int position = 0;
   int count = 0;               // Without drafts.
   std::optional<Token> guess;  // Its first token, if the request did not have it yet.
@@ -82,7 +83,7 @@ struct Sequence {
   bool taken_over = false;      // Its stages know it from an earlier one.
   bool awaits_guesses = false;  // Its next pass waits for the draft model.
   bool parked = false;
-  std::deque<Flight> flights;
+  std::deque<PendingPass> pending_passes;
   Sequence* parent = nullptr;  // Until its first pass is back.
   int forks = 0;               // Sequences whose `parent` it is.
   std::uint64_t cached_at = 0;
@@ -94,14 +95,15 @@ struct Sequence {
 
 // The work of one pipeline.
 struct Lane {
-  explicit Lane(const Pipeline& pipeline) : pacer(pipeline) {}
+  explicit Lane(const Pipeline& pipeline) : sizer(pipeline) {}
 
-  Pacer pacer;
-  std::shared_ptr<const Pace> pace = std::make_shared<Pace>();
+  BatchSizer sizer;
+  std::shared_ptr<const BatchSizes> sizes = std::make_shared<BatchSizes>();
   std::deque<Sequence*> prefilling;
   std::deque<Sequence*> ready;                 // For their next decode.
   std::map<std::uint64_t, Sequence*> stalled;  // For want of a block; by arrival.
   std::deque<Sequence*> parked;                // In neither of the first two, nor in the sums below.
+  bool has_changed = true;                     // Since its sizes were chosen.
   int decoding = 0;
   int decoding_batch = 0;    // Of those, the batch work,
   int batch_tokens = 0;      // which may have so many tokens in a loop.
@@ -124,7 +126,7 @@ class Scheduler::State {
   void on(SetTopology& event);
   void on(const StageReset& event);
   void on(const StageSpeed& event);
-  void take_tokens(Sequence& sequence, const Flight& flight, const PassDone& done);
+  void take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done);
   void finish(Request& request, Ending ending);
   void rebuild_lanes();
   void audit() const;
@@ -160,12 +162,12 @@ class Scheduler::State {
 
   // batches.cpp
   void dispatch();
-  void choose_pace(Lane& lane, double share);
+  void choose_sizes(Lane& lane, double share);
   void allot(Lane& lane);
   [[nodiscard]] bool has_time(const Link& link, const Request& request) const;
   bool send_batch(Lane& lane);
   bool add_decode(Lane& lane, Sequence& sequence, int spare_tokens);
-  void add_pass(Sequence& sequence, Flight flight);
+  void add_pass(Sequence& sequence, PendingPass pending);
   void send(Lane& lane);
 
   // drafts.cpp
@@ -178,7 +180,7 @@ class Scheduler::State {
   [[nodiscard]] int guesses_worth_making(const Lane& lane, const Sequence& sequence) const;
   void order_guesses(Request& request, int count);
   std::vector<Token> take_drafts(const Lane& lane, Sequence& sequence, int first, int most);
-  Drafting add_drafts(const Lane& lane, Sequence& sequence, Flight& flight, int spare_tokens);
+  Drafting add_drafts(const Lane& lane, Sequence& sequence, PendingPass& pending, int spare_tokens);
   bool chain(Sequence& sequence);
   void chain_drafts();
 
@@ -189,9 +191,10 @@ class Scheduler::State {
   std::vector<Lane> lanes;  // One for each of the network's pipelines.
   std::map<RequestId, Request> requests;
   std::map<SequenceId, Sequence> sequences;
-  RequestQueue waiting;            // Without those that no route could hold.
-  double usual_first_token_s = 0;  // Of recent interactive requests, had each been alone.
-  double vigilant_s = 0;           // How much more batch work is done in the expectation of another.
+  std::unordered_map<SequenceId, Sequence*> by_id;  // The same, for the look-up that every token needs.
+  RequestQueue waiting;                             // Without those that no route could hold.
+  double usual_first_token_s = 0;                   // Of recent interactive requests, had each been alone.
+  double vigilant_s = 0;  // How much more batch work is done in the expectation of another.
   std::map<std::uint64_t, Sequence*> cached;  // The least recently used first.
   PrefixCache prefixes;
   RepeatOdds odds;

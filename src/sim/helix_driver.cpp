@@ -5,10 +5,9 @@
 #include <utility>
 
 #include "cluster/costs.h"
-#include "sim/clients.h"
-#include "sim/drivers.h"
+#include "cluster/helix_costs.h"
+#include "sim/driver.h"
 #include "sim/helix_router.h"
-#include "sim/recorder.h"
 
 namespace millrace::sim {
 namespace {
@@ -39,54 +38,29 @@ struct Machine {
   int uncopied_tokens = 0;
 };
 
-struct HelixEvent {
-  enum Kind { kIssue, kDelivery, kRunEnds } kind;
-  int machine = 0;
-  Request* request = nullptr;
-};
-
-class HelixDriver {
+class HelixPolicy final : public Driver<Request> {
  public:
-  HelixDriver(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
-      : problem_(problem),
-        options_(options),
-        clients_(problem.workload, options),
+  HelixPolicy(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
+      : Driver(problem, plan, options),
         router_(problem, plan, options, clients_.is_open_loop()),
-        machines_(plan.nodes.size()),
-        recorder_(plan, options,
-                  {[this] { return static_cast<int>(open_requests()); },
-                   [this](int machine) {
-                     return router_.node(machine).kv_used / router_.node(machine).kv_capacity;
-                   }}) {
+        machines_(plan.nodes.size()) {
     for (std::size_t i = 0; i < machines_.size(); ++i)
       machines_[i].queues.resize(plan.nodes[i].layers.size());
   }
 
-  Result run() {
-    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {HelixEvent::kIssue});
+ private:
+  void begin() override {
     for (int i = 0, count = initial_requests(); i < count; ++i)
-      agenda_.add(i * kIssueDelayS, {HelixEvent::kIssue});
-    while (agenda_.has_event_by(recorder_.end_s()) && !is_done()) {
-      const HelixEvent event = agenda_.next();
-      recorder_.advance(agenda_.now());
-      if (event.kind == HelixEvent::kIssue) {
-        issue();
-      } else if (event.kind == HelixEvent::kRunEnds) {
-        end_run(event.machine);
-      } else if (event.machine == cluster::kCoordinator) {
-        end_pass(*event.request);
-      } else {
-        receive(event.machine, *event.request);
-      }
-    }
-    return recorder_.finish(is_done());
+      agenda_.add(i * kIssueDelayS, {Event::kArrival});
   }
 
- private:
+  [[nodiscard]] int running() const override { return static_cast<int>(open_requests()); }
+  [[nodiscard]] double kv_share(int machine) override {
+    return router_.node(machine).kv_used / router_.node(machine).kv_capacity;
+  }
   [[nodiscard]] bool is_helix() const { return options_.policy == Policy::kHelix; }
   [[nodiscard]] bool feeds_by_kv() const { return is_helix() && clients_.is_saturating(); }
-  [[nodiscard]] std::size_t open_requests() const { return requests_.size() - spare_.size(); }
-  [[nodiscard]] bool is_done() const { return clients_.exhausted() && open_requests() == 0; }
+  [[nodiscard]] std::size_t open_requests() const override { return requests_.size() - spare_.size(); }
 
   [[nodiscard]] int initial_requests() const {
     if (!clients_.is_saturating()) return options_.concurrency;
@@ -96,12 +70,12 @@ class HelixDriver {
     return static_cast<int>(std::clamp<double>(fit, 1, kMaxOpenRequests));
   }
 
-  void issue_later() { agenda_.add(agenda_.now() + kIssueDelayS, {HelixEvent::kIssue}); }
+  void issue_later() { agenda_.add(agenda_.now() + kIssueDelayS, {Event::kArrival}); }
 
-  void issue() {
+  void arrive() override {
     const std::optional<Lengths> lengths = clients_.next_request(open_requests());
     if (!lengths) return;
-    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {HelixEvent::kIssue});
+    expect_arrival();
     Request request{*lengths};
     if (is_helix()) request.route = router_.reserve_route(lengths->prompt_tokens);
     if (is_helix() && request.route.empty()) {
@@ -126,10 +100,11 @@ class HelixDriver {
       request.route.push_back(router_.choose_link(from, agenda_.now()));
     HelixLink& link = *request.route[request.hop];
     request.sent_s = std::max(agenda_.now(), link.wire.free_at_s);
-    agenda_.add(link.wire.send(agenda_.now(), request.tokens()), {HelixEvent::kDelivery, link.to, &request});
+    agenda_.add(link.wire.send(agenda_.now(), request.tokens()), {Event::kDelivery, link.to, &request});
   }
 
-  void end_pass(Request& request) {
+  void report(Request* cargo) override {
+    Request& request = *cargo;
     const double waited_s = agenda_.now() - request.issued_s;
     const bool was_prompt = request.decodes == 0;
     const bool ends = request.decodes == request.lengths.output_tokens;
@@ -161,7 +136,8 @@ class HelixDriver {
     spare_.push_back(&request);
   }
 
-  void receive(int index, Request& request) {
+  void receive(int index, Request* cargo) override {
+    Request& request = *cargo;
     Machine& machine = machines_[index];
     const int layers = request.route[request.hop]->layers;
     machine.queues[machine.queues.size() - layers].push_back(&request);
@@ -206,11 +182,11 @@ class HelixDriver {
     queue.resize(kept);
 
     const cluster::Profile& profile = *problem_.cluster.machine(index).profile;
-    const bool helix_profile = !profile.limits.empty();
+    const auto helix = cluster::HelixCosts::of(problem_.cluster.machine(index));
     const int layer = node.layers.begin + static_cast<int>(machine.cursor);
     const cluster::Totals size = problem_.model.totals({layer, layer + 1});
-    double seconds = size.work * (profile.prompt.at(prompt_tokens) +
-                                  profile.decode.at(decodes) * (decodes == 1 && helix_profile ? 2 : 1)) +
+    double seconds = size.work * (helix ? helix->published_layer_s(decodes, prompt_tokens)
+                                        : profile.prompt.at(prompt_tokens) + profile.decode.at(decodes)) +
                      size.attention * profile.context_s_per_token * context;
     if (layer >= node.layers.end - node.host_expert_layers) {
       seconds += static_cast<double>(size.expert_bytes) *
@@ -224,11 +200,10 @@ class HelixDriver {
     }
     if (layer == 0) seconds += profile.embedding.at(prompt_tokens + decodes);
     if (layer + 1 == problem_.model.layers) seconds += profile.head.at(prompts + decodes);
-    recorder_.run(index, seconds, decodes, prompt_tokens);
-    agenda_.add(agenda_.now() + seconds, {HelixEvent::kRunEnds, index});
+    begin_run(index, seconds, decodes, prompt_tokens);
   }
 
-  void end_run(int index) {
+  void end_run(int index) override {
     Machine& machine = machines_[index];
     machine.cursor = (machine.cursor + 1) % machine.queues.size();
     for (Request* request : machine.running) {
@@ -244,13 +219,8 @@ class HelixDriver {
     start_run(index);
   }
 
-  const plan::Problem& problem_;
-  const Options& options_;
-  Clients clients_;
   HelixRouter router_;
   std::vector<Machine> machines_;
-  Recorder recorder_;
-  Agenda<HelixEvent> agenda_;
   std::deque<Request> requests_;
   std::vector<Request*> spare_;
 };
@@ -258,7 +228,7 @@ class HelixDriver {
 }  // namespace
 
 Result simulate_helix(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
-  return HelixDriver(problem, plan, options).run();
+  return HelixPolicy(problem, plan, options).run();
 }
 
 }  // namespace millrace::sim

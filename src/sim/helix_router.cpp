@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cluster/helix_costs.h"
 #include "plan/max_flow.h"
-#include "sim/topology.h"
+#include "plan/topology.h"
 
 namespace millrace::sim {
 namespace {
@@ -45,13 +46,13 @@ HelixRouter::HelixRouter(const plan::Problem& problem, const plan::Plan& plan, c
       nodes_(plan.nodes.size()),
       links_(plan.nodes.size() + 1) {
   for (const schedule::Stage& stage : make_topology(problem, plan).stages) {
-    const auto& rows = problem.cluster.machine(static_cast<int>(stage.id)).profile->limits;
+    const auto helix = cluster::HelixCosts::of(problem.cluster.machine(static_cast<int>(stage.id)));
     HelixNode& node = nodes_[stage.id];
     node.layers = stage.layers;
     node.host_expert_layers = plan.nodes[stage.id].host_expert_layers;
     node.limits = {stage.kv_blocks, 1, stage.limits.decodes};
-    node.prompt_max_tokens = rows.empty() ? kMaxRequestTokens : stage.limits.tokens;
-    if (!rows.empty()) node.limits = rows[std::min<std::size_t>(stage.layers.size(), rows.size()) - 1];
+    node.prompt_max_tokens = helix ? stage.limits.tokens : kMaxRequestTokens;
+    if (helix) node.limits = helix->limits(stage.layers.size());
     node.kv_capacity = static_cast<double>(kKvBlockTokens) * stage.kv_blocks * stage.layers.size();
   }
 

@@ -1,21 +1,22 @@
 // Plays the coordinator and the workers around the server's own Scheduler and StageQueue.
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <map>
+#include <numbers>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "plan/stage_costs.h"
+#include "plan/topology.h"
 #include "schedule/stage_queue.h"
-#include "sim/agenda.h"
-#include "sim/clients.h"
-#include "sim/costs.h"
-#include "sim/drivers.h"
-#include "sim/recorder.h"
-#include "sim/topology.h"
+#include "sim/driver.h"
 
 namespace millrace::sim {
 namespace {
 
+using plan::Slice;
+using plan::StageCosts;
 using schedule::Pass;
 
 // The scheduler learns that a reply has ended only when a stop token comes back.
@@ -51,11 +52,13 @@ struct Client {
   int sampled = 0;  // The position of the last stage's latest token.
 };
 
-struct Event {
-  enum Kind { kArrival, kDelivery, kRunEnds, kDrafted } kind;
-  int machine = 0;
-  Message* message = nullptr;
-};
+// What one run takes, as a multiple of its mean: log-normal, with a standard deviation of `jitter`.
+double draw_slowness(double jitter, Random& random) {
+  const double radius = std::sqrt(-2 * std::log1p(-random.uniform()));
+  const double normal = radius * std::cos(2 * std::numbers::pi * random.uniform());
+  const double variance = std::log1p(jitter * jitter);
+  return std::exp(std::sqrt(variance) * normal - variance / 2);
+}
 
 schedule::Options scheduling_of(const Options& options) {
   schedule::Options scheduling = options.scheduler;
@@ -70,22 +73,15 @@ int accepted_drafts(const Pass& pass) {
   return static_cast<int>(std::ranges::find(drafts, kWrongGuess) - drafts.begin());
 }
 
-class Driver {
+class MillracePolicy final : public Driver<Message> {
  public:
-  Driver(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
-      : problem_(problem),
-        options_(options),
-        clients_(problem.workload, options),
+  MillracePolicy(const plan::Problem& problem, const plan::Plan& plan, const Options& options)
+      : Driver(problem, plan, options),
+        plan_(plan),
         random_(mix(options.seed)),
         scheduler_(scheduling_of(options)),
         workers_(plan.nodes.size()),
-        wires_(plan.nodes.size() + 1),
-        recorder_(plan, options,
-                  {[this] { return scheduler_.counters().running; },
-                   [this, &plan](int machine) {
-                     return scheduler_.use(machine).used_blocks /
-                            static_cast<double>(plan.nodes[machine].kv_blocks);
-                   }}) {
+        wires_(plan.nodes.size() + 1) {
     schedule::Topology topology = make_topology(problem, plan);
     for (schedule::Stage& stage : topology.stages) {
       const auto machine = static_cast<int>(stage.id);
@@ -109,36 +105,39 @@ class Driver {
     }
   }
 
-  Result run() {
-    if (clients_.is_open_loop()) agenda_.add(clients_.next_arrival_s(), {Event::kArrival});
-    coordinate();
-    while (agenda_.has_event_by(recorder_.end_s())) {
-      const Event event = agenda_.next();
-      recorder_.advance(agenda_.now());
-      if (event.kind == Event::kArrival) {
-        submit();
-        if (!clients_.exhausted()) agenda_.add(clients_.next_arrival_s(), event);
-        coordinate();
-      } else if (event.kind == Event::kDrafted) {
-        perform(scheduler_.step(std::move(drafted_.front())));
-        drafted_.pop_front();
-        coordinate();
-      } else if (event.kind == Event::kRunEnds) {
-        forward(event.machine);
-        start(event.machine);
-      } else if (event.machine == cluster::kCoordinator) {
-        report(event.message);
-        coordinate();
-      } else {
-        receive(event.machine, event.message);
-      }
-    }
-    Result result = recorder_.finish(clients_.exhausted() && open_.empty());
-    result.counters = scheduler_.counters();
-    return result;
-  }
+  [[nodiscard]] schedule::Counters counters() const { return scheduler_.counters(); }
 
  private:
+  void begin() override { coordinate(); }
+
+  void arrive() override {
+    submit();
+    expect_arrival();
+    coordinate();
+  }
+
+  void end_run(int machine) override {
+    forward(machine);
+    start(machine);
+  }
+
+  // Without a message, it is the draft model's answer.
+  void report(Message* message) override {
+    if (message != nullptr) {
+      take_results(message);
+    } else {
+      perform(scheduler_.step(std::move(drafted_.front())));
+      drafted_.pop_front();
+    }
+    coordinate();
+  }
+
+  [[nodiscard]] std::size_t open_requests() const override { return open_.size(); }
+  [[nodiscard]] int running() const override { return scheduler_.counters().running; }
+  [[nodiscard]] double kv_share(int machine) override {
+    return scheduler_.use(machine).used_blocks / static_cast<double>(plan_.nodes[machine].kv_blocks);
+  }
+
   [[nodiscard]] bool fits(const Lengths& lengths) const {
     return lengths.prompt_tokens + lengths.output_tokens <= scheduler_.longest_context();
   }
@@ -196,7 +195,7 @@ class Driver {
           {random_.uniform() < acceptance ? kWord : kWrongGuess, static_cast<float>(acceptance)});
     drafted.guess_s = guess_s;
     drafter_free_s_ = std::max(drafter_free_s_, agenda_.now()) + draft.count * guess_s;
-    agenda_.add(drafter_free_s_, {Event::kDrafted});
+    agenda_.add(drafter_free_s_, {Event::kDelivery, cluster::kCoordinator});
   }
 
   void perform(const schedule::Emit& emit) {
@@ -226,7 +225,7 @@ class Driver {
            lengths.prompt_tokens + lengths.output_tokens;
   }
 
-  void report(Message* message) {
+  void take_results(Message* message) {
     for (const Pass& pass : message->passes) {
       schedule::PassDone done{pass.sequence, pass.position};
       for (int row = 0; pass.samples && row <= accepted_drafts(pass); ++row) {
@@ -274,7 +273,7 @@ class Driver {
     if (from != to) {
       const auto [entry, is_new] = wires_[from + 1].try_emplace(to);
       if (is_new) {
-        const schedule::Edge edge = make_edge(problem_, from, to, message->layer);
+        const schedule::Edge edge = edge_between(problem_, from, to, message->layer);
         const bool returns = from != cluster::kCoordinator && message->layer == 0;
         entry->second = {edge.latency_s, returns ? 0 : edge.token_s};
       }
@@ -296,7 +295,7 @@ class Driver {
     return false;
   }
 
-  void receive(int machine, Message* message) {
+  void receive(int machine, Message* message) override {
     Worker& worker = *workers_[machine];
     if (options_.drafts && worker.layers.end == problem_.model.layers && is_void(*message))
       return spare_.push_back(message);
@@ -334,8 +333,7 @@ class Driver {
     }
     seconds += worker.costs.once_s(load);
     if (worker.jitter > 0) seconds *= draw_slowness(worker.jitter, random_);
-    recorder_.run(machine, seconds, static_cast<int>(load.decodes), static_cast<int>(load.prompt_tokens));
-    agenda_.add(agenda_.now() + seconds, {Event::kRunEnds, machine});
+    begin_run(machine, seconds, static_cast<int>(load.decodes), static_cast<int>(load.prompt_tokens));
   }
 
   void forward(int machine) {
@@ -381,15 +379,11 @@ class Driver {
     for (const auto& [to, message] : onward) send(machine, to, message);
   }
 
-  const plan::Problem& problem_;
-  const Options& options_;
-  Clients clients_;
+  const plan::Plan& plan_;
   Random random_;
   schedule::Scheduler scheduler_;
   std::vector<std::optional<Worker>> workers_;
   std::vector<std::map<int, Wire>> wires_;  // From the coordinator, then from each machine.
-  Recorder recorder_;
-  Agenda<Event> agenda_;
   std::unordered_map<schedule::RequestId, Client> open_;
   schedule::RequestId last_request_ = 0;
   int context_ = 0;  // Every request may run to this length, for all that the scheduler knows.
@@ -404,7 +398,10 @@ class Driver {
 }  // namespace
 
 Result simulate_millrace(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
-  return Driver(problem, plan, options).run();
+  MillracePolicy policy(problem, plan, options);
+  Result result = policy.run();
+  result.counters = policy.counters();
+  return result;
 }
 
 }  // namespace millrace::sim

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "sim/drivers.h"
+#include "sim/driver.h"
 
 namespace millrace::sim {
 namespace {

@@ -26,6 +26,8 @@ std::span<const Csv::Row> records(const Csv& csv) {
 // Seconds from a plain number, or from a date and time such as 2023-11-16 18:15:46.68.
 std::optional<double> parse_time(std::string_view text) {
   if (const auto seconds = parse_number(text)) return seconds;
+  std::string whole = lower(text);
+  std::erase(whole, '.');
   std::vector<double> parts;
   while (parts.size() < 6 && !text.empty()) {
     const std::size_t end = std::min(text.find_first_not_of("0123456789."), text.size());
@@ -35,6 +37,11 @@ std::optional<double> parse_time(std::string_view text) {
     text = trim(text.substr(std::min(end + 1, text.size())));
   }
   if (parts.size() < 6) return {};
+  if (const bool is_pm = whole.find("pm") != std::string::npos;
+      is_pm || whole.find("am") != std::string::npos) {
+    if (parts[3] < 1 || parts[3] > 12) return {};
+    parts[3] = std::fmod(parts[3], 12) + (is_pm ? 12 : 0);
+  }
   const auto date =
       std::chrono::year(static_cast<int>(parts[0])) / static_cast<int>(parts[1]) / static_cast<int>(parts[2]);
   if (!date.ok()) return {};

@@ -8,12 +8,7 @@
 // Recorded load. The readers throw InputError naming the file, the line and the cause.
 namespace millrace::sim {
 
-struct Lengths {
-  int prompt_tokens = 0;
-  int output_tokens = 0;
-
-  bool operator==(const Lengths&) const = default;
-};
+using plan::Lengths;
 
 inline constexpr int kMaxRequestTokens = 10'000'000;
 inline constexpr double kArrivalIntervalS = 3;

@@ -97,10 +97,60 @@ std::string explain(const plan::Plan& chosen, Objective objective, double best_t
   return lost ? text + "; groups would not serve that better" : text;
 }
 
+// The best for one stream, for saturating load, and for only as much KV as these users fill, tried under
+// their load.
+plan::Outcome best_for_users(const plan::Problem& problem, Options options) {
+  const plan::Deadline deadline(options.search.time_limit_s);
+  const double time_limit_s = options.search.time_limit_s;
+  options.search.time_limit_s /= 2;
+  options.search.objective = Objective::kBalanced;
+  Candidates found = find_candidates(problem, options);
+  if (found.plans.empty()) return found.failure;
+  plan::Problem capped = problem;
+  capped.most_requests = options.users;
+  options.search.objective = Objective::kThroughput;
+  for (const plan::Plan& small : find_candidates(capped, options).plans) {
+    plan::Outcome outcome = plan::score_layout(problem, small.layout());
+    if (auto* plan = std::get_if<plan::Plan>(&outcome)) found.plans.push_back(std::move(*plan));
+  }
+  // Little's law gives the order in which to try them.
+  std::ranges::stable_sort(found.plans, std::greater{}, [&](const plan::Plan& plan) {
+    return 1 / (1 / (options.users * one_stream(plan) + 1e-9) + 1 / (throughput(plan) + 1e-9));
+  });
+  plan::Plan* best = &found.plans.front();
+  if (!best->predicted) return *best;
+  for (plan::Plan& plan : found.plans) {
+    if (!plan.predicted || (&plan != best && deadline.passed())) break;
+    simulate_users(problem, plan, options.lengths, options.search.seed, options.users);
+    if (plan.predicted->under_load->decode_tokens_per_s > best->predicted->under_load->decode_tokens_per_s)
+      best = &plan;
+  }
+  check_by_simulation(problem, *best, options.lengths, options.search.seed, time_limit_s / 4);
+  best->choice = std::format("the most tokens a second for {} at once", options.users);
+  return *best;
+}
+
 }  // namespace
 
+void simulate_users(const plan::Problem& problem, plan::Plan& plan, const std::vector<plan::Lengths>& lengths,
+                    std::uint64_t seed, int users) {
+  if (!plan.predicted) return;
+  const double gap_s = 1 / one_stream(plan) + users / throughput(plan);
+  const double lifetime_s = std::min(problem.workload.output_tokens * gap_s, 1e5);
+  const sim::Result result =
+      sim::simulate(problem, plan,
+                    {.lengths = lengths,
+                     .concurrency = users,
+                     .warmup_s = kWarmupLifetimes * lifetime_s,
+                     .duration_s = std::max(kMeasuredLifetimes, 60.0 / users) * lifetime_s,
+                     .seed = seed});
+  plan.predicted->under_load = {users, result.decode_tokens_per_s,
+                                result.token_gap_s.mean > 0 ? 1 / result.token_gap_s.mean : 0,
+                                result.ttft_s.mean};
+}
+
 bool check_by_simulation(const plan::Problem& problem, plan::Plan& plan,
-                         const std::vector<sim::Lengths>& lengths, std::uint64_t seed, double time_limit_s) {
+                         const std::vector<plan::Lengths>& lengths, std::uint64_t seed, double time_limit_s) {
   if (!plan.predicted || time_limit_s <= 0) return false;
   plan::Prediction& predicted = *plan.predicted;
   const plan::Deadline deadline(time_limit_s);
@@ -138,6 +188,7 @@ plan::Outcome best_plan(const plan::Problem& problem, const Options& options) {
     search.objective = Objective::kFlow;
     return plan::make_plan(problem, search);
   }
+  if (options.users > 0) return best_for_users(problem, options);
   const plan::Deadline deadline(options.search.time_limit_s);
   Candidates found = find_candidates(problem, options);
   std::vector<plan::Plan>& plans = found.plans;

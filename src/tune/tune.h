@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "plan/plan.h"
-#include "sim/traces.h"
 
 // The planner's estimate proposes; the simulator, which runs the server's own scheduler, decides.
 namespace millrace::tune {
@@ -18,16 +17,21 @@ struct Options {
   plan::Options search;
   int group_size = kAnyGroups;  // Or what every group must have, where that is possible.
   bool simulates = true;
-  std::vector<sim::Lengths> lengths;  // May be empty.
+  int users = 0;  // If above 0, the plan is the best for so many requests at once, whatever the objective.
+  std::vector<plan::Lengths> lengths;  // May be empty.
 };
 
 // Like plan::make_plan(), and it also chooses the groups. Unless it plans for one stream alone, it spends
 // part of the time limit simulating the best candidates under saturating load.
 plan::Outcome best_plan(const plan::Problem& problem, const Options& options);
 
+// Adds what `users` would get to the plan's prediction, if it has one.
+void simulate_users(const plan::Problem& problem, plan::Plan& plan, const std::vector<plan::Lengths>& lengths,
+                    std::uint64_t seed, int users);
+
 // Replaces the plan's estimated throughput with a simulated one. False, changing nothing, if its costs are
 // not known or the simulation would pass the time limit.
 bool check_by_simulation(const plan::Problem& problem, plan::Plan& plan,
-                         const std::vector<sim::Lengths>& lengths, std::uint64_t seed, double time_limit_s);
+                         const std::vector<plan::Lengths>& lengths, std::uint64_t seed, double time_limit_s);
 
 }  // namespace millrace::tune

@@ -37,7 +37,7 @@ void Compute::post(std::function<void()> task) {
 
 void Compute::add(Account& account, StageId id, Loaded loaded) {
   post([this, &account, id, held = std::make_shared<Loaded>(std::move(loaded))] {
-    stages_.emplace(id, Held{&account, Stage(id, std::move(*held))});
+    stages_.emplace(id, Held{&account, StageRunner(id, std::move(*held))});
     accounts_.insert(&account);
     const std::lock_guard lock(mutex_);
     account.peak_blocks_ = 0;
@@ -144,7 +144,7 @@ void Compute::work() {
 
 bool Compute::run_stage(StageId id, Held& held) {
   Account& account = *held.account;
-  Stage& stage = held.stage;
+  StageRunner& stage = held.stage;
   try {
     const double start_s = monotonic_seconds();
     std::optional<Run> run = stage.run(account.activation_bits_);

@@ -8,7 +8,7 @@
 
 #include "llama/embedder.h"
 #include "worker/idle.h"
-#include "worker/stage.h"
+#include "worker/stage_runner.h"
 
 namespace millrace::worker {
 
@@ -71,7 +71,7 @@ class Compute {
  private:
   struct Held {
     Account* account;
-    Stage stage;
+    StageRunner stage;
   };
 
   void post(std::function<void()> task);

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "worker/stage.h"
+#include "worker/stage_runner.h"
 
 // To the rest of the cluster a group is one stage, which its leader runs. The others repeat what its engine
 // is told.

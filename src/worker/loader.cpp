@@ -28,7 +28,7 @@ Costs measure(const model::Shape& shape, model::KvType kv_type, int context, con
     return costs;
   }
   costs.profile = profile_of(engine::measure(shape, {options.device.name, options.threads, kv_type}));
-  costs.profile.model = shape.name;
+  costs.profile.model = costs.model.typed_name();
   costs.profile.device = options.device.description;
   if (host_memory_bytes > 0 && costs.model.arithmetic.expert_bytes > 0)
     costs.host = {host_memory_bytes, engine::measure_main_memory(options.threads)};

@@ -24,10 +24,10 @@ Question question_for(const std::vector<LayerRange>& held, int max_layers) {
                         .memory_bytes = 100'000'000'000,
                         .max_layers = max_layers,
                         .profile = profile});
-    question.survey.held.push_back({layers});
+    question.view.held.push_back({layers});
   }
-  question.survey.problem.cluster = cluster::Cluster(machines, {1e9, 1e-4});
-  question.survey.problem.model =
+  question.view.problem.cluster = cluster::Cluster(machines, {1e9, 1e-4});
+  question.view.problem.model =
       cluster::Footprint(std::vector(kLayers, cluster::LayerFootprint{{100'000'000, 1000}, 1000}));
   return question;
 }

@@ -22,7 +22,7 @@ class Review : public testing::Test {
       added.line = std::make_unique<KeptLine>();
       for (const MemberId to : {0, 1, 2, 3}) added.links[to] = {kCrowded};
     }
-    flow_.survey.members = {1, 2, 3};
+    flow_.view.members = {1, 2, 3};
     flow_.plan.edges = {{.from = cluster::kCoordinator, .to = 0, .route_share = 1},
                         {.from = 0, .to = 2},
                         {.from = 0, .to = 1, .route_share = 1},

@@ -93,10 +93,10 @@ class Schedule final : World {
 
   // The real search takes seconds. This fills the machines in some order, or leaves well alone.
   [[nodiscard]] plan::Outcome answer(const Question& question) const override {
-    const plan::Problem& problem = question.survey.problem;
+    const plan::Problem& problem = question.view.problem;
     const std::uint64_t whim = mix(static_cast<std::uint64_t>(1e6 * now_s()));
     if (problem.cluster.size() == 0) return plan::NoFit{.message = "no worker is left"};
-    plan::Outcome current = score_remains(problem, question.survey.held);
+    plan::Outcome current = score_remains(problem, question.view.held);
     if (std::holds_alternative<plan::Plan>(current) && whim % 4 != 0) return current;
     plan::Layout layout(problem.cluster.size());
     for (int i = 0, begin = 0; i < problem.cluster.size(); ++i) {

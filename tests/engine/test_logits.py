@@ -40,8 +40,19 @@ def test_f32_logits_match_transformers(name, monkeypatch):
     assert all(error < 1e-3 for error in errors.values())
 
 
-# Rounding differs between kernels: ggml's and ours reach 0.0018, 0.034 and 0.29 on this input.
-@pytest.mark.parametrize(("quantization", "limit"), [("f16", 0.0025), ("q8_0", 0.04), ("q4_0", 0.32)])
+def test_q4_0_logits_match_those_of_the_same_weights_in_f32(tmp_path):
+    small, wide = checkpoints.gguf("llama", "q4_0"), tmp_path / "wide.gguf"
+    quantize = checkpoints.ROOT / "build" / "llama" / "bin" / "llama-quantize"
+    subprocess.run([quantize, "--allow-requantize", small, wide, "F32"], check=True, capture_output=True)
+    actual, expected = (
+        engine_logits(path, range(100, 140), checkpoints.VOCABULARY) for path in (small, wide)
+    )
+    print(error_of(actual, expected))
+    assert error_of(actual, expected) < 0.03  # Activations are rounded to 8 bits.
+
+
+# Rounding differs between kernels: ggml's and ours reach 0.0018 and 0.034 on this input.
+@pytest.mark.parametrize(("quantization", "limit"), [("f16", 0.0025), ("q8_0", 0.04)])
 def test_quantized_logits_stay_near(quantization, limit):
     ids = list(range(100, 140))
     actual = engine_logits(checkpoints.gguf("llama", quantization), ids, checkpoints.VOCABULARY)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.planning.cases import FLOWS, GEO, HETERO, LENGTHS, SINGLE, SINGLE_30B, SMALL
+from benchmarks.planning.cases import FLOWS, GEO, HELIX, HETERO, LENGTHS, SINGLE, SINGLE_30B, SMALL
 from benchmarks.planning.catalogue import median_errors
 
 pytestmark = pytest.mark.usefixtures("shared")
@@ -39,6 +39,14 @@ def test_the_search_proves_single24_optimal():
     found = SINGLE.flow("--time-limit", "60s")
     assert found["optimal"]
     assert found["flow_tokens_per_s"] == pytest.approx(2045.64, abs=0.01)
+
+
+def test_a_chain_across_the_one_fast_link_is_found(plan):
+    cluster = HELIX.parent / "cases" / "planning" / "two-regions.ini"
+    found = plan(
+        cluster, "--model", "llama2-70b", *HETERO.capacities, "--objective", "flow", "--time-limit", "2s"
+    )
+    assert found["flow_tokens_per_s"] >= 3342
 
 
 def test_a_search_that_converges_depends_on_its_seed_alone():

@@ -6,11 +6,14 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "sim/costs.h"
+#include "plan/stage_costs.h"
 #include "sim/python_random.h"
 
 namespace millrace::sim {
 namespace {
+
+using plan::Slice;
+using plan::StageCosts;
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
@@ -208,6 +211,13 @@ TEST(Traces, ReadsAzuresOwnFormat) {
   EXPECT_THAT(read_lengths(path), ElementsAre(Lengths{374, 44}, Lengths{396, 1}, Lengths{879, 55}));
   EXPECT_THAT(read_arrivals(path), ElementsAre(2, 0, 1));
   fs::remove(path);
+}
+
+TEST(Traces, ReadsATwelveHourClock) {
+  for (const char* times :
+       {"2023-11-16 12:59:55 PM\n2023-11-16 01:00:02 PM", "2023-11-16 11:59:55 p.m.\n2023-11-17 12:00:02AM"})
+    EXPECT_THAT(read_arrivals(file_of(std::string("TIMESTAMP\n") + times)), ElementsAre(1, 0, 1));
+  fs::remove(file_of(""));
 }
 
 TEST(Traces, NamesTheLineAndTheCause) {

@@ -12,14 +12,18 @@
 #include "cli/command.h"
 #include "cli/group_flag.h"
 #include "cli/problem_flags.h"
+#include "cli/remembered.h"
 #include "cluster/files.h"
 #include "plan/annealing.h"
 #include "plan/present.h"
 #include "report/page.h"
-#include "tune/tune.h"
+#include "tune/together.h"
+#include "tune/what_if.h"
 
 namespace millrace::cli {
 namespace {
+
+constexpr int kUsualUsers = 8;
 
 const std::map<std::string, plan::Method> kMethods = {{"auto", plan::Method::kAuto},
                                                       {"milp", plan::Method::kMilp},
@@ -33,6 +37,9 @@ struct PlanFlags {
   ProblemFlags problem;
   plan::Options options;
   int group_size = tune::kAnyGroups;
+  int users = 0;
+  std::vector<double> demands;
+  Json settings;
   std::string objective = "throughput";
   std::string method = "auto";
   std::string time_limit = "10s";
@@ -45,9 +52,9 @@ struct PlanFlags {
 };
 
 void list_devices() {
-  print(std::format("{:<12} {:>8} {:>12} {:>8}\n", "DEVICE", "MEMORY", "BANDWIDTH", "TFLOPS"));
+  print(std::format("{:<18} {:>8} {:>12} {:>8}\n", "DEVICE", "MEMORY", "BANDWIDTH", "TFLOPS"));
   for (const cluster::Device& device : cluster::catalogue()) {
-    print(std::format("{:<12} {:>8} {:>10}/s {:>8}\n", device.name, format_bytes(device.memory_bytes),
+    print(std::format("{:<18} {:>8} {:>10}/s {:>8}\n", device.name, format_bytes(device.memory_bytes),
                       format_bytes(device.memory_bytes_per_s), device.flops / 1e12));
   }
   print("\nT4x4 is four T4 in one machine. Built-in models: " + join(model::builtin_shape_names(), ", ") +
@@ -60,8 +67,11 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
   const plan::Problem& problem = inputs.problem;
   if (flags.from.empty()) {
     plan::Outcome outcome = tune::best_plan(
-        problem, {.search = options, .group_size = flags.group_size, .lengths = inputs.lengths});
-    if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) throw Error("{}", no_fit->message);
+        problem,
+        {.search = options, .group_size = flags.group_size, .users = flags.users, .lengths = inputs.lengths});
+    if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome))
+      throw Error("{}{}", no_fit->message,
+                  no_fit->short_bytes > 0 ? flags.problem.ways_to_fit(problem, no_fit->short_bytes) : "");
     return std::get<plan::Plan>(std::move(outcome));
   }
   const plan::Objective objective =
@@ -84,6 +94,9 @@ void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, 
     const sim::OneStream alone = sim::simulate_one_stream(inputs.problem, plan, load);
     plan.predicted->first_token_s = alone.ttft_s;
     if (load.drafts) plan.predicted->single_stream_tokens_per_s = alone.tokens_per_s;
+    if (!plan.predicted->under_load)
+      tune::simulate_users(inputs.problem, plan, inputs.lengths, load.seed,
+                           flags.users > 0 ? flags.users : kUsualUsers);
   } catch (const InputError& error) {
     log::warning("One stream was not simulated: {}", error.what());
   }
@@ -104,6 +117,7 @@ std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& pl
 // What the layout does with each size of activations, as a multiple of what it does with them unrounded.
 std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& plan,
                                      plan::Objective objective) {
+  if (objective == plan::Objective::kBalanced) objective = plan::Objective::kThroughput;
   std::map<int, double> rates;
   for (const int bits : {32, 16, 8}) {
     problem.model.activation_bits = bits;
@@ -126,11 +140,66 @@ std::string describe_rounding(int bits, const std::map<int, double>& gains) {
       bits, std::max(0.0, 100 * (gains.at(16) - 1)), std::max(0.0, 100 * (gains.at(8) - 1)));
 }
 
+std::string describe_upgrades(const PlanFlags& flags, const plan::Problem& problem,
+                              const plan::Options& options) {
+  if (!flags.from.empty() || options.method != plan::Method::kAuto ||
+      options.objective == plan::Objective::kFlow)
+    return {};
+  std::string text;
+  for (const tune::Upgrade& upgrade :
+       tune::weigh_upgrades(problem, {.search = options, .group_size = flags.group_size})) {
+    text += std::format("{:<12}{}: about {:.0f}% more throughput, or {:.0f}% more for one stream\n",
+                        text.empty() ? "What if" : "", printable(upgrade.change),
+                        100 * (upgrade.throughput - 1), 100 * (upgrade.one_stream - 1));
+  }
+  return text;
+}
+
+void plan_several(const PlanFlags& flags, const plan::Options& options) {
+  const std::vector<std::string>& models = flags.problem.models;
+  if (!(flags.from / flags.keep / flags.output / flags.report / flags.cluster_output).empty() ||
+      flags.users > 0 || !flags.problem.files.profiles.empty() || !flags.problem.files.capacities.empty())
+    throw InputError(
+        "--from, --keep, -o, --report, --write-cluster, --concurrency, --profiles and --capacities are for "
+        "one model");
+  const std::vector<double> demands = flags.demands.empty() ? std::vector(models.size(), 1.0) : flags.demands;
+  if (demands.size() != models.size()) throw InputError("--demand needs a number for each --model");
+  std::vector<plan::Problem> problems;
+  tune::Options tuning{.search = options, .group_size = flags.group_size};
+  for (const std::string& model : models) {
+    ProblemFlags::Inputs inputs = flags.problem.read(model);
+    problems.push_back(std::move(inputs.problem));
+    tuning.lengths = std::move(inputs.lengths);
+  }
+  Json plans = Json::array();
+  std::vector<std::string> texts;
+  for (auto& [allotments, problem, outcome] : tune::plan_together(problems, demands, tuning)) {
+    if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome))
+      throw Error("{}, beside the others: {}", printable(problem.model.name), no_fit->message);
+    auto& plan = std::get<plan::Plan>(outcome);
+    if (plan.predicted && !plan.predicted->simulated)
+      tune::check_by_simulation(problem, plan, tuning.lengths, options.seed, options.time_limit_s);
+    std::string shared;
+    for (int i = 0; i < problem.cluster.size(); ++i) {
+      if (allotments[i].time == 0) plan.nodes[i].left_out = "it serves another model";
+      if (allotments[i].time < 1 && !plan.nodes[i].layers.empty())
+        shared += std::format("Shared      it has {:.0f}% of the time of {}\n", 100 * allotments[i].time,
+                              printable(problem.cluster.name(i)));
+    }
+    texts.push_back(plan::plan_to_text(problem, plan) + shared);
+    plans.push_back(plan::plan_to_json(problem, plan));
+    for (int i = 0; i < problem.cluster.size(); ++i)
+      plans.back()["nodes"][i]["time_share"] = allotments[i].time;
+  }
+  print(flags.json ? dump_json({{"plans", plans}}) + '\n' : join(texts, "\n"));
+}
+
 void run_plan(const PlanFlags& flags) {
   plan::Options options = flags.options;
   options.objective = plan::kObjectives.at(lower(flags.objective));
   options.method = kMethods.at(lower(flags.method));
   options.time_limit_s = parse_seconds(flags.time_limit, "--time-limit");
+  if (flags.problem.models.size() > 1) return plan_several(flags, options);
   const ProblemFlags::Inputs inputs = flags.problem.read();
   if (!flags.cluster_output.empty())
     write_file(flags.cluster_output, cluster::cluster_to_toml(inputs.problem.cluster));
@@ -139,13 +208,15 @@ void run_plan(const PlanFlags& flags) {
   add_one_stream(flags, inputs, plan);
   Json json = plan::plan_to_json(inputs.problem, plan);
   const std::map<int, double> gains = rounding_gains(inputs.problem, plan, options.objective);
+  json["settings"] = flags.settings;
   json["activation_bits"] = flags.problem.activation_bits;
   for (const auto& [bits, gain] : gains) json["rounding_gains"][std::to_string(bits)] = gain;
   if (!flags.output.empty()) write_file(flags.output, dump_json(json, 2) + '\n');
   if (!flags.report.empty()) write_file(flags.report, report_page(inputs, plan, options));
-  print(flags.json ? dump_json(json) + '\n'
-                   : plan::plan_to_text(inputs.problem, plan) +
-                         describe_rounding(flags.problem.activation_bits, gains));
+  print(flags.json
+            ? dump_json(json) + '\n'
+            : plan::plan_to_text(inputs.problem, plan) + describe_upgrades(flags, inputs.problem, options) +
+                  describe_rounding(flags.problem.activation_bits, gains));
 }
 
 const Command kPlan(40, [](CLI::App& app) {
@@ -156,6 +227,14 @@ const Command kPlan(40, [](CLI::App& app) {
   flags->problem.add_to(*command);
   command->add_option("--objective", flags->objective, "What to make best (default: throughput)")
       ->check(CLI::IsMember(plan::kObjectives, CLI::ignore_case));
+  command->add_option("--concurrency", flags->users, "Plan for this many requests at once")
+      ->check(CLI::Range(1, 4096))
+      ->excludes("--objective");
+  command
+      ->add_option("--demand", flags->demands, "With several --model: the ratio of their loads, such as 3,1")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(1e-6, 1e9));
   add_group_flag(*command, flags->group_size);
   CLI::Option* method =
       command->add_option("--method", flags->method, "Our search (auto), Helix's MILP, or a baseline")
@@ -190,7 +269,11 @@ const Command kPlan(40, [](CLI::App& app) {
   command->footer(
       "Examples:\n  millrace plan examples/clusters/home.toml --model qwen3-32b --quantize q8_0\n"
       "  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json --report plan.html");
-  command->callback([flags] { run_plan(*flags); });
+  command->callback([flags, command] {
+    recall_settings(*command, flags->from.empty() ? flags->keep : flags->from, kSettings);
+    flags->settings = settings_of(*command);
+    run_plan(*flags);
+  });
 });
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/group_flag.h"
+#include "cli/remembered.h"
 #include "cli/served_models.h"
 #include "wire/local_workers.h"
 
@@ -257,7 +258,11 @@ const Command kServe(10, [](CLI::App& millrace) {
       "Examples:\n"
       "  millrace serve HuggingFaceTB/SmolLM2-135M-Instruct --quantize q8_0\n"
       "  millrace serve model.gguf --cluster-host 0.0.0.0 --wait-for 3");
-  app.callback([flags] { serve(*flags); });
+  app.callback([flags, &app] {
+    if (const CLI::Option& plan = *app.get_option("--plan"); !plan.empty())
+      recall_settings(app, plan.as<std::string>(), {"context", "kv-type"});
+    serve(*flags);
+  });
 });
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/problem_flags.h"
+#include "cli/remembered.h"
 
 namespace millrace::cli {
 namespace {
@@ -20,7 +21,7 @@ constexpr double kUntilTheLastEndsS = 1e6;
 struct SimulateFlags {
   ProblemFlags problem;
   sim::Options options;
-  sim::Lengths fixed;
+  plan::Lengths fixed;
   std::string policy = "millrace";
   std::string warmup;
   std::string duration;
@@ -140,8 +141,11 @@ const Command kSimulate(45, [](CLI::App& app) {
   command->add_flag("--json", flags->json, "Print the result as JSON");
   command->footer(
       "Example:\n  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json\n"
-      "  millrace simulate examples/clusters/regions.toml --model llama2-70b --plan plan.json --rate 0.2");
-  command->callback([flags] { run_simulate(*flags); });
+      "  millrace simulate examples/clusters/regions.toml --plan plan.json --rate 0.2");
+  command->callback([flags, command] {
+    recall_settings(*command, flags->layout, kSettings);
+    run_simulate(*flags);
+  });
 });
 
 }  // namespace

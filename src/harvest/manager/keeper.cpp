@@ -11,7 +11,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "harvest/manager/processes.h"
-#include "harvest/manager/warden.h"
+#include "harvest/manager/time_enforcer.h"
 
 namespace millrace::harvest {
 namespace {
@@ -81,13 +81,13 @@ class Keeper {
 
   void supervise() {
     root_ = start_command(launch_, board_.info);
-    Warden warden(board_, launch_, root_);
+    TimeEnforcer enforcer(board_, launch_, root_);
     for (;;) {
       const std::uint32_t seen = board_.signal;
       const double now_s = monotonic_seconds();
       slot_.heartbeat_s = now_s;
       if (reap() || leaving()) break;
-      const Warden::Verdict verdict = warden.patrol(now_s);
+      const TimeEnforcer::Verdict verdict = enforcer.patrol(now_s);
       if (!verdict.offence.empty()) {
         reason_ = verdict.offence;
         slot_.order = Order::kKill;
@@ -95,24 +95,24 @@ class Keeper {
       }
       board_.wait(seen, verdict.wake_on | kOrders, verdict.until_s);
     }
-    warden.stand_down();
-    if (!status_ && slot_.order != Order::kKill) see_out(warden);
+    enforcer.stand_down();
+    if (!status_ && slot_.order != Order::kKill) see_out(enforcer);
     if (!status_ && board_.info.kind == DeviceKind::kCuda) {
       // Under MPS, killing a client whose kernels are still running can take the other clients down.
-      warden.freeze();
+      enforcer.freeze();
       usleep(static_cast<useconds_t>(kDrainBeforeKillS * 1e6));
     }
     kill_all();
   }
 
   // Gives the task its time to save and exit.
-  void see_out(Warden& warden) {
+  void see_out(TimeEnforcer& enforcer) {
     // A task that has not begun taking turns cannot see the order.
     asked_by_signal_ = slot_.phase <= Phase::kCreating;
     if (asked_by_signal_) {
       for (const pid_t process : descendants(getpid())) kill(process, SIGTERM);
     }
-    warden.thaw();
+    enforcer.thaw();
     const double until_s = monotonic_seconds() + launch_.save_s;
     for (double now_s = 0; now_s < until_s && slot_.order != Order::kKill && !reap();) {
       slot_.heartbeat_s = now_s = monotonic_seconds();

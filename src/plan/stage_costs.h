@@ -3,23 +3,19 @@
 #include <memory>
 #include <span>
 
-#include "base/random.h"
+#include "cluster/helix_costs.h"
 #include "plan/problem.h"
 #include "schedule/topology.h"
 
-namespace millrace::sim {
+namespace millrace::plan {
 
-struct Slice {
-  double tokens = 0;
-  double prompt_tokens = 0;  // Of the whole prompt.
-  bool continues = false;    // It is not the prompt's first.
-};
+using cluster::Slice;
 
 // How long one machine takes to run a range of layers. docs/simulation.md states the rules.
 class StageCosts {
  public:
   // No slice costs less than one of `billed_slice_tokens`. Throws InputError if the machine has no profile.
-  StageCosts(const plan::Problem& problem, int machine, LayerRange layers, int billed_slice_tokens = 0);
+  StageCosts(const Problem& problem, int machine, LayerRange layers, int billed_slice_tokens = 0);
 
   // A run through all the layers, as the scheduler expects it: the prompt tokens are one slice.
   [[nodiscard]] double seconds(const schedule::Load& load) const;
@@ -30,10 +26,8 @@ class StageCosts {
   [[nodiscard]] double once_s(const schedule::Load& load) const;
 
  private:
-  [[nodiscard]] double helix_layer_s(const schedule::Load& load, std::span<const Slice> slices) const;
-
   std::shared_ptr<const cluster::Profile> profile_;
-  cluster::Curve decode_;  // Monotone.
+  std::optional<cluster::HelixCosts> helix_;
   std::shared_ptr<const cluster::Footprint> model_;
   cluster::Host host_;
   LayerRange layers_;
@@ -43,7 +37,4 @@ class StageCosts {
   double billed_slice_tokens_;
 };
 
-// What one run takes, as a multiple of its mean: log-normal, with a standard deviation of `jitter`.
-double draw_slowness(double jitter, Random& random);
-
-}  // namespace millrace::sim
+}  // namespace millrace::plan

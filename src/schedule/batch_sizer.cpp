@@ -1,4 +1,4 @@
-#include "schedule/pacer.h"
+#include "schedule/batch_sizer.h"
 
 #include <algorithm>
 #include <bit>
@@ -40,7 +40,7 @@ typename Map::mapped_type remembered(Map& map, const typename Map::key_type& key
 
 }  // namespace
 
-Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_slice_(kLargeSliceTokens) {
+BatchSizer::BatchSizer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_slice_(kLargeSliceTokens) {
   if (pipeline.nodes.empty()) return;
   double tokens = 1e6;
   double decodes = 1e6;
@@ -55,13 +55,13 @@ Pacer::Pacer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_slice_(kL
     largest_slice_ *= 2;
 }
 
-Pacer::Batch Pacer::part(Demand demand, double prompt_tokens, int window) {
+BatchSizer::Batch BatchSizer::part(Demand demand, double prompt_tokens, int window) {
   const double slice = prompt_tokens > 0 ? std::max(1.0, prompt_tokens / window) : 0;
   return {demand, std::max(1.0, static_cast<double>(demand.decodes) / window), slice};
 }
 
 // A stage that only some routes pass sees its share of the batch, and at least one token if it sees any.
-double Pacer::run_s(const Node& node, const Batch& batch, double share) {
+double BatchSizer::run_s(const Node& node, const Batch& batch, double share) {
   Load load;
   load.decodes = batch.decodes > 0 ? std::max(1.0, batch.decodes * share) : 0;
   const double drafts = batch.drafts * load.decodes;
@@ -73,7 +73,7 @@ double Pacer::run_s(const Node& node, const Batch& batch, double share) {
   return std::max(1e-9, node.stage.seconds(load)) / node.speed;
 }
 
-Pacer::Times Pacer::times(const Batch& batch) const {
+BatchSizer::Times BatchSizer::times(const Batch& batch) const {
   Times times;
   const double tokens = batch.decodes * (1 + batch.drafts) + batch.prompt_tokens;
   for (const Node* node : pipeline_->nodes) {
@@ -91,7 +91,7 @@ Pacer::Times Pacer::times(const Batch& batch) const {
 
 // A soft maximum of the two bounds, because batches are never quite equal and so queue a little near the
 // point where they meet.
-double Pacer::loop_s(const Batch& batch, int window) const {
+double BatchSizer::loop_s(const Batch& batch, int window) const {
   constexpr double kSharpness = 10;
   const Times t = times(batch);
   if (window == 1) return t.trip_s;
@@ -99,7 +99,7 @@ double Pacer::loop_s(const Batch& batch, int window) const {
   return high * std::pow(1 + std::pow(low / high, kSharpness), 1 / kSharpness);
 }
 
-Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
+BatchSizer::Cut BatchSizer::best_cut(Demand demand, double prompt_tokens) const {
   const double least =
       std::max({static_cast<double>(demand.decodes) / limits_.decodes,
                 (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / largest_slice_, 1.0});
@@ -126,7 +126,7 @@ Pacer::Cut Pacer::best_cut(Demand demand, double prompt_tokens) const {
 }
 
 // The scheduler knows an expert model by its costs: a small slice takes far longer a token than a large one.
-bool Pacer::has_experts(Batch batch) const {
+bool BatchSizer::has_experts(Batch batch) const {
   // As if each batch took one route whole. Shared out, a few tokens would seem dear in any model.
   const auto busiest_s = [&](int slice) {
     batch.prompt_tokens = slice;
@@ -143,7 +143,7 @@ bool Pacer::has_experts(Batch batch) const {
          kFarDearer * (busiest_s(largest_slice_) - bare_s) / largest_slice_;
 }
 
-std::vector<int> Pacer::allowance(const Batch& batch) const {
+std::vector<int> BatchSizer::allowance(const Batch& batch) const {
   const double budget_s = 0.9 * times(batch).busiest_s;  // A branch must not become the bottleneck.
   Batch bare = batch;
   bare.prompt_tokens = 0;
@@ -161,53 +161,53 @@ std::vector<int> Pacer::allowance(const Batch& batch) const {
   return tokens;
 }
 
-std::shared_ptr<const Pace> Pacer::pace(Demand demand, double prompt_tokens) {
+std::shared_ptr<const BatchSizes> BatchSizer::sizes(Demand demand, double prompt_tokens) {
   if (prompt_tokens == 0) demand.position = 0;
   demand = rounded(demand);
   const int prompt = rounded(prompt_tokens, 5);
-  return remembered(paces_, {demand, prompt}, [&] {
-    auto pace = std::make_shared<Pace>();
-    if (pipeline_->nodes.empty()) return pace;
+  return remembered(sizes_, {demand, prompt}, [&] {
+    auto sizes = std::make_shared<BatchSizes>();
+    if (pipeline_->nodes.empty()) return sizes;
     const Cut cut = best_cut(demand, prompt);
     const Batch batch = part(demand, prompt, cut.window);
-    pace->window = cut.window;
-    pace->loop_s = cut.loop_s;
-    pace->slice_tokens = static_cast<int>(std::ceil(batch.prompt_tokens));
-    if (prompt > 0) pace->allowance = allowance(batch);
+    sizes->window = cut.window;
+    sizes->loop_s = cut.loop_s;
+    sizes->slice_tokens = static_cast<int>(std::ceil(batch.prompt_tokens));
+    if (prompt > 0) sizes->allowance = allowance(batch);
 
     constexpr double kFreeShare = 0.03;
     Batch more = batch;
     more.decodes *= 2;
     const double growth = times(more).busiest_s / times(batch).busiest_s - 1;
-    pace->decode_slack = has_experts(batch) ? 1 : 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
+    sizes->decode_slack = has_experts(batch) ? 1 : 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
 
     more.decodes = std::floor(batch.decodes);
     const double fewer_s = loop_s(more, cut.window);
     ++more.decodes;
-    pace->decode_cost = loop_s(more, cut.window) / fewer_s - 1;
+    sizes->decode_cost = loop_s(more, cut.window) / fewer_s - 1;
 
     more = batch;
     more.drafts = 4;
-    pace->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
+    sizes->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
 
     constexpr double kMostDepth = 8;
     const Times trip = times(batch);
-    pace->depth = static_cast<int>(std::clamp(
+    sizes->depth = static_cast<int>(std::clamp(
         std::ceil(trip.trip_s / trip.busiest_s - 0.3) / std::max(1, demand.decodes), 1.0, kMostDepth));
 
     // One batch of two would set the pace of all the batches of one.
-    pace->loose =
+    sizes->loose =
         prompt == 0 && cut.window < demand.decodes && demand.decodes < 2 * cut.window && has_experts(batch);
-    if (pace->loose) pace->window = demand.decodes;
-    return pace;
+    if (sizes->loose) sizes->window = demand.decodes;
+    return sizes;
   });
 }
 
-double Pacer::prompt_budget(Demand demand, double stretch) {
+double BatchSizer::prompt_budget(Demand demand, double stretch) {
   demand = rounded(demand);
   const int tenths = rounded(stretch * 10, 4);
   return remembered(budgets_, {demand, tenths}, [&]() -> double {
-    if (pipeline_->nodes.empty()) return Pace().slice_tokens;
+    if (pipeline_->nodes.empty()) return BatchSizes().slice_tokens;
     // Where even the smallest slices cost more than that, they may as well be larger.
     const Cut bare = best_cut(demand, 0);
     const double limit_s = std::max(bare.loop_s * tenths / 10, 1.1 * best_cut(demand, bare.window).loop_s);
@@ -221,7 +221,7 @@ double Pacer::prompt_budget(Demand demand, double stretch) {
   });
 }
 
-double Pacer::lone_token_s(int position) {
+double BatchSizer::lone_token_s(int position) {
   const Demand demand = rounded(Demand{0, 0, position});
   return remembered(lone_tokens_s_, demand.position, [&] {
     const double slice = std::min(largest_slice_, limits_.tokens);
@@ -229,7 +229,7 @@ double Pacer::lone_token_s(int position) {
   });
 }
 
-double Pacer::hurried_budget(Demand demand, double most_stretch) {
+double BatchSizer::hurried_budget(Demand demand, double most_stretch) {
   demand = rounded(demand);
   return remembered(hurried_budgets_, demand, [&] {
     const double token_s = kHurriedSlowdown * lone_token_s(demand.position);
@@ -240,23 +240,23 @@ double Pacer::hurried_budget(Demand demand, double most_stretch) {
   });
 }
 
-std::shared_ptr<const Pace> Pacer::large_slice_pace(Demand demand) {
+std::shared_ptr<const BatchSizes> BatchSizer::large_slice_sizes(Demand demand) {
   demand = rounded(demand);
-  return remembered(large_slice_paces_, demand, [&]() -> std::shared_ptr<const Pace> {
+  return remembered(large_slice_paces_, demand, [&]() -> std::shared_ptr<const BatchSizes> {
     if (pipeline_->nodes.empty() || !has_experts({demand})) return nullptr;
-    auto large = std::make_shared<Pace>(*pace(demand, 0));
+    auto large = std::make_shared<BatchSizes>(*sizes(demand, 0));
     large->slice_tokens = std::min(largest_slice_, limits_.tokens);
     large->loop_s = loop_s(part(demand, large->slice_tokens * large->window, large->window), large->window);
     return large;
   });
 }
 
-std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_tokens) {
+std::shared_ptr<const BatchSizes> BatchSizer::prefill_sizes(int position, double prompt_tokens) {
   const Demand demand = rounded(Demand{0, 0, position});
   const int total = rounded(std::min(prompt_tokens, 1e5), 3);
-  return remembered(paces_, {demand, -total}, [&] {
-    auto pace = std::make_shared<Pace>();
-    if (pipeline_->nodes.empty()) return pace;
+  return remembered(sizes_, {demand, -total}, [&] {
+    auto sizes = std::make_shared<BatchSizes>();
+    if (pipeline_->nodes.empty()) return sizes;
     double best_s = std::numeric_limits<double>::infinity();
     for (int slice = kKvBlockTokens; slice <= largest_slice_; slice *= 2) {
       // The smaller the slices, the more of the prompt's attention to itself is to earlier ones.
@@ -266,12 +266,12 @@ std::shared_ptr<const Pace> Pacer::prefill_pace(int position, double prompt_toke
       const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
       if (seconds > (slice <= kShortSliceTokens ? 1 + kTimingError : 1 - kTimingError) * best_s) continue;
       best_s = std::min(best_s, seconds);
-      pace->slice_tokens = slice;
-      pace->loop_s = t.trip_s;
-      pace->window = static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));
+      sizes->slice_tokens = slice;
+      sizes->loop_s = t.trip_s;
+      sizes->window = static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));
     }
-    pace->allowance = allowance({demand, 0, static_cast<double>(pace->slice_tokens)});
-    return pace;
+    sizes->allowance = allowance({demand, 0, static_cast<double>(sizes->slice_tokens)});
+    return sizes;
   });
 }
 

@@ -1,13 +1,12 @@
-#include "sim/costs.h"
+#include "plan/stage_costs.h"
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "base/error.h"
 #include "cluster/costs.h"
 
-namespace millrace::sim {
+namespace millrace::plan {
 namespace {
 
 const std::shared_ptr<const cluster::Profile>& profile_of(const cluster::Machine& machine) {
@@ -20,13 +19,13 @@ const std::shared_ptr<const cluster::Profile>& profile_of(const cluster::Machine
 
 }  // namespace
 
-StageCosts::StageCosts(const plan::Problem& problem, int machine, LayerRange layers, int billed_slice_tokens)
+StageCosts::StageCosts(const Problem& problem, int machine, LayerRange layers, int billed_slice_tokens)
     : profile_(profile_of(problem.cluster.machine(machine))),
-      decode_(profile_->decode.monotone()),
+      helix_(cluster::HelixCosts::of(problem.cluster.machine(machine))),
       model_(std::make_shared<cluster::Footprint>(problem.model)),
       host_(problem.cluster.machine(machine).host),
       layers_(layers),
-      first_host_layer_(layers.end - plan::holding_of(problem, machine, layers).host_expert_layers),
+      first_host_layer_(layers.end - holding_of(problem, machine, layers).host_expert_layers),
       last_(layers.end == problem.model.layers),
       copy_s_(profile_->copy_s_per_byte * static_cast<double>(problem.model.activation_bytes())),
       billed_slice_tokens_(billed_slice_tokens) {}
@@ -46,7 +45,7 @@ double StageCosts::once_s(const schedule::Load& load) const {
 double StageCosts::layers_s(LayerRange range, const schedule::Load& load,
                             std::span<const Slice> slices) const {
   const cluster::Totals held = model_->totals(range);
-  if (!profile_->limits.empty()) return held.work * helix_layer_s(load, slices);
+  if (helix_) return held.work * helix_->layer_s(load.decodes, slices, billed_slice_tokens_);
   double prompt = 0;
   for (const Slice& slice : slices)
     prompt += std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
@@ -59,26 +58,4 @@ double StageCosts::layers_s(LayerRange range, const schedule::Load& load,
   return seconds;
 }
 
-// Helix's profiles measure whole prompts of 250 tokens or more, and ignore context. These rules keep a slice
-// from gaining by either.
-double StageCosts::helix_layer_s(const schedule::Load& load, std::span<const Slice> slices) const {
-  const cluster::Curve& prompt = profile_->prompt;
-  double seconds = 0;
-  double attending = load.decodes;
-  for (const Slice& slice : slices) {
-    const double billed = std::max(slice.tokens, billed_slice_tokens_ * std::min(1.0, slice.tokens));
-    seconds +=
-        std::max(prompt.at(billed), slice.tokens * prompt.at(slice.prompt_tokens) / slice.prompt_tokens);
-    attending += slice.continues ? 1 : 0;
-  }
-  return load.decodes > 0 ? seconds + decode_.at(std::max(2.0, attending)) : std::max(seconds, decode_.at(2));
-}
-
-double draw_slowness(double jitter, Random& random) {
-  const double radius = std::sqrt(-2 * std::log1p(-random.uniform()));
-  const double normal = radius * std::cos(2 * std::numbers::pi * random.uniform());
-  const double variance = std::log1p(jitter * jitter);
-  return std::exp(std::sqrt(variance) * normal - variance / 2);
-}
-
-}  // namespace millrace::sim
+}  // namespace millrace::plan

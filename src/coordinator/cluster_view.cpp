@@ -1,4 +1,4 @@
-#include "coordinator/survey.h"
+#include "coordinator/cluster_view.h"
 
 #include <algorithm>
 
@@ -68,7 +68,7 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
 
 cluster::Host host_of(const Member& member, const Roster& roster, const cluster::Footprint& model) {
   if (member.host_bytes_per_s == 0) return {};
-  const Stage stage = member.serving.value_or(Stage{});
+  const HeldStage stage = member.serving.value_or(HeldStage{});
   return {std::max(host_memory_of(member.join, roster, model),
                    last_experts(model, stage.layers, stage.host_expert_layers)),
           member.host_bytes_per_s};
@@ -81,10 +81,10 @@ cluster::Link with_handling(cluster::Link link) {
 
 }  // namespace
 
-Survey take_survey(const Roster& roster, const SurveyTerms& terms,
-                   const std::function<bool(const Member&)>& include) {
-  Survey survey;
-  plan::Problem& problem = survey.problem;
+ClusterView take_view(const Roster& roster, const ViewTerms& terms,
+                      const std::function<bool(const Member&)>& include) {
+  ClusterView view;
+  plan::Problem& problem = view.problem;
   problem.model = terms.model;
   problem.context_tokens = terms.context_tokens;
   problem.workload = terms.workload;
@@ -94,7 +94,7 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
   for (const auto& [id, member] : roster.members()) {
     if (!member.is_measured() || (member.awaits_allotment && !terms.for_division) || !include(member))
       continue;
-    survey.members.push_back(id);
+    view.members.push_back(id);
     machines.push_back(
         {.name = member.name,
          .type = member.name,
@@ -105,7 +105,7 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
          .is_gpu = member.join.device != "cpu",
          // A side task would take a member that waits for its leader to be idle.
          .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures});
-    const auto placement = [&](const std::optional<Stage>& stage) {
+    const auto placement = [&](const std::optional<HeldStage>& stage) {
       const auto takes_part = [&](MemberId other) {
         return roster.members().contains(other) && include(roster.members().at(other));
       };
@@ -114,27 +114,27 @@ Survey take_survey(const Roster& roster, const SurveyTerms& terms,
       return plan::Placement{stage->layers, stage->pipeline, static_cast<int>(stage->id % INT32_MAX) + 1,
                              stage->share.weights[stage->share.member]};
     };
-    survey.serving.push_back(placement(member.serving));
-    survey.held.push_back(placement(member.next ? member.next : member.serving));
+    view.serving.push_back(placement(member.serving));
+    view.held.push_back(placement(member.next ? member.next : member.serving));
     const LayerRange kept{member.join.held_begin, member.join.held_end};
-    if (survey.held.back().layers.empty() && member.join.held_model == terms.model_hash && kept.begin >= 0 &&
+    if (view.held.back().layers.empty() && member.join.held_model == terms.model_hash && kept.begin >= 0 &&
         !kept.empty() && kept.end <= terms.model.layers) {
-      survey.held.back().layers = kept;
+      view.held.back().layers = kept;
     }
   }
 
   problem.cluster = cluster::Cluster(std::move(machines));
   for (int from = 0; from < problem.cluster.size(); ++from) {
-    const Member& member = roster.members().at(survey.members[from]);
+    const Member& member = roster.members().at(view.members[from]);
     problem.cluster.set_link(from, cluster::kCoordinator, with_handling(member.links.at(0).link));
     problem.cluster.set_link(cluster::kCoordinator, from, with_handling(member.links.at(0).link));
     for (int to = 0; to < problem.cluster.size(); ++to) {
-      const auto measured = member.links.find(survey.members[to]);
+      const auto measured = member.links.find(view.members[to]);
       if (measured != member.links.end())
         problem.cluster.set_link(from, to, with_handling(measured->second.link));
     }
   }
-  return survey;
+  return view;
 }
 
 bool covers(const plan::Layout& layout, int layers) {

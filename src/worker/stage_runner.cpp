@@ -1,4 +1,4 @@
-#include "worker/stage.h"
+#include "worker/stage_runner.h"
 
 #include <algorithm>
 #include <cmath>
@@ -41,10 +41,10 @@ std::vector<float> unpack_rows(const wire::BatchT& batch) {
 
 }  // namespace
 
-Stage::Stage(StageId id, Loaded loaded)
+StageRunner::StageRunner(StageId id, Loaded loaded)
     : id_(id), loaded_(std::move(loaded)), queue_({loaded_.max_batch_tokens, loaded_.max_batch_tokens}) {}
 
-void Stage::receive(wire::BatchT batch) {
+void StageRunner::receive(wire::BatchT batch) {
   const std::size_t total = batch.tokens.size();
   const auto rows = std::make_shared<const std::vector<float>>(unpack_rows(batch));
   const std::size_t width = rows->size() / std::max<std::size_t>(total, 1);
@@ -78,7 +78,7 @@ void Stage::receive(wire::BatchT batch) {
   }
 }
 
-void Stage::open(const wire::PassT& pass) {
+void StageRunner::open(const wire::PassT& pass) {
   const wire::OpeningT& opening = *pass.opening;
   if (tombstones_.contains(pass.sequence) || (opening.parent != 0 && !sequences_.contains(opening.parent)))
     return;
@@ -103,7 +103,7 @@ void Stage::open(const wire::PassT& pass) {
   sequence.scores_prompt = opening.scores_prompt && std::ssize(opening.history) >= opening.prompt_tokens;
 }
 
-void Stage::release(engine::SequenceId sequence, bool abandoned) {
+void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
   loaded_.engine->release(sequence);
   sequences_.erase(sequence);
   if (!abandoned || !tombstones_.insert(sequence).second) return;
@@ -115,7 +115,7 @@ void Stage::release(engine::SequenceId sequence, bool abandoned) {
 }
 
 // Nobody waits for a guessed pass whose guess was wrong, so it goes no further than the stage that can tell.
-void Stage::drop_void_passes() {
+void StageRunner::drop_void_passes() {
   std::unordered_set<engine::SequenceId> running;
   std::vector<Item> kept;
   for (Item& item : next_run_) {
@@ -131,7 +131,7 @@ void Stage::drop_void_passes() {
   next_run_ = std::move(kept);
 }
 
-std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
+std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bits) {
   drop_void_passes();
   while (next_run_.empty() && !queue_.empty()) {
     next_run_ = queue_.pop();
@@ -187,13 +187,13 @@ std::optional<Run> Stage::run(const std::map<StageId, int>& activation_bits) {
   return run;
 }
 
-int Stage::logit_rows(const wire::PassT& pass) const {
+int StageRunner::logit_rows(const wire::PassT& pass) const {
   const Sequence& sequence = sequences_.at(pass.sequence);
   if (sequence.scores_prompt && pass.position + 1 < sequence.prompt_tokens) return pass.count;
   return pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0;
 }
 
-void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
+void StageRunner::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   const wire::PassT& pass = *item.pass;
   Sequence& sequence = sequences_.at(pass.sequence);
   if (const int next = pass.position + row + 1; sequence.scores_prompt && next < sequence.prompt_tokens)
@@ -216,7 +216,7 @@ void Stage::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
   }
 }
 
-double Stage::guess(std::span<Item> items, std::span<const engine::Entry> entries) {
+double StageRunner::guess(std::span<Item> items, std::span<const engine::Entry> entries) {
   std::vector<engine::Sequel> sequels;
   sequels.reserve(items.size());
   for (const Item& item : items) {
@@ -247,7 +247,7 @@ double Stage::guess(std::span<Item> items, std::span<const engine::Entry> entrie
   return (monotonic_seconds() - start_s) / std::max(guesses, 1);
 }
 
-void Stage::report(const Item& item, double guess_s, Run& run) {
+void StageRunner::report(const Item& item, double guess_s, Run& run) {
   const wire::PassT& pass = *item.pass;
   if (pass.guessed && item.choices.empty() && !item.failed) return;
   const Sequence& sequence = sequences_.at(pass.sequence);
@@ -284,7 +284,7 @@ void Stage::report(const Item& item, double guess_s, Run& run) {
   step.run_ahead = pass.run_ahead - 1;
 }
 
-Loaded Stage::retire() && {
+Loaded StageRunner::retire() && {
   for (const auto& [id, sequence] : sequences_) loaded_.engine->release(id);
   return std::move(loaded_);
 }

@@ -1,4 +1,4 @@
-#include "harvest/manager/warden.h"
+#include "harvest/manager/time_enforcer.h"
 
 #include <fcntl.h>
 
@@ -28,14 +28,14 @@ double cpu_seconds(pid_t process) {
 
 }  // namespace
 
-Warden::Warden(Board& board, const Launch& launch, pid_t root)
+TimeEnforcer::TimeEnforcer(Board& board, const Launch& launch, pid_t root)
     : board_(board),
       slot_(board.slots[launch.slot]),
       launch_(launch),
       root_(root),
       managed_s_(monotonic_seconds()) {}
 
-Warden::Verdict Warden::patrol(double now_s) {
+TimeEnforcer::Verdict TimeEnforcer::patrol(double now_s) {
   if (needs_gate(now_s)) return gate(now_s);
   if (slot_.gated) stand_down();
   if (slot_.repeat_offender) {
@@ -48,13 +48,13 @@ Warden::Verdict Warden::patrol(double now_s) {
   return work.number != 0 ? watch_work(work, now_s) : watch_rest(now_s);
 }
 
-bool Warden::needs_gate(double now_s) {
+bool TimeEnforcer::needs_gate(double now_s) {
   const Phase phase = slot_.phase;
   if (phase != Phase::kStarting && phase != Phase::kFinished) managed_s_ = now_s;
   return launch_.task.spec.imperative || now_s - managed_s_ > kUnmanagedS;
 }
 
-Warden::Verdict Warden::gate(double now_s) {
+TimeEnforcer::Verdict TimeEnforcer::gate(double now_s) {
   slot_.gated = true;
   account_turn(now_s);
   const std::optional<int> next = board_.next_in_turn(now_s);
@@ -81,7 +81,7 @@ Warden::Verdict Warden::gate(double now_s) {
   return verdict;
 }
 
-void Warden::account_turn(double now_s) {
+void TimeEnforcer::account_turn(double now_s) {
   if (!turn_s_) return;
   const double clock_s = board_.bubble.load().clock_s(now_s);
   const double inside_s = std::max(0.0, clock_s - turn_clock_s_);
@@ -90,7 +90,7 @@ void Warden::account_turn(double now_s) {
   turn_clock_s_ = clock_s;
 }
 
-void Warden::stand_down() {
+void TimeEnforcer::stand_down() {
   account_turn(monotonic_seconds());
   slot_.gated = false;
   if (!turn_s_) return;
@@ -99,7 +99,7 @@ void Warden::stand_down() {
   board_.wake(~0U);
 }
 
-Warden::Verdict Warden::watch_work(const Work& work, double now_s) {
+TimeEnforcer::Verdict TimeEnforcer::watch_work(const Work& work, double now_s) {
   const Bubble bubble = board_.bubble.load();
   const double inside_s = bubble.clock_s(now_s) - work.start_clock_s;
   if (slot_.confined != work.number) {
@@ -135,7 +135,7 @@ Warden::Verdict Warden::watch_work(const Work& work, double now_s) {
   return on_next_edge(now_s);
 }
 
-Warden::Verdict Warden::watch_rest(double now_s) {
+TimeEnforcer::Verdict TimeEnforcer::watch_rest(double now_s) {
   const Phase phase = slot_.phase;
   const bool taking_turns = phase >= Phase::kCreated && phase <= Phase::kRunning;
   if (taking_turns && !leaky_) look_for_leaks(now_s);
@@ -149,7 +149,7 @@ Warden::Verdict Warden::watch_rest(double now_s) {
                   : Verdict{.until_s = now_s + std::clamp(launch_.grace_s, kLeastPatrolS, kPatrolS)};
 }
 
-void Warden::look_for_leaks(double now_s) {
+void TimeEnforcer::look_for_leaks(double now_s) {
   const double cpu_s = cpu_seconds(slot_.pid);
   if (slot_.worked_s == rest_worked_s_ && cpu_s - rest_cpu_s_ > kRestlessCpuS) leaky_ = ++restless_ >= 3;
   rest_cpu_s_ = cpu_s;
@@ -159,16 +159,16 @@ void Warden::look_for_leaks(double now_s) {
   leaky_ = leaky_ || descendants(getpid()).size() > 1;
 }
 
-Warden::Verdict Warden::on_next_edge(double now_s) const {
+TimeEnforcer::Verdict TimeEnforcer::on_next_edge(double now_s) const {
   return {.wake_on = kBubbleBegan | kBubbleEnded | turn_of(launch_.slot), .until_s = now_s + kPatrolS};
 }
 
-void Warden::freeze_in_mid_work() {
+void TimeEnforcer::freeze_in_mid_work() {
   if (!frozen_since_s_) board_.unmetered_bubble = board_.bubble.load().number;
   freeze();
 }
 
-void Warden::freeze() {
+void TimeEnforcer::freeze() {
   if (frozen_since_s_) return;
   kill(-root_, SIGSTOP);
   frozen_since_s_ = monotonic_seconds();
@@ -183,7 +183,7 @@ void Warden::freeze() {
   }
 }
 
-void Warden::thaw() {
+void TimeEnforcer::thaw() {
   if (!frozen_since_s_) return;
   slot_.frozen_s += monotonic_seconds() - *frozen_since_s_;
   frozen_since_s_.reset();

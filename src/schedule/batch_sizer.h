@@ -19,7 +19,7 @@ struct Demand {
 };
 
 // How to cut a pipeline's work into batches.
-struct Pace {
+struct BatchSizes {
   int window = 4;              // Batches in flight.
   int slice_tokens = 64;       // Prompt tokens in each.
   double decode_slack = 1;     // A batch may hold this many times its even share of decodes at no real cost.
@@ -37,14 +37,14 @@ struct Pace {
 // links.
 //
 // Answers are remembered by rounded demand, so the steady cost does not depend on the number of stages.
-class Pacer {
+class BatchSizer {
  public:
-  explicit Pacer(const Pipeline& pipeline);
+  explicit BatchSizer(const Pipeline& pipeline);
 
   [[nodiscard]] const BatchLimits& limits() const { return limits_; }
 
   // For the decodes together with `prompt_tokens` in each loop.
-  std::shared_ptr<const Pace> pace(Demand demand, double prompt_tokens);
+  std::shared_ptr<const BatchSizes> sizes(Demand demand, double prompt_tokens);
   // The prompt tokens in each loop that make it `stretch` times as long as it is with the decodes alone.
   double prompt_budget(Demand demand, double stretch);
   // The fewest that give a prompt nearly the speed that it has alone, within `most_stretch`.
@@ -53,9 +53,9 @@ class Pacer {
   double lone_token_s(int position);
   // With slices so large that a still larger one would cost each token about the same. Null if a small one
   // does.
-  std::shared_ptr<const Pace> large_slice_pace(Demand demand);
+  std::shared_ptr<const BatchSizes> large_slice_sizes(Demand demand);
   // For `prompt_tokens` in all, while nothing decodes.
-  std::shared_ptr<const Pace> prefill_pace(int position, double prompt_tokens);
+  std::shared_ptr<const BatchSizes> prefill_sizes(int position, double prompt_tokens);
 
  private:
   struct Batch {
@@ -84,11 +84,11 @@ class Pacer {
   const Pipeline* pipeline_;
   BatchLimits limits_;
   int largest_slice_;
-  std::map<std::pair<Demand, int>, std::shared_ptr<const Pace>> paces_;
+  std::map<std::pair<Demand, int>, std::shared_ptr<const BatchSizes>> sizes_;
   std::map<std::pair<Demand, int>, double> budgets_;
   std::map<Demand, double> hurried_budgets_;
   std::map<int, double> lone_tokens_s_;
-  std::map<Demand, std::shared_ptr<const Pace>> large_slice_paces_;
+  std::map<Demand, std::shared_ptr<const BatchSizes>> large_slice_paces_;
 };
 
 }  // namespace millrace::schedule

@@ -8,8 +8,8 @@ namespace millrace::harvest {
 //
 // A task that takes its own turns is left alone until a step outstays its grace; the rest of that step then
 // runs in bubbles only. One that has children, or uses the CPU while paused, is also frozen between bubbles.
-// For any other command the warden takes the turns.
-class Warden {
+// For any other command the enforcer takes the turns.
+class TimeEnforcer {
  public:
   struct Verdict {
     std::uint32_t wake_on = 0;  // When to patrol again: on these signals of the board, or at until_s.
@@ -17,7 +17,7 @@ class Warden {
     std::string offence;  // If not empty, the task must be killed.
   };
 
-  Warden(Board& board, const Launch& launch, pid_t root);
+  TimeEnforcer(Board& board, const Launch& launch, pid_t root);
 
   Verdict patrol(double now_s);
   // Gives up any turn that it holds.
@@ -41,7 +41,7 @@ class Warden {
   pid_t root_;
   std::vector<pid_t> frozen_;
   std::optional<double> frozen_since_s_;
-  // While the warden holds the turn: when its time was last accounted for, and the bubble clock then.
+  // While the enforcer holds the turn: when its time was last accounted for, and the bubble clock then.
   std::optional<double> turn_s_;
   double turn_clock_s_ = 0;
   double managed_s_;  // When the task was last seen taking its own turns.

@@ -5,15 +5,15 @@
 #include "plan/plan.h"
 #include "schedule/topology.h"
 
-namespace millrace::sim {
+namespace millrace::plan {
 
 // A plan as the scheduler sees it; it keeps no reference to either argument. Machine i becomes stage
 // `ids[i]`, or stage i if there are no `ids`. A link without a share of the routes becomes a spare edge.
 // Throws InputError if a machine that is used has no profile.
-schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan& members,
+schedule::Topology make_topology(const Problem& machines, const Plan& members,
                                  std::span<const schedule::StageId> ids = {});
 
 // The link between two machines, or a machine and the coordinator, as an edge with their indices for stages.
-schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut);
+schedule::Edge edge_between(const Problem& problem, int from, int to, int cut);
 
-}  // namespace millrace::sim
+}  // namespace millrace::plan

@@ -43,9 +43,9 @@ struct Run {
 
 // Turns the batches that reach one stage into engine runs, and their output into messages. One thread owns
 // it. Calls throw Error for a batch that makes no sense; the coordinator then restarts the stage's sequences.
-class Stage {
+class StageRunner {
  public:
-  Stage(StageId id, Loaded loaded);
+  StageRunner(StageId id, Loaded loaded);
 
   void receive(wire::BatchT batch);
   void release(engine::SequenceId sequence, bool abandoned);

@@ -8,14 +8,14 @@ namespace millrace::coordinator {
 
 // Some of the cluster's members at one moment, as the planner takes them. It refers to nothing live, so it
 // can go to another thread.
-struct Survey {
+struct ClusterView {
   plan::Problem problem;
   std::vector<MemberId> members;  // In the order of the problem's machines.
   plan::Layout serving;
   plan::Layout held;  // As `serving`, with what is being prepared or was kept from an earlier coordinator.
 };
 
-struct SurveyTerms {
+struct ViewTerms {
   const cluster::Footprint& model;
   std::string model_hash;
   int context_tokens = 0;
@@ -24,8 +24,8 @@ struct SurveyTerms {
 };
 
 // Members that have not been measured are left out whatever `include` says.
-Survey take_survey(const Roster& roster, const SurveyTerms& terms,
-                   const std::function<bool(const Member&)>& include);
+ClusterView take_view(const Roster& roster, const ViewTerms& terms,
+                      const std::function<bool(const Member&)>& include);
 
 // Whether every layer has a holder, linked or not.
 bool covers(const plan::Layout& layout, int layers);

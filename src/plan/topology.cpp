@@ -1,26 +1,24 @@
-#include "sim/topology.h"
+#include "plan/topology.h"
 
 #include <algorithm>
 
-#include "sim/costs.h"
+#include "cluster/helix_costs.h"
+#include "plan/stage_costs.h"
 
-namespace millrace::sim {
+namespace millrace::plan {
 namespace {
-
-constexpr int kHelixPromptTokens = 2048;
 
 static_assert(static_cast<schedule::StageId>(cluster::kCoordinator) == schedule::kCoordinator);
 
-schedule::BatchLimits limits_of(const plan::Problem& problem, int machine, LayerRange layers) {
-  const std::vector<cluster::StageLimits>& rows = problem.cluster.machine(machine).profile->limits;
-  if (rows.empty()) return {.decodes = problem.max_batch};
-  const cluster::StageLimits& row = rows[std::min<std::size_t>(layers.size(), rows.size()) - 1];
-  return {kHelixPromptTokens * row.prompt_max_requests, row.decode_max_tokens};
+schedule::BatchLimits limits_of(const Problem& problem, int machine, LayerRange layers) {
+  const auto helix = cluster::HelixCosts::of(problem.cluster.machine(machine));
+  if (!helix) return {.decodes = problem.max_batch};
+  return {helix->batch_tokens(layers.size()), helix->limits(layers.size()).decode_max_tokens};
 }
 
 }  // namespace
 
-schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut) {
+schedule::Edge edge_between(const Problem& problem, int from, int to, int cut) {
   const cluster::Link& link = problem.cluster.link(from, to);
   double bytes_per_s = link.bytes_per_s;
   for (const int end : {from, to}) {
@@ -35,10 +33,10 @@ schedule::Edge make_edge(const plan::Problem& problem, int from, int to, int cut
           .token_s = bytes / bytes_per_s};
 }
 
-schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan& members,
+schedule::Topology make_topology(const Problem& machines, const Plan& members,
                                  std::span<const schedule::StageId> ids) {
-  const plan::Problem problem = plan::with_groups(machines, plan::groups_in(members.layout()));
-  const plan::Plan plan = plan::leaders_only(members);
+  const Problem problem = with_groups(machines, groups_in(members.layout()));
+  const Plan plan = leaders_only(members);
   const auto id = [&](int machine) {
     return machine == cluster::kCoordinator || ids.empty() ? static_cast<schedule::StageId>(machine)
                                                            : ids[machine];
@@ -48,7 +46,7 @@ schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan
   std::vector<int> firsts;
   std::vector<int> lasts;
   for (int i = 0; i < std::ssize(plan.nodes); ++i) {
-    const plan::Node& node = plan.nodes[i];
+    const Node& node = plan.nodes[i];
     if (node.layers.empty()) continue;
     const auto blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 26));
     auto seconds = std::bind_front(&StageCosts::seconds, StageCosts(problem, i, node.layers));
@@ -57,8 +55,8 @@ schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan
     if (node.layers.begin == 0) firsts.push_back(i);
     if (node.layers.end == topology.layers) lasts.push_back(i);
   }
-  for (const plan::Edge& planned : plan.edges) {
-    const schedule::Edge edge = make_edge(problem, planned.from, planned.to, cut_of(plan.nodes, planned));
+  for (const Edge& planned : plan.edges) {
+    const schedule::Edge edge = edge_between(problem, planned.from, planned.to, cut_of(plan.nodes, planned));
     topology.edges.push_back(
         {id(planned.from), id(planned.to), planned.route_share, edge.latency_s, edge.token_s});
   }
@@ -72,4 +70,4 @@ schedule::Topology make_topology(const plan::Problem& machines, const plan::Plan
   return topology;
 }
 
-}  // namespace millrace::sim
+}  // namespace millrace::plan

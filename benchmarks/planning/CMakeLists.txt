@@ -1,0 +1,2 @@
+add_executable(catalogue_check catalogue_check.cpp)
+target_link_libraries(catalogue_check PRIVATE cluster)

@@ -1,0 +1,124 @@
+#include "cli/problem_flags.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "base/units.h"
+#include "import/import.h"
+#include "model/gguf_mixes.h"
+#include "plan/fit.h"
+
+namespace millrace::cli {
+namespace {
+
+constexpr int kLeastContext = 1024;
+
+model::Shape shape_in(const std::string& name, const std::string& typed) {
+  const std::string type = lower(trim(typed));
+  const std::vector<std::string> mixes = model::gguf_mix_names();
+  if (std::ranges::count(mixes, type) > 0) return model::in_gguf_mix(import::find_shape(name, {}), type);
+  std::optional<model::Quantization> plain;
+  try {
+    plain = model::optional_quantization(type);
+  } catch (const InputError& error) {
+    throw InputError("{}, or {}", error.what(), join(mixes, ", "));
+  }
+  return import::find_shape(name, plain);
+}
+
+}  // namespace
+
+void ProblemFlags::add_to(CLI::App& command) {
+  command.add_option("CLUSTER", files.cluster, "A cluster file: Millrace's TOML or Helix's .ini")->required();
+  command
+      .add_option("--model", models,
+                  "A built-in shape (llama2-70b), a config.json, a GGUF file or a Hugging Face name")
+      ->allow_extra_args(false);
+  command.add_option("--quantize", quantize,
+                     "f16, q8_0, q4_k_m or another GGUF type (default: as stored, or f16)");
+  command.add_option("--kv-type", kv_type, "How KV is stored (default: f16)")
+      ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case));
+  command
+      .add_option("--context", context,
+                  "The longest request that must fit (default: 4096, or the model's if less)")
+      ->check(CLI::Range(1, sim::kMaxRequestTokens));
+  command
+      .add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 16)")
+      ->check(CLI::IsMember({32, 16, 8}));
+  command.add_option("--profiles", files.profiles, "A folder with a profile folder for each machine type");
+  command.add_option("--capacities", files.capacities,
+                     "CSV of machine,layers,tokens_per_s for the flow graph");
+  command.add_option("--lengths", lengths, "CSV of requests' input and output tokens (default: 750 and 250)");
+  CLI::Option* acceptance = command
+                                .add_option("--draft-acceptance", draft_acceptance,
+                                            "Model a drafter that guesses right this often, such as 0.7")
+                                ->check(CLI::Range(0.0, 1.0));
+  command.add_option("--draft-time", draft_time, "What each of its guesses takes (default: 0ms)")
+      ->needs(acceptance);
+}
+
+std::optional<sim::Drafts> ProblemFlags::drafts() const {
+  if (!draft_acceptance) return std::nullopt;
+  return sim::Drafts{*draft_acceptance, draft_time.empty() ? 0 : parse_seconds(draft_time, "--draft-time")};
+}
+
+ProblemFlags::Inputs ProblemFlags::read() const {
+  if (models.empty()) throw InputError("--model is required");
+  if (models.size() > 1) throw InputError("--model may be given only once here");
+  return read(models.front());
+}
+
+ProblemFlags::Inputs ProblemFlags::read(const std::string& model) const {
+  const model::Shape shape = shape_in(model, quantize);
+  const int tokens = context > 0 ? context : std::min(plan::Problem().context_tokens, shape.context);
+  Inputs inputs{
+      plan::read_problem(files, cluster::footprint_of(shape, model::parse_kv_type(kv_type), tokens)), {}};
+  plan::Problem& problem = inputs.problem;
+  problem.context_tokens = tokens;
+  problem.model.activation_bits = activation_bits;
+  if (!lengths.empty()) {
+    inputs.lengths = sim::read_lengths(lengths);
+    problem.workload = sim::workload_of(inputs.lengths);
+  } else if (const double longest = 1.5 * (problem.workload.prompt_tokens + problem.workload.output_tokens);
+             longest > problem.context_tokens) {
+    problem.workload.prompt_tokens *= problem.context_tokens / longest;
+    problem.workload.output_tokens *= problem.context_tokens / longest;
+  }
+  return inputs;
+}
+
+std::string ProblemFlags::ways_to_fit(plan::Problem problem, std::uint64_t short_bytes) const {
+  const model::Shape shape = shape_in(models.front(), quantize);
+  const int asked = problem.context_tokens;
+  const auto fits = [&](const model::Shape& other, const std::string& kv, int tokens) {
+    problem.model = cluster::footprint_of(other, model::parse_kv_type(kv), tokens);
+    problem.context_tokens = tokens;
+    return !plan::find_shortage(problem);
+  };
+  std::string ways;
+  if (fits(shape, "q8_0", asked)) ways += "\n  --kv-type q8_0";
+  for (int tokens = asked - kLeastContext; tokens >= kLeastContext;
+       tokens = tokens * 7 / 8 / kLeastContext * kLeastContext) {
+    if (!fits(shape, kv_type, tokens)) continue;
+    ways += std::format("\n  --context {}", tokens);
+    break;
+  }
+  std::vector<std::string> types = model::gguf_mix_names();
+  types.front() = "q8_0";
+  for (const std::string& type : types) {
+    if (!fits(type == "q8_0" ? quantized(shape, model::Quantization::kQ8_0) : model::in_gguf_mix(shape, type),
+              kv_type, asked))
+      continue;
+    ways += "\n  --quantize " + type;
+    break;
+  }
+  // A new machine also wastes up to a layer.
+  const std::uint64_t bytes = short_bytes + 2 * std::ranges::max(shape.layer_bytes);
+  ways += std::format("\n  {} more memory in one machine, or another machine with about {}",
+                      format_bytes(short_bytes), format_bytes(bytes));
+  return "\nAny one of these would make it fit:" + ways;
+}
+
+}  // namespace millrace::cli
