@@ -18,6 +18,7 @@ check-clients: test-environment build
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.agents
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.evaluation
 	$(BUILD)/deps/clients/bin/python -m benchmarks.pool.models
+	$(BUILD)/deps/clients/bin/python -m benchmarks.harvest.megatron_core
 
 bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload

@@ -1,5 +1,5 @@
-# TABLES is any of latency, cpu_training, emulated, sweeps and serving.
-TABLES ?= latency cpu_training emulated
+# TABLES is any of latency, cpu_training, emulated, parking, sweeps and serving.
+TABLES ?= latency cpu_training emulated parking
 # The Python that has PyTorch for this machine's GPU.
 GPU_PYTHON ?= $(firstword $(filter-out $(ENV)/bin/%,$(shell which -a python3)) $(PYTHON))
 HARVEST_GPU_FLAGS ?=
@@ -36,3 +36,4 @@ gpu-check-harvest: harvest-deps
 	  -DPython_EXECUTABLE=$(GPU_PYTHON)
 	@cmake --build $(BUILD)/gpu-check-harvest --target millrace-harvest _core
 	@MILLRACE_BUILD=$(BUILD)/gpu-check-harvest $(GPU_PYTHON) -m benchmarks.harvest.gpu_check $(HARVEST_GPU_FLAGS)
+	@MILLRACE_BUILD=$(BUILD)/gpu-check-harvest $(GPU_PYTHON) -m benchmarks.harvest.gpu_parking $(HARVEST_GPU_FLAGS)

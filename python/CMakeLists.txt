@@ -18,7 +18,7 @@ cmake_path(APPEND staged python millrace)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${staged}/harvest")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/millrace"
      millrace/*.py millrace/*.pyi millrace/py.typed)
-file(MAKE_DIRECTORY "${staged}/harvest")
+file(MAKE_DIRECTORY "${staged}/harvest/_startup")
 foreach(source IN LISTS sources)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/millrace/${source}" "${staged}/${source}" SYMBOLIC)
 endforeach()

@@ -69,8 +69,8 @@ class Stage {
   // is set they take effect at once, which suits a caller that synchronises before it waits.
   void use_stream(void* stream) noexcept;
 
-  // Evicts this stage's side tasks and keeps new ones away until resume(). Waits up to `timeout_s` for their
-  // memory to be released, and returns whether it was. Calls nest.
+  // Parks this stage's side tasks and keeps new ones away until resume(). Waits up to `timeout_s` for them to
+  // be frozen and their GPU memory to be released, and returns whether they were. Calls nest.
   bool suspend(double timeout_s = 30) noexcept;
   void resume() noexcept;
 

@@ -5,7 +5,7 @@
 namespace millrace::harvest {
 
 // A side task that works in short steps. Every hook is called on the thread that called run(), and an
-// exception from one ends the task.
+// exception from any but save() ends the task.
 //
 //   submitted --create--> created --init--> paused --start--> running --pause--> paused ... --stop--> stopped
 class IterativeTask {
@@ -21,18 +21,19 @@ class IterativeTask {
   virtual void pause() {}
   // One unit of work; false when the task is finished. run() waits for the CUDA work that a step queues.
   virtual bool step() = 0;
-  // Releases everything, whether the task finished, was cancelled or was evicted.
+  // Releases everything, whether the task finished, was cancelled or was ended.
   virtual void stop() {}
 
-  // On eviction, between steps: writes the task's progress into the empty `folder` and returns true. Without
-  // it, an evicted task starts over.
+  // Between steps, before the task is parked or ended: writes its progress into the empty `folder` and
+  // returns true. Only a task that has saved is started again if its process must end.
   virtual bool save(const std::filesystem::path& /*folder*/) { return false; }
   // After init, if an earlier run saved.
   virtual void restore(const std::filesystem::path& /*folder*/) {}
 };
 
 // Runs `task` in bubbles if the manager started this process, and otherwise straight through. Returns true
-// once it has finished. False means that it was evicted or cancelled, and the program should exit.
+// once it has finished. False means that it was ended or cancelled, and the program should exit. Its
+// status is then never 0.
 [[nodiscard]] bool run(IterativeTask& task);
 
 }  // namespace millrace::harvest

@@ -190,7 +190,7 @@ bool Scheduler::State::has_time(const Link& link, const Request& request) const 
 bool Scheduler::State::send_batch(Lane& lane) {
   const BatchLimits& limits = lane.sizer.limits();
   const int quota = std::min({decodes_per_batch(lane), limits.decodes, limits.tokens});
-  int spare_tokens = limits.tokens;
+  int spare_tokens = std::min(limits.tokens, flood_allowance(lane));
   bool changed = false;
   batch.reserve(quota + lane.prefilling.size());
   while (!lane.ready.empty() && std::ssize(batch) < quota && spare_tokens > 0) {
@@ -218,6 +218,7 @@ bool Scheduler::State::send_batch(Lane& lane) {
   allot(lane);
 
   if (batch.empty()) return changed;
+  flooded_s -= lane.sizes->loop_s / lane.sizes->window;
   if (waiting.open_interactive() == 0) vigilant_s -= lane.sizes->loop_s / lane.sizes->window;
   send(lane);
   return true;

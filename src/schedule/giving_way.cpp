@@ -9,11 +9,13 @@
 namespace millrace::schedule {
 namespace {
 
-// What batch work may add to the time between an interactive request's tokens, and to the wait for its first.
-constexpr double kMostGapStretch = 1.08;
-constexpr double kMostFirstTokenShare = 0.15;
+// What batch work may add to the time between an interactive request's tokens, and how long its loop may be
+// beside the usual wait for a first token. A request that comes waits for only a part of that loop.
+constexpr double kMostGapStretch = 1.12;
+constexpr double kMostFirstTokenShare = 0.4;
 constexpr int kLeastBatchTokens = 4;  // Fewer take nearly as long.
 constexpr double kVigilantS = 120;    // Of batch work after the last interactive request.
+constexpr int kLeastFloodTokens = 32;
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
 bool is_batch(const Sequence* sequence) { return sequence->request->claim.is_batch; }
@@ -26,6 +28,9 @@ void Scheduler::State::expect_more_like(Lane& lane, const Request& request, int 
       std::max(prompt_tokens * lane.sizer.lone_token_s(0), lane.sizer.sizes({1, request.length}, 0)->loop_s);
   usual_first_token_s += (seconds - usual_first_token_s) / (vigilant_s > 0 ? 8 : 1);
   vigilant_s = kVigilantS;
+  if (!waiting.faces_flood(request.claim)) return;
+  flood_tokens = std::max(kLeastFloodTokens, prompt_tokens / 2);
+  flooded_s = kVigilantS;
 }
 
 // How many tokens of batch work go round the lane at once. Beside streams, they fill what those leave idle.
@@ -43,6 +48,14 @@ int Scheduler::State::batch_allowance(Lane& lane) {
   for (int more = tokens + 1; more <= kMaxStageSequences && loop_s(more) <= most_s; more += 1 + more / 8)
     tokens = more;
   return tokens;
+}
+
+// A batch that has been sent cannot be recalled, so a flood goes in batches that are short beside others'
+// prompts.
+int Scheduler::State::flood_allowance(const Lane& lane) const {
+  const bool floods =
+      lane.prefilling.empty() || !waiting.faces_flood(lane.prefilling.front()->request->claim);
+  return flooded_s > 0 && floods && waiting.open_interactive() > 3 ? flood_tokens : kUnlimited;
 }
 
 void Scheduler::State::set_parked(Sequence& sequence, bool parked) {

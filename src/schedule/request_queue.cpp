@@ -1,5 +1,7 @@
 #include "schedule/request_queue.h"
 
+#include <algorithm>
+
 namespace millrace::schedule {
 namespace {
 
@@ -68,6 +70,12 @@ std::optional<RequestId> RequestQueue::front() const {
 }
 
 bool RequestQueue::is_contested() const { return batch_.open > 0 || active_users_ > 1 || with_priority_ > 0; }
+
+bool RequestQueue::faces_flood(const Claim& own) const {
+  return !own.is_batch && std::ranges::any_of(users_, [&](const auto& entry) {
+    return entry.first != own.user && outranks(own, {.user = entry.first});
+  });
+}
 
 bool RequestQueue::is_behind(const Standing& own, const Standing& other) const {
   const auto place = [&](const Standing& one) {

@@ -38,6 +38,7 @@ class RequestQueue {
   [[nodiscard]] bool is_contested() const;
   // Whether `other` gives up its compute and KV for the prompt of `own`.
   [[nodiscard]] bool outranks(const Claim& own, const Claim& other) const;
+  [[nodiscard]] bool faces_flood(const Claim& own) const;  // Whether it outranks some other user.
   // Which gives up its KV first: batch work, then the user who has had the most, then the younger request.
   [[nodiscard]] bool is_behind(const Standing& own, const Standing& other) const;
 

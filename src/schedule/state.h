@@ -156,6 +156,7 @@ class Scheduler::State {
   // giving_way.cpp
   void expect_more_like(Lane& lane, const Request& request, int prompt_tokens);
   int batch_allowance(Lane& lane);
+  [[nodiscard]] int flood_allowance(const Lane& lane) const;
   void set_parked(Sequence& sequence, bool parked);
   void give_way(Lane& lane);
   bool preempt_for(const Request& request, const std::function<bool(const Node*)>& is_short);
@@ -195,6 +196,8 @@ class Scheduler::State {
   RequestQueue waiting;                             // Without those that no route could hold.
   double usual_first_token_s = 0;                   // Of recent interactive requests, had each been alone.
   double vigilant_s = 0;  // How much more batch work is done in the expectation of another.
+  double flooded_s = 0;   // Likewise after a request that faced a flood,
+  int flood_tokens = 0;   // whose batches are meanwhile of this size.
   std::map<std::uint64_t, Sequence*> cached;  // The least recently used first.
   PrefixCache prefixes;
   RepeatOdds odds;

@@ -31,13 +31,17 @@ def probe(stage):
     driver.fake_capture(0)
     driver.cuCtxSynchronize()
     seen["after_a_capture"] = stage.activity().bubble_s
+    for _ in range(3):
+        driver.fake_replay()
+    driver.cuCtxSynchronize()
+    seen["after_three_replays"] = stage.activity().bubble_s
     driver.fake_fault()
     for _ in range(3):
         step(stage, 0, 0)
     print(json.dumps(seen))
 
 
-with harvest.Stage(device="cuda:0") as stage:
+with harvest.Stage(device="cuda:0", memory_bytes=10**9 if "lend" in sys.argv else 0) as stage:
     stage.use_stream(lambda: 0)
     if sys.argv[1:] == ["probe"]:
         probe(stage)

@@ -15,6 +15,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -57,6 +58,21 @@ class Stream {
 Stream& stream = *new Stream;  // Never destroyed, as its thread runs to the end.
 std::atomic<int> has_context, capturing, faulted;
 
+std::vector<std::function<void()>> graph;
+
+void enqueue(std::function<void()> work) {
+  if (capturing == 0) return stream.add(std::move(work));
+  graph.push_back(std::move(work));
+}
+
+// A checkpoint hides the process's file, if $FAKE_GPU/../checkpoints exists.
+int move_memory(int process, bool to_host) {
+  const std::filesystem::path gpu = std::getenv("FAKE_GPU");
+  const std::filesystem::path paths[] = {gpu / std::to_string(process),
+                                         gpu / "../checkpoints" / std::to_string(process)};
+  return std::rename(paths[to_host ? 0 : 1].c_str(), paths[to_host ? 1 : 0].c_str()) == 0 ? 0 : kInvalid;
+}
+
 unsigned long long read_bytes(const std::string& name) {
   unsigned long long bytes = 0;
   std::ifstream(std::filesystem::path(std::getenv("FAKE_GPU")) / name) >> bytes;
@@ -84,9 +100,12 @@ extern "C" {
 
 void fake_kernel(double seconds) {
   has_context = 1;
-  stream.add([seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
+  enqueue([seconds] { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); });
 }
 void fake_capture(int on) { capturing = on; }
+void fake_replay() {
+  for (const auto& work : graph) stream.add(work);
+}
 void fake_fault() { faulted = has_context = 1; }
 
 int cuInit(unsigned /*flags*/) { return 0; }
@@ -95,13 +114,22 @@ int cuDeviceGetUuid(unsigned char* uuid, int /*device*/) {
   for (int i = 0; i < 16; ++i) uuid[i] = 0x11 * i;
   return 0;
 }
+int cuDeviceGetUuid_v2(unsigned char* uuid, int device) {
+  cuDeviceGetUuid(uuid, device);
+  if (std::getenv("FAKE_MIG") != nullptr) uuid[0] = 0xab;
+  return 0;
+}
+int cuCheckpointProcessLock(int /*process*/, void* /*arguments*/) { return 0; }
+int cuCheckpointProcessCheckpoint(int process, void* /*arguments*/) { return move_memory(process, true); }
+int cuCheckpointProcessRestore(int process, void* /*arguments*/) { return move_memory(process, false); }
+int cuCheckpointProcessUnlock(int /*process*/, void* /*arguments*/) { return 0; }
 int cuStreamIsCapturing(void* /*stream*/, int* status) {
   *status = capturing;
   return 0;
 }
 int cuLaunchHostFunc(void* /*stream*/, void (*function)(void*), void* argument) {
   if (faulted != 0) return kIllegalAddress;
-  stream.add([=] { function(argument); });
+  enqueue([=] { function(argument); });
   return 0;
 }
 int cuCtxGetCurrent(void** context) {

@@ -73,8 +73,24 @@ def endure(finish_file):
     return {"harvested": gather(losses), "alone": gather([trainer.step() for _ in losses])}
 
 
+def unedited(script):
+    trainer = make("deepspeed" if "deepspeed" in script else "1f1b")
+    return {"losses": gather([trainer.step() for _ in range(100)])}
+
+
+def stalls(folder):
+    trainer = make("1f1b")
+    harvest.attach(trainer.schedule, device=f"emulated:{distributed.get_rank()}")
+    for batch in torch.utils.data.DataLoader(range(20)):
+        trainer.step()
+        distributed.barrier()
+        torch.save(batch, f"{folder}/{distributed.get_rank()}.pt")
+    return {}
+
+
 train_pipelining.join()
-outcome = endure(sys.argv[2]) if sys.argv[1] == "endure" else compare(sys.argv[1:])
+scene = {"endure": endure, "unedited": unedited, "stalls": stalls}.get(sys.argv[1])
+outcome = scene(sys.argv[2]) if scene else compare(sys.argv[1:])
 if distributed.get_rank() == 0:
     print(json.dumps(outcome))
 distributed.destroy_process_group()

@@ -19,6 +19,8 @@ def gpu(tmp_path):
     """A host whose GPU has 10 GB."""
     (tmp_path / "gpu").mkdir()
     (tmp_path / "gpu" / "total").write_text(str(10**10))
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev" / "nvidia0").write_text("what a process on the GPU has mapped")
     variables = {
         "LD_LIBRARY_PATH": str(BUILD / "cmake" / "tests" / "harvest" / "fake"),
         "FAKE_GPU": str(tmp_path / "gpu"),
@@ -40,6 +42,7 @@ def test_marks_follow_the_stream_and_a_broken_one_is_one_warning(gpu):
     )
     seen = json.loads(result.stdout)
     assert seen["while_the_stream_computes"] < 0.1 <= seen["after_the_stream"] == seen["after_a_capture"]
+    assert seen["after_three_replays"] >= seen["after_a_capture"] + 0.03
     assert result.returncode == 0 and result.stderr.count("no longer harvested") == 1
 
 
@@ -80,7 +83,7 @@ def test_mps_caps_a_task_and_pressure_evicts_it(gpu):
     assert "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=2048M" in log and "CUDA_MPS_CLIENT_PRIORITY=1" in log
     hold(gpu, trainer, 7.8)  # There is still room, but not the headroom.
     task = gpu.await_task(number, lambda task: task["state"] == "submitted")
-    assert "evicted because the GPU ran short of memory" in task["reason"]
+    assert "the driver could not move it to the host" in task["reason"]
     hold(gpu, trainer, 1)
     assert "it has 1.7" in gpu.task(number)["reason"]
     trainer.kill()
@@ -90,8 +93,36 @@ def test_mps_caps_a_task_and_pressure_evicts_it(gpu):
     assert [step[0] for step in printed(gpu, number, "step")].count(1) == 1
 
 
+def test_pressure_moves_a_task_to_the_host_and_it_goes_on_with_the_next_trainer(gpu, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    trainer = gpu.spawn(*STAGE)
+    hold(gpu, trainer, 6)
+    number = gpu.submit(*toy("Kernels", 0.01, 2000))
+    gpu.await_task(number, lambda task: task["steps"] >= 2)
+    hold(gpu, trainer, 7.8)
+    task = gpu.await_task(number, lambda task: task["state"] == "parked")
+    assert "the GPU ran short of memory" in task["reason"]
+    [moved] = (tmp_path / "checkpoints").iterdir()
+    trainer.kill()
+    trainer.wait()
+    until(lambda: "no stage" in gpu.task(number)["reason"], "the stage to end")
+    gpu.spawn(*STAGE)
+    assert gpu.await_task(number, lambda again: again["steps"] > task["steps"] + 1)["runs"] == 1
+    assert (tmp_path / "gpu" / moved.name).exists()
+
+
+def test_a_task_beside_a_mig_instance_sees_that_instance(gpu):
+    gpu.environment["FAKE_MIG"] = "1"
+    gpu.spawn(*STAGE, "lend")
+    number = gpu.submit(*toy("Kernels"))
+    gpu.await_task(number, lambda task: task["steps"] >= 1)
+    assert "CUDA_VISIBLE_DEVICES=MIG-ab112233" in gpu.output("logs", number)
+
+
 def test_a_gpu_with_two_stages_takes_no_task(gpu):
     for _ in range(2):
         gpu.spawn(*STAGE)
     number = gpu.submit(*toy("Kernels"))
-    gpu.await_task(number, lambda task: task["state"] == "submitted" and "shares its GPU" in task["reason"])
+    gpu.await_task(
+        number, lambda task: task["state"] in ("submitted", "parked") and "shares its GPU" in task["reason"]
+    )

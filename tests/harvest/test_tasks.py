@@ -84,15 +84,15 @@ def test_an_unmodified_command_and_its_children_run_only_in_bubbles(host):
     assert set(map(state_of, family)) == {None}
 
 
-def test_offenders_are_frozen_then_killed_with_the_reason_kept(host, pipeline):
+def test_slow_steps_are_confined_and_a_hung_one_is_killed_with_the_reason_kept(host, pipeline):
     stages = [pipeline(index, compute_s=0.08) for index in range(2)]
     straggler = host.submit(*toy("Straggler"), stage=0)
     stuck = host.submit(*toy("InitHanger"), stage=1, step_limit="500ms")
     raiser = host.submit(*toy("Raiser"), stage=1)
 
-    assert "kept outstaying their bubbles" in host.await_end(straggler)["reason"]
+    assert "frozen between them" in host.await_task(straggler, has_steps(15))["reason"]
     # Its slow steps take 0.4 s alone, and longer for being frozen between bubbles.
-    assert [end - start > 0.55 for _, start, end in printed(host, straggler, "step")[10:]] == [True] * 3
+    assert [end - start > 0.55 for _, start, end in printed(host, straggler, "step")[10:13]] == [True] * 3
     assert "its init kept outstaying" in host.await_end(stuck)["reason"]
     assert host.await_end(raiser)["reason"] == "exited with status 1"
     assert "ValueError: no such record" in host.output("logs", raiser)
@@ -105,7 +105,7 @@ def test_a_task_that_is_too_slow_for_its_stage_moves_to_one_with_longer_bubbles(
     number = host.submit(*toy("Saver", 0.08))
     task = host.await_task(number, has_steps(5))
     assert "stage 1" in task["stage"]
-    assert task["runs"] == 2
+    assert task["runs"] == 1
 
 
 def test_the_governor_holds_back_a_task_that_spends_the_budget(host):
@@ -136,33 +136,34 @@ def test_priority_evicts_and_the_queue_says_why(host, pipeline):
     urgent = host.submit(*toy("Sleeper"), memory="2GB", priority=1)
     host.await_task(urgent, has_steps(1))
     evicted = host.task(waiting)
-    assert evicted["state"] == "submitted" and "higher priority" in evicted["reason"]
+    assert evicted["state"] == "parked" and "higher priority" in evicted["reason"]
     host.output("cancel", urgent)
     host.await_task(waiting, has_steps(evicted["steps"] + 3))
     done = [step[0] for step in printed(host, waiting, "step")]
     assert done == list(range(1, len(done) + 1))
 
 
-def test_suspend_returns_with_the_memory_released_even_if_the_manager_hangs(host, pipeline):
+def test_suspend_returns_with_the_tasks_frozen_even_if_the_manager_hangs(host, pipeline):
     pipeline()
     saver, forgetful = host.submit(*toy("Saver")), host.submit(*toy("Sleeper"))
     for number in (saver, forgetful):
         host.await_task(number, has_steps(3))
     host.manager.send_signal(signal.SIGSTOP)
     with harvest.suspend():
-        assert [state_of(processes(host, number)[0]) for number in (saver, forgetful)] == [None, None]
+        assert [state_of(processes(host, number)[0]) for number in (saver, forgetful)] == ["T", "T"]
         host.manager.send_signal(signal.SIGCONT)
         steps = host.await_task(saver, lambda task: "it is suspended" in task["reason"])["steps"]
     host.await_task(saver, has_steps(steps + 1))
     assert [step[0] for step in printed(host, saver, "step")].count(1) == 1
-    until(lambda: [step[0] for step in printed(host, forgetful, "step")].count(1) == 2, "a fresh start")
+    host.await_task(forgetful, has_steps(host.task(forgetful)["steps"] + 2))
+    assert [step[0] for step in printed(host, forgetful, "step")].count(1) == 1
     assert "result" not in host.output("logs", saver)
 
 
 @pytest.mark.parametrize("victims", ["keeper", "keeper and manager"])
 def test_nothing_is_left_behind_when_a_keeper_is_killed(host, pipeline, victims):
     pipeline()
-    number = host.submit(*toy("Forker"))
+    number = host.submit(*toy("Forker"), retries=1)
     until(lambda: len(processes(host, number)) == 2, "the daemon")
     task, daemon = processes(host, number)
     until(lambda: state_of(daemon) == "T", "the daemon to be frozen between bubbles")
@@ -183,7 +184,7 @@ def test_a_task_outlives_its_stage(host, pipeline):
     number = host.submit(*toy("Saver"))
     host.await_task(number, has_steps(3))
     first.stop()
-    steps = host.await_task(number, lambda task: task["state"] == "submitted")["steps"]
+    steps = host.await_task(number, lambda task: task["state"] == "parked")["steps"]
     pipeline(job="second", device="cpu")
     assert host.await_task(number, has_steps(steps + 1))["stage"] == "second stage 0 (cpu)"
     assert [step[0] for step in printed(host, number, "step")].count(1) == 1

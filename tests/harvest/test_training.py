@@ -1,10 +1,11 @@
 """Real training under torchrun, on gloo."""
 
+import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks.harvest.host import BUILT_EXAMPLES, last_json, until
+from benchmarks.harvest.host import BUILT_EXAMPLES, PROGRAM, Host, last_json, until
 from tests.harvest.toys import printed, processes, state_of, toy
 
 RANKS = Path(__file__).with_name("ranks.py")
@@ -36,6 +37,44 @@ def test_losses_are_bit_identical_while_side_tasks_progress(host, ranks, trainer
         assert f"{prefix}await-gradient" in kinds[0] and f"{prefix}await-activation" in kinds[-1]
 
 
+@pytest.mark.parametrize("script", ["train_pipelining.py", "train_deepspeed.py"])
+def test_run_needs_no_edit_and_starts_a_manager(script):
+    with Host(manager=False) as host:
+        number = host.submit(BUILT_EXAMPLES / "pagerank", "random:1000", 10**8)
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--rdzv-backend=c10d",
+        ]
+        command = [
+            *launcher,
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+            RANKS,
+            "unedited",
+            script,
+        ]
+        assert last_json(host.spawn(PROGRAM, "run", "--budget=100%", "--", *command)) == last_json(
+            host.spawn(*command)
+        )
+        assert [stage["index"] for stage in host.json("report")["stages"]] == [0, 1]
+        assert host.task(number)["steps"] > 0 and host.task(number)["state"] == "parked"
+
+
+def test_run_passes_on_the_status_and_says_why_there_were_no_bubbles(host):
+    done = host.run("run", "--", sys.executable, "-c", "raise SystemExit(7)")
+    assert done.returncode == 7 and "offered no bubbles" in done.stderr
+    assert host.json("list")["manager"]
+
+
+def test_checkpoints_data_and_blocking_collectives_are_bubbles(host):
+    last_json(host.torchrun(2, RANKS, "stalls", host.home))
+    for stage in host.json("report")["stages"]:
+        assert {"checkpoint", "await-data", "collective"} <= {kind["kind"] for kind in stage["kinds"]}
+
+
 def test_training_outlasts_bad_tasks_and_a_killed_manager(host):
     finish = host.home / "finish"
     training = host.torchrun(2, RANKS, "endure", finish)
@@ -55,14 +94,20 @@ def test_training_outlasts_bad_tasks_and_a_killed_manager(host):
     until(lambda: processes(host, command), "the command")
     before = host.json("list")["tasks"]
     host.manager.kill()
-    everyone = [process for task in before for process in processes(host, task["id"])]
-    assert len(everyone) >= 7
-    until(lambda: set(map(state_of, everyone)) == {None}, "every task's processes to end")
+    ended, parked = (
+        [process for task in part for process in processes(host, task["id"])]
+        for part in (before[:4], before[4:])
+    )
+    assert len(ended) >= 5 and len(parked) == 2
+    until(
+        lambda: set(map(state_of, ended)) == {None} and set(map(state_of, parked)) == {"T"},
+        "the tasks to be parked",
+    )
 
-    host.start_manager()
     steps = len(printed(host, saver, "step"))
-    host.await_task(saver, lambda task: task["runs"] == 2 and task["steps"] > steps)
-    until(lambda: len(processes(host, command)) == 2, "the command to start again")
+    host.start_manager()
+    assert host.await_task(saver, lambda task: task["steps"] > steps + 2)["runs"] == 1
+    assert processes(host, command) == parked[1:]
     after = host.json("list")["tasks"]
     assert after[:4] == before[:4] and len(after) == 7
     assert host.task(queued)["state"] == "submitted"

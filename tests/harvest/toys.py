@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import signal
 import sys
@@ -61,6 +62,26 @@ class Saver(Sleeper):
 
     def restore(self, folder):
         self.done = int((folder / "done").read_text())
+
+
+class FailingSaver(Sleeper):
+    def save(self, folder):
+        raise OSError("no space left")
+
+
+class HangingSaver(Sleeper):
+    def save(self, folder):
+        time.sleep(4)
+
+
+class Importer(Sleeper):
+    def __init__(self):
+        super().__init__()
+        time.sleep(11)
+        start_s = time.monotonic()
+        for _ in range(100):
+            time.sleep(0.01)
+        say("imported", time.monotonic() - start_s)
 
 
 class Talker(Sleeper):
@@ -151,6 +172,8 @@ class Kernels(Saver):
     def init(self):
         self.driver = ctypes.CDLL("libcuda.so.1")
         (Path(os.environ["FAKE_GPU"]) / str(os.getpid())).write_text(str(int(self.megabytes * 1e6)))
+        with open(Path(os.environ["FAKE_GPU"]).parent / "dev" / "nvidia0", "r+b") as device:
+            self.mapped = mmap.mmap(device.fileno(), 0)
         say(harvest.device(), *(f"{name}={value}" for name, value in os.environ.items() if "CUDA" in name))
 
     def work(self):

@@ -159,7 +159,7 @@ TEST(Turns, TwoBusyUsersGetEqualShares) {
 
 TEST(Turns, BatchWorkFillsOnlyWhatAStreamLeaves) {
   // Each token adds a fiftieth to a batch's time, or else half.
-  for (const auto& [token_s, least, most] : {std::tuple(2e-4, 2, 5), {1e-2, 0, 0}}) {
+  for (const auto& [token_s, least, most] : {std::tuple(2e-4, 3, 7), {1e-2, 0, 0}}) {
     Topology topology = chain(1);
     topology.stages[0].seconds = [token_s](const Load& load) { return 0.01 + token_s * load.tokens(); };
     Driver driver(topology, {.max_drafts = 0, .max_run_ahead = 0});

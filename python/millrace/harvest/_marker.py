@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +12,20 @@ from typing import Any, TypeVar
 from ._stage import Stage
 
 Result = TypeVar("Result")
+
+_COLLECTIVES = (
+    "all_reduce",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "broadcast",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+)
+_STEPS_OF_PATIENCE = 5
 
 
 class UnsupportedError(Exception):
@@ -23,9 +38,10 @@ class Marker:
     # The marker whose trainer took a step most recently.
     current: Marker | None = None
 
-    def __init__(self, stage: Stage, on_cuda: bool) -> None:
+    def __init__(self, stage: Stage, device: str) -> None:
         self.stage = stage
-        self._on_cuda = on_cuda
+        self._device = device
+        self._steps = 0
         self._thread: int | None = None
         self._prefix = ""
         self._counts: Counter[str] = Counter()
@@ -40,6 +56,12 @@ class Marker:
             Marker.current = self
             self._thread = threading.get_ident()
             self._prefix = prefix()
+            self._steps += 1
+            if self._steps == _STEPS_OF_PATIENCE and not self._counts:
+                print(
+                    "millrace: this stage offers no bubbles, since its steps wait for no other stage.",
+                    file=sys.stderr,
+                )
             self._counts.clear()
             if not self._prefix:
                 self.stage.end_step()
@@ -73,23 +95,41 @@ class Marker:
 
     def marks_collectives(self) -> bool:
         # Inside a GPU step they can be many and short, and each mark stalls the stream.
-        return not (self._on_cuda and self._in_step)
+        return not (self._device.startswith("cuda") and self._in_step)
+
+    def marks_host_work(self) -> bool:
+        return not self._device.startswith("cpu")
+
+
+def mark_calls(owner: object, name: str, kind: str, applies: Callable[[Marker], bool]) -> None:
+    """Makes each call of a function or method a bubble of the current marker."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        marker = Marker.current
+        is_traced = sys.modules["torch"].compiler.is_compiling()
+        if is_traced or marker is None or kwargs.get("async_op") or not applies(marker):
+            return original(*args, **kwargs)
+        return marker.wait(kind, original, *args, **kwargs)
+
+    setattr(owner, name, marked)
 
 
 @functools.cache
-def mark_collectives() -> None:
-    """Makes every other wait of torch.distributed a bubble too, such as a barrier or an all-reduce."""
-    from torch.distributed import Work
+def mark_other_waits() -> None:
+    """Collectives, and what leaves a GPU idle while the host works: checkpoint writes and waits for data."""
+    import torch
+    from torch.distributed import checkpoint
+    from torch.utils.data import dataloader
 
-    original = Work.wait
-
-    def wait(*args: Any, **kwargs: Any) -> Any:
-        marker = Marker.current
-        if marker is None or not marker.marks_collectives():
-            return original(*args, **kwargs)
-        return marker.wait("collective", original, *args, **kwargs)
-
-    Work.wait = wait  # type: ignore[method-assign]
+    mark_calls(torch.distributed.Work, "wait", "collective", Marker.marks_collectives)
+    # With NCCL, a blocking collective never calls Work.wait.
+    for name in _COLLECTIVES:
+        mark_calls(torch.distributed, name, "collective", Marker.marks_collectives)
+    for saver in (torch, checkpoint):
+        mark_calls(saver, "save", "checkpoint", Marker.marks_host_work)
+    mark_calls(dataloader._BaseDataLoaderIter, "__next__", "await-data", Marker.marks_host_work)
 
 
 def require(owner: object, *names: str) -> None:

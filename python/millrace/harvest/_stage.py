@@ -74,7 +74,7 @@ def script_name() -> str:
 
 @contextmanager
 def suspend(timeout_s: float = 30.0) -> Iterator[None]:
-    """Evicts the side tasks of this process's stages, so the block has their memory. They return after it."""
+    """Parks the side tasks of this process's stages, so the block has their GPU memory."""
     stages = list(_stages)
     released = [stage._suspend(timeout_s) for stage in stages]
     try:

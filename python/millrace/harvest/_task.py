@@ -34,10 +34,10 @@ class IterativeTask(ABC):
         """Called after the last step of a run of steps."""
 
     def stop(self) -> None:
-        """Releases everything, whether the task finished, was cancelled or was evicted."""
+        """Releases everything, whether the task finished, was cancelled or was ended."""
 
     def save(self, folder: Path) -> None:
-        """On eviction, writes progress into the empty `folder`. Without it, the task starts over."""
+        """Writes progress into the empty `folder`, to resume from if the process must end."""
 
     def restore(self, folder: Path) -> None:
         """Called after `init`, if an earlier run saved."""
@@ -76,10 +76,10 @@ class _Hooks:
 def run(task: IterativeTask) -> None:
     """Runs `task` in bubbles if the manager started this process, and otherwise straight through.
 
-    It returns only once the task has finished. On eviction or cancellation it raises SystemExit, so the
-    code after it never takes part of a result for the whole.
+    It returns only once the task has finished. If it is ended or cancelled it raises SystemExit(75), so
+    nothing after it takes part of a result for the whole.
     """
     if not isinstance(task, IterativeTask):
         raise TypeError(f"harvest.run takes an instance of harvest.IterativeTask, not {task!r}")
     if not _core.run(_Hooks(task)):
-        raise SystemExit(0)
+        raise SystemExit(os.EX_TEMPFAIL)

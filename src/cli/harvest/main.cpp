@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cmath>
 #include <cstdio>
 #include <fstream>
 
@@ -10,6 +11,7 @@
 #include "base/units.h"
 #include "cli/program.h"
 #include "harvest/client/link.h"
+#include "harvest/manager/keepers.h"
 #include "harvest/manager/manager.h"
 #include "harvest/manager/page.h"
 #include "harvest/manager/present.h"
@@ -85,21 +87,24 @@ void add_start(CLI::App& app) {
   CLI::App* start = app.add_subcommand("start", "Run this host's manager, in the foreground");
   start->add_option("--budget", budget, "How much side tasks may slow a job");
   start->add_option("--grace", grace, "How long a step may outstay its bubble before it is frozen");
-  start->add_option("--save-time", save, "How long an evicted or cancelled task has to save and exit");
+  start->add_option("--save-time", save, "How long a task has to save before it is parked or ended");
   start->add_option("--tasks-per-stage", options.tasks_per_stage, "How many tasks may share a stage")
-      ->check(CLI::Range(1, harvest::kSlots));
+      ->check(CLI::Range(1, harvest::kMostTasksPerStage));
+  static bool if_absent = false;
+  start->add_flag("--if-absent", if_absent, "Do nothing if this host has a manager already");
   start->callback([] {
     options.slowdown_budget = parse_percent(budget, "--budget");
     options.grace_s = parse_seconds(grace, "--grace");
     options.save_s = parse_seconds(save, "--save-time");
     Store store(harvest::harvest_directory());
+    if (if_absent && harvest::connect_in(store.directory())) return;
     harvest::run_manager(store, options);
   });
 }
 
 void add_submit(CLI::App& app) {
   static harvest::TaskSpec spec;
-  static std::string mode = "iterative", memory, host_memory, step_limit = "5s";
+  static std::string mode = "iterative", memory, host_memory, step_limit = "10min";
   static bool json = false;
   CLI::App* submit = app.add_subcommand("submit", "Queue a side task, and print its id");
   submit->add_option("--name", spec.name, "What to call it");
@@ -116,6 +121,10 @@ void add_submit(CLI::App& app) {
       ->default_str("");
   submit->add_option("--step-limit", step_limit,
                      "Kill it if one step or its init takes this much bubble time");
+  submit
+      ->add_option("--retries", spec.retries,
+                   "How often it may start over, if it must be ended and cannot resume")
+      ->check(CLI::NonNegativeNumber);
   submit->add_flag("--json", json, "Print {\"id\": ...}");
   submit->footer("The command follows --, and will run in this folder with this environment.");
   submit->callback([] {
@@ -188,7 +197,10 @@ void add_cancel(CLI::App& app) {
     const auto stopped = [&] { return store.task(id).status.state == "stopped"; };
     if (stopped()) return log::info("task {} has already stopped", id);
     store.request_cancel(id);
-    while (harvest::sync_with_manager(store) && !stopped()) usleep(50'000);
+    // A manager on another host may be gone for good.
+    const double until_s = store.is_shared() ? monotonic_seconds() + 30 : INFINITY;
+    while (harvest::sync_with_manager(store) && !stopped() && monotonic_seconds() < until_s) usleep(50'000);
+    if (!stopped()) harvest::tell_keeper(store.task_folder(id), harvest::Message::kCancel);
   });
 }
 
@@ -220,6 +232,21 @@ void add_profile(CLI::App& app) {
   });
 }
 
+// These two are about Python programs, and are written in Python.
+constexpr std::array kPythonCommands = {
+    std::pair{"run", "Run a training command so that its pipelines offer their bubbles, with no edit"},
+    std::pair{"map",
+              "Run a function over a file's lines, or a command over many files, in all stages' bubbles"}};
+
+void forward_to_python(std::span<char*> arguments) {
+  std::vector<const char*> words = {"python3", "-m", "millrace.harvest"};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  words.push_back(nullptr);
+  execvp(words[0], const_cast<char**>(words.data()));
+  log::error("`millrace harvest {}` needs python3, with Millrace's wheel: {}", arguments[0],
+             std::strerror(errno));
+}
+
 void add_report(CLI::App& app) {
   static bool json = false;
   static std::string page, job;
@@ -248,7 +275,8 @@ void add_report(CLI::App& app) {
     for (harvest::StageRecord& stage : stages) stage.attached = stage.attached && running;
     std::vector<harvest::Task> tasks = store.tasks();
     for (harvest::Task& task : tasks) {
-      if (!running && task.status.state != "stopped") task.status.state = "submitted";
+      if (!running && task.status.state != "stopped")
+        task.status.state = task.status.run.empty() ? "submitted" : "parked";
     }
     const harvest::Summary summary = harvest::summarise(std::move(stages), std::move(tasks), prices);
     if (!page.empty()) write_file(page, harvest::report_page(summary));
@@ -272,6 +300,12 @@ int main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   for (const auto add : {add_start, add_submit, add_list, add_logs, add_cancel, add_profile, add_report})
     add(app);
+  for (const auto& [name, summary] : kPythonCommands) {
+    app.add_subcommand(name, summary);
+    if (argc < 2 || argv[1] != std::string_view(name)) continue;
+    forward_to_python({argv + 1, argv + argc});
+    return 1;
+  }
   char** dashes = std::find(argv + 1, argv + argc, std::string_view("--"));
   if (dashes != argv + argc) command_words.assign(dashes + 1, argv + argc);
   return run(app, static_cast<int>(dashes - argv), argv);

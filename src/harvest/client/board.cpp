@@ -18,7 +18,9 @@ namespace {
 // With its size sealed, no process can make the stage's mapping fault.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 constexpr double kLeastDrainS = 0.001;
-constexpr double kJoinedGapS = 0.001;  // Steps closer than this are one span of the timeline.
+constexpr double kLeastOverdueS = 0.1;
+constexpr double kOverdueShare = 0.25;  // Of its age: how much longer an overdue bubble is trusted to last.
+constexpr double kJoinedGapS = 0.001;   // Steps closer than this are one span of the timeline.
 
 }  // namespace
 
@@ -50,7 +52,13 @@ Terms Board::terms() const {
 std::optional<Offer> Board::offer(double now_s) const {
   const Bubble now = bubble.load();
   if (!now.open || held || suspended) return std::nullopt;
+  if (!now.open_ended && now_s >= overdue_s(now))
+    return Offer{.open_ended = terms().preemptive, .remaining_s = kOverdueShare * (now_s - now.start_s)};
   return Offer{.open_ended = now.open_ended, .remaining_s = now.deadline_s - now_s};
+}
+
+double Board::overdue_s(const Bubble& now) const {
+  return now.start_s + std::max({2 * (now.deadline_s - now.start_s), 1.5 * longest_s, kLeastOverdueS});
 }
 
 Need Board::gated_need() const {
@@ -64,7 +72,7 @@ std::optional<int> Board::next_in_turn(double now_s) const {
   std::size_t count = 0;
   for (int at = 0; at < kSlots; ++at) {
     const Slot& slot = slots[at];
-    if (!slot.occupied() || slot.order != Order::kRun || slot.repeat_offender) continue;
+    if (!slot.occupied() || slot.order != Order::kRun) continue;
     const Phase phase = slot.phase;
     if (slot.gated) {
       candidates[count++] = {at, slot.rank, gated_need()};

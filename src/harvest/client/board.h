@@ -14,8 +14,9 @@
 // monotonic clock.
 namespace millrace::harvest {
 
-inline constexpr std::uint64_t kBoardVersion = 1;
-inline constexpr int kSlots = 8;
+inline constexpr std::uint64_t kBoardVersion = 2;
+inline constexpr int kSlots = 24;  // A parked task keeps its slot.
+inline constexpr int kMostTasksPerStage = 8;
 inline constexpr int kLabels = 1024;
 
 enum class DeviceKind : std::uint32_t { kCpu, kCuda, kEmulated };
@@ -27,6 +28,7 @@ struct StageInfo {
   Text<64> device;
   Text<64> device_id;  // The same for every stage on one device: "cpu", a GPU's UUID, or "emulated:NAME".
   DeviceKind kind;
+  int ordinal;  // Of a GPU, in the stage's process.
   int index;
   int stage_count;
   std::uint64_t memory_bytes;
@@ -97,12 +99,16 @@ enum class Phase : std::uint32_t {
   kCreated,
   kPaused,
   kRunning,
+  kSaving,  // Before it is parked.
+  kParked,
+  kMoving,  // It has not yet found this slot, having been on another.
   kFinished,
   kLeaving,  // It was told to, and is saving or stopping.
   kGone,
 };
 
-enum class Order : std::uint32_t { kRun, kEvict, kCancel, kKill };
+// A parked task is frozen with its state. One that is to end may save first.
+enum class Order : std::uint32_t { kRun, kPark, kEnd, kCancel, kKill };
 
 struct Slot {
   // From the manager.
@@ -110,6 +116,8 @@ struct Slot {
   Text<64> name;
   bool imperative;
   double grace_s;
+  int keeper;
+  std::atomic<bool> offered;  // The keeper has yet to take it.
   std::atomic<int> rank;
   std::atomic<Order> order;
   // From the task.
@@ -118,12 +126,14 @@ struct Slot {
   std::atomic<std::uint64_t> steps;
   std::atomic<double> typical_step_s;
   std::atomic<double> worked_s;
-  std::atomic<bool> repeat_offender;
+  std::atomic<bool> too_slow;  // Its steps do not fit, so the keeper takes its turns.
   Published<Need> need;
   Published<Work> work;
   // From the keeper.
   std::atomic<bool> gated;              // The keeper takes turns for it, by freezing and thawing.
   std::atomic<std::uint64_t> confined;  // The number of the last work that outstayed its grace.
+  std::atomic<bool> released;           // It is parked, and holds none of a GPU's memory.
+  std::atomic<bool> moved;              // Its keeper has a newer slot.
   std::atomic<double> frozen_s;
   std::atomic<double> heartbeat_s;
 
@@ -149,6 +159,7 @@ struct Board {
   std::atomic<double> longest_s;
   std::atomic<double> drain_s;  // How early to freeze a gated task, for its queued work to end in time.
   std::atomic<bool> suspended;
+  std::atomic<bool> ended;
   std::atomic<int> label_count;
   Published<StepTimes> step_times;
   Published<Span, 256> past_bubbles;
@@ -180,6 +191,8 @@ struct Board {
   [[nodiscard]] Terms terms() const;
   // Empty while no side work may start.
   [[nodiscard]] std::optional<Offer> offer(double now_s) const;
+  // When the open bubble will have lasted so much longer than expected that it is offered again.
+  [[nodiscard]] double overdue_s(const Bubble& now) const;
   [[nodiscard]] Need gated_need() const;
   [[nodiscard]] std::optional<int> next_in_turn(double now_s) const;
   // Adds to the totals and the timeline. Only the holder of the turn calls it.
@@ -212,8 +225,8 @@ class SharedBoard {
   Board* board_ = nullptr;
 };
 
-// What a keeper tells its task: the slot and the keeper's process id, and the task's own folder.
-inline constexpr const char* kSlotVariable = "MILLRACE_TASK_SLOT";
+// What a keeper tells its task: the keeper's process id, and the task's own folder.
+inline constexpr const char* kKeeperVariable = "MILLRACE_TASK_KEEPER";
 inline constexpr const char* kFolderVariable = "MILLRACE_TASK_DIR";
 inline constexpr int kBoardDescriptor = 3;
 

@@ -33,6 +33,7 @@ void describe_device(const std::string& given, StageInfo& info) {
     throw std::invalid_argument(std::format("device '{}' is not cpu, cuda:N or emulated:NAME", given));
   }
   info.kind = DeviceKind::kCuda;
+  info.ordinal = ordinal;
   info.device_id.assign(cuda::device_uuid(ordinal).value_or(""));
 }
 

@@ -1,6 +1,7 @@
 #include "harvest/client/link.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -54,7 +55,7 @@ struct Packet {
 
 fs::path harvest_directory() { return state_directory() / "harvest" / host_name(); }
 
-Descriptor connect_to_manager(const fs::path& directory) {
+Descriptor connect_in(const fs::path& directory) {
   Descriptor socket = make_socket();
   if (connect(socket.get(), Address(directory).get(), sizeof(sockaddr_un)) != 0) return Descriptor();
   return if_same_user(std::move(socket));
@@ -88,7 +89,7 @@ std::optional<Received> receive_message(const Descriptor& socket) {
   return Received{packet.message, Descriptor(file)};
 }
 
-Descriptor listen_as_manager(const fs::path& directory) {
+Descriptor listen_in(const fs::path& directory) {
   const Address address(directory);
   unlink(address.path());
   Descriptor socket = make_socket();
@@ -96,6 +97,11 @@ Descriptor listen_as_manager(const fs::path& directory) {
     throw Error("cannot listen in {}: {}", directory.string(), std::strerror(errno));
   }
   return socket;
+}
+
+bool has_hung_up(const Descriptor& socket) {
+  pollfd file{socket.get(), POLLRDHUP, 0};
+  return poll(&file, 1, 0) > 0;
 }
 
 int peer_pid(const Descriptor& socket) { return peer_of(socket).pid; }

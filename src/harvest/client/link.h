@@ -5,13 +5,15 @@
 
 #include "harvest/client/descriptor.h"
 
-// The manager's socket. A connection carries one request, of one byte, and one byte back. Both ends refuse a
-// peer that belongs to another user.
+// The sockets of the manager and of the keepers, each in its own folder. A connection carries one request, of
+// one byte, and one byte back. Both ends refuse a peer that belongs to another user.
 namespace millrace::harvest {
 
 enum class Message : char {
   kAttach = 'a',  // Carries a stage's board. The stage is attached for as long as the connection lasts.
   kSync = 's',    // Asks the manager to act on what is new in the store, and to bring the store up to date.
+  kEnd = 'e',  // To a keeper, as is the next. kAttach offers it a slot for as long as the connection lasts.
+  kCancel = 'c',
   kDone = 'd',
   kRefused = 'r',
 };
@@ -26,13 +28,15 @@ struct Received {
 std::filesystem::path harvest_directory();
 
 // None of these blocks. Each gives an empty result if there is no peer.
-Descriptor connect_to_manager(const std::filesystem::path& directory);
+Descriptor connect_in(const std::filesystem::path& directory);
 Descriptor accept_peer(const Descriptor& listener);
 bool send_message(const Descriptor& socket, Message message, int file = -1);
 std::optional<Received> receive_message(const Descriptor& socket);
 
 // Replaces any socket that a dead manager left. Throws Error.
-Descriptor listen_as_manager(const std::filesystem::path& directory);
+Descriptor listen_in(const std::filesystem::path& directory);
+
+bool has_hung_up(const Descriptor& socket);
 
 // Zero if the peer is in a process namespace that this one cannot see.
 int peer_pid(const Descriptor& socket);

@@ -49,7 +49,7 @@ class Attachment {
     block_signals();
 
     do {
-      const Descriptor socket = connect_to_manager(directory_);
+      const Descriptor socket = connect_in(directory_);
       if (!socket || !send_message(socket, Message::kAttach, board_file_)) continue;
       while (await(socket, -1)) {
         const std::optional<Received> reply = receive_message(socket);
@@ -75,10 +75,12 @@ class Attachment {
 struct QueuedMark {
   std::shared_ptr<Recorder> recorder;
   Mark mark;
+  bool is_in_graph = false;  // Then it is kept for good, since nothing says when the graph is destroyed.
 
   static void deliver(void* argument) {
-    const std::unique_ptr<QueuedMark> queued(static_cast<QueuedMark*>(argument));
+    const auto* queued = static_cast<QueuedMark*>(argument);
     queued->recorder->apply(queued->mark);
+    if (!queued->is_in_graph) delete queued;
   }
 };
 
@@ -86,7 +88,7 @@ struct QueuedMark {
 
 class Stage::Impl {
  public:
-  explicit Impl(const StageInfo& info) : recorder(std::make_shared<Recorder>(info)) {
+  explicit Impl(const StageInfo& info) : ordinal(info.ordinal), recorder(std::make_shared<Recorder>(info)) {
     if (info.device_id.str().empty()) throw Error("the CUDA driver does not show {}", info.device.str());
 
     attachment = std::make_unique<Attachment>(recorder->board().file());
@@ -99,18 +101,16 @@ class Stage::Impl {
     open = kind != Mark::Kind::kEnd && kind != Mark::Kind::kStepEnd;
     const Mark mark{kind, open ? recorder->label(label) : 0, length_s};
     if (!stream) return recorder->apply(mark);
-    auto* queued = new QueuedMark{recorder, mark};
-    const cuda::Launch launch = cuda::launch_host_function(*stream, QueuedMark::deliver, queued);
-    if (launch == cuda::Launch::kQueued) return;
+    auto* queued = new QueuedMark{recorder, mark, cuda::is_capturing(ordinal, *stream)};
+    if (cuda::launch_host_function(ordinal, *stream, QueuedMark::deliver, queued)) return;
     delete queued;
-    if (launch == cuda::Launch::kFailed) {
-      log::warning("cannot mark bubbles on this CUDA stream; this stage is no longer harvested");
-      broken = true;
-      board().suspended = true;
-      board().wake(kOrders);
-    }
+    log::warning("cannot mark bubbles on this CUDA stream; this stage is no longer harvested");
+    broken = true;
+    board().suspended = true;
+    board().wake(kOrders);
   }
 
+  int ordinal;
   std::shared_ptr<Recorder> recorder;
   std::unique_ptr<Attachment> attachment;
   std::optional<void*> stream;
@@ -137,6 +137,7 @@ Stage::~Stage() {
     return;
   }
   impl_->recorder->apply({});
+  impl_->board().ended = true;
   suspend(0);
 }
 
@@ -176,7 +177,7 @@ bool Stage::suspend(double timeout_s) noexcept {
     const std::uint32_t seen = board.signal;
     const double now_s = monotonic_seconds();
     const auto alive = [&](const Slot& slot) {
-      return slot.occupied() && now_s - slot.heartbeat_s < kKeeperSilenceS;
+      return slot.occupied() && !slot.released && !slot.moved && now_s - slot.heartbeat_s < kKeeperSilenceS;
     };
     if (std::ranges::none_of(board.slots, alive)) return true;
     if (!(now_s < until_s)) return false;
@@ -196,7 +197,8 @@ StageActivity Stage::activity() const {
   activity.bubble_s = board.bubble.load().clock_s(monotonic_seconds());
   for (int at = 0; at < kSlots; ++at) {
     const Slot& slot = board.slots[at];
-    if (slot.occupied()) activity.tasks.push_back({slot.name.str(), board.state_of(at), slot.steps});
+    if (slot.occupied() && !slot.released && !slot.moved)
+      activity.tasks.push_back({slot.name.str(), board.state_of(at), slot.steps});
   }
   return activity;
 }

@@ -2,14 +2,18 @@
 
 #include <fcntl.h>
 
-#include <fstream>
+#include <sysexits.h>
+
+#include <cstdlib>
 #include <limits>
-#include <sstream>
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "harvest/client/board.h"
+#include "harvest/client/checkpoint.h"
 #include "harvest/client/cuda.h"
 
 namespace millrace::harvest {
@@ -17,93 +21,139 @@ namespace {
 
 constexpr double kLeastOverrunS = 20e-6;  // Less is the cost of reading the clocks.
 
-// What a task saved when it was last evicted. A save that is cut short leaves the one before it in force.
-class Checkpoint {
- public:
-  explicit Checkpoint(const fs::path& task_folder) : root_(task_folder / "saved") {
-    int version = 0;
-    std::ifstream(root_ / "latest") >> version >> generation_ >> steps_;
-    if (version != kVersion) generation_ = steps_ = 0;
-  }
+constexpr double kStarvedS = 1;  // Of bubble time without a step.
+constexpr double kLookAgainS = 0.02;
 
-  [[nodiscard]] std::uint64_t steps() const { return steps_; }
-
-  void restore(IterativeTask& task) const {
-    if (generation_ > 0) task.restore(folder(generation_));
-  }
-
-  void save(IterativeTask& task, std::uint64_t steps) const {
-    const fs::path next = folder(generation_ + 1);
-    fs::remove_all(next);
-    fs::create_directories(next);
-    if (!task.save(next)) return;
-    write_file(root_ / "latest", std::format("{} {} {}\n", kVersion, generation_ + 1, steps));
-    fs::remove_all(folder(generation_));
-  }
-
- private:
-  static constexpr int kVersion = 1;
-
-  [[nodiscard]] fs::path folder(std::uint64_t generation) const { return root_ / std::to_string(generation); }
-
-  fs::path root_;
-  std::uint64_t generation_ = 0;
-  std::uint64_t steps_ = 0;
+struct Seat {
+  std::unique_ptr<SharedBoard> board;
+  int index = -1;
 };
 
-// Drives one task through its states, in the bubbles of one board.
+// The keeper's board is the current one. The inherited one serves where the keeper cannot be seen.
+Seat find_seat(int keeper, bool may_inherit) {
+  Descriptor file(open(std::format("/proc/{}/fd/{}", keeper, kBoardDescriptor).c_str(), O_RDWR | O_CLOEXEC));
+  if (!SharedBoard::is_board(file.get()) && may_inherit)
+    file = Descriptor(fcntl(kBoardDescriptor, F_DUPFD_CLOEXEC, 0));
+  if (!SharedBoard::is_board(file.get())) return {};
+  Seat seat{std::make_unique<SharedBoard>(std::move(file))};
+  for (int at = 0; at < kSlots; ++at) {
+    const Slot& slot = (*seat.board)->slots[at];
+    if (slot.keeper == keeper && slot.occupied() && !slot.moved && !slot.offered) seat.index = at;
+  }
+  return seat;
+}
+
+// Drives one task through its states, in the bubbles of whichever stage its keeper is on.
 class Runner {
  public:
-  Runner(IterativeTask& task, Board& board, int slot, const fs::path& folder)
-      : task_(task), board_(board), index_(slot), slot_(board.slots[slot]), checkpoint_(folder) {}
+  Runner(IterativeTask& task, Seat seat, const fs::path& folder)
+      : task_(task), seat_(std::move(seat)), checkpoint_(folder) {}
 
   bool run() {
-    slot_.pid = getpid();
-    slot_.steps = checkpoint_.steps();
+    slot().steps = checkpoint_.steps();
     task_.create();
-    slot_.need.store({.trial = true});
-    slot_.phase = Phase::kCreated;
-    board_.wake(kOrders);
-    while (!finished_ && slot_.order == Order::kRun) advance();
-    if (slot_.phase == Phase::kRunning) task_.pause();
-    const bool has_state = slot_.phase != Phase::kCreated;
-    slot_.phase = finished_ ? Phase::kFinished : Phase::kLeaving;
-    board_.release_turn_of(index_);
-    board_.wake(~0U);
-    if (!finished_ && has_state && slot_.order == Order::kEvict) checkpoint_.save(task_, slot_.steps);
+    slot().need.store({.trial = true});
+    slot().phase = Phase::kCreated;
+    board().wake(kOrders);
+    while (!finished_ && slot().order <= Order::kPark) {
+      if (is_adrift_ || (slot().too_slow && slot().order == Order::kRun)) {
+        step_without_turn();
+      } else {
+        slot().order == Order::kPark ? park() : advance();
+      }
+    }
+    if (finished_) checkpoint_.withdraw();
+    const Phase was = stand_aside(finished_ ? Phase::kFinished : Phase::kLeaving);
+    if (!finished_ && was != Phase::kCreated && slot().order == Order::kEnd) save();
     task_.stop();
     return finished_;
   }
 
  private:
+  [[nodiscard]] Board& board() const { return **seat_.board; }
+  [[nodiscard]] Slot& slot() const { return board().slots[seat_.index]; }
+
+  // Returns the phase to come back to.
+  Phase stand_aside(Phase next) {
+    if (slot().phase == Phase::kRunning) task_.pause();
+    const Phase was = slot().phase.exchange(next);
+    board().release_turn_of(seat_.index);
+    board().wake(~0U);
+    return was == Phase::kCreated ? was : Phase::kPaused;
+  }
+
+  void save() try { checkpoint_.save(task_, slot().steps); } catch (const std::exception& error) {
+    log::warning("this task could not save: {}", error.what());
+  }
+
+  void park() {
+    const Phase was = stand_aside(Phase::kSaving);
+    if (was != Phase::kCreated) save();
+    slot().phase = Phase::kParked;
+    board().wake(kOrders);
+    while (slot().order == Order::kPark && !(slot().moved && move()))
+      board().wait(board().signal, kOrders, monotonic_seconds() + kLookAgainS);
+    slot().phase = was;
+    board().wake(~0U);
+  }
+
+  bool move() {
+    Seat next = find_seat(slot().keeper, false);
+    is_adrift_ = !next.board;
+    if (next.index < 0) return is_adrift_;
+    const std::uint64_t steps = slot().steps;
+    std::swap(seat_, next);
+    slot().pid = getpid();
+    slot().steps = steps;
+    slot().need.store({.trial = true});
+    stepped_clock_s_ = board().bubble.load().clock_s(monotonic_seconds());
+    return true;
+  }
+
+  // The keeper freezes it between bubbles.
+  void step_without_turn() {
+    if (slot().phase == Phase::kCreated) init();
+    if (slot().phase.exchange(Phase::kRunning) != Phase::kRunning) task_.start();
+    if (board().turn == seat_.index + 1) board().turn = 0;
+    finished_ = !task_.step();
+    if (board().info.kind == DeviceKind::kCuda) cuda::synchronize();
+    ++slot().steps;
+  }
+
   struct Timing {
     double length_s = 0;  // As it would have been with the device to itself.
     bool stopped = false;
   };
 
   void advance() {
-    const std::uint32_t seen = board_.signal;
-    if (slot_.phase != Phase::kCreated) slot_.need.store(profile_.need(board_.terms()));
+    const std::uint32_t seen = board().signal;
+    if (slot().phase != Phase::kCreated) slot().need.store(profile_.need(board().terms()));
     const double now_s = monotonic_seconds();
-    const std::optional<int> next = board_.next_in_turn(now_s);
-    if (next == index_ && take_turn()) return slot_.phase == Phase::kCreated ? init() : step(now_s);
-    if (slot_.phase == Phase::kRunning) {
+    const std::optional<int> next = board().next_in_turn(now_s);
+    if (next == seat_.index && take_turn()) return slot().phase == Phase::kCreated ? init() : step(now_s);
+    if (slot().phase == Phase::kRunning) {
       watched([&] { task_.pause(); });
-      slot_.phase = Phase::kPaused;
+      slot().phase = Phase::kPaused;
       return;
     }
-    const bool had_turn = board_.turn == index_ + 1;
-    if (had_turn) board_.turn = 0;
+    const bool had_turn = board().turn == seat_.index + 1;
+    if (had_turn) board().turn = 0;
     // The task that is next may have gone to sleep while this one still had the better claim.
-    if (next && next != index_ && (had_turn || woken_)) board_.wake(turn_of(*next));
-    const bool undisturbed = board_.signal == seen;
-    if (undisturbed) board_.wait(seen, kBubbleBegan | kOrders | turn_of(index_), now_s + 1);
+    if (next && next != seat_.index && (had_turn || woken_)) board().wake(turn_of(*next));
+    const Bubble bubble = board().bubble.load();
+    if (on_cpu() && board().longest_s > 0 && slot().need.load().step_s > board().longest_s &&
+        bubble.clock_s(now_s) > stepped_clock_s_ + kStarvedS)
+      slot().too_slow = true;
+    const bool may_grow = bubble.open && !bubble.open_ended;
+    const double until_s = may_grow ? std::max(board().overdue_s(bubble), now_s + kLookAgainS) : now_s + 1;
+    const bool undisturbed = board().signal == seen;
+    if (undisturbed) board().wait(seen, kBubbleBegan | kOrders | turn_of(seat_.index), until_s);
     woken_ = undisturbed;
   }
 
   bool take_turn() {
     int holder = 0;
-    return board_.turn.compare_exchange_strong(holder, index_ + 1) || holder == index_ + 1;
+    return board().turn.compare_exchange_strong(holder, seat_.index + 1) || holder == seat_.index + 1;
   }
 
   void init() {
@@ -111,19 +161,20 @@ class Runner {
       task_.init();
       checkpoint_.restore(task_);
     });
-    slot_.phase = Phase::kPaused;
+    slot().phase = Phase::kPaused;
   }
 
   void step(double now_s) {
-    const Offer offer = board_.offer(now_s).value_or(Offer{});
+    const Offer offer = board().offer(now_s).value_or(Offer{});
     const double allowed_s = offer.open_ended ? std::numeric_limits<double>::infinity()
-                                              : std::max(offer.remaining_s, 1.5 * slot_.need.load().step_s);
-    if (slot_.phase.exchange(Phase::kRunning) != Phase::kRunning) watched([&] { task_.start(); });
+                                              : std::max(offer.remaining_s, 1.5 * slot().need.load().step_s);
+    if (slot().phase.exchange(Phase::kRunning) != Phase::kRunning) watched([&] { task_.start(); });
     const Timing timing = watched([&] { finished_ = !task_.step(); });
-    ++slot_.steps;
-    profile_.observe(timing.length_s, timing.stopped && timing.length_s > allowed_s + slot_.grace_s);
-    slot_.typical_step_s = profile_.typical_s();
-    if (profile_.repeat_offender() && !finished_) slot_.repeat_offender = true;
+    ++slot().steps;
+    profile_.observe(timing.length_s, timing.stopped && timing.length_s > allowed_s + slot().grace_s);
+    slot().typical_step_s = profile_.typical_s();
+    if (profile_.repeat_offender() && !finished_) slot().too_slow = true;
+    stepped_clock_s_ = board().bubble.load().clock_s(now_s);
     // A stage that wakes in another scheduling group may not preempt this thread at once.
     if (on_cpu()) sched_yield();
   }
@@ -132,40 +183,40 @@ class Runner {
   template <typename Body>
   Timing watched(const Body& body) {
     Work work{
-        .number = ++works_, .start_frozen_s = slot_.frozen_s, .start_queued_s = queued_seconds(schedstat_)};
+        .number = ++works_, .start_frozen_s = slot().frozen_s, .start_queued_s = queued_seconds(schedstat_)};
     work.start_s = monotonic_seconds();
-    work.start_clock_s = board_.bubble.load().clock_s(work.start_s);
-    slot_.work.store(work);
+    work.start_clock_s = board().bubble.load().clock_s(work.start_s);
+    slot().work.store(work);
     body();
-    if (board_.info.kind == DeviceKind::kCuda) cuda::synchronize();
+    if (board().info.kind == DeviceKind::kCuda) cuda::synchronize();
     const double end_s = monotonic_seconds();
-    const double inside_s = board_.bubble.load().clock_s(end_s) - work.start_clock_s;
-    slot_.work.store({});
+    const double inside_s = board().bubble.load().clock_s(end_s) - work.start_clock_s;
+    slot().work.store({});
 
     const double queued_s = queued_seconds(schedstat_) - work.start_queued_s;
-    const double awake_s = end_s - work.start_s - (slot_.frozen_s - work.start_frozen_s);
-    const Timing timing{std::max(0.0, awake_s - queued_s), slot_.confined == work.number};
+    const double awake_s = end_s - work.start_s - (slot().frozen_s - work.start_frozen_s);
+    const Timing timing{std::max(0.0, awake_s - queued_s), slot().confined == work.number};
     // A GPU is held while the thread waits for a core; a CPU is not.
     const double held_s = on_cpu() ? timing.length_s : awake_s;
-    board_.record_work(slot_, work.start_s, end_s, std::clamp(inside_s, 0.0, std::max(held_s, 0.0)));
+    board().record_work(slot(), work.start_s, end_s, std::clamp(inside_s, 0.0, std::max(held_s, 0.0)));
     // Work that was stopped has been charged by the keeper.
     if (!timing.stopped && held_s - inside_s > kLeastOverrunS) {
-      board_.overrun_s += held_s - inside_s;
-      ++board_.overruns;
+      board().overrun_s += held_s - inside_s;
+      ++board().overruns;
     }
     return timing;
   }
 
-  [[nodiscard]] bool on_cpu() const { return board_.info.kind == DeviceKind::kCpu; }
+  [[nodiscard]] bool on_cpu() const { return board().info.kind == DeviceKind::kCpu; }
 
   IterativeTask& task_;
-  Board& board_;
-  int index_;
-  Slot& slot_;
+  Seat seat_;
   Checkpoint checkpoint_;
   Descriptor schedstat_{open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC)};
   StepProfile profile_;
   std::uint64_t works_ = 0;
+  double stepped_clock_s_ = 0;
+  bool is_adrift_ = false;  // It cannot reach the board that it was moved to.
   bool woken_ = false;
   bool finished_ = false;
 };
@@ -183,37 +234,35 @@ bool run_straight(IterativeTask& task, std::atomic<std::uint64_t>* steps) {
   return true;
 }
 
-// A launcher between the keeper and this process may have closed the inherited descriptor.
-Descriptor open_board(int keeper) {
-  if (SharedBoard::is_board(kBoardDescriptor)) return Descriptor(fcntl(kBoardDescriptor, F_DUPFD_CLOEXEC, 0));
-  const std::string path = std::format("/proc/{}/fd/{}", keeper, kBoardDescriptor);
-  Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
-  if (!file)
-    throw Error("cannot reach the stage: descriptor 3 was not passed on, and {} is closed to this process",
-                path);
-  return file;
+// `task && publish` must not take part of a result for the whole.
+void refuse_success(int status, void* /*unused*/) {
+  if (status != 0) return;
+  std::fflush(nullptr);
+  _exit(EX_TEMPFAIL);
 }
 
 }  // namespace
 
 bool run(IterativeTask& task) {
-  const std::optional<std::string> seat = environment(kSlotVariable);
-  if (!seat) return run_straight(task, nullptr);
-  int index = -1;
-  int keeper = 0;
-  std::istringstream(*seat) >> index >> keeper;
+  const std::optional<std::string> keeper = environment(kKeeperVariable);
+  if (!keeper) return run_straight(task, nullptr);
   const std::optional<std::string> folder = environment(kFolderVariable);
-  if (index < 0 || index >= kSlots || !folder)
-    throw Error("${} was not set by the harvest manager", kSlotVariable);
-  const SharedBoard board(open_board(keeper));
-  Slot& slot = board->slots[index];
+  Seat seat = find_seat(static_cast<int>(parse_number(*keeper).value_or(0)), true);
+  if (!seat.board || !folder)
+    throw Error(
+        "cannot reach the stage: descriptor 3 was not passed on, or the manager is another version of "
+        "Millrace");
+  if (seat.index < 0) return run_straight(task, nullptr);
+  Slot& slot = (*seat.board)->slots[seat.index];
   // Only one run() can take turns. Any other is confined to bubbles by the keeper, like an unmodified
   // command.
   Phase starting = Phase::kStarting;
-  if (slot.imperative || !slot.phase.compare_exchange_strong(starting, Phase::kCreating)) {
-    return run_straight(task, &slot.steps);
-  }
-  return Runner(task, *board, index, *folder).run();
+  const bool takes_turns = !slot.imperative && slot.phase.compare_exchange_strong(starting, Phase::kCreating);
+  if (takes_turns || slot.imperative) slot.pid = getpid();
+  if (!takes_turns) return run_straight(task, &slot.steps);
+  if (Runner(task, std::move(seat), *folder).run()) return true;
+  on_exit(refuse_success, nullptr);
+  return false;
 }
 
 }  // namespace millrace::harvest

@@ -22,11 +22,7 @@ AttachedStage::AttachedStage(Descriptor board_file, pid_t process, double defaul
       governor_(budget_),
       ledger_(board_->ledger.load()),
       attached_s_(monotonic_seconds()),
-      queued_s_(process_queued_seconds(process)) {
-  // An earlier manager's tasks have all ended by now.
-  for (Slot& slot : board_->slots) slot.phase = Phase::kFree;
-  board_->turn = 0;
-}
+      queued_s_(process_queued_seconds(process)) {}
 
 std::string AttachedStage::name() const {
   return std::format("{} stage {} ({})", info_.job.str(), info_.index, info_.device.str());
@@ -75,7 +71,9 @@ std::span<const Label> AttachedStage::labels() const {
 }
 
 Site AttachedStage::site() const {
-  Site site{.index = info_.index, .terms = board_->terms()};
+  Site site{.index = info_.index,
+            .gpu = info_.kind == DeviceKind::kCuda ? info_.device_id.str() : "",
+            .terms = board_->terms()};
   const double age_s = std::max(governed_s_ - info_.created_s, 1e-3);
   bool repeated = false;
   for (const Label& label : labels()) {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "harvest/manager/attached_stage.h"
+#include "harvest/manager/keepers.h"
 #include "harvest/manager/memory.h"
 #include "harvest/manager/store.h"
 
@@ -17,9 +18,10 @@ struct ManagerOptions {
 };
 
 // Matches the queue to the attached stages, and holds tasks to their memory. Not thread-safe; it forks.
+// The decisions are those of policy/ and fate.h.
 class Dispatcher {
  public:
-  // Takes over the store's queue, after waiting for an earlier manager's tasks to leave.
+  // Takes over the store's queue, with the tasks that an earlier manager left parked.
   Dispatcher(Store& store, const ManagerOptions& options);
 
   // Throws Error if `board_file` is not a board of this version. The reference lasts until end() is called on
@@ -32,16 +34,14 @@ class Dispatcher {
   // Writes progress and stage records. Changes of state are written as they happen.
   void write_store(bool with_stages);
 
-  // Evicts every task, and starts no more.
+  // Parks every task, and starts no more.
   void drain();
   [[nodiscard]] bool has_running_tasks() const;
 
  private:
   struct Run {
     AttachedStage* stage = nullptr;
-    int slot = 0;
-    pid_t keeper = 0;
-    double earlier_worked_s = 0;
+    Lease lease;
     double device_bytes = 0;
     double host_bytes = 0;
     double recent_work_s = 0;  // Decays, so that equals take turns.
@@ -50,7 +50,7 @@ class Dispatcher {
     bool shrinking = false;
     std::string why_leaving;
 
-    [[nodiscard]] Slot& shared() const { return stage->board()->slots[slot]; }
+    [[nodiscard]] Slot& shared() const { return stage->board()->slots[lease.slot]; }
   };
 
   struct Entry {
@@ -58,6 +58,12 @@ class Dispatcher {
     Profile hint;
     std::optional<Run> run;
     TaskStatus stored;
+    double seen_s = 0;
+    bool is_ours = true;  // In a shared queue, another host may still take it.
+    bool is_ending = false;
+    std::string why_leaving;
+
+    [[nodiscard]] bool is_parked() const { return !run && !task.status.run.empty(); }
   };
 
   // The memory of the host or of one GPU.
@@ -66,7 +72,10 @@ class Dispatcher {
     std::optional<MemoryReading> reading;
   };
 
-  void recover();
+  static inline const std::string kHost = "cpu";
+
+  bool claim(Entry& entry);
+  void note_parked(Entry& entry, const std::string& why);
   void reap();
   void conclude(Entry& entry, const std::optional<Outcome>& outcome);
   void measure_memory(double now_s);
@@ -89,7 +98,6 @@ class Dispatcher {
   std::list<AttachedStage> stages_;
   std::map<TaskId, Entry> entries_;  // Tasks that have not stopped.
   std::map<std::string, Pool> pools_;
-  TaskId last_read_ = 0;
   double ticked_s_ = 0;
   bool draining_ = false;
 };

@@ -1,46 +1,30 @@
 #include "harvest/manager/keeper.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/prctl.h>
+#include <poll.h>
 #include <sys/wait.h>
 
 #include <csignal>
+#include <list>
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
+#include "harvest/client/cuda.h"
+#include "harvest/client/link.h"
 #include "harvest/manager/processes.h"
 #include "harvest/manager/time_enforcer.h"
 
 namespace millrace::harvest {
 namespace {
 
-constexpr int kLockDescriptor = kBoardDescriptor + 1;
-constexpr double kDrainBeforeKillS = 0.5;
+constexpr double kDrainS = 0.5;
+constexpr double kSaveUnderSuspendS =
+    0.5;  // The trainer waits for it. What is left of the save is done later.
+constexpr double kGlanceS = 0.05;
+constexpr int kParkedPollMs = 100;
 
 volatile std::sig_atomic_t told_to_leave = 0;
 
-Descriptor lock_folder(const fs::path& folder) {
-  Descriptor file(open((folder / "keeper.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-  return file && flock(file.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(file) : Descriptor();
-}
-
-// Closes everything else of the manager's: its socket and lock must not outlive it.
-void keep_only(int board, int lock) {
-  const int high_board = fcntl(board, F_DUPFD, kLockDescriptor + 1);
-  const int high_lock = fcntl(lock, F_DUPFD, kLockDescriptor + 1);
-  dup2(high_board, kBoardDescriptor);
-  dup3(high_lock, kLockDescriptor, O_CLOEXEC);
-  std::vector<int> open_files;
-  for (const auto& entry : fs::directory_iterator("/proc/self/fd"))
-    open_files.push_back(std::stoi(entry.path().filename()));
-  for (const int file : open_files) {
-    if (file > kLockDescriptor) close(file);
-  }
-}
-
-void watch_signals(pid_t manager) {
+void watch_signals() {
   // Without SA_RESTART, so that each of these cuts a wait short.
   struct sigaction action{};
   action.sa_handler = [](int number) { told_to_leave = told_to_leave != 0 || number != SIGCHLD; };
@@ -49,75 +33,219 @@ void watch_signals(pid_t manager) {
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
-  prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (getppid() != manager) told_to_leave = 1;
 }
+
+// A slot that the keeper holds.
+struct Held {
+  explicit Held(Descriptor file) : board(std::move(file)) {}
+  Held(const Held&) = delete;
+  ~Held() {
+    if (index < 0) return;
+    board->release_turn_of(index);
+    slot().phase = Phase::kGone;
+    board->wake(~0U);
+  }
+
+  [[nodiscard]] Slot& slot() const { return board->slots[index]; }
+
+  SharedBoard board;
+  int index = -1;
+};
 
 class Keeper {
  public:
-  Keeper(Board& board, const Launch& launch)
-      : board_(board), slot_(board.slots[launch.slot]), launch_(launch) {}
+  Keeper(const Launch& launch, const Descriptor& listener) : launch_(launch), listener_(listener) {}
 
   Outcome run() {
-    if (!leaving()) supervise();
+    while (await_slot() && supervise() && park()) continue;
+    if (root_ == 0)
+      return {.result = order_ == Order::kCancel ? "cancelled" : "unstarted", .reason = reason_};
+    end();
     Outcome outcome = judge();
-    outcome.steps = slot_.steps;
-    outcome.worked_s = slot_.worked_s;
-    outcome.step_s = slot_.typical_step_s;
+    outcome.steps = slot().steps;
+    outcome.worked_s = slot().worked_s;
+    outcome.step_s = slot().typical_step_s;
     return outcome;
   }
 
  private:
-  // Turns every reason to leave into an order on the slot, where the task sees it too.
-  bool leaving() {
-    Order running = Order::kRun;
-    if ((told_to_leave != 0 || board_.suspended) &&
-        slot_.order.compare_exchange_strong(running, Order::kEvict)) {
-      reason_ = board_.suspended ? "its stage was suspended or has ended" : "the manager stopped";
-      board_.wake(kOrders);
-    }
-    return slot_.order != Order::kRun;
+  [[nodiscard]] Board& board() const { return *held_.back().board; }
+  [[nodiscard]] Slot& slot() const { return held_.back().slot(); }
+  [[nodiscard]] bool on_gpu() const { return board().info.kind == DeviceKind::kCuda; }
+  [[nodiscard]] bool is_in(Phase first, Phase last) const {
+    return std::ranges::any_of(
+        held_, [&](const Held& one) { return one.slot().phase >= first && one.slot().phase <= last; });
   }
 
-  void supervise() {
-    root_ = start_command(launch_, board_.info);
-    TimeEnforcer enforcer(board_, launch_, root_);
+  bool must_end(Order order, const char* reason) {
+    order_ = order;
+    reason_ = reason;
+    return false;
+  }
+
+  // Each of these three is false if the task is to end, or has.
+  bool await_slot() {
     for (;;) {
-      const std::uint32_t seen = board_.signal;
-      const double now_s = monotonic_seconds();
-      slot_.heartbeat_s = now_s;
-      if (reap() || leaving()) break;
-      const TimeEnforcer::Verdict verdict = enforcer.patrol(now_s);
-      if (!verdict.offence.empty()) {
-        reason_ = verdict.offence;
-        slot_.order = Order::kKill;
-        break;
+      if (told_to_leave != 0) return must_end(Order::kEnd, "its keeper was told to stop");
+      if (std::error_code unknown; !fs::exists(launch_.folder, unknown) && !unknown)
+        return must_end(Order::kKill, "its folder was removed");
+      if (root_ != 0) {
+        slot().heartbeat_s = monotonic_seconds();
+        if (reap()) return false;
+        if (board().suspended && !slot().released) return must_end(Order::kEnd, kImmovable);
       }
-      board_.wait(seen, verdict.wake_on | kOrders, verdict.until_s);
+      pollfd waiting{listener_.get(), POLLIN, 0};
+      poll(&waiting, 1, kParkedPollMs);
+      manager_ = accept_peer(listener_);
+      waiting.fd = manager_.get();
+      std::optional<Received> request =
+          manager_ && poll(&waiting, 1, 1000) > 0 ? receive_message(manager_) : std::nullopt;
+      if (!request) continue;
+      if (request->message == Message::kCancel) return must_end(Order::kCancel, "cancelled");
+      if (request->message == Message::kEnd) return must_end(Order::kEnd, "the host ran short of memory");
+      if (request->message == Message::kAttach && take_slot(std::move(request->file))) return true;
     }
-    enforcer.stand_down();
-    if (!status_ && slot_.order != Order::kKill) see_out(enforcer);
-    if (!status_ && board_.info.kind == DeviceKind::kCuda) {
-      // Under MPS, killing a client whose kernels are still running can take the other clients down.
-      enforcer.freeze();
-      usleep(static_cast<useconds_t>(kDrainBeforeKillS * 1e6));
-    }
-    kill_all();
   }
 
-  // Gives the task its time to save and exit.
-  void see_out(TimeEnforcer& enforcer) {
-    // A task that has not begun taking turns cannot see the order.
-    asked_by_signal_ = slot_.phase <= Phase::kCreating;
-    if (asked_by_signal_) {
-      for (const pid_t process : descendants(getpid())) kill(process, SIGTERM);
+  bool supervise() {
+    if (root_ == 0) {
+      root_ = start_command(launch_, board().info);
+      enforcer_.emplace(board(), held_.back().index, launch_, root_);
     }
-    enforcer.thaw();
-    const double until_s = monotonic_seconds() + launch_.save_s;
-    for (double now_s = 0; now_s < until_s && slot_.order != Order::kKill && !reap();) {
-      slot_.heartbeat_s = now_s = monotonic_seconds();
-      board_.wait(board_.signal, kOrders, now_s + 0.05);
+    for (double glanced_s = 0;;) {
+      const std::uint32_t seen = board().signal;
+      const double now_s = monotonic_seconds();
+      slot().heartbeat_s = now_s;
+      if (reap()) return false;
+      if (told_to_leave != 0) return must_end(Order::kEnd, "its keeper was told to stop");
+      const bool glances = now_s > glanced_s + kGlanceS;
+      if (glances) glanced_s = now_s;
+      is_orphaned_ = glances && has_hung_up(manager_);
+      if (Order running = Order::kRun; is_orphaned_ || board().suspended)
+        slot().order.compare_exchange_strong(running, Order::kPark);
+      if (is_orphaned_ && launch_.alone) return must_end(Order::kKill, "nothing is profiling it any more");
+      if (const Order order = slot().order; order != Order::kRun)
+        return order == Order::kPark || must_end(order, "");
+      if (slot().phase >= Phase::kCreated && slot().phase <= Phase::kRunning)
+        held_.erase(held_.begin(), std::prev(held_.end()));
+      const TimeEnforcer::Verdict verdict = enforcer_->patrol(now_s);
+      if (!verdict.offence.empty()) return must_end(Order::kKill, verdict.offence.c_str());
+      board().wait(seen, verdict.wake_on | kOrders, verdict.until_s);
     }
+  }
+
+  bool park() {
+    enforcer_->stand_down();
+    board().wake(kOrders);
+    if (is_in(Phase::kCreated, Phase::kSaving)) {
+      const double since_s = monotonic_seconds();
+      enforcer_->thaw();
+      wait_until([&](double now_s) {
+        const bool is_awaited = board().suspended && !board().ended;
+        return !is_in(Phase::kCreated, Phase::kSaving) ||
+               now_s - since_s > (is_awaited ? kSaveUnderSuspendS : launch_.save_s);
+      });
+    }
+    if (reap()) return false;
+    if (slot().order > Order::kPark) return must_end(slot().order, "");
+    bool released = true;
+    if (on_gpu()) {
+      enforcer_->thaw();
+      std::vector<pid_t> users = gpu_users(descendants(getpid()));
+      released = cuda::move_to_host(users);
+      if (released) moved_to_host_ = std::move(users);
+      if (!released && (board().suspended || !is_orphaned_)) return must_end(Order::kEnd, kImmovable);
+    }
+    enforcer_->freeze();
+    slot().confined = slot().work.load().number;  // The time that it is parked delays nobody.
+    board().release_turn_of(held_.back().index);
+    slot().released = released;
+    board().wake(~0U);
+    manager_ = Descriptor();
+    return true;
+  }
+
+  bool take_slot(Descriptor file) {
+    std::list<Held> offered;
+    Held& next = offered.emplace_back(std::move(file));
+    const auto is_mine = [](const Slot& one) {
+      return one.keeper == getpid() && one.offered && one.occupied();
+    };
+    const Slot* found = std::ranges::find_if(next.board->slots, is_mine);
+    if (found == std::end(next.board->slots)) return false;
+    const auto index = static_cast<int>(found - next.board->slots);
+    if (!moved_to_host_.empty()) {
+      enforcer_->thaw();
+      if (!cuda::move_to_device(moved_to_host_)) {
+        log::warning("its memory could not be moved back to the GPU, so the task stays parked");
+        enforcer_->freeze();
+        sleep(1);
+        return false;
+      }
+      moved_to_host_.clear();
+    }
+    if (!held_.empty() && next.board->info.id.str() == board().info.id.str() && index == held_.back().index) {
+      Order parked = Order::kPark;
+      slot().order.compare_exchange_strong(parked, Order::kRun);
+      slot().released = slot().offered = false;
+      board().wake(kOrders);
+      return true;
+    }
+    next.index = index;
+    dup2(next.board.file(), kBoardDescriptor);
+    yield_to_stage(launch_, next.board->info);
+    if (root_ != 0) {
+      next.slot().worked_s = slot().worked_s.load();
+      next.slot().steps = slot().steps.load();
+      next.slot().phase = slot().phase == Phase::kStarting || slot().phase == Phase::kFinished
+                              ? slot().phase.load()
+                              : Phase::kMoving;
+      next.slot().offered = false;
+      slot().moved = true;
+      enforcer_->thaw();
+      enforcer_.emplace(*next.board, index, launch_, root_);
+      // A task that has mapped a board may write to its slot there until it has found the new one.
+      if (slot().pid == 0 && slot().imperative) held_.pop_back();
+    }
+    next.slot().offered = false;
+    held_.splice(held_.end(), offered);
+    return true;
+  }
+
+  void wait_until(const auto& is_over) {
+    for (double now_s = monotonic_seconds(); !is_over(now_s) && !reap() && slot().order != Order::kKill;
+         now_s = monotonic_seconds()) {
+      slot().heartbeat_s = now_s;
+      board().wait(board().signal, kOrders, now_s + 0.01);
+    }
+  }
+
+  // Under MPS, ending a client whose kernels are still running can take the other clients down.
+  void drain() {
+    if (!on_gpu() || !moved_to_host_.empty()) return;
+    enforcer_->freeze();
+    usleep(static_cast<useconds_t>(kDrainS * 1e6));
+  }
+
+  void end() {
+    enforcer_->stand_down();
+    if (!status_) {
+      for (const Held& one : held_) one.slot().order = order_;
+      board().wake(kOrders);
+    }
+    if (!status_ && order_ != Order::kKill && moved_to_host_.empty()) {
+      // A task that has not begun taking turns cannot see the order.
+      asked_by_signal_ = !is_in(Phase::kCreated, Phase::kLeaving);
+      if (asked_by_signal_) {
+        drain();
+        for (const pid_t process : descendants(getpid())) kill(process, SIGTERM);
+      }
+      enforcer_->thaw();
+      const double until_s = monotonic_seconds() + launch_.save_s;
+      wait_until([&](double now_s) { return now_s > until_s; });
+    }
+    if (!status_) drain();
+    kill_all();
   }
 
   // True once the command itself has ended.
@@ -133,21 +261,22 @@ class Keeper {
     kill(-root_, SIGKILL);
     for (pid_t reaped = 0; reaped >= 0;) {
       for (const pid_t process : descendants(getpid())) kill(process, SIGKILL);
-      slot_.heartbeat_s = monotonic_seconds();
+      slot().heartbeat_s = monotonic_seconds();
       while ((reaped = waitpid(-1, nullptr, WNOHANG)) > 0) continue;
       if (reaped == 0) usleep(2000);
     }
   }
 
   [[nodiscard]] Outcome judge() const {
-    const bool clean = status_ == 0;
-    const Order order = slot_.order;
-    if (clean && (slot_.phase == Phase::kFinished || (slot_.phase != Phase::kLeaving && !asked_by_signal_))) {
+    if (status_ == 0 && !is_in(Phase::kLeaving, Phase::kLeaving) && !asked_by_signal_)
       return {.result = "finished", .reason = "finished"};
-    }
-    if (order == Order::kEvict) return {.result = "evicted", .reason = reason_};
-    if (order == Order::kCancel) return {.result = "cancelled", .reason = "cancelled"};
-    if (order == Order::kKill) return {.result = "killed", .reason = reason_};
+    if (order_ == Order::kEnd)
+      return {.result = "evicted",
+              .reason = reason_,
+              .may_have_finished =
+                  (asked_by_signal_ && status_ == 0) || is_in(Phase::kFinished, Phase::kFinished)};
+    if (order_ == Order::kCancel) return {.result = "cancelled", .reason = "cancelled"};
+    if (order_ == Order::kKill) return {.result = "killed", .reason = reason_};
     const int status = status_.value_or(0);
     return {.result = "failed",
             .reason = WIFSIGNALED(status) ? std::format("crashed with signal {} ({})", WTERMSIG(status),
@@ -155,64 +284,28 @@ class Keeper {
                                           : std::format("exited with status {}", WEXITSTATUS(status))};
   }
 
-  Board& board_;
-  Slot& slot_;
+  static constexpr const char* kImmovable =
+      "its GPU memory was needed, and the driver could not move it to the host";
+
   const Launch& launch_;
+  const Descriptor& listener_;
+  Descriptor manager_;
+  std::list<Held> held_;  // The last is the current one.
+  std::optional<TimeEnforcer> enforcer_;
+  std::vector<pid_t> moved_to_host_;
   pid_t root_ = 0;
   std::optional<int> status_;  // The command's, if it ended by itself.
-  std::string reason_;
+  Order order_ = Order::kRun;
+  std::string reason_;  // Empty if the manager knows it.
+  bool is_orphaned_ = false;
   bool asked_by_signal_ = false;
 };
 
-[[noreturn]] void become_keeper(const SharedBoard& board, const Launch& launch, int lock, pid_t manager) {
-  try {
-    prctl(PR_SET_NAME, "millrace-keeper");
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
-    watch_signals(manager);
-    keep_only(board.file(), lock);
-    enter_background_session(launch, board->info);
-    write_file(launch.folder / "outcome.json", encode(Keeper(*board, launch).run()), 0600);
-  } catch (const std::exception& error) {
-    log::error("task {}: {}", launch.task.id, error.what());
-  }
-  board->slots[launch.slot].phase = Phase::kGone;
-  board->release_turn_of(launch.slot);
-  board->wake(~0U);
-  _exit(0);
-}
-
 }  // namespace
 
-pid_t start_keeper(const SharedBoard& board, const Launch& launch) {
-  fs::create_directories(launch.folder);
-  const Descriptor lock = lock_folder(launch.folder);
-  if (!lock) throw Error("cannot lock {}: {}", launch.folder.string(), std::strerror(errno));
-  fs::remove(launch.folder / "outcome.json");
-  Slot& slot = board->slots[launch.slot];
-  std::memset(static_cast<void*>(&slot), 0, sizeof slot);
-  slot.task = launch.task.id;
-  slot.name.assign(launch.task.spec.name);
-  slot.imperative = launch.task.spec.imperative;
-  slot.grace_s = launch.grace_s;
-  slot.heartbeat_s = monotonic_seconds();
-  slot.phase = Phase::kStarting;
-  const pid_t manager = getpid();
-  const pid_t keeper = fork();
-  if (keeper == 0) become_keeper(board, launch, lock.get(), manager);
-  if (keeper > 0) return keeper;
-  slot.phase = Phase::kFree;
-  throw Error("cannot start a process: {}", std::strerror(errno));
-}
-
-bool keeper_is_alive(const fs::path& folder) { return !lock_folder(folder) && errno == EWOULDBLOCK; }
-
-std::optional<Outcome> read_outcome(const fs::path& folder) {
-  const fs::path path = folder / "outcome.json";
-  try {
-    return decode<Outcome>(read_text(path), path.string());
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
+Outcome keep(const Launch& launch, const Descriptor& listener) {
+  watch_signals();
+  return Keeper(launch, listener).run();
 }
 
 }  // namespace millrace::harvest

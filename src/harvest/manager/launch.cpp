@@ -28,7 +28,7 @@ void set_environment(const Launch& launch, const StageInfo& stage, pid_t keeper)
   clearenv();
   for (const std::string& variable : launch.task.command.environment)
     putenv(const_cast<char*>(variable.c_str()));
-  set(kSlotVariable, std::format("{} {}", launch.slot, keeper));
+  set(kKeeperVariable, std::to_string(keeper));
   set(kRunVariable, launch.task.status.run);
   set(kFolderVariable, launch.folder);
   set("MILLRACE_TASK_DEVICE", stage.kind == DeviceKind::kCuda ? "cuda:0" : stage.device_id.str());
@@ -43,11 +43,10 @@ void set_environment(const Launch& launch, const StageInfo& stage, pid_t keeper)
   }
 }
 
-void yield_to_stage(const StageInfo& stage) {
+void lower_priority(pid_t thread, const StageInfo& stage) {
   // SCHED_BATCH keeps its share of a core, but does not preempt the stage that has just woken it.
   const sched_param none{};
-  sched_setscheduler(0, stage.kind == DeviceKind::kCpu ? SCHED_IDLE : SCHED_BATCH, &none);
-  write_system_file("/proc/self/oom_score_adj", "1000");
+  sched_setscheduler(thread, stage.kind == DeviceKind::kCpu ? SCHED_IDLE : SCHED_BATCH, &none);
 }
 
 [[noreturn]] void become_command(const Launch& launch, const StageInfo& stage, pid_t keeper) {
@@ -58,7 +57,10 @@ void yield_to_stage(const StageInfo& stage) {
   dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   dup2(open((launch.folder / "log").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600), STDOUT_FILENO);
   dup2(STDOUT_FILENO, STDERR_FILENO);
-  if (!launch.alone) yield_to_stage(stage);
+  if (!launch.alone) {
+    lower_priority(0, stage);
+    write_system_file("/proc/self/oom_score_adj", "1000");
+  }
   set_environment(launch, stage, keeper);
   const Command& command = launch.task.command;
   std::vector<char*> arguments;
@@ -74,10 +76,15 @@ void yield_to_stage(const StageInfo& stage) {
 
 }  // namespace
 
-void enter_background_session(const Launch& launch, const StageInfo& stage) {
-  setsid();
+void yield_to_stage(const Launch& launch, const StageInfo& stage) {
   if (launch.alone || stage.kind != DeviceKind::kCpu) return;
   sched_setaffinity(0, sizeof stage.cores, &stage.cores);
+  for (const pid_t process : descendants(getpid())) {
+    for (const pid_t thread : threads_of(process)) {
+      sched_setaffinity(thread, sizeof stage.cores, &stage.cores);
+      lower_priority(thread, stage);
+    }
+  }
   // With autogrouping, each session gets an equal share of a core whatever its processes' policy, so
   // SCHED_IDLE alone would take half of the stage's. The kernel allows ten such changes a second.
   for (int tries = 0; tries < 100; ++tries) {

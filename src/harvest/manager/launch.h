@@ -10,15 +10,15 @@ namespace millrace::harvest {
 struct Launch {
   Task task;
   fs::path folder;
-  int slot = 0;
   double device_limit_bytes = 0;
   double grace_s = 0.05;
   double save_s = 10;  // How long it may take to leave, once told to.
   bool alone = false;  // No stage shares the device, so it keeps normal priority.
 };
 
-// Leaves the caller's session, so that what it starts can be ranked below the stage as a group.
-void enter_background_session(const Launch& launch, const StageInfo& stage);
+// Puts the caller and its descendants on the stage's cores, and the descendants below the stage in priority.
+// The caller must lead a session of its own.
+void yield_to_stage(const Launch& launch, const StageInfo& stage);
 
 // Starts the command as the leader of a new process group, on the stage's cores or GPU, writing to the log in
 // its folder. It is killed if the caller dies. A command that cannot start exits with status 127.

@@ -45,7 +45,7 @@ class Manager {
  public:
   Manager(Store& store, const ManagerOptions& options)
       : lock_(lock_directory(store.directory())),
-        listener_(listen_as_manager(store.directory())),
+        listener_(listen_in(store.directory())),
         dispatcher_(store, options) {}
 
   void run() {
@@ -77,7 +77,7 @@ class Manager {
     for (signalfd_siginfo signal;
          files[0].revents != 0 && read(signals_.get(), &signal, sizeof signal) > 0;) {
       if (signal.ssi_signo == SIGCHLD || std::exchange(stopping_, true)) continue;
-      log::info("stopping; tasks go back to the queue");
+      log::info("stopping; tasks are parked until the next manager");
       dispatcher_.drain();
     }
     for (std::size_t at = 0; at < connections_.size(); ++at) {
@@ -100,6 +100,7 @@ class Manager {
       try {
         connection.stage = &dispatcher_.attach(std::move(request->file), peer_pid(connection.socket));
         send_message(connection.socket, Message::kDone);
+        stage_record_s_ = 0;  // Other hosts learn of it from its record.
         return;
       } catch (const Error& error) {
         log::warning("refused a stage: {}", error.what());
@@ -145,8 +146,8 @@ void run_manager(Store& store, const ManagerOptions& options) {
 }
 
 bool sync_with_manager(const Store& store) {
-  const Descriptor socket = connect_to_manager(store.directory());
-  if (!socket || !send_message(socket, Message::kSync)) return false;
+  const Descriptor socket = connect_in(store.directory());
+  if (!socket || !send_message(socket, Message::kSync)) return store.is_shared();
   pollfd reply{socket.get(), POLLIN, 0};
   if (poll(&reply, 1, kSyncTimeoutMs) == 0) {
     log::warning("the harvest manager is not answering; what follows may be out of date");

@@ -19,7 +19,7 @@ Json task_json(const Task& task, bool manager_running) {
   std::string state = status.state;
   std::string reason = status.reason;
   if (!manager_running && !stopped) {
-    state = task.cancelled ? "stopped" : "submitted";
+    state = task.cancelled ? "stopped" : status.run.empty() ? "submitted" : "parked";
     reason = task.cancelled ? "cancelled" : "no manager is running; start one with `millrace harvest start`";
   }
   return {{"id", task.id},
@@ -33,6 +33,7 @@ Json task_json(const Task& task, bool manager_running) {
           {"stage", manager_running || stopped ? status.place : ""},
           {"runs", status.runs},
           {"worked_s", status.worked_s},
+          {"lost_s", status.lost_s},
           {"step_s", status.step_s},
           {"memory_bytes", static_cast<std::uint64_t>(status.memory_bytes)},
           {"command", task.command.words}};
@@ -57,6 +58,7 @@ Json stage_json(const StageSummary& stage) {
           {"index", record.index},
           {"device", record.device},
           {"attached", record.attached},
+          {"start_s", record.start_s},
           {"seconds", record.seconds},
           {"bubble_s", record.bubble_s},
           {"bubble_share", stage.bubble_share},

@@ -24,10 +24,6 @@ std::vector<pid_t> numbered_entries(const std::string& folder) {
   return numbers;
 }
 
-std::vector<pid_t> threads_of(pid_t process) {
-  return numbered_entries(std::format("/proc/{}/task", process));
-}
-
 std::string process_file(pid_t process, const char* name) {
   return read_system_file(std::format("/proc/{}/{}", process, name));
 }
@@ -96,6 +92,37 @@ double exact_resident_bytes(std::span<const pid_t> processes) {
     for (const char* key : {"Pss_Anon:", "Pss_Shmem:", "SwapPss:"}) kibibytes += system_field(maps, key);
   }
   return kibibytes * 1024;
+}
+
+std::vector<pid_t> threads_of(pid_t process) {
+  return numbered_entries(std::format("/proc/{}/task", process));
+}
+
+double cpu_seconds(pid_t process) {
+  clockid_t clock = 0;
+  timespec time{};
+  if (process <= 0 || clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &time) != 0) return 0;
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+double tree_cpu_seconds(std::span<const pid_t> processes) {
+  constexpr std::size_t kReapedUserTicks = 14;  // Among the fields after the name.
+  double seconds = 0;
+  for (const pid_t process : processes) {
+    const std::string stat = process_file(process, "stat");
+    const auto fields = split(std::string_view(stat).substr(stat.rfind(')') + 1), ' ');
+    seconds += cpu_seconds(process);
+    for (std::size_t at = kReapedUserTicks; at < std::min(fields.size(), kReapedUserTicks + 2); ++at)
+      seconds += parse_number(fields[at]).value_or(0) / static_cast<double>(sysconf(_SC_CLK_TCK));
+  }
+  return seconds;
+}
+
+std::vector<pid_t> gpu_users(std::vector<pid_t> processes) {
+  std::erase_if(processes, [](pid_t process) {
+    return process_file(process, "maps").find("/dev/nvidia") == std::string::npos;
+  });
+  return processes;
 }
 
 double process_queued_seconds(pid_t process) {

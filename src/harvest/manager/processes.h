@@ -23,6 +23,14 @@ std::vector<pid_t> descendants(pid_t root);
 double resident_bytes(std::span<const pid_t> processes);
 double exact_resident_bytes(std::span<const pid_t> processes);
 
+// With that of the children whom they have reaped.
+double tree_cpu_seconds(std::span<const pid_t> processes);
+double cpu_seconds(pid_t process);
+
+// Those that have a GPU open.
+std::vector<pid_t> gpu_users(std::vector<pid_t> processes);
+std::vector<pid_t> threads_of(pid_t process);
+
 // How long all of a process's threads together have waited for a core.
 double process_queued_seconds(pid_t process);
 

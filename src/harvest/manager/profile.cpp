@@ -8,7 +8,7 @@
 #include "base/system.h"
 #include "harvest/client/describe.h"
 #include "harvest/client/recorder.h"
-#include "harvest/manager/keeper.h"
+#include "harvest/manager/keepers.h"
 #include "harvest/manager/memory.h"
 #include "harvest/manager/processes.h"
 
@@ -31,8 +31,9 @@ ProfileRun profile_command(Store& store, const Command& command, const std::stri
   const Launch launch{.task = {.command = command, .status = {.run = board.info.id.str()}},
                       .folder = store.directory() / "profiling" / board.info.id.str(),
                       .alone = true};
-  const pid_t keeper = start_keeper(recorder.board(), launch);
-  Slot& slot = board.slots[launch.slot];
+  const pid_t keeper = start_keeper(launch);
+  const std::optional<Lease> lease = offer_slot(recorder.board(), 0, launch, keeper);
+  Slot& slot = board.slots[0];
   ProfileRun run;
   for (const double until_s = monotonic_seconds() + limit_s; waitpid(keeper, nullptr, WNOHANG) == 0;
        usleep(10'000)) {

@@ -24,20 +24,26 @@ struct TaskSpec {
   int stage = -1;                // The index of the only stage that may take it; negative for any.
   double memory_bytes = 0;       // On the stage's device; zero to have it measured.
   double host_memory_bytes = 0;  // Beside a GPU; zero for whatever the host can lend.
-  double step_limit_s = 5;       // Of bubble time, for one step or init.
+  double step_limit_s = 600;     // Of bubble time, for one step or init.
+  int retries = 0;               // How often it may start over, if it is ended and cannot resume.
 };
 
 struct TaskStatus {
   std::string state = "submitted";
   std::string reason;
-  std::string result;   // Once stopped: "finished", "failed", "killed" or "cancelled".
+  std::string result;   // Once stopped: "finished", "failed", "killed", "ended" or "cancelled".
   std::string place;    // The stage that it is on; empty while queued.
   std::string run;      // Marks the processes of the run that is under way; empty if none is.
   std::string evicted;  // Why it was last evicted.
   int runs = 0;
+  int retried = 0;
+  int keeper = 0;   // The process that keeps this run,
+  std::string gpu;  // and the GPU that the run is tied to, if any.
   int lost_keepers = 0;
   std::uint64_t steps = 0;
   double worked_s = 0;
+  double earlier_worked_s = 0;  // Of that, in earlier runs;
+  double lost_s = 0;            // and what was not kept.
   double step_s = 0;
   double memory_bytes = 0;  // The peak on its device.
 
@@ -55,8 +61,9 @@ struct Task {
 // How one run of a task ended. Its keeper writes this to a file, so that it survives the manager.
 struct Outcome {
   int version = 1;
-  std::string result;  // As in TaskStatus, or "evicted".
+  std::string result;  // As in TaskStatus, or "evicted" or "unstarted".
   std::string reason;
+  bool may_have_finished = false;
   std::uint64_t steps = 0;
   double worked_s = 0;
   double step_s = 0;
@@ -102,6 +109,10 @@ struct StageRecord {
   std::vector<SpanRecord> bubbles;
   std::vector<SpanRecord> work;
 };
+
+// Arguments and variables are any bytes but NUL, so they cannot go in JSON.
+std::string pack(const std::vector<std::string>& words);
+std::vector<std::string> unpack(std::string_view bytes);
 
 // Defined for TaskSpec, TaskStatus, Outcome, Profile and StageRecord. decode() throws InputError naming
 // `source`.

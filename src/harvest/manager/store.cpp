@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
+#include "base/system.h"
 #include "harvest/client/descriptor.h"
 
 namespace millrace::harvest {
@@ -20,21 +21,6 @@ constexpr const char* kSchema = R"(
   CREATE TABLE profiles(directory BLOB, words BLOB, profile TEXT, PRIMARY KEY(directory, words));
   CREATE TABLE stages(id TEXT PRIMARY KEY, record TEXT);
 )";
-
-// Arguments and variables are any bytes but NUL, so they cannot go in JSON.
-std::string pack(const std::vector<std::string>& words) {
-  std::string bytes;
-  for (const std::string& word : words) bytes += word + '\0';
-  return bytes;
-}
-
-std::vector<std::string> unpack(std::string_view bytes) {
-  std::vector<std::string> words;
-  for (std::size_t end; (end = bytes.find('\0')) != std::string_view::npos; bytes.remove_prefix(end + 1)) {
-    words.emplace_back(bytes.substr(0, end));
-  }
-  return words;
-}
 
 void make_private(const fs::path& directory) {
   std::error_code error;
@@ -60,11 +46,20 @@ database::Database open_queue(const fs::path& directory) {
 Store::Store(const fs::path& directory) : directory_(directory), database_(open_queue(directory)) {
   // Progress is written every second, and a power cut may lose the latest. add() alone waits for the disk.
   database_.run("PRAGMA synchronous = NORMAL");
+  if (const std::string folder = environment("MILLRACE_HARVEST_QUEUE").value_or(""); !folder.empty()) {
+    // The folder named may be a project's, whose permissions are not ours to change.
+    const fs::path own = fs::absolute(folder) / std::format("queue-{}", geteuid());
+    make_private(own);
+    shared_.emplace(own);
+  }
 }
 
-fs::path Store::task_folder(TaskId id) const { return directory_ / "tasks" / std::to_string(id); }
+fs::path Store::task_folder(TaskId id) const {
+  return shared_ ? shared_->task_folder(id) : directory_ / "tasks" / std::to_string(id);
+}
 
 TaskId Store::add(const TaskSpec& spec, const Command& command) {
+  if (shared_) return shared_->add(spec, command);
   database_.run("PRAGMA synchronous = FULL");
   database_.run("INSERT INTO tasks(spec, words, environment, directory, status) VALUES(?, ?, ?, ?, ?)",
                 encode(spec), pack(command.words), pack(command.environment), command.directory,
@@ -72,9 +67,13 @@ TaskId Store::add(const TaskSpec& spec, const Command& command) {
   return database_.last_row();
 }
 
-void Store::request_cancel(TaskId id) { database_.run("UPDATE tasks SET cancelled = 1 WHERE id = ?", id); }
+void Store::request_cancel(TaskId id) {
+  if (shared_) return shared_->request_cancel(id);
+  database_.run("UPDATE tasks SET cancelled = 1 WHERE id = ?", id);
+}
 
 void Store::update(const Task& task) {
+  if (shared_) return shared_->update(task);
   const char* ending = task.status.state == "stopped" ? ", stopped = 1, environment = ''" : "";
   database_.run(std::format("UPDATE tasks SET status = ?{} WHERE id = ?", ending), encode(task.status),
                 task.id);
@@ -97,22 +96,40 @@ std::vector<Task> Store::select_tasks(const char* condition, std::int64_t value)
   return tasks;
 }
 
-std::vector<Task> Store::tasks() const { return select_tasks("id > ?", 0); }
-
-std::vector<Task> Store::unfinished_tasks(TaskId after) const {
-  return select_tasks("stopped = 0 AND id > ?", after);
+std::vector<Task> Store::tasks() const {
+  if (!shared_) return select_tasks("id > ?", 0);
+  std::vector<Task> tasks;
+  for (const TaskId id : shared_->ids()) {
+    if (std::optional<Task> task = shared_->task(id)) tasks.push_back(std::move(*task));
+  }
+  return tasks;
 }
 
-std::vector<TaskId> Store::pending_cancels() const {
-  std::vector<TaskId> ids;
-  for (Statement rows(database_, "SELECT id FROM tasks WHERE stopped = 0 AND cancelled = 1"); rows.next();) {
-    ids.push_back(rows.integer(0));
+std::vector<Task> Store::unfinished_tasks(const std::function<bool(TaskId)>& wanted) const {
+  std::vector<Task> tasks;
+  if (!shared_) {
+    for (Statement rows(database_, "SELECT id FROM tasks WHERE stopped = 0"); rows.next();) {
+      if (wanted(rows.integer(0))) tasks.push_back(task(rows.integer(0)));
+    }
+    return tasks;
   }
-  return ids;
+  for (const TaskId id : shared_->ids()) {
+    if (!wanted(id) || !shared_->is_open(id) || shared_->owner(id).value_or(host_name()) != host_name())
+      continue;
+    if (std::optional<Task> task = shared_->task(id); task && task->status.state != "stopped")
+      tasks.push_back(std::move(*task));
+  }
+  return tasks;
+}
+
+bool Store::is_cancelled(TaskId id) const {
+  return shared_ ? shared_->is_cancelled(id)
+                 : Statement(database_, "SELECT 1 FROM tasks WHERE id = ? AND cancelled = 1", id).next();
 }
 
 Task Store::task(TaskId id) const {
-  std::vector<Task> found = select_tasks("id = ?", id);
+  if (std::optional<Task> task = shared_ ? shared_->task(id) : std::nullopt) return std::move(*task);
+  std::vector<Task> found = shared_ ? std::vector<Task>() : select_tasks("id = ?", id);
   if (found.empty()) throw InputError("there is no task {}; `millrace harvest list` shows the ids", id);
   return std::move(found.front());
 }
@@ -129,12 +146,14 @@ std::optional<Profile> Store::profile(const Command& command) const {
 }
 
 void Store::save_stage(const StageRecord& stage) {
+  if (shared_) return shared_->save_stage(stage);
   database_.run("REPLACE INTO stages VALUES(?, ?)", stage.id, encode(stage));
   database_.run("DELETE FROM stages WHERE id NOT IN (SELECT id FROM stages ORDER BY rowid DESC LIMIT ?)",
                 std::int64_t{kStagesKept});
 }
 
-std::vector<StageRecord> Store::stages() const {
+std::vector<StageRecord> Store::stages(bool of_this_host) const {
+  if (shared_) return shared_->stages(of_this_host);
   std::vector<StageRecord> stages;
   for (Statement rows(database_, "SELECT record FROM stages ORDER BY id"); rows.next();) {
     stages.push_back(decode<StageRecord>(rows.bytes(0), database_.name()));

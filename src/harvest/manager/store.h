@@ -1,16 +1,17 @@
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <optional>
 
 #include "base/files.h"
 #include "database/database.h"
-#include "harvest/manager/records.h"
+#include "harvest/manager/shared_queue.h"
 
 namespace millrace::harvest {
 
 // The queue and its history, in SQLite, inside a folder that only this user can enter. The command line adds
 // tasks and asks for their cancellation; only the manager writes their status. Failures throw Error.
+// Where $MILLRACE_HARVEST_QUEUE names a folder, tasks and stages are kept there instead.
 class Store {
  public:
   explicit Store(const fs::path& directory);
@@ -25,8 +26,13 @@ class Store {
   void update(const Task& task);
 
   [[nodiscard]] std::vector<Task> tasks() const;
-  [[nodiscard]] std::vector<Task> unfinished_tasks(TaskId after) const;
-  [[nodiscard]] std::vector<TaskId> pending_cancels() const;
+  // Those that are `wanted`, and that no other host has claimed.
+  [[nodiscard]] std::vector<Task> unfinished_tasks(const std::function<bool(TaskId)>& wanted) const;
+  [[nodiscard]] bool is_cancelled(TaskId id) const;
+  // A host's own queue has claimed every task.
+  [[nodiscard]] bool is_shared() const { return shared_.has_value(); }
+  [[nodiscard]] bool is_claimed(TaskId id) const { return !shared_ || shared_->owner(id); }
+  [[nodiscard]] bool claim(TaskId id) const { return !shared_ || shared_->claim(id); }
   // Throws InputError if there is none.
   [[nodiscard]] Task task(TaskId id) const;
 
@@ -35,7 +41,7 @@ class Store {
 
   // Keeps the latest kStagesKept.
   void save_stage(const StageRecord& stage);
-  [[nodiscard]] std::vector<StageRecord> stages() const;
+  [[nodiscard]] std::vector<StageRecord> stages(bool of_this_host = false) const;
   static constexpr int kStagesKept = 256;
 
  private:
@@ -43,6 +49,7 @@ class Store {
 
   fs::path directory_;
   database::Database database_;
+  std::optional<SharedQueue> shared_;
 };
 
 }  // namespace millrace::harvest

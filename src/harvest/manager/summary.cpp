@@ -94,6 +94,8 @@ Summary summarise(std::vector<StageRecord> stages, std::vector<Task> tasks, cons
       summary.slowdown_cost += undisturbed_cost * increase;
     }
   }
+  for (const Task& task : summary.tasks)
+    summary.harvested_s -= std::min(summary.harvested_s, task.status.lost_s);
   summary.side_value = prices.side_per_hour * summary.harvested_s / prices.side_speed / 3600;
   summary.saving_share = share(summary.side_value - summary.slowdown_cost, summary.pipeline_cost);
   return summary;

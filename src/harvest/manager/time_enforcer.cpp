@@ -15,67 +15,73 @@ namespace {
 constexpr double kPatrolS = 0.05;
 constexpr double kLeastPatrolS = 0.002;
 constexpr double kLookS = 0.25;
-// How long a program may run freely before it calls run(), and after that returns.
+// How long a program may run freely before it calls run(), and after that returns. Imports may take longer,
+// as long as they leave the GPU alone.
 constexpr double kUnmanagedS = 10;
+constexpr double kStartUpS = 120;
 constexpr double kRestlessCpuS = 0.0005;  // Between two patrols, while paused.
-
-double cpu_seconds(pid_t process) {
-  clockid_t clock = 0;
-  timespec time{};
-  if (process <= 0 || clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &time) != 0) return 0;
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
 
 }  // namespace
 
-TimeEnforcer::TimeEnforcer(Board& board, const Launch& launch, pid_t root)
+TimeEnforcer::TimeEnforcer(Board& board, int slot, const Launch& launch, pid_t root)
     : board_(board),
-      slot_(board.slots[launch.slot]),
+      index_(slot),
+      slot_(board.slots[slot]),
       launch_(launch),
       root_(root),
-      managed_s_(monotonic_seconds()) {}
+      managed_s_(monotonic_seconds()),
+      credited_cpu_s_(tree_cpu_seconds(descendants(getpid()))) {}
 
 TimeEnforcer::Verdict TimeEnforcer::patrol(double now_s) {
   if (needs_gate(now_s)) return gate(now_s);
   if (slot_.gated) stand_down();
-  if (slot_.repeat_offender) {
-    return {.offence =
-                std::format("its steps kept outstaying their bubbles, the longest of which is {}; shorten "
-                            "them, or use --mode imperative",
-                            format_seconds(board_.longest_s))};
-  }
   const Work work = slot_.work.load();
   return work.number != 0 ? watch_work(work, now_s) : watch_rest(now_s);
 }
 
 bool TimeEnforcer::needs_gate(double now_s) {
   const Phase phase = slot_.phase;
+  if (slot_.imperative || slot_.too_slow || (phase > Phase::kRunning && phase < Phase::kFinished))
+    return true;
   if (phase != Phase::kStarting && phase != Phase::kFinished) managed_s_ = now_s;
-  return launch_.task.spec.imperative || now_s - managed_s_ > kUnmanagedS;
+  if (now_s - managed_s_ < kUnmanagedS) return false;
+  return phase == Phase::kFinished || now_s - managed_s_ > kStartUpS || uses_gpu(now_s);
+}
+
+bool TimeEnforcer::uses_gpu(double now_s) {
+  if (board_.info.kind == DeviceKind::kCuda && !uses_gpu_ && now_s >= next_gpu_look_s_) {
+    next_gpu_look_s_ = now_s + kLookS;
+    uses_gpu_ = !gpu_users(descendants(getpid())).empty();
+  }
+  return uses_gpu_;
 }
 
 TimeEnforcer::Verdict TimeEnforcer::gate(double now_s) {
   slot_.gated = true;
+  // Counting its work takes time that the stage should not wait for.
+  if (!board_.bubble.load().open) freeze();
   account_turn(now_s);
   const std::optional<int> next = board_.next_in_turn(now_s);
   int nobody = 0;
   Verdict verdict = on_next_edge(now_s);
-  if (next == launch_.slot && (turn_s_ || board_.turn.compare_exchange_strong(nobody, -launch_.slot - 1))) {
+  if (next == index_ && (turn_s_ || board_.turn.compare_exchange_strong(nobody, -index_ - 1))) {
     thaw();
     const Bubble bubble = board_.bubble.load();
     turn_s_ = now_s;
     turn_clock_s_ = bubble.clock_s(now_s);
     board_.unmetered_bubble = bubble.number;
     const double drain_s = board_.gated_need().step_s;
-    if (!bubble.open_ended && !harmless(board_.terms(), drain_s)) {
-      verdict.until_s = std::min(verdict.until_s, bubble.deadline_s + board_.info.latency_budget_s - drain_s);
+    if (const Offer offer = board_.offer(now_s).value_or(Offer{});
+        !offer.open_ended && !harmless(board_.terms(), drain_s)) {
+      verdict.until_s =
+          std::min(verdict.until_s, now_s + offer.remaining_s + board_.info.latency_budget_s - drain_s);
     }
     return verdict;
   }
   freeze();
   if (turn_s_) {
     turn_s_.reset();
-    board_.release_turn_of(launch_.slot);
+    board_.release_turn_of(index_);
     if (next) board_.wake(turn_of(*next));
   }
   return verdict;
@@ -85,7 +91,12 @@ void TimeEnforcer::account_turn(double now_s) {
   if (!turn_s_) return;
   const double clock_s = board_.bubble.load().clock_s(now_s);
   const double inside_s = std::max(0.0, clock_s - turn_clock_s_);
-  board_.record_work(slot_, *turn_s_, *turn_s_ + inside_s, inside_s);
+  double worked_s = board_.info.kind == DeviceKind::kCuda && !uses_gpu(now_s) ? 0 : inside_s;
+  if (board_.info.kind == DeviceKind::kCpu) {
+    const double cpu_s = tree_cpu_seconds(descendants(getpid()));
+    worked_s = std::clamp(cpu_s - std::exchange(credited_cpu_s_, cpu_s), 0.0, inside_s);
+  }
+  board_.record_work(slot_, *turn_s_, *turn_s_ + worked_s, worked_s);
   turn_s_ = now_s;
   turn_clock_s_ = clock_s;
 }
@@ -95,7 +106,7 @@ void TimeEnforcer::stand_down() {
   slot_.gated = false;
   if (!turn_s_) return;
   turn_s_.reset();
-  board_.release_turn_of(launch_.slot);
+  board_.release_turn_of(index_);
   board_.wake(~0U);
 }
 
@@ -160,7 +171,7 @@ void TimeEnforcer::look_for_leaks(double now_s) {
 }
 
 TimeEnforcer::Verdict TimeEnforcer::on_next_edge(double now_s) const {
-  return {.wake_on = kBubbleBegan | kBubbleEnded | turn_of(launch_.slot), .until_s = now_s + kPatrolS};
+  return {.wake_on = kBubbleBegan | kBubbleEnded | turn_of(index_), .until_s = now_s + kPatrolS};
 }
 
 void TimeEnforcer::freeze_in_mid_work() {

@@ -8,7 +8,7 @@ namespace millrace::harvest {
 //
 // A task that takes its own turns is left alone until a step outstays its grace; the rest of that step then
 // runs in bubbles only. One that has children, or uses the CPU while paused, is also frozen between bubbles.
-// For any other command the enforcer takes the turns.
+// For any other command, or one whose steps are too slow, the enforcer takes the turns.
 class TimeEnforcer {
  public:
   struct Verdict {
@@ -17,7 +17,7 @@ class TimeEnforcer {
     std::string offence;  // If not empty, the task must be killed.
   };
 
-  TimeEnforcer(Board& board, const Launch& launch, pid_t root);
+  TimeEnforcer(Board& board, int slot, const Launch& launch, pid_t root);
 
   Verdict patrol(double now_s);
   // Gives up any turn that it holds.
@@ -27,6 +27,7 @@ class TimeEnforcer {
 
  private:
   bool needs_gate(double now_s);
+  bool uses_gpu(double now_s);
   Verdict gate(double now_s);
   Verdict watch_work(const Work& work, double now_s);
   Verdict watch_rest(double now_s);
@@ -36,6 +37,7 @@ class TimeEnforcer {
   [[nodiscard]] Verdict on_next_edge(double now_s) const;
 
   Board& board_;
+  int index_;
   Slot& slot_;
   const Launch& launch_;
   pid_t root_;
@@ -45,6 +47,9 @@ class TimeEnforcer {
   std::optional<double> turn_s_;
   double turn_clock_s_ = 0;
   double managed_s_;  // When the task was last seen taking its own turns.
+  double credited_cpu_s_;
+  bool uses_gpu_ = false;
+  double next_gpu_look_s_ = 0;
   // For look_for_leaks.
   bool leaky_ = false;
   double next_look_s_ = 0;

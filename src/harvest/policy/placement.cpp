@@ -59,7 +59,7 @@ double usable_share(const Site& site, double step_s) {
 }
 
 bool step_fits(const Site& site, double step_s) {
-  return site.bubbles.empty() || usable_share(site, step_s) > 0;
+  return site.bubbles.empty() || site.terms.preemptive || usable_share(site, step_s) > 0;
 }
 
 Placement place(const Request& request, const std::vector<Site>& sites) {
@@ -71,6 +71,7 @@ Placement place(const Request& request, const std::vector<Site>& sites) {
   for (std::size_t at = 0; at < sites.size(); ++at) {
     const Site& site = sites[at];
     if (request.stage && *request.stage != site.index) continue;
+    if (request.gpu && *request.gpu != site.gpu) continue;
     Placement placement = consider(request, site);
     if (!placement.reason.empty()) {
       if (++refusals <= kReasonsShown) {
@@ -92,8 +93,9 @@ Placement place(const Request& request, const std::vector<Site>& sites) {
   if (best.site) {
     if (!best.evict.empty()) best.reason = "waiting for tasks of lower priority to leave";
   } else if (refusals == 0) {
-    best.reason =
-        request.stage ? std::format("no stage {} is attached", *request.stage) : "no stage is attached";
+    best.reason = request.gpu && !sites.empty() ? "no stage is attached on the device that it was using"
+                  : request.stage               ? std::format("no stage {} is attached", *request.stage)
+                                                : "no stage is attached";
   } else {
     best.reason =
         reasons + (refusals > kReasonsShown ? std::format("; and {} more", refusals - kReasonsShown) : "");

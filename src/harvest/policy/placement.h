@@ -27,6 +27,7 @@ struct BubbleShape {
 // A stage, as placement sees it.
 struct Site {
   int index = 0;
+  std::string gpu;     // Empty on any other device.
   std::string closed;  // Why it takes no task now; empty if it does.
   int capacity = 1;
   double free_bytes = 0;  // With its residents' memory taken off.
@@ -41,6 +42,7 @@ struct Request {
   double step_s = 0;          // Zero if unknown, or if the task can be stopped at any moment.
   bool step_is_hint = false;  // It comes from another run of the command, so it only guides the choice.
   std::optional<int> stage;
+  std::optional<std::string> gpu;  // A parked task can go on only where this is the same.
 };
 
 struct Placement {
@@ -51,6 +53,7 @@ struct Placement {
 
 // The share of the site's time that whole steps of this length could fill.
 double usable_share(const Site& site, double step_s);
+// On a CPU any step does, since one that is too long can be frozen at once.
 bool step_fits(const Site& site, double step_s);
 
 // Among the sites that can take the task: the one with the fewest rivals, then the most usable bubble time.

@@ -1,0 +1,116 @@
+import json
+import lzma
+import os
+import random
+
+import pytest
+from millrace.harvest._ledger import Ledger
+
+from benchmarks.harvest.host import BUILD
+
+FUNCTION = """
+import os
+def shout(line):
+    if line == "bad" and not os.path.exists("mended"):
+        raise ValueError("no such word")
+    with open("calls", "a") as calls:
+        print(line, file=calls)
+    return line.upper()
+"""
+
+
+@pytest.fixture
+def stages(host, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pipeline(0), pipeline(1)
+
+
+def test_a_function_over_lines_goes_on_after_a_failure(host, stages, tmp_path):
+    lines = [f"é {number}" for number in range(600)] + ["", "bad", "a\u2028b"]
+    (tmp_path / "work.py").write_text(FUNCTION)
+    (tmp_path / "in.txt").write_bytes("\r\n".join(lines).encode("utf-16"))
+    command = ["map", "--function", "work.py:shout", "-o", "out.jsonl", "in.txt"]
+    failed = host.run(*command)
+    assert failed.returncode == 1 and not (tmp_path / "out.jsonl").exists()
+    assert "This item failed: 'bad'" in host.output("logs", 1) + host.output("logs", 2)
+    (tmp_path / "mended").touch()
+    host.output(*command)
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())) == list(
+        map(str.upper, lines)
+    )
+    assert sorted((tmp_path / "calls").read_text().split("\n")[:-1]) == sorted(lines)
+    assert "out.jsonl exists" in host.run(*command).stderr
+
+
+def test_a_command_over_files(host, stages, tmp_path):
+    names = ["two words", "-dash", "$(x)", "{}"]
+    for name in names:
+        (tmp_path / name).write_text(name * 1000)
+    host.output("map", "-o", "packed", *(f"./{name}" for name in names), "--", "xz", "-c", "{}")
+    assert {
+        path.stem: lzma.decompress(path.read_bytes()).decode() for path in (tmp_path / "packed").iterdir()
+    } == {name: name * 1000 for name in names}
+
+
+@pytest.mark.parametrize(
+    ("flag", "model"),
+    [
+        ("--generate", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("--embed", "sentence-transformers/all-MiniLM-L6-v2"),
+    ],
+)
+def test_a_model_over_lines(host, stages, tmp_path, flag, model):
+    host.environment["PATH"] = f"{BUILD / 'bin'}:{host.environment['PATH']}"
+    (tmp_path / "in.txt").write_text("What is the capital of France?\nWhat is the capital of Italy?\n")
+    host.output("map", flag, model, "--max-tokens", 12, "--workers", 1, "-o", "out.jsonl", "in.txt")
+    first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    if flag == "--generate":
+        assert "Paris" in first and "Rome" in second
+    else:
+        assert 0.4 < sum(a * b for a, b in zip(first, second, strict=True)) < 0.9
+
+
+def run_schedule(seed, folder):
+    """Workers step, sit parked or die in a random order, some in the middle of writing a result."""
+    chance = random.Random(seed)
+    items = [b"%d" % number for number in range(chance.randint(1, 12))]
+    size = chance.randint(1, 5)
+    for start in range(0, len(items), size):
+        (folder / f"{start}.items").write_bytes(
+            b"".join(item + b"\n" for item in items[start : start + size])
+        )
+    ledger, calls, torn, last = Ledger(folder), [], [], {}
+
+    def start(name):
+        def answer(item):
+            calls.append(item)
+            last[name] = item
+            return b"result of " + item
+
+        return ledger.work(answer)
+
+    workers = {name: start(name) for name in range(chance.randint(1, 4))}
+    for _ in range(1000):
+        if not workers:
+            break
+        name = chance.choice(list(workers))
+        if not next(workers[name], False):
+            workers.pop(name).close()
+        elif chance.random() < 0.3:
+            if chance.random() < 0.5:
+                torn.append(last[name])
+                results = folder / f"{int(last[name]) // size * size}.results"
+                os.truncate(results, results.stat().st_size - chance.randint(1, 11))
+            workers[name].close()
+            workers[name] = start(name)
+    assert ledger.is_whole(), seed
+    ledger.publish(folder / "out")
+    assert (folder / "out").read_bytes().splitlines() == [b"result of " + item for item in items], seed
+    assert sorted(calls) == sorted(items + torn), seed
+
+
+def test_no_schedule_of_faults_loses_or_repeats_an_item(tmp_path):
+    for seed in range(int(os.environ.get("MAP_SCHEDULES", "200"))):
+        run_schedule(seed, tmp_path)
+        for path in tmp_path.iterdir():
+            path.unlink()
