@@ -16,6 +16,7 @@ spec:
     spec:
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
+      terminationGracePeriodSeconds: 620
       containers:
         - name: coordinator
           image: millrace:0.1.0

@@ -15,7 +15,7 @@ constexpr double kMostGapStretch = 1.12;
 constexpr double kMostFirstTokenShare = 0.4;
 constexpr int kLeastBatchTokens = 4;  // Fewer take nearly as long.
 constexpr double kVigilantS = 120;    // Of batch work after the last interactive request.
-constexpr int kLeastFloodTokens = 32;
+constexpr int kLeastFloodTokens = 16;
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
 bool is_batch(const Sequence* sequence) { return sequence->request->claim.is_batch; }
@@ -29,7 +29,7 @@ void Scheduler::State::expect_more_like(Lane& lane, const Request& request, int 
   usual_first_token_s += (seconds - usual_first_token_s) / (vigilant_s > 0 ? 8 : 1);
   vigilant_s = kVigilantS;
   if (!waiting.faces_flood(request.claim)) return;
-  flood_tokens = std::max(kLeastFloodTokens, prompt_tokens / 2);
+  flood_tokens = std::max(kLeastFloodTokens, prompt_tokens / 4);
   flooded_s = kVigilantS;
 }
 

@@ -1,11 +1,15 @@
 #include "worker/loader.h"
 
+#include <chrono>
+
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "base/system.h"
 #include "base/units.h"
 #include "cluster/costs.h"
 #include "engine/timed.h"
+#include "model/digest.h"
 #include "model/embedding_model.h"
 
 namespace millrace::worker {
@@ -20,6 +24,31 @@ std::uint64_t host_memory_on_offer(const Options& options) {
       options.memory_bytes ? 0 : kShareOfFreeMemory * engine::find_device("cpu").free_bytes);
 }
 
+// Timing a large model's layers would be much of a restart, so the result is kept for a day.
+cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type, const Options& options) {
+  constexpr std::uint64_t kLargeModelBytes = 4'000'000'000;
+  const auto fresh = [&] {
+    return profile_of(engine::measure(shape, {options.device.name, options.threads, kv_type}));
+  };
+  if (shape.weight_bytes() < kLargeModelBytes) return fresh();
+  const engine::Device& device = options.device;
+  const fs::path folder =
+      cache_directory() / "timings" /
+      model::sha256_of(std::format("{} {} {} {} {} {} {} {}", host_name(), device.name, device.description,
+                                   device.kernels, options.threads, usable_cores(), kv_type_name(kv_type),
+                                   shape.outline.header));
+  try {
+    if (fs::file_time_type::clock::now() - fs::last_write_time(folder / cluster::kProfileFile) <
+        std::chrono::days(1))
+      return cluster::read_profile(folder);
+  } catch (const std::exception& error) {
+    log::debug("no recent profile: {}", error.what());
+  }
+  const cluster::Profile profile = fresh();
+  cluster::write_profile(folder, profile);
+  return profile;
+}
+
 Costs measure(const model::Shape& shape, model::KvType kv_type, int context, const Options& options,
               std::uint64_t host_memory_bytes) {
   Costs costs{.model = cluster::footprint_of(shape, kv_type, context)};
@@ -27,7 +56,7 @@ Costs measure(const model::Shape& shape, model::KvType kv_type, int context, con
     costs.profile = cluster::read_profile(options.timed_profile);
     return costs;
   }
-  costs.profile = profile_of(engine::measure(shape, {options.device.name, options.threads, kv_type}));
+  costs.profile = recent_profile(shape, kv_type, options);
   costs.profile.model = costs.model.typed_name();
   costs.profile.device = options.device.description;
   if (host_memory_bytes > 0 && costs.model.arithmetic.expert_bytes > 0)

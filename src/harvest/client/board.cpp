@@ -19,6 +19,7 @@ namespace {
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 constexpr double kLeastDrainS = 0.001;
 constexpr double kLeastOverdueS = 0.1;
+constexpr double kUnforeseenS = 2;      // For the first bubble with its label.
 constexpr double kOverdueShare = 0.25;  // Of its age: how much longer an overdue bubble is trusted to last.
 constexpr double kJoinedGapS = 0.001;   // Steps closer than this are one span of the timeline.
 
@@ -58,7 +59,9 @@ std::optional<Offer> Board::offer(double now_s) const {
 }
 
 double Board::overdue_s(const Bubble& now) const {
-  return now.start_s + std::max({2 * (now.deadline_s - now.start_s), 1.5 * longest_s, kLeastOverdueS});
+  const double forecast_s = now.deadline_s - now.start_s;
+  return now.start_s +
+         std::max({2 * forecast_s, 1.5 * longest_s, forecast_s > 0 ? kLeastOverdueS : kUnforeseenS});
 }
 
 Need Board::gated_need() const {
