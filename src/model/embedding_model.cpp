@@ -16,9 +16,10 @@ constexpr int kLongestPassage = 8192;
 
 std::optional<EmbeddingKind> embedding_kind(const Metadata& metadata) {
   const std::string architecture = metadata.text("general.architecture", "");
-  const int pooling = metadata.integer(architecture + ".pooling_type", 0);
+  // llama.cpp writes "unspecified" as the largest unsigned number.
+  const float pooling = metadata.number(architecture + ".pooling_type", 0);
   if (pooling == kRankPooling) return EmbeddingKind::kReranking;
-  if (pooling > 0) return EmbeddingKind::kEmbedding;
+  if (pooling > 0 && pooling < kRankPooling) return EmbeddingKind::kEmbedding;
   // llama.cpp's converter gives these a pooling unless they have a classifier.
   return architecture.find("bert") != std::string::npos ? std::optional(EmbeddingKind::kReranking)
                                                         : std::nullopt;

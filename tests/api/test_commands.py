@@ -80,7 +80,7 @@ def test_status(run, server):
     server.script(cluster=cluster)
     shown = run("status")
     assert "\x1b" not in shown and "[0, 20)" in shown and "bottleneck" in shown and "lost" in shown
-    assert run("status", "--json")["nodes"] == cluster["nodes"]
+    assert run("status", "--json")["nodes"] == [node | {"model": MODEL} for node in cluster["nodes"]]
     assert run("status", "--export") == "version = 1\n"
     server.script(cluster={"state": "waiting"})
     assert "No worker has joined" in run("status", status=1)

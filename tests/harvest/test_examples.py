@@ -1,8 +1,11 @@
 """The six example tasks: right answers, and the same answers when harvested and evicted as when alone."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy
 import pytest
@@ -17,7 +20,7 @@ def alone(host, *command):
 
 
 def harvested(host, *command):
-    """The task's output after it has been evicted once, part of the way through."""
+    """The task's output after it has been ended part of the way through, and has resumed from its save."""
     with harvest.Stage(device="emulated:0", latency_budget_s=60) as stage:
         number = host.submit(*command)
         with stage.bubble("idle", float("inf")):
@@ -26,7 +29,9 @@ def harvested(host, *command):
                     break
                 time.sleep(0.001)
         with harvest.suspend(120):
-            pass
+            keeper = Path(f"/proc/{host.manager.pid}/task/{host.manager.pid}/children").read_text()
+            os.kill(int(keeper), signal.SIGTERM)
+            host.await_task(number, lambda task: task["state"] == "submitted")
         with stage.bubble("idle", float("inf")):
             task = host.await_end(number, 300)
     assert (task["result"], task["runs"]) == ("finished", 2)

@@ -151,13 +151,13 @@ def test_a_wrong_file_is_refused_with_the_place_and_the_cause(run_plan, tmp_path
 
 
 def test_an_unknown_device_gets_a_suggestion_and_can_be_added(run_plan, plan, tmp_path):
-    (tmp_path / "cluster.toml").write_text(TOML.replace("T4", "RTX 4900"))
+    (tmp_path / "cluster.toml").write_text(TOML.replace("T4", "RTX 40900"))
     done = run_plan("cluster.toml", "--model", "gpt2")
     assert done.returncode == 2
-    assert 'cluster.toml:7: device: unknown device "RTX 4900"; did you mean "RTX 4090"?' in done.stderr
+    assert 'cluster.toml:7: device: unknown device "RTX 40900"; did you mean "RTX 4090"?' in done.stderr
     with (tmp_path / "cluster.toml").open("a") as file:
         file.write(
-            '[[devices]]\nname = "RTX 4900"\nmemory = "8GB"\nmemory_bandwidth = "100GB/s"\ntflops = 10\n'
+            '[[devices]]\nname = "RTX 40900"\nmemory = "8GB"\nmemory_bandwidth = "100GB/s"\ntflops = 10\n'
         )
     found = plan("cluster.toml", "--model", "gpt2", "--objective", "latency")
     assert sorted(bool(node["layers"]) for node in found["nodes"]) == [False, True]

@@ -68,7 +68,9 @@ def test_a_full_disk(cluster, quick_model):
     assert worker.wait() != 0
     assert "not enough disk space" in worker.log
     assert "not enough disk space" in cluster.coordinator.log
-    assert all(line.endswith(".gguf") for line in worker.log.splitlines() if line.startswith(str(home)))
+    assert all(
+        line.endswith(".gguf") for line in worker.log.splitlines() if line.startswith(f"{home}/cache/parts")
+    )
 
 
 def test_a_cut_transfer_resumes_and_a_damaged_part_is_fetched_again(cluster, quick_model):

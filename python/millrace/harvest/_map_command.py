@@ -117,12 +117,13 @@ def submit(program: str, folder: Path, options: argparse.Namespace) -> list[int]
 
 def follow(program: str, numbers: list[int], ledger: Ledger, total: int) -> int:
     while True:
+        began_s = time.monotonic()
         tasks = [task for task in ask(program, "list")["tasks"] if task["id"] in numbers]
         if sys.stderr.isatty():
             print(f"\r{ledger.count('.results')} of {total}", end=" ", file=sys.stderr)
         if all(task["result"] for task in tasks):
             break
-        time.sleep(0.5)
+        time.sleep(max(0.5, 20 * (time.monotonic() - began_s)))
     if ledger.is_whole():
         return 0
     for task in tasks:

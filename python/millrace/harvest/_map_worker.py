@@ -59,7 +59,7 @@ class MapTask(IterativeTask):
     def answer(self, line: bytes) -> bytes:
         item = json.loads(line)
         try:
-            return json.dumps(self.function(item), ensure_ascii=False).encode()
+            return json.dumps(self.function(item), ensure_ascii=False).encode(errors="backslashreplace")
         except Exception:
             print(f"This item failed: {item[:200]!r}", file=sys.stderr)
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import signal
@@ -11,6 +12,8 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+
+LOOK_AGAIN_S = 30
 
 
 def ask(program: str, command: str) -> Any:
@@ -24,10 +27,14 @@ def main(program: str, arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     startup = Path(__file__).absolute().with_name("_startup")
     paths = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
-    # It leaves at once if this host has a manager already.
-    manager = subprocess.Popen(
-        [program, "start", "--if-absent", "--budget", options.budget], start_new_session=True
-    )
+
+    def start_manager() -> subprocess.Popen[bytes]:
+        """It leaves at once if this host has one already."""
+        return subprocess.Popen(
+            [program, "start", "--if-absent", "--budget", options.budget], start_new_session=True
+        )
+
+    manager = start_manager()
     began_s = time.monotonic()
     try:
         job = subprocess.Popen(options.command, env=os.environ | {"PYTHONPATH": paths})
@@ -35,7 +42,13 @@ def main(program: str, arguments: list[str]) -> int:
         signal.signal(signal.SIGINT, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             signal.signal(number, lambda received, _: job.send_signal(received))
-        status = job.wait()
+        while job.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(LOOK_AGAIN_S)
+            # The one that was there may have been another job's, and have ended with it.
+            if job.returncode is None and manager.poll() == 0:
+                manager = start_manager()
+        status = job.returncode
         if not any(
             stage["start_s"] >= began_s and stage["bubble_s"] > 0
             for stage in ask(program, "report")["stages"]

@@ -84,7 +84,8 @@ void Dispatcher::tick() {
   } else {
     measure_memory(now_s);
   }
-  if (!draining_) place_queue();
+  // A task that was just being offered a slot may have missed the order to leave.
+  draining_ ? drain() : place_queue();
 }
 
 void Dispatcher::write_store(bool with_stages) {
