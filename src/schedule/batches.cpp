@@ -75,7 +75,9 @@ void Scheduler::State::dispatch() {
       if (lane.ready.empty() && lane.prefilling.empty()) continue;
       if (!std::exchange(lane.has_changed, false) && is_full(lane)) continue;
       choose_sizes(lane, network.pipelines()[i].share);
-      if (is_full(lane)) continue;
+      const Sequence* urgent = prompt_in_flood(lane);
+      if (urgent != nullptr ? std::ssize(urgent->pending_passes) >= lane.sizes->window : is_full(lane))
+        continue;
       lane.has_changed = true;
       allot(lane);
       if (!lane.prefilling.empty()) admit();
@@ -87,6 +89,15 @@ void Scheduler::State::dispatch() {
 
 void Scheduler::State::choose_sizes(Lane& lane, double share) {
   Demand demand{lane.decoding, static_cast<int>(lane.context / std::max(1, lane.decoding))};
+  if (const int most = flood_allowance(lane); most <= kMaxStageSequences) {
+    // No more of these short batches than keep the stages busy, or they would queue in front of the next
+    // prompt.
+    auto sizes = std::make_shared<BatchSizes>(*lane.sizer.prefill_sizes(demand.context, most));
+    sizes->slice_tokens = most;
+    sizes->allowance.clear();
+    lane.sizes = std::move(sizes);
+    return;
+  }
   if (lane.prefilling.empty()) {
     // Narrowing the window under slices in flight would make decodes wait until those are back.
     const auto sizes = lane.sizer.sizes(demand, 0);
@@ -97,6 +108,11 @@ void Scheduler::State::choose_sizes(Lane& lane, double share) {
   demand.position = lane.prefilling.front()->sent;
   if (lane.prefilling.front()->request->claim.is_batch && lane.batch_tokens <= kMaxStageSequences) {
     lane.sizes = lane.sizer.sizes(demand, std::max(1, lane.batch_tokens - lane.decoding_batch));
+    return;
+  }
+  if (const Sequence* urgent = prompt_in_flood(lane); urgent != nullptr && lane.ready.empty()) {
+    lane.sizes =
+        lane.sizer.prefill_sizes(demand.position, urgent->request->length - urgent->request->cached_tokens);
     return;
   }
   double pending = share * static_cast<double>(waiting.tokens());
@@ -242,7 +258,8 @@ bool Scheduler::State::add_decode(Lane& lane, Sequence& sequence, int spare_toke
   sequence.awaits_guesses = drafting == Drafting::kAwaited;
   if (sequence.awaits_guesses) return false;
   pending.may_chain = drafting == Drafting::kOn;
-  if (drafting == Drafting::kOff && !sequence.overshot && may_guess(lane, request)) {
+  if (drafting == Drafting::kOff && !sequence.overshot && may_guess(lane, request) &&
+      flood_allowance(lane) > kMaxStageSequences) {
     const int steps = std::min(
         {options.max_run_ahead, request.max_length - request.length - 1, steps_ahead(lane, sequence)});
     if (grow(sequence, request.length + steps)) pending.run_ahead = steps;

@@ -15,7 +15,7 @@ constexpr double kMostGapStretch = 1.12;
 constexpr double kMostFirstTokenShare = 0.4;
 constexpr int kLeastBatchTokens = 4;  // Fewer take nearly as long.
 constexpr double kVigilantS = 120;    // Of batch work after the last interactive request.
-constexpr int kLeastFloodTokens = 16;
+constexpr int kLeastFloodTokens = 32;
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
 bool is_batch(const Sequence* sequence) { return sequence->request->claim.is_batch; }
@@ -29,7 +29,7 @@ void Scheduler::State::expect_more_like(Lane& lane, const Request& request, int 
   usual_first_token_s += (seconds - usual_first_token_s) / (vigilant_s > 0 ? 8 : 1);
   vigilant_s = kVigilantS;
   if (!waiting.faces_flood(request.claim)) return;
-  flood_tokens = std::max(kLeastFloodTokens, prompt_tokens / 4);
+  flood_tokens = std::max(kLeastFloodTokens, prompt_tokens / 2);
   flooded_s = kVigilantS;
 }
 
@@ -50,12 +50,16 @@ int Scheduler::State::batch_allowance(Lane& lane) {
   return tokens;
 }
 
+const Sequence* Scheduler::State::prompt_in_flood(const Lane& lane) const {
+  if (flooded_s <= 0 || lane.prefilling.empty()) return nullptr;
+  return waiting.faces_flood(lane.prefilling.front()->request->claim) ? lane.prefilling.front() : nullptr;
+}
+
 // A batch that has been sent cannot be recalled, so a flood goes in batches that are short beside others'
 // prompts.
 int Scheduler::State::flood_allowance(const Lane& lane) const {
-  const bool floods =
-      lane.prefilling.empty() || !waiting.faces_flood(lane.prefilling.front()->request->claim);
-  return flooded_s > 0 && floods && waiting.open_interactive() > 3 ? flood_tokens : kUnlimited;
+  return flooded_s > 0 && waiting.open_interactive() > 3 && prompt_in_flood(lane) == nullptr ? flood_tokens
+                                                                                             : kUnlimited;
 }
 
 void Scheduler::State::set_parked(Sequence& sequence, bool parked) {

@@ -156,6 +156,7 @@ class Scheduler::State {
   // giving_way.cpp
   void expect_more_like(Lane& lane, const Request& request, int prompt_tokens);
   int batch_allowance(Lane& lane);
+  [[nodiscard]] const Sequence* prompt_in_flood(const Lane& lane) const;
   [[nodiscard]] int flood_allowance(const Lane& lane) const;
   void set_parked(Sequence& sequence, bool parked);
   void give_way(Lane& lane);

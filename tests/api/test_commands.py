@@ -9,7 +9,7 @@ import pytest
 
 from tests import checkpoints
 from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
-from tests.api.scripted import ROOT, Scripted
+from tests.api.scripted import MODEL, ROOT, Scripted
 
 
 @pytest.fixture
