@@ -21,6 +21,7 @@ constexpr double kRejoinS = 3;
 // Requests wait this long for a worker that was only restarted, before they are told that the model does not
 // fit.
 constexpr double kLossGraceS = 2;
+constexpr double kJoiningGraceS = 6;       // A worker must first notice that its old link is dead.
 constexpr int kLeastContextTokens = 2048;  // Unless the model has less, or the user asks for it.
 
 }  // namespace
@@ -67,7 +68,7 @@ ClusterView Deployment::view(const std::function<bool(const Member&)>& include,
   return take_view(roster_, {context.model, listing_.hash, context.tokens, requests_.workload()}, include);
 }
 
-ClusterView Deployment::survey_for_division() const {
+ClusterView Deployment::view_for_division() const {
   const Context context = context_of(contexts_to_try().back());
   return take_view(roster_, {context.model, listing_.hash, context.tokens, requests_.workload(), true},
                    [](const Member& member) { return !member.draining; });
@@ -84,6 +85,7 @@ void Deployment::cluster_changed() {
     return !roster_.members().contains(entry.first) || roster_.members().at(entry.first).draining;
   };
   if (std::ranges::any_of(target_, gone)) target_.clear();
+  changed_s_ = environment_.now_s();
   reroute();
   reconsider();
 }
@@ -158,8 +160,9 @@ void Deployment::tick() {
   });
   if (trust_due || is_review_due(now_s)) stale_ = true;
   ask();
-  if (unfit_ && now_s > unrouted_s_ + kLossGraceS)
-    requests_.set_unavailable(roster_.is_settling() ? std::nullopt : unfit_);
+  // No request fails on a verdict that is about to be replaced.
+  if (unfit_ && now_s > std::max(unrouted_s_, changed_s_) + (has_served_ ? kLossGraceS : kJoiningGraceS))
+    requests_.set_unavailable(roster_.is_settling() || stale_ || asking_ ? std::nullopt : unfit_);
   dismiss_drained();
 }
 

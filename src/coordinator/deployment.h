@@ -32,7 +32,7 @@ class Deployment {
   // Why the planner chose what is served.
   [[nodiscard]] const std::string& choice() const { return choice_; }
   // The workers that are staying, each with all that it offers. It is for the shortest context that would do.
-  [[nodiscard]] ClusterView survey_for_division() const;
+  [[nodiscard]] ClusterView view_for_division() const;
   [[nodiscard]] ClusterView view(const std::function<bool(const Member&)>& include) const;
 
  private:
@@ -86,6 +86,7 @@ class Deployment {
   double asked_s_ = 0;
   std::uint64_t asked_tokens_ = 0;
   Conditions asked_conditions_;
+  double changed_s_ = 0;
   double unrouted_s_ = 0;  // When the last route was lost.
   StageId next_stage_;
 };

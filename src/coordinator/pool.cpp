@@ -1,5 +1,7 @@
 #include "coordinator/pool.h"
 
+#include "base/log.h"
+
 namespace millrace::coordinator {
 namespace {
 
@@ -174,11 +176,11 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
     return;
   }
 
-  std::vector<ClusterView> surveys;
+  std::vector<ClusterView> views;
   std::map<Instance, std::size_t> places;
   std::vector<std::uint64_t> memory;
   for (LanguageHost* model : models) {
-    const ClusterView& view = surveys.emplace_back(model->deployment().survey_for_division());
+    const ClusterView& view = views.emplace_back(model->deployment().view_for_division());
     for (int machine = 0; machine < view.problem.cluster.size(); ++machine) {
       const Instance instance = model->roster().members().at(view.members[machine]).join.instance;
       if (!places.try_emplace(instance, memory.size()).second) continue;
@@ -188,12 +190,12 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
   }
   std::vector<plan::Need> needs;
   for (std::size_t m = 0; m < models.size(); ++m) {
-    plan::Need& need = needs.emplace_back(plan::need_of(surveys[m].problem));
+    plan::Need& need = needs.emplace_back(plan::need_of(views[m].problem));
     const std::vector<double> worth = std::exchange(need.worth, std::vector<double>(memory.size()));
     need.demand = models[m]->demand();
     need.current.resize(memory.size());
     for (std::size_t machine = 0; machine < worth.size(); ++machine) {
-      const Member& member = models[m]->roster().members().at(surveys[m].members[machine]);
+      const Member& member = models[m]->roster().members().at(views[m].members[machine]);
       need.worth[places.at(member.join.instance)] = worth[machine];
       need.current[places.at(member.join.instance)] = member.allotment.value_or(plan::Allotment{});
     }
@@ -201,8 +203,11 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
   const std::vector<std::vector<plan::Allotment>> division = plan::divide(memory, needs);
   for (std::size_t m = 0; m < models.size(); ++m) {
     int changes = 0;
-    for (const MemberId id : surveys[m].members) {
+    for (const MemberId id : views[m].members) {
       Member& member = models[m]->roster().members().at(id);
+      log::debug("model {} needs {} B, and gets {} B of the {} B of {}", m, needs[m].least_bytes,
+                 division[m][places.at(member.join.instance)].memory_bytes,
+                 memory[places.at(member.join.instance)], member.join.name);
       changes += allot(member, division[m][places.at(member.join.instance)]) ? 1 : 0;
     }
     if (changes > 0) models[m]->deployment().allotments_changed();

@@ -152,11 +152,13 @@ Need need_of(const Problem& problem) {
   const auto [prompt, output, resident] = problem.workload;
   for (const cluster::Machine& machine : problem.cluster.machines()) {
     const cluster::Profile* profile = machine.profile.get();
-    const double request_s = profile == nullptr
-                                 ? 0
-                                 : model.layers * (profile->prompt.at(prompt) +
-                                                   output * profile->decode.at(kUsualBatch) / kUsualBatch) +
-                                       output * profile->head.at(kUsualBatch) / kUsualBatch;
+    double request_s = 0;
+    if (profile != nullptr) {
+      const double decode_s = profile->decode.at(kUsualBatch) / kUsualBatch +
+                              profile->context_s_per_token * problem.workload.resident();
+      request_s = model.layers * (profile->prompt.at(prompt) + output * decode_s) +
+                  output * profile->head.at(kUsualBatch) / kUsualBatch;
+    }
     need.worth.push_back(request_s > 0 ? (prompt + output) / request_s : 0);
   }
   return need;

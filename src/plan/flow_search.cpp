@@ -102,8 +102,9 @@ class FlowSearch {
     }
     for (const Method method : {Method::kPetals, Method::kSwarm})
       offer(baseline_layout(costs_, {.method = method}));
+    const std::vector<Layout> chains = regional_chains(costs_, bound_, deadline_);
     pack();
-    for (const Layout& layout : regional_chains(costs_, bound_, deadline_)) offer(layout);
+    for (const Layout& layout : chains) offer(layout);
     const long longest = 300L * costs_.machines() * std::min(costs_.machines(), 30);
     long steps = 50L * costs_.machines();
     for (int round = 0, idle = 0; idle < kIdleFlowRounds && !finished(); ++round) {

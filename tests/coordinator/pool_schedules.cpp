@@ -109,7 +109,10 @@ class Schedule final : World {
       begin = end % problem.model.layers;
     }
     const plan::Outcome proposed = score_remains(problem, layout);
-    return std::holds_alternative<plan::Plan>(proposed) ? proposed : current;
+    if (std::holds_alternative<plan::Plan>(proposed)) return proposed;
+    // Only the real planner may say that nothing fits. With no time to search, it is quick and repeatable.
+    return std::holds_alternative<plan::Plan>(current) ? current
+                                                       : plan::make_plan(problem, {.time_limit_s = 0});
   }
 
   void tick() {
