@@ -21,7 +21,7 @@ constexpr double kRejoinS = 3;
 // Requests wait this long for a worker that was only restarted, before they are told that the model does not
 // fit.
 constexpr double kLossGraceS = 2;
-constexpr double kJoiningGraceS = 6;       // A worker must first notice that its old link is dead.
+constexpr double kJoiningGraceS = 6;       // After a restart, workers come back one by one.
 constexpr int kLeastContextTokens = 2048;  // Unless the model has less, or the user asks for it.
 
 }  // namespace
@@ -85,7 +85,6 @@ void Deployment::cluster_changed() {
     return !roster_.members().contains(entry.first) || roster_.members().at(entry.first).draining;
   };
   if (std::ranges::any_of(target_, gone)) target_.clear();
-  changed_s_ = environment_.now_s();
   reroute();
   reconsider();
 }
@@ -137,6 +136,7 @@ void Deployment::reroute() {
 }
 
 void Deployment::reconsider() {
+  changed_s_ = environment_.now_s();
   stale_ = true;
   ask();
 }

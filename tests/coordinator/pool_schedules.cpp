@@ -8,6 +8,7 @@
 #include <iostream>
 #include <list>
 
+#include "base/log.h"
 #include "model/hyperparameters.h"
 #include "pretend_worker.h"
 
@@ -224,7 +225,9 @@ class Schedule final : World {
   void disturb() {
     PretendWorker& victim = *std::next(workers_.begin(), static_cast<int>(random.below(workers_.size())));
     const int model = static_cast<int>(random.below(kModels));
-    switch (random.below(7)) {
+    const std::uint64_t kind = random.below(7);
+    log::info("at {:.2f} s: disturbance {}, of model {} or a worker of {} B", now_s(), kind, model, victim.memory_bytes());
+    switch (kind) {
       case 0:
         return add_worker();
       case 1:
