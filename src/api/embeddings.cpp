@@ -143,7 +143,7 @@ EmbeddingRequest read_rerank(const Field& body, const Model& model, const std::s
   return request;
 }
 
-void start_embedding(const Backend& backend, Call call, EmbeddingRequest request) {
+void start_embedding(const Backend& backend, const Call& call, EmbeddingRequest request) {
   const auto on_end = [backend, call, write = std::move(request.write), tokens = request.tokens](
                           std::vector<float> values, const std::string& failure) {
     if (!failure.empty()) {

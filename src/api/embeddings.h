@@ -16,6 +16,6 @@ struct EmbeddingRequest {
 EmbeddingRequest read_embeddings(const Field& body, const Model& model, const std::string& name, int context);
 EmbeddingRequest read_rerank(const Field& body, const Model& model, const std::string& name, int context);
 
-void start_embedding(const Backend& backend, Call call, EmbeddingRequest request);
+void start_embedding(const Backend& backend, const Call& call, EmbeddingRequest request);
 
 }  // namespace millrace::api

@@ -92,7 +92,7 @@ struct Pending {
     if (client.expired()) return;
     Call call{model, turn, exchange.lock(), arrived_s};
     if (refusal) return call.exchange->refuse(*refusal);
-    if (!request) return start_embedding(backend, std::move(call), std::move(embedding));
+    if (!request) return start_embedding(backend, call, std::move(embedding));
     if (!request->make_writer) return call.exchange->respond(200, kJson, request->answer);
     start_reply(backend, std::move(call), std::move(request));
   }

@@ -234,6 +234,7 @@ Question Deployment::question_for(int context_tokens) const {
                     .has_served = has_served_};
   refine_profiles(roster_, question.view);
   std::vector<plan::Allotment> allotments;
+  allotments.reserve(question.view.members.size());
   for (const MemberId id : question.view.members)
     allotments.push_back(roster_.members().at(id).allotment.value_or(plan::Allotment{1, UINT64_MAX}));
   question.view.problem = plan::allotted(std::move(question.view.problem), allotments);

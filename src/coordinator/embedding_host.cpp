@@ -107,7 +107,8 @@ void EmbeddingHost::take(const Member& member, const wire::EmbeddedT& embedded) 
     request.values.resize(request.embedding.passages.size() * width);
     for (std::size_t i = 0; i < job.passages.size(); ++i)
       std::copy_n(&embedded.values[i * width], width, &request.values[job.passages[i] * width]);
-    if ((request.unanswered -= job.passages.size()) == 0) end(job.request, {});
+    request.unanswered -= job.passages.size();
+    if (request.unanswered == 0) end(job.request, {});
   }
   dispatch();
 }

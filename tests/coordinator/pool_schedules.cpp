@@ -109,7 +109,7 @@ class Schedule final : World {
       if (end > begin) layout[machine].layers = {begin, end};
       begin = end % problem.model.layers;
     }
-    const plan::Outcome proposed = score_remains(problem, layout);
+    plan::Outcome proposed = score_remains(problem, layout);
     if (std::holds_alternative<plan::Plan>(proposed)) return proposed;
     // Only the real planner may say that nothing fits. With no time to search, it is quick and repeatable.
     return std::holds_alternative<plan::Plan>(current) ? current
@@ -226,7 +226,8 @@ class Schedule final : World {
     PretendWorker& victim = *std::next(workers_.begin(), static_cast<int>(random.below(workers_.size())));
     const int model = static_cast<int>(random.below(kModels));
     const std::uint64_t kind = random.below(7);
-    log::info("at {:.2f} s: disturbance {}, of model {} or a worker of {} B", now_s(), kind, model, victim.memory_bytes());
+    log::info("at {:.2f} s: disturbance {}, of model {} or a worker of {} B", now_s(), kind, model,
+              victim.memory_bytes());
     switch (kind) {
       case 0:
         return add_worker();

@@ -128,7 +128,7 @@ void PretendWorker::follow(const std::vector<std::string>& models) {
 
 void PretendWorker::handle(const std::shared_ptr<Connection>& connection, wire::Message& message) {
   Session& session = sessions_.at(connection->model);
-  const auto later = [&](double most_s, auto body) {
+  const auto later = [&](double most_s, const auto& body) {
     world_.after(most_s, [this, connection, body] {
       if (connection->is_open) send(connection, wire::message_of(body));
     });

@@ -213,8 +213,8 @@ class Keeper {
   }
 
   void wait_until(const auto& is_over) {
-    for (double now_s = monotonic_seconds(); !is_over(now_s) && !reap() && slot().order != Order::kKill;
-         now_s = monotonic_seconds()) {
+    while (!is_over(monotonic_seconds()) && !reap() && slot().order != Order::kKill) {
+      const double now_s = monotonic_seconds();
       slot().heartbeat_s = now_s;
       board().wait(board().signal, kOrders, now_s + 0.01);
     }
