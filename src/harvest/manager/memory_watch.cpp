@@ -1,4 +1,8 @@
 // Holds tasks to their memory, and ends or parks them when a device runs short.
+#include <algorithm>
+#include <format>
+#include <utility>
+
 #include "base/units.h"
 #include "harvest/manager/dispatcher.h"
 #include "harvest/manager/processes.h"

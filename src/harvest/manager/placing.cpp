@@ -1,5 +1,7 @@
 // Describes stages and tasks to the placement policy, and does what it decides.
+#include <algorithm>
 #include <cmath>
+#include <format>
 
 #include "harvest/client/checkpoint.h"
 #include "harvest/manager/dispatcher.h"
