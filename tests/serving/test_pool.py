@@ -4,9 +4,9 @@ import json
 import signal
 
 import numpy
-import openai
 import pytest
 
+from benchmarks.pool.batches import client_of
 from tests.serving.cluster import wait_until
 from tests.serving.encoders import (
     DOCUMENTS,
@@ -18,15 +18,6 @@ from tests.serving.encoders import (
     reference_scores,
 )
 from tests.serving.streams import Stream
-
-
-def client_of(cluster, key="none"):
-    return openai.OpenAI(
-        base_url=cluster.url + "/v1",
-        api_key=key,
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    )
 
 
 def post(cluster, path, body):
@@ -48,7 +39,7 @@ def test_language_embedding_and_reranking_models_share_workers(cluster, quick_mo
     for name in "ab":
         cluster.worker(name, "--memory", "900MB")
     cluster.wait_healthy()
-    client = client_of(cluster)
+    client = client_of(cluster).with_options(max_retries=0)
     assert [model.id for model in client.models.list()] == [
         str(quick_model),
         str(exact_model),

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import _attach
+from . import _attach, _megatron
 
 
 def _attach_at_first_call(owner: type, name: str) -> None:
@@ -39,7 +39,7 @@ _HOOKS: dict[str, Callable[[ModuleType], object]] = {
     "deepspeed.runtime.pipe.engine": lambda module: _attach_at_first_call(
         module.PipelineEngine, "train_batch"
     ),
-    "megatron.core.pipeline_parallel.schedules": _attach.attach,
+    _megatron.MODULE: _attach.attach,
 }
 
 

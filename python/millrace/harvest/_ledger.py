@@ -20,9 +20,8 @@ class Ledger:
         self.folder = folder
         self.chunks = sorted(folder.glob("*.items"), key=lambda path: int(path.stem))
 
-    def count(self, suffix: str) -> int:
-        """The lines in all files that end so."""
-        return sum(path.read_bytes().count(b"\n") for path in self.folder.glob(f"*{suffix}"))
+    def count_results(self) -> int:
+        return sum(path.read_bytes().count(b"\n") for path in self.folder.glob("*.results"))
 
     def is_whole(self) -> bool:
         return all(chunk.with_suffix(".done").exists() for chunk in self.chunks)

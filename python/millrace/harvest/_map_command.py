@@ -120,7 +120,7 @@ def follow(program: str, numbers: list[int], ledger: Ledger, total: int) -> int:
         began_s = time.monotonic()
         tasks = [task for task in ask(program, "list")["tasks"] if task["id"] in numbers]
         if sys.stderr.isatty():
-            print(f"\r{ledger.count('.results')} of {total}", end=" ", file=sys.stderr)
+            print(f"\r{ledger.count_results()} of {total}", end=" ", file=sys.stderr)
         if all(task["result"] for task in tasks):
             break
         time.sleep(max(0.5, 20 * (time.monotonic() - began_s)))
@@ -131,7 +131,7 @@ def follow(program: str, numbers: list[int], ledger: Ledger, total: int) -> int:
             f"task {task['id']}: {task['reason']}; see `millrace harvest logs {task['id']}`", file=sys.stderr
         )
     print(
-        f"error: {ledger.count('.results')} of {total} are done; the same command does the rest",
+        f"error: {ledger.count_results()} of {total} are done; the same command does the rest",
         file=sys.stderr,
     )
     return 1
