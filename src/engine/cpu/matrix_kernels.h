@@ -109,7 +109,9 @@ class Tile {
       each([&](int t, int v) {
         const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
         below[t][v] += pair_sums(scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
-        asm volatile("" : "+v"(below[t][v]));
+#if defined(__FMA__) && !defined(__AVX512F__)
+        asm volatile("" : "+x"(below[t][v]));  // Or the compiler regroups the sums and runs out of registers.
+#endif
       });
     }
     Floats block[kVectors];
