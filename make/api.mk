@@ -19,6 +19,7 @@ check-clients: test-environment build
 	$(BUILD)/deps/clients/bin/python -m benchmarks.api.evaluation
 	$(BUILD)/deps/clients/bin/python -m benchmarks.pool.models
 	$(BUILD)/deps/clients/bin/python -m benchmarks.harvest.megatron_core
+	$(BUILD)/deps/clients/bin/python -m benchmarks.harvest.torchtitan_llama
 
 bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload

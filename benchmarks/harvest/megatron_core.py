@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from benchmarks.harvest.host import BUILT_EXAMPLES, PROGRAM, Host, check_targets, last_json
+from benchmarks.harvest.unedited import compare_losses
 
 WIDTH, STEPS = 256, 150
 
@@ -64,31 +64,8 @@ def train() -> None:
         print(json.dumps({"losses": [one["loss"] for one in losses]}))
 
 
-def main() -> int:
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command = [
-        *launcher,
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        "-m",
-        "benchmarks.harvest.megatron_core",
-    ]
-    with Host(manager=False) as host:
-        number = host.submit(BUILT_EXAMPLES / "pagerank", "random:1000", 10**8)
-        alone = last_json(host.spawn(*command))["losses"]
-        harvested = last_json(host.spawn(PROGRAM, "run", "--", *command))["losses"]
-        print(host.output("report"))
-        steps = host.task(number)["steps"]
-    return check_targets(
-        {
-            "The losses fall, and are identical": alone == harvested and alone[-1] < alone[0],
-            f"The side task took steps: {steps}": steps > 0,
-        }
-    )
-
-
 if __name__ == "__main__":
     if "RANK" in os.environ:
         train()
     else:
-        sys.exit(main())
+        sys.exit(compare_losses("benchmarks.harvest.megatron_core"))
