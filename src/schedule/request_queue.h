@@ -34,6 +34,7 @@ class RequestQueue {
   [[nodiscard]] std::int64_t tokens() const { return counted().tokens; }
 
   [[nodiscard]] int open_interactive() const { return interactive_.open; }
+  [[nodiscard]] bool has_batch_work() const { return batch_.open > 0; }
   // Whether any request could have to give way to another.
   [[nodiscard]] bool is_contested() const;
   // Whether `other` gives up its compute and KV for the prompt of `own`.

@@ -21,6 +21,8 @@ struct Options {
   int max_run_ahead = 16;  // Steps granted at once; 0 for none.
   // Prompt slices may make the trip of other streams' tokens this many times as long as it is without them.
   double max_stretch = 2;
+  // Batch work may make it this many times a lone stream's, if some trips are as long without it.
+  double max_batch_stretch = 2.5;
 };
 
 struct StageUse {
@@ -85,7 +87,7 @@ class Scheduler {
   void audit() const;
 
  private:
-  class State;
+  struct State;
   std::unique_ptr<State> state_;
 };
 

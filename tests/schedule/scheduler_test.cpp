@@ -176,6 +176,27 @@ TEST(Turns, BatchWorkFillsOnlyWhatAStreamLeaves) {
   }
 }
 
+TEST(Turns, BatchWorkGetsMoreOnlyWhilePromptsOftenHoldUpTheStreamAnyway) {
+  // A lone stream's pass takes 11 ms, and each further token 1 ms.
+  for (const auto& [stretch, least, most] : {std::tuple(2.5, 6, 16), {1.5, 4, 5}, {1.0, 0, 0}}) {
+    Topology topology = chain(1, 0, 100'000);
+    topology.stages[0].seconds = [](const Load& load) { return 0.01 + 1e-3 * load.tokens(); };
+    Driver driver(topology, {.max_drafts = 0, .max_run_ahead = 0, .max_batch_stretch = stretch});
+    const auto batch_work_after = [&](int batches) {
+      for (int i = 0; i < batches; ++i) driver.answer_one();
+      return std::ssize(driver.in_flight.front().passes) - 1;
+    };
+    for (RequestId id = 1; id <= 32; ++id) driver.apply(claimed(id, {.is_batch = true}, 8, 3000));
+    driver.dispatch();
+    batch_work_after(50);
+    work_before_first_token(driver, claimed(99, {}, 8, 3000));
+    EXPECT_LE(batch_work_after(20), 1);
+    for (RequestId id = 100; id < 105; ++id) work_before_first_token(driver, claimed(id, {}, 64, 1));
+    EXPECT_THAT(batch_work_after(5), testing::AllOf(testing::Ge(least), testing::Le(most)));
+    EXPECT_LE(batch_work_after(1500), 1);
+  }
+}
+
 TEST(Routing, FollowsTheFlowAndThenTheMeasuredSpeed) {
   Driver driver(replicas(3, 1));
   RequestId id = 0;

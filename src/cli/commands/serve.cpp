@@ -182,6 +182,10 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
       ->check(CLI::IsMember({"auto", "32", "16", "8"}))
       ->capture_default_str();
   app.add_flag("!--no-prefix-cache", cluster.scheduling.prefix_cache, "Keep no KV once a request has ended");
+  app.add_option("--batch-stretch", cluster.scheduling.max_batch_stretch,
+                 "The most times that batch work may lengthen a stream's token gaps")
+      ->check(CLI::Range(1.0, 100.0))
+      ->capture_default_str();
 }
 
 void add_draft_flags(CLI::App& app, ServeFlags& flags) {

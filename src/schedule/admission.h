@@ -1,0 +1,27 @@
+#pragma once
+
+#include "schedule/turns.h"
+
+namespace millrace::schedule {
+
+// Decides who has KV: which waiting request gets a route, and who gives up blocks when they run out.
+class Admission {
+ public:
+  Admission(Books& books, Sequences& sequences, Turns& turns)
+      : books_(books), sequences_(sequences), turns_(turns) {}
+
+  bool admit();  // True if any request got a route.
+  void relieve(Lane& lane);
+
+ private:
+  bool admit(Request& request);
+  bool take_over(Request& request, const PrefixCache::Match& match);
+  [[nodiscard]] bool has_time(const Link& link, const Request& request) const;
+  void pace_prompts(const Request& admitted);
+
+  Books& books_;
+  Sequences& sequences_;
+  Turns& turns_;
+};
+
+}  // namespace millrace::schedule

@@ -1,0 +1,43 @@
+#include "schedule/books.h"
+
+namespace millrace::schedule {
+
+int Lane::allowance(const Resource& resource) const {
+  return sizes->allowance.empty() ? sizes->slice_tokens : sizes->allowance[resource.index];
+}
+
+bool Lane::may_overtake(int prompt_tokens) const {
+  const int ahead = prefilling.front()->unsent();
+  return prompt_tokens <= ahead / 4 &&
+         ahead * sizes->loop_s > kLongPromptS * sizes->slice_tokens * sizes->window;
+}
+
+void Lane::allot() {
+  for (Sequence* sequence : prefilling) {
+    sequence->slice = 0;
+    for (Resource* resource : sequence->branches) resource->allotted = 0;
+  }
+  int allotted = 0;
+  const auto give = [&](Sequence& sequence, int parts) {
+    int tokens = std::min(std::min(sequence.unsent(), sequence.most_tokens) - sequence.slice,
+                          sizes->slice_tokens / parts - allotted);
+    for (const Resource* resource : sequence.branches) {
+      tokens = std::min(tokens, allowance(*resource) / parts - resource->allotted);
+    }
+    for (Resource* resource : sequence.branches) resource->allotted += tokens;
+    sequence.slice += tokens;
+    allotted += tokens;
+  };
+  for (Sequence* sequence : prefilling) {
+    if (may_overtake(sequence->unsent())) give(*sequence, 2);
+  }
+  for (Sequence* sequence : prefilling) give(*sequence, 1);
+  spare_tokens = sizes->slice_tokens - allotted;
+}
+
+void Books::enqueue(const Request& request) {
+  if (blocks_for(request.max_length) > network.longest_blocks()) return;
+  waiting.push(request, request.id, request.length);
+}
+
+}  // namespace millrace::schedule
