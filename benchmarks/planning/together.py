@@ -9,6 +9,8 @@ from benchmarks.planning.cases import run, two_at_a_time
 # Machines by device; two models and the ratio of their demands; the weights' type.
 CASES = {
     "Helix's 24 GPUs": ({"A100": 4, "L4": 8, "T4": 12}, {"llama2-70b": 1, "llama1-30b": 1}, "f16"),
+    "The same, three to one": ({"A100": 4, "L4": 8, "T4": 12}, {"llama2-70b": 3, "llama1-30b": 1}, "f16"),
+    "The same, one to three": ({"A100": 4, "L4": 8, "T4": 12}, {"llama2-70b": 1, "llama1-30b": 3}, "f16"),
     "A lab": (
         {"RTX 4090": 3, "RTX 3090": 3, "DGX Spark": 2},
         {"qwen3-235b-a22b": 1, "qwen3-32b": 2},

@@ -191,12 +191,13 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
   std::vector<plan::Need> needs;
   for (std::size_t m = 0; m < models.size(); ++m) {
     plan::Need& need = needs.emplace_back(plan::need_of(views[m].problem));
-    const std::vector<double> worth = std::exchange(need.worth, std::vector<double>(memory.size()));
-    need.demand = models[m]->demand();
+    const auto batch_s = std::exchange(need.batch_s, std::vector<cluster::Curve>(memory.size()));
+    const plan::Workload& workload = views[m].problem.workload;
+    need.demand = models[m]->demand() / (1 + workload.prompt_tokens / workload.output_tokens);
     need.current.resize(memory.size());
-    for (std::size_t machine = 0; machine < worth.size(); ++machine) {
+    for (std::size_t machine = 0; machine < batch_s.size(); ++machine) {
       const Member& member = models[m]->roster().members().at(views[m].members[machine]);
-      need.worth[places.at(member.join.instance)] = worth[machine];
+      need.batch_s[places.at(member.join.instance)] = batch_s[machine];
       need.current[places.at(member.join.instance)] = member.allotment.value_or(plan::Allotment{});
     }
   }

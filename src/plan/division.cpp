@@ -4,21 +4,28 @@
 #include <cmath>
 #include <numeric>
 
+#include "plan/annealing.h"
+
 namespace millrace::plan {
 namespace {
 
 using Division = std::vector<std::vector<Allotment>>;
 
 constexpr int kSlicesOfMachine = 8;
-constexpr double kUsualBatch = 32;
 constexpr double kLeastWeight = 0.05;  // A model that is idle now must be able to answer.
 // By these factors a model prefers a machine of which it has a part, or had one, and one that is untouched.
 constexpr double kWholeMachineBonus = 1.3;
 constexpr double kStayingBonus = 1.1;
 constexpr double kWorthKeeping = 0.8;
+constexpr double kWorthTrading = 1.02;
+// The cost of a model on one more machine, or on one where it must load weights, as a share of that machine.
+constexpr double kSeatCost = 0.1;
+constexpr double kSharpness = 16;  // Of the soft minimum over the models.
 
 double total_worth(const Need& need) {
-  return std::max(1e-12, std::reduce(need.worth.begin(), need.worth.end()));
+  double total = 1e-12;
+  for (std::size_t i = 0; i < need.batch_s.size(); ++i) total += need.worth(i);
+  return total;
 }
 
 // The part of the pool's time that each model should have.
@@ -31,32 +38,16 @@ std::vector<double> weights_of(const std::vector<Need>& needs) {
   return weights;
 }
 
-double part_of_pool(const Need& need, const std::vector<Allotment>& own) {
-  double worth = 0;
-  for (std::size_t i = 0; i < own.size(); ++i) worth += own[i].time * need.worth[i];
-  return worth / total_worth(need);
-}
-
-double usable_bytes(const Need& need, const std::vector<Allotment>& own) {
-  double bytes = 0;
-  for (const Allotment& part : own)
-    bytes += static_cast<double>(part.memory_bytes - std::min(part.memory_bytes, need.wasted_bytes));
-  return bytes;
-}
-
-double spare_bytes(const Need& need, const std::vector<Allotment>& own) {
-  return usable_bytes(need, own) - static_cast<double>(need.least_bytes);
-}
-
 // Slice by slice, the model that is furthest behind takes from the machine where its advantage is greatest.
 Division divide_time(std::size_t machines, const std::vector<Need>& needs,
                      const std::vector<double>& weights) {
   std::vector<std::vector<double>> value;
   std::vector<double> price(machines);
   for (std::size_t m = 0; m < needs.size(); ++m) {
-    value.push_back(needs[m].worth);
+    value.emplace_back(machines);
     const double total = total_worth(needs[m]);
-    for (std::size_t i = 0; i < machines; ++i) price[i] += weights[m] * (value[m][i] /= total);
+    for (std::size_t i = 0; i < machines; ++i)
+      price[i] += weights[m] * (value[m][i] = needs[m].worth(i) / total);
   }
   Division division(needs.size(), std::vector<Allotment>(machines));
   std::vector<int> left(machines, kSlicesOfMachine);
@@ -92,7 +83,7 @@ void make_room(std::size_t m, const std::vector<Need>& needs, Division& division
     std::vector<std::pair<std::size_t, std::size_t>> sources;
     for (std::size_t other = only_spare ? 0 : m + 1; other < needs.size(); ++other) {
       for (std::size_t i = 0; i < own.size() && other != m; ++i) {
-        if (needs[m].worth[i] > 0 && division[other][i].memory_bytes > 0) sources.emplace_back(other, i);
+        if (needs[m].worth(i) > 0 && division[other][i].memory_bytes > 0) sources.emplace_back(other, i);
       }
     }
     std::ranges::stable_sort(sources, std::greater{}, [&](const auto& source) {
@@ -100,13 +91,13 @@ void make_room(std::size_t m, const std::vector<Need>& needs, Division& division
                        division[source.first][source.second].memory_bytes);
     });
     for (const auto& [other, i] : sources) {
-      const double short_bytes = -spare_bytes(needs[m], own);
+      const double short_bytes = -needs[m].spare_bytes(own);
       if (short_bytes <= 0) return;
       Allotment& theirs = division[other][i];
       const auto waste =
           static_cast<double>(needs[m].wasted_bytes - std::min(needs[m].wasted_bytes, own[i].memory_bytes));
       const double bytes = std::min({short_bytes + waste + 1, static_cast<double>(theirs.memory_bytes),
-                                     only_spare ? spare_bytes(needs[other], division[other]) : INFINITY});
+                                     only_spare ? needs[other].spare_bytes(division[other]) : INFINITY});
       if (bytes <= waste) continue;
       theirs.memory_bytes -= static_cast<std::uint64_t>(bytes);
       own[i].memory_bytes += static_cast<std::uint64_t>(bytes);
@@ -123,10 +114,67 @@ std::pair<int, double> merit(const std::vector<Need>& needs, const std::vector<d
                              const Division& division) {
   std::pair<int, double> merit(0, INFINITY);
   for (std::size_t m = 0; m < needs.size(); ++m) {
-    if (spare_bytes(needs[m], division[m]) < 0) continue;
-    merit = {merit.first + 1, std::min(merit.second, part_of_pool(needs[m], division[m]) / weights[m])};
+    if (needs[m].spare_bytes(division[m]) < 0) continue;
+    const double served = needs[m].throughput(division[m]) / total_worth(needs[m]) / weights[m];
+    merit = {merit.first + 1, std::min(merit.second, served)};
   }
   return merit;
+}
+
+// Speed alone cannot tell what a machine's memory is worth to a model, since that depends on its other
+// machines. So the models trade machines, and halves of their parts, by annealing.
+Division trade(const std::vector<Need>& needs, const std::vector<double>& weights, Division division) {
+  const std::size_t machines = division[0].size();
+  std::vector<double> wanted;
+  for (std::size_t m = 0; m < needs.size(); ++m) wanted.push_back(total_worth(needs[m]) * weights[m]);
+  const auto shortfall = [&](std::size_t m) {
+    double seats = 0;
+    for (std::size_t i = 0; i < machines; ++i) {
+      const bool is_new = !needs[m].current.empty() && needs[m].current[i].time == 0;
+      seats += division[m][i].time == 0 ? 0 : (is_new ? 2 : 1) - division[m][i].time;
+    }
+    const double cost = 1 + kSeatCost * seats / static_cast<double>(machines);
+    return std::pow(cost * wanted[m] / needs[m].throughput(division[m]), kSharpness);
+  };
+  const auto score_of = [](const std::vector<double>& all) {
+    return -std::log(std::reduce(all.begin(), all.end())) / kSharpness;
+  };
+  std::vector<double> shortfalls;
+  for (std::size_t m = 0; m < needs.size(); ++m) shortfalls.push_back(shortfall(m));
+  double score = score_of(shortfalls);
+  if (needs.size() < 2 || !std::isfinite(score)) return division;
+
+  Random random(0);
+  const auto give = [&](std::size_t from, std::size_t to) {
+    std::size_t i = random.below(machines);
+    while (division[from][i].time == 0 && random.below(2 * machines) > 0) i = random.below(machines);
+    if (needs[to].batch_s[i].empty()) return;
+    Allotment& source = division[from][i];
+    const int parts = source.time * kSlicesOfMachine >= 2 && random.below(4) == 0 ? 2 : 1;
+    const Allotment gift{source.time / parts, source.memory_bytes / parts};
+    source = {source.time - gift.time, source.memory_bytes - gift.memory_bytes};
+    division[to][i] = {division[to][i].time + gift.time, division[to][i].memory_bytes + gift.memory_bytes};
+  };
+  std::pair best(score, division);
+  // The coordinator waits for this, so a large pool gets fewer steps.
+  const auto steps = static_cast<long>(std::min(150 * machines, 100'000 / machines));
+  const Deadline never(1e12);
+  for (Cooling cooling(steps, 0.03, 0.002, never); cooling.step();) {
+    const std::size_t a = random.below(needs.size());
+    const std::size_t b = (a + 1 + random.below(needs.size() - 1)) % needs.size();
+    auto before = std::tuple(division[a], division[b], shortfalls[a], shortfalls[b]);
+    give(a, b);
+    for (auto returns = random.below(4); returns > 0; --returns) give(b, a);
+    shortfalls[a] = shortfall(a);
+    shortfalls[b] = shortfall(b);
+    if (const double trial = score_of(shortfalls); cooling.accepts(trial - score, random)) {
+      score = trial;
+      if (score > best.first) best = {score, division};
+    } else {
+      std::tie(division[a], division[b], shortfalls[a], shortfalls[b]) = std::move(before);
+    }
+  }
+  return best.second;
 }
 
 bool still_stands(const std::vector<std::uint64_t>& memory, const std::vector<Need>& needs) {
@@ -142,28 +190,6 @@ bool still_stands(const std::vector<std::uint64_t>& memory, const std::vector<Ne
 
 }  // namespace
 
-Need need_of(const Problem& problem) {
-  const cluster::Footprint& model = problem.model;
-  const LayerRange all{0, model.layers};
-  Need need{.least_bytes = bytes_needed(problem, all)};
-  // Up to a layer goes unused, and a machine at either end holds the embedding or the head again.
-  need.wasted_bytes =
-      need.least_bytes / model.layers + (model.weight_bytes(all) - model.totals(all).weight_bytes) / 2;
-  const auto [prompt, output, resident] = problem.workload;
-  for (const cluster::Machine& machine : problem.cluster.machines()) {
-    const cluster::Profile* profile = machine.profile.get();
-    double request_s = 0;
-    if (profile != nullptr) {
-      const double decode_s = profile->decode.at(kUsualBatch) / kUsualBatch +
-                              profile->context_s_per_token * problem.workload.resident();
-      request_s = model.layers * (profile->prompt.at(prompt) + output * decode_s) +
-                  output * profile->head.at(kUsualBatch) / kUsualBatch;
-    }
-    need.worth.push_back(request_s > 0 ? (prompt + output) / request_s : 0);
-  }
-  return need;
-}
-
 Division divide(const std::vector<std::uint64_t>& memory, const std::vector<Need>& needs) {
   const std::vector<double> weights = weights_of(needs);
   Division fresh = divide_time(memory.size(), needs, weights);
@@ -172,11 +198,16 @@ Division divide(const std::vector<std::uint64_t>& memory, const std::vector<Need
       own[i].memory_bytes = memory[i] / kSlicesOfMachine * std::lround(own[i].time * kSlicesOfMachine);
   }
   for (std::size_t m = 0; m < needs.size(); ++m) make_room(m, needs, fresh);
+  const auto beats = [&](const Division& one, const Division& other, double factor) {
+    const auto [fitting, served] = merit(needs, weights, other);
+    return merit(needs, weights, one) >= std::pair(fitting, factor * served);
+  };
+  if (Division traded = trade(needs, weights, fresh); beats(traded, fresh, kWorthTrading))
+    fresh = std::move(traded);
   if (!still_stands(memory, needs)) return fresh;
   Division current;
   for (const Need& need : needs) current.push_back(need.current);
-  const auto [fitting, served] = merit(needs, weights, fresh);
-  return merit(needs, weights, current) >= std::pair(fitting, kWorthKeeping * served) ? current : fresh;
+  return beats(current, fresh, kWorthKeeping) ? current : fresh;
 }
 
 Problem allotted(Problem problem, const std::vector<Allotment>& allotments) {

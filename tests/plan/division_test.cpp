@@ -15,15 +15,38 @@ double time_of(const std::vector<Allotment>& own) {
   return time;
 }
 
+std::vector<cluster::Curve> at_rates(const std::vector<double>& rates) {
+  std::vector<cluster::Curve> curves;
+  curves.reserve(rates.size());
+  for (const double rate : rates) curves.push_back(cluster::Curve({{rate, 1}}));
+  return curves;
+}
+
+TEST(Division, GivesTheMemoryToTheModelThatKvRoomHoldsBack) {
+  // The machines are equally fast, and a batch of any size takes about as long as one token.
+  const std::vector batch_s(2, cluster::Curve({{1, 1}, {256, 1.1}}));
+  const Need lean{.batch_s = batch_s, .least_bytes = kGigabyte, .request_bytes = kGigabyte / 10};
+  const Need hungry{.batch_s = batch_s, .least_bytes = kGigabyte, .request_bytes = kGigabyte};
+  for (const std::size_t large : {0, 1}) {
+    std::vector memory(2, 10 * kGigabyte);
+    memory[large] = 100 * kGigabyte;
+    const auto division = divide(memory, {lean, hungry});
+    EXPECT_EQ(division[1][large].time, 1);
+    EXPECT_GT(std::min(lean.throughput(division[0]), hungry.throughput(division[1])), 80);
+  }
+}
+
 TEST(Division, GivesEachModelTheMachinesThatSuitIt) {
-  const auto division = divide(std::vector(2, 10 * kGigabyte), {{.worth = {10, 1}}, {.worth = {1, 10}}});
+  const auto division = divide(std::vector(2, 10 * kGigabyte),
+                               {{.batch_s = at_rates({10, 1})}, {.batch_s = at_rates({1, 10})}});
   EXPECT_EQ(division[0][0], (Allotment{1, 10 * kGigabyte}));
   EXPECT_EQ(division[1][1], (Allotment{1, 10 * kGigabyte}));
 }
 
 TEST(Division, FollowsDemandButNotEverySmallShift) {
   const std::vector memory(4, 10 * kGigabyte);
-  std::vector<Need> needs = {{.worth = {1, 1, 1, 1}, .demand = 3}, {.worth = {1, 1, 1, 1}, .demand = 1}};
+  std::vector<Need> needs = {{.batch_s = at_rates({1, 1, 1, 1}), .demand = 3},
+                             {.batch_s = at_rates({1, 1, 1, 1}), .demand = 1}};
   const auto first = divide(memory, needs);
   EXPECT_EQ(time_of(first[0]), 3);
   for (const int m : {0, 1}) needs[m].current = first[m];
@@ -41,7 +64,9 @@ TEST(Division, AnIdleModelKeepsItsMemoryAndNoneIsGivenTwice) {
     for (std::uint64_t& bytes : memory) total += bytes = (4 + random.below(60)) * kGigabyte;
     std::vector<Need> needs(1 + random.below(4));
     for (Need& need : needs) {
-      for (std::size_t i = 0; i < memory.size(); ++i) need.worth.push_back(0.1 + random.uniform());
+      for (std::size_t i = 0; i < memory.size(); ++i)
+        need.batch_s.push_back(at_rates({0.1 + random.uniform()})[0]);
+      need.request_bytes = random.below(kGigabyte);
       need.least_bytes = random.below(total * 9 / 10 / needs.size());
       need.demand = random.below(2) == 0 ? 0 : random.uniform();
     }
@@ -59,8 +84,9 @@ TEST(Division, AnIdleModelKeepsItsMemoryAndNoneIsGivenTwice) {
 }
 
 TEST(Division, TheEarlierModelWinsIfOnlyOneFits) {
-  const auto division = divide({10 * kGigabyte}, {{.worth = {1}, .least_bytes = 7 * kGigabyte, .demand = 0},
-                                                  {.worth = {1}, .least_bytes = 7 * kGigabyte, .demand = 5}});
+  const auto division =
+      divide({10 * kGigabyte}, {{.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 0},
+                                {.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 5}});
   EXPECT_GE(division[0][0].memory_bytes, 7 * kGigabyte);
 }
 
