@@ -1,4 +1,4 @@
-# PLAN_TABLES picks some of: published flow served baselines ablations scale catalogue experts regions together.
+# PLAN_TABLES picks some of: published flow served baselines ablations scale scaling catalogue experts regions together.
 PLAN_TABLES ?=
 
 .PHONY: bench-plan

@@ -200,6 +200,16 @@ def ablations() -> None:
     )
 
 
+def copies_of_single(copies: int) -> Path:
+    cluster = OUTPUT / f"single24-times-{copies}.toml"
+    groups = "".join(
+        f'[[machines]]\ndevice = "{kind}"\ncount = {copies * count}\n'
+        for kind, count in (("A100", 4), ("L4", 8), ("T4", 12))
+    )
+    cluster.write_text(f'network = {{ bandwidth = "1GB/s", latency = "1ms" }}\n{groups}')
+    return cluster
+
+
 def scale() -> None:
     command = [
         cases.MILLRACE,
@@ -226,12 +236,7 @@ def scale() -> None:
         ],
     )
 
-    cluster = OUTPUT / "single24-ten-times.toml"
-    groups = "".join(
-        f'[[machines]]\ndevice = "{kind}"\ncount = {10 * count}\n'
-        for kind, count in (("A100", 4), ("L4", 8), ("T4", 12))
-    )
-    cluster.write_text(f'network = {{ bandwidth = "1GB/s", latency = "1ms" }}\n{groups}')
+    cluster = copies_of_single(10)
     plan = run(
         "plan", cluster, *SINGLE.inputs[1:], *SINGLE.capacities, "--objective", "flow", "--time-limit", "10s"
     )
@@ -248,6 +253,22 @@ def scale() -> None:
                 f"{plan['wall_s']:.1f} s",
             ]
         ],
+    )
+
+
+def scaling() -> None:
+    def cpu_s_and_rate(copies: int) -> tuple[float, float]:
+        cluster, plan = copies_of_single(copies), OUTPUT / "copies.json"
+        run("plan", cluster, "--model", "llama2-70b", "--time-limit", "3s", "-o", plan)
+        before_s = os.times().children_user
+        result = run("simulate", cluster, "--plan", plan, "--warmup", "60s", "--duration", "200s")
+        return os.times().children_user - before_s, result["decode_tokens_per_s"]
+
+    cpu, tokens = (large / small for small, large in zip(cpu_s_and_rate(1), cpu_s_and_rate(10), strict=True))
+    table(
+        "Simulating ten times the machines",
+        ["Times the tokens", "Times the CPU"],
+        [[tokens, goal(f"{cpu:.1f}", cpu < 1.25 * tokens)]],
     )
 
 
@@ -332,6 +353,7 @@ def main() -> int:
             baselines,
             ablations,
             scale,
+            scaling,
             catalogue,
             experts,
             regions,

@@ -21,6 +21,11 @@ int HelixCosts::batch_tokens(int layers) const {
   return kPromptTokens * limits(layers).prompt_max_requests;
 }
 
+double HelixCosts::decode_s(double decodes) const {
+  if (decode_.empty()) decode_ = profile_->decode.monotone();
+  return decode_.at(decodes);
+}
+
 double HelixCosts::slice_s(const Slice& slice, double billed_tokens) const {
   const Curve& prompt = profile_->prompt;
   if (slice.tokens <= 0) return 0;
@@ -35,11 +40,11 @@ double HelixCosts::layer_s(double decodes, std::span<const Slice> slices, double
     seconds += slice_s(slice, billed_slice_tokens);
     attending += slice.continues ? 1 : 0;
   }
-  return decodes > 0 ? seconds + decode_.at(std::max(2.0, attending)) : std::max(seconds, decode_.at(2));
+  return decodes > 0 ? seconds + decode_s(std::max(2.0, attending)) : std::max(seconds, decode_s(2));
 }
 
 double HelixCosts::mean_layer_s(int decodes, const Slice& slice) const {
-  return decode_.at(decodes) + slice_s(slice, 0);
+  return decode_s(decodes) + slice_s(slice, 0);
 }
 
 double HelixCosts::published_layer_s(int decodes, int prompt_tokens) const {

@@ -31,11 +31,12 @@ class HelixCosts {
   [[nodiscard]] double published_layer_s(int decodes, int prompt_tokens) const;
 
  private:
-  explicit HelixCosts(const Profile& profile) : profile_(&profile), decode_(profile.decode.monotone()) {}
+  explicit HelixCosts(const Profile& profile) : profile_(&profile) {}
+  [[nodiscard]] double decode_s(double decodes) const;
   [[nodiscard]] double slice_s(const Slice& slice, double billed_tokens) const;
 
   const Profile* profile_;
-  Curve decode_;
+  mutable Curve decode_;  // Made on first use, since most callers want only the limits.
 };
 
 }  // namespace millrace::cluster

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 
 #include "plan/annealing.h"
 #include "plan/chains.h"
@@ -15,6 +16,8 @@ using cluster::kCoordinator;
 constexpr double kAims[] = {1, 0.5, 0.2, 0.05, 0.002};
 constexpr int kBeamWidths[] = {30, 300, 3000, 10000};
 constexpr double kBeamShareOfTime = 0.6;
+constexpr double kReorderShareOfTime = 0.1;
+constexpr int kReordersForEachMachine = 100;
 constexpr int kIdleFlowRounds = 15;
 constexpr int kMostMachinesToPolish = 12;
 
@@ -102,7 +105,8 @@ class FlowSearch {
     }
     for (const Method method : {Method::kPetals, Method::kSwarm})
       offer(baseline_layout(costs_, {.method = method}));
-    const std::vector<Layout> chains = regional_chains(costs_, bound_, deadline_);
+    std::vector<Layout> chains = regional_chains(costs_, bound_, deadline_);
+    for (Layout& layout : chains) reorder(layout);
     pack();
     for (const Layout& layout : chains) offer(layout);
     const long longest = 300L * costs_.machines() * std::min(costs_.machines(), 30);
@@ -141,6 +145,37 @@ class FlowSearch {
     Genome genome(costs_.machines());
     for (int i = 0; i < costs_.machines(); ++i) genome[i] = {i, best_layer_count(costs_, i, target)};
     return genome;
+  }
+
+  // Slow links carry a little flow round a chain's narrowest machines, where another chain has time for it.
+  // How much depends on the order, so neighbours change places or hand each other a layer.
+  void reorder(Layout& layout) {
+    const Deadline deadline(kReorderShareOfTime * deadline_.left_s());
+    double flow = FlowGraph(costs_, layout, overlap_).max_flow();
+    for (int step = 0; step < kReordersForEachMachine * costs_.machines() && flow > 0 && !deadline.passed();
+         ++step) {
+      const int a = below(costs_.machines());
+      const LayerRange first = layout[a].layers;
+      const auto link = [&](int to) {
+        return !layout[to].layers.empty() && layout[to].layers.begin == first.end
+                   ? costs_.link_capacity(a, to)
+                   : 0;
+      };
+      const int b = std::ranges::max(std::views::iota(0, costs_.machines()), {}, link);
+      if (first.empty() || link(b) == 0) continue;
+      const LayerRange second = layout[b].layers;
+      const bool swaps = below(4) > 0;
+      const int cut = swaps ? first.begin + second.size() : first.end + 2 * below(2) - 1;
+      Layout trial = layout;
+      trial[swaps ? b : a].layers = {first.begin, cut};
+      trial[swaps ? a : b].layers = {cut, second.end};
+      const auto fits = [&](int one) {
+        return !trial[one].layers.empty() && costs_.stage(one, trial[one].layers).capacity > 0;
+      };
+      if (!fits(a) || !fits(b)) continue;
+      const double trial_flow = FlowGraph(costs_, trial, overlap_).max_flow();
+      if (meets(trial_flow, flow)) std::tie(layout, flow) = std::tie(trial, trial_flow);
+    }
   }
 
   // Bisects on the target with ever wider beams, until links turn out to be what limits the flow.
