@@ -99,6 +99,15 @@ def test_slow_steps_are_confined_and_a_hung_one_is_killed_with_the_reason_kept(h
     assert all(stage.is_alive() for stage in stages)
 
 
+def test_the_step_limit_holds_for_a_task_that_is_already_confined(host, pipeline):
+    pipeline(0, compute_s=0.08)
+    number = host.submit(*toy("LateHanger"), step_limit="2s")
+    assert "frozen between them" in host.await_task(number, has_steps(15))["reason"]
+    ended = host.await_end(number)
+    assert "its step kept outstaying" in ended["reason"]
+    assert ended["steps"] == 16
+
+
 def test_a_task_that_is_too_slow_for_its_stage_moves_to_one_with_longer_bubbles(host, pipeline):
     pipeline(0, bubble_s=0.05, memory_bytes=2 * 10**9)
     pipeline(1, bubble_s=0.3, memory_bytes=10**9)

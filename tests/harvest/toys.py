@@ -140,6 +140,14 @@ class InitHanger(Sleeper):
         time.sleep(300)
 
 
+class LateHanger(Sleeper):
+    """It hangs after several steps that are far longer than any bubble."""
+
+    def work(self):
+        for _ in range(1 if self.done < 10 else 60 if self.done < 16 else 60_000):
+            time.sleep(0.005)
+
+
 class Straggler(Sleeper):
     """Its steps become far longer than any bubble."""
 

@@ -52,6 +52,9 @@ class Ledger:
 
     def publish(self, output: Path) -> None:
         """Several workers may do this at once, since all write the same bytes."""
+        published = self.folder / "published"
+        if published.exists() and output.exists():
+            return
         draft = self.folder / f"{os.uname().nodename}-{os.getpid()}.draft"
         with draft.open("wb") as whole:
             for chunk in self.chunks:
@@ -60,3 +63,4 @@ class Ledger:
             whole.flush()
             os.fsync(whole.fileno())
         draft.replace(output)
+        published.touch()

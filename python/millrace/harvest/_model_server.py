@@ -19,6 +19,7 @@ ATTEMPTS = 600
 class ModelServer:
     def __init__(self, model: str) -> None:
         self._key = secrets.token_hex()
+        self._address: str | None = None
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         command = [
@@ -45,14 +46,18 @@ class ModelServer:
         self._process.wait()
         self._folder.cleanup()
 
+    def _read_address(self) -> str | None:
+        found = re.search(r" at http://(\S+);", self._log.read_text(errors="replace"))
+        return found[1] if found else None
+
     def _post(self, path: str, body: object) -> Any:
         """After a long freeze the server takes its worker for lost, and refuses until it is back."""
         for _ in range(ATTEMPTS):
-            log = self._log.read_text(errors="replace")
             if self._process.poll() is not None:
-                raise RuntimeError(log)
-            if address := re.search(r" at http://(\S+);", log):
-                connection = http.client.HTTPConnection(address[1])
+                break
+            self._address = self._address or self._read_address()
+            if self._address:
+                connection = http.client.HTTPConnection(self._address)
                 headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
                 connection.request("POST", path, json.dumps(body).encode(), headers)
                 response = connection.getresponse()
@@ -63,7 +68,7 @@ class ModelServer:
                 if response.status != 503:
                     raise RuntimeError(reply["error"]["message"])
             time.sleep(0.5)
-        raise RuntimeError(f"the model is not being served:\n{log}")
+        raise RuntimeError(f"the model is not being served:\n{self._log.read_text(errors='replace')}")
 
     def generate(self, prompt: str, max_tokens: int) -> str:
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}

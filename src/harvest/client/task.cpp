@@ -115,8 +115,10 @@ class Runner {
     if (slot().phase == Phase::kCreated) init();
     if (slot().phase.exchange(Phase::kRunning) != Phase::kRunning) task_.start();
     if (board().turn == seat_.index + 1) board().turn = 0;
+    begin_work();
     finished_ = !task_.step();
     if (board().info.kind == DeviceKind::kCuda) cuda::synchronize();
+    slot().work.store({});
     ++slot().steps;
   }
 
@@ -179,14 +181,19 @@ class Runner {
     if (on_cpu()) sched_yield();
   }
 
-  // Runs `body` where the keeper can see it, and accounts for its time inside and outside bubbles.
-  template <typename Body>
-  Timing watched(const Body& body) {
+  Work begin_work() {
     Work work{
         .number = ++works_, .start_frozen_s = slot().frozen_s, .start_queued_s = queued_seconds(schedstat_)};
     work.start_s = monotonic_seconds();
     work.start_clock_s = board().bubble.load().clock_s(work.start_s);
     slot().work.store(work);
+    return work;
+  }
+
+  // Runs `body` where the keeper can see it, and accounts for its time inside and outside bubbles.
+  template <typename Body>
+  Timing watched(const Body& body) {
+    const Work work = begin_work();
     body();
     if (board().info.kind == DeviceKind::kCuda) cuda::synchronize();
     const double end_s = monotonic_seconds();

@@ -2,6 +2,8 @@
 
 #include <sys/wait.h>
 
+#include <chrono>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -68,22 +70,18 @@ void Dispatcher::tick() {
     }
     if (stage->ended() && tasks.empty()) {
       log::info("{} has ended", stage->name());
-      const StageRecord record = stage->record();
+      StageRecord record = stage->record();
       stage = stages_.erase(stage);
-      store_.save_stage(record);
+      save(std::move(record));
     } else {
       ++stage;
     }
   }
+  const bool is_idle = stages_.empty() &&
+                       std::ranges::none_of(entries_, [](const auto& one) { return one.second.is_parked(); });
   // The next trainer has a peak of its own.
-  if (stages_.empty())
-    std::erase_if(pools_, [&](const auto& pool) { return pool.first != kHost || had_stages; });
-  if (stages_.empty() &&
-      std::ranges::none_of(entries_, [](const auto& one) { return one.second.is_parked(); })) {
-    pools_.clear();
-  } else {
-    measure_memory(now_s);
-  }
+  if (is_idle || (had_stages && stages_.empty())) pools_.clear();
+  if (!is_idle) measure_memory(now_s);
   // A task that was just being offered a slot may have missed the order to leave.
   draining_ ? drain() : place_queue();
 }
@@ -94,7 +92,7 @@ void Dispatcher::write_store(bool with_stages) {
     save(entry);
   }
   if (!with_stages) return;
-  for (const AttachedStage& stage : stages_) store_.save_stage(stage.record());
+  for (const AttachedStage& stage : stages_) save(stage.record());
 }
 
 void Dispatcher::drain() {
@@ -120,9 +118,8 @@ void Dispatcher::reap() {
       const Run run = *std::exchange(entry.run, std::nullopt);
       run.stage->board()->release_turn_of(run.lease.slot);
       run.stage->board()->wake(~0U);
-      entry.why_leaving = run.why_leaving;
       if (run.shared().occupied())
-        why = run.why_leaving.empty() ? "its stage was suspended or has ended" : run.why_leaving;
+        why = entry.why_leaving.empty() ? "its stage was suspended or has ended" : entry.why_leaving;
     }
     if (keeper_is_alive(folder)) {
       if (!why.empty()) note_parked(entry, why);
@@ -192,6 +189,7 @@ void Dispatcher::start(Entry& entry, AttachedStage& stage, double free_bytes) {
   std::optional<Lease> lease = offer_slot(stage.board(), *slot, launch(), status.keeper);
   if (!lease) return;
   entry.run = Run{&stage, std::move(*lease)};
+  entry.why_leaving.clear();
   status.place = stage.name();
   log::info("task {} ({}) goes to {}", entry.task.id, entry.task.spec.name, status.place);
   rank(stage, 0);
@@ -207,7 +205,7 @@ void Dispatcher::order(Entry& entry, Order order, const std::string& reason) {
   }
   Slot& slot = entry.run->shared();
   if (slot.order >= order) return;
-  entry.run->why_leaving = reason;
+  entry.why_leaving = reason;
   slot.order = order;
   entry.run->stage->board()->wake(kOrders);
 }
@@ -222,8 +220,7 @@ void Dispatcher::describe(Entry& entry) const {
   status.worked_s = std::max(status.worked_s, status.earlier_worked_s + slot.worked_s);
   if (slot.typical_step_s > 0) status.step_s = slot.typical_step_s;
   if (slot.order != Order::kRun) {
-    status.reason =
-        "leaving: " + (entry.run->why_leaving.empty() ? "its keeper ordered it" : entry.run->why_leaving);
+    status.reason = "leaving: " + (entry.why_leaving.empty() ? "its keeper ordered it" : entry.why_leaving);
   } else if (board.held) {
     status.reason = "held back, as its stage has spent its slowdown budget";
   } else if (slot.phase == Phase::kStarting && !slot.imperative) {
@@ -248,6 +245,19 @@ void Dispatcher::save(Entry& entry) {
   if (!entry.is_ours || entry.task.status == entry.stored) return;
   store_.update(entry.task);
   entry.stored = entry.task.status;
+}
+
+// Hosts that share a queue have only the time of day in common.
+void Dispatcher::save(StageRecord stage) {
+  if (store_.is_shared()) {
+    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+    const double shift_s = now.count() - monotonic_seconds();
+    stage.start_s += shift_s;
+    for (std::vector<SpanRecord>* spans : {&stage.bubbles, &stage.work}) {
+      for (SpanRecord& span : *spans) span = {span.start_s + shift_s, span.end_s + shift_s, span.name};
+    }
+  }
+  store_.save_stage(stage);
 }
 
 }  // namespace millrace::harvest

@@ -48,7 +48,6 @@ class Dispatcher {
     double ranked_worked_s = 0;
     double fitted_s = 0;  // When its step last fitted one of the stage's bubbles.
     bool shrinking = false;
-    std::string why_leaving;
 
     [[nodiscard]] Slot& shared() const { return stage->board()->slots[lease.slot]; }
   };
@@ -88,6 +87,7 @@ class Dispatcher {
   void order(Entry& entry, Order order, const std::string& reason);
   void describe(Entry& entry) const;
   void save(Entry& entry);
+  void save(StageRecord stage);
 
   [[nodiscard]] std::vector<Entry*> residents(const AttachedStage& stage);
   [[nodiscard]] Site site(const AttachedStage& stage);

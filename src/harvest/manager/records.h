@@ -94,7 +94,7 @@ struct StageRecord {
   std::string device;
   int index = 0;
   bool attached = false;
-  double start_s = 0;  // On the host's monotonic clock, as are the spans.
+  double start_s = 0;  // Like the spans, on the monotonic clock; in a shared queue, the time of day.
   double seconds = 0;
   double bubble_s = 0;
   double harvested_s = 0;

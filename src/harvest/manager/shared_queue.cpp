@@ -80,9 +80,16 @@ void SharedQueue::update(const Task& task) const {
   if (task.status.state == "stopped") fs::remove(task_folder(task.id) / "environment");
 }
 
-void SharedQueue::save_stage(const StageRecord& stage) const {
-  fs::create_directories(folder_ / "stages" / host_name());
-  write_file(folder_ / "stages" / host_name() / (stage.id + ".json"), encode(stage), 0600);
+void SharedQueue::save_stage(const StageRecord& stage, std::size_t kept) const {
+  const fs::path own = folder_ / "stages" / host_name();
+  const fs::path file = own / (stage.id + ".json");
+  if (!fs::exists(file)) {
+    fs::create_directories(own);
+    std::vector<fs::path> earlier(fs::directory_iterator(own), fs::directory_iterator{});
+    std::ranges::sort(earlier, std::greater{});  // An id starts with the time.
+    for (std::size_t i = kept - 1; i < earlier.size(); ++i) fs::remove(earlier[i]);
+  }
+  write_file(file, encode(stage), 0600);
 }
 
 }  // namespace millrace::harvest

@@ -28,7 +28,7 @@ class SharedQueue {
   [[nodiscard]] bool claim(TaskId id) const;
   void request_cancel(TaskId id) const { write_file(task_folder(id) / "cancel", "", 0600); }
   void update(const Task& task) const;
-  void save_stage(const StageRecord& stage) const;
+  void save_stage(const StageRecord& stage, std::size_t kept) const;  // Keeps this host's latest.
 
  private:
   fs::path folder_;

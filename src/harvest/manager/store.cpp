@@ -146,7 +146,7 @@ std::optional<Profile> Store::profile(const Command& command) const {
 }
 
 void Store::save_stage(const StageRecord& stage) {
-  if (shared_) return shared_->save_stage(stage);
+  if (shared_) return shared_->save_stage(stage, kStagesKept);
   database_.run("REPLACE INTO stages VALUES(?, ?)", stage.id, encode(stage));
   database_.run("DELETE FROM stages WHERE id NOT IN (SELECT id FROM stages ORDER BY rowid DESC LIMIT ?)",
                 std::int64_t{kStagesKept});

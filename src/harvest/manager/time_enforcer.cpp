@@ -66,6 +66,7 @@ TimeEnforcer::Verdict TimeEnforcer::gate(double now_s) {
   Verdict verdict = on_next_edge(now_s);
   if (next == index_ && (turn_s_ || board_.turn.compare_exchange_strong(nobody, -index_ - 1))) {
     thaw();
+    verdict.offence = offence_of(slot_.work.load(), now_s);
     const Bubble bubble = board_.bubble.load();
     turn_s_ = now_s;
     turn_clock_s_ = bubble.clock_s(now_s);
@@ -131,19 +132,21 @@ TimeEnforcer::Verdict TimeEnforcer::watch_work(const Work& work, double now_s) {
     return on_next_edge(now_s);
   }
   thaw();
+  Verdict verdict = on_next_edge(now_s);
+  verdict.offence = offence_of(work, now_s);
+  return verdict;
+}
+
+// For a task that is thawed, since only then is its frozen time up to date.
+std::string TimeEnforcer::offence_of(const Work& work, double now_s) const {
+  const double limit_s = launch_.task.spec.step_limit_s;
   const double awake_s = now_s - work.start_s - (slot_.frozen_s - work.start_frozen_s);
-  if (awake_s > launch_.task.spec.step_limit_s && !bubble.open_ended) {
-    const Descriptor schedstat(
-        open(std::format("/proc/{}/schedstat", slot_.pid.load()).c_str(), O_RDONLY | O_CLOEXEC));
-    const double starved_s = std::max(0.0, queued_seconds(schedstat) - work.start_queued_s);
-    if (awake_s - starved_s > launch_.task.spec.step_limit_s) {
-      return {.offence =
-                  std::format("its {} kept outstaying bubbles, and was not over after {} (--step-limit)",
-                              slot_.phase == Phase::kCreated ? "init" : "step",
-                              format_seconds(launch_.task.spec.step_limit_s))};
-    }
-  }
-  return on_next_edge(now_s);
+  if (work.number == 0 || awake_s <= limit_s || board_.bubble.load().open_ended) return {};
+  const Descriptor schedstat(
+      open(std::format("/proc/{}/schedstat", slot_.pid.load()).c_str(), O_RDONLY | O_CLOEXEC));
+  if (awake_s - std::max(0.0, queued_seconds(schedstat) - work.start_queued_s) <= limit_s) return {};
+  return std::format("its {} kept outstaying bubbles, and was not over after {} (--step-limit)",
+                     slot_.phase == Phase::kCreated ? "init" : "step", format_seconds(limit_s));
 }
 
 TimeEnforcer::Verdict TimeEnforcer::watch_rest(double now_s) {

@@ -30,6 +30,7 @@ class TimeEnforcer {
   bool uses_gpu(double now_s);
   Verdict gate(double now_s);
   Verdict watch_work(const Work& work, double now_s);
+  [[nodiscard]] std::string offence_of(const Work& work, double now_s) const;
   Verdict watch_rest(double now_s);
   void look_for_leaks(double now_s);
   void account_turn(double now_s);
