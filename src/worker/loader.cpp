@@ -38,9 +38,11 @@ cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type
                                    device.kernels, options.threads, usable_cores(), kv_type_name(kv_type),
                                    shape.outline.header));
   try {
-    if (fs::file_time_type::clock::now() - fs::last_write_time(folder / cluster::kProfileFile) <
-        std::chrono::days(1))
-      return cluster::read_profile(folder);
+    for (const fs::directory_entry& kept : fs::directory_iterator(folder.parent_path())) {
+      if (fs::file_time_type::clock::now() - kept.last_write_time() > std::chrono::days(1))
+        fs::remove_all(kept);
+    }
+    return cluster::read_profile(folder);
   } catch (const std::exception& error) {
     log::debug("no recent profile: {}", error.what());
   }

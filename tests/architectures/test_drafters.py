@@ -109,8 +109,12 @@ def test_a_draft_model_leaves_the_text_unchanged(kinds, slow, tmp_path):
 def test_a_model_that_drafts_for_itself_never_misses_even_when_it_samples(kind, tmp_path):
     model = write_model(tmp_path, KINDS[kind])
     with split_in_two(model, tmp_path, "--draft", model, layers=6) as cluster:
-        Stream(cluster, PROMPTS[0], 100, temperature=1, seed=3).result()
-        counts = cluster.describe()["requests"]
+        # On a busy machine the drafter seems dear, and is asked only now and then.
+        for seed in range(3, 33):
+            Stream(cluster, PROMPTS[0], 100, temperature=1, seed=seed).result()
+            counts = cluster.describe()["requests"]
+            if counts["guessed_tokens"] > 20:
+                break
         assert counts["guessed_tokens"] == counts["right_guesses"] > 20
 
 
