@@ -118,16 +118,16 @@ struct Lane {
   std::deque<Sequence*> parked;                // In neither of the first two, nor in the sums below.
   bool has_changed = true;                     // Since its sizes were chosen.
   int decoding = 0;
-  int decoding_batch = 0;    // Of those, the batch work,
-  int batch_tokens = 0;      // which may have so many tokens in a loop.
+  int decoding_batch = 0;      // Of those, the batch work,
+  int batch_tokens = 0;        // which may have so many tokens in a loop.
   double unshared_loop_s = 0;  // What the streams' loop would take without it,
-  double tail_loop_s = 0;  // and has taken for all but a few of their tokens.
-  std::int64_t context = 0;  // Summed over the decoding sequences.
-  std::int64_t weight = 0;   // Of the passes in flight.
-  int slices = 0;            // In flight.
-  int spare_tokens = 0;      // Of the next batch's slice, that no prompt claims.
-  double peak_pending = 0;   // The most prompt tokens that have been pending since the last admission.
-  double kv_room = 1;        // Over the last few admissions; below 1 as KV runs out.
+  double tail_loop_s = 0;      // and has taken for all but a few of their tokens.
+  std::int64_t context = 0;    // Summed over the decoding sequences.
+  std::int64_t weight = 0;     // Of the passes in flight.
+  int slices = 0;              // In flight.
+  int spare_tokens = 0;        // Of the next batch's slice, that no prompt claims.
+  double peak_pending = 0;     // The most prompt tokens that have been pending since the last admission.
+  double kv_room = 1;          // Over the last few admissions; below 1 as KV runs out.
 };
 
 struct Books {

@@ -75,6 +75,14 @@ static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) 
 }
 #endif
 
+static inline Ints add_pairs(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+  return sum + pair_sums(a, b);
+#endif
+}
+
 // In each lane, the bytes of that lane which `pattern` numbers.
 static inline Words pick(Words bytes, std::uint32_t pattern) {
   return shuffle(bytes, repeat(Sixteen{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12}) + pattern);

@@ -54,10 +54,10 @@ static constexpr Rounding rounding_for(Format format) {
   return (format >= kQ2_K && format <= kQ6_K) || format == kIq3_S ? Rounding::kBlocks : Rounding::kWide;
 }
 
-// Rows are padded to whole panels, and a panel is a few strips of rows. A strip holds ggml's own bytes, a
-// piece of each row at a time: one value of a float type, one scale, or four bytes of codes. Q8_0's codes
-// have 128 added. The panels' first strips come first in memory, then their second, and so on, because a core
-// fetches several runs of memory at once faster than one.
+// Rows are padded to whole panels, and a panel is one or more strips of rows. A strip holds ggml's own bytes,
+// a piece of each row at a time: one value of a float type, one scale, or four bytes of codes. Q8_0's codes
+// have 128 added. The panels' first strips come first in memory, then their second, and so on, so that a core
+// fetches that many runs of memory at once.
 struct PackedMatrix {
   const std::byte* data;
   Format format;

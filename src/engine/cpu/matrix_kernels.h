@@ -11,7 +11,11 @@ namespace {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
-constexpr int kTileTokens = kLanes == 16 ? 8 : 4;
+constexpr int kTileTokens = kLanes == 16 ? 6 : 4;
+// A tile's running sums stay in registers if there are enough. Storing them stalls a Zen 5.
+constexpr bool kHoldsSums = kLanes == 16;
+// Bytes by which prefetching leads the next block. A Zen 5's single run of memory needs more in flight.
+constexpr int kLead = kLanes == 16 ? 3072 : 0;
 constexpr int kFloatTileTokens = kLanes == 16 ? 12 : 6;
 constexpr int kGroupSteps = kGroup / 4;
 
@@ -36,7 +40,8 @@ class Prefetcher {
   void visit() {
 #pragma GCC unroll 1
     for (goal_ += pace_; next_.first < goal_; next_.first += kLineBytes) {
-      for (int strip = 0; strip < kStrips; ++strip) __builtin_prefetch(next_.first + strip * next_.run_bytes);
+      for (int strip = 0; strip < kStrips; ++strip)
+        __builtin_prefetch(next_.first + kLead + strip * next_.run_bytes);
     }
   }
 
@@ -62,6 +67,7 @@ class Tile {
       : scales_(scales), sums_(sums), totals_(totals) {
     for (int t = 0; t < kTokens; ++t) in_[t] = blocks + tokens[t];
     if (kWhole) each([&](int t, int v) { total(t, v) = Ints{}; });
+    if (!kWhole && kHoldsSums) each([&](int t, int v) { total(t, v) = load<Ints>(place(t, v)); });
   }
 
   // weights(step, vector)
@@ -91,26 +97,31 @@ class Tile {
           total(t, v) += scaled_sum(dots[t][v], Ints(scale[v]));
         } else {
           if (v == 0) input_scale[t] = splat(in_[t]->scales[g]);
-          put(place(t, v), fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale[v]) * input_scale[t],
-                                 load(place(t, v))));
+          void* sum = kHoldsSums ? static_cast<void*>(&total(t, v)) : place(t, v);
+          put(sum,
+              fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale[v]) * input_scale[t], load(sum)));
         }
+#if defined(__FMA__) && defined(__AVX512F__)
+        asm volatile("" : "+v"(total(t, v)));  // Or the compiler regroups the sums and runs out of registers.
+#endif
       });
-      asm volatile(
-          "" ::
-              : "memory");  // The totals stay in memory, or the compiler shuffles them for registers.
+      // Otherwise the totals stay in memory, or the compiler shuffles them for registers.
+      if (!kHoldsSums) asm volatile("" ::: "memory");
     }
   }
 
   __attribute__((always_inline)) void finish() {
+    if (!kWhole && kHoldsSums) each([&](int t, int v) { put(place(t, v), total(t, v)); });
     if constexpr (!kWhole) return;
     Ints below[kTokens][kVectors] = {};
 #pragma GCC unroll 8
     for (int i = 0; i < kScheme.minimums / 2; ++i) {
       each([&](int t, int v) {
         const std::int16_t* inputs = kScheme.minimums == 8 ? in_[t]->group_sums : in_[t]->half_sums;
-        below[t][v] += pair_sums(scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
-#if defined(__FMA__) && !defined(__AVX512F__)
-        asm volatile("" : "+x"(below[t][v]));  // Or the compiler regroups the sums and runs out of registers.
+        below[t][v] =
+            add_pairs(below[t][v], scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
+#if defined(__FMA__)
+        asm volatile("" : "+v"(below[t][v]));  // Or the compiler regroups the sums and runs out of registers.
 #endif
       });
     }
@@ -141,12 +152,13 @@ class Tile {
 
   [[nodiscard]] float* place(int t, int v) const { return sums_ + t * kPanelRows + v * kLanes; }
 
-  [[nodiscard]] Ints& total(int t, int v) const { return totals_[t * kVectors + v]; }
+  [[nodiscard]] Ints& total(int t, int v) { return kHoldsSums ? held_[t][v] : totals_[t * kVectors + v]; }
 
   const Scales* scales_;
   const RoundedBlock* in_[kTokens];
   float* sums_;
   Ints* totals_;
+  Ints held_[kTokens][kVectors];
 };
 
 struct Unpacked {

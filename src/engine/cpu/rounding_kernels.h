@@ -50,9 +50,9 @@ template <Rounding kRounding>
 static void round_as(const float* in, int groups, RoundedBlock& out) {
   using enum Rounding;
   const float block_scale = kRounding == kBlocks ? scale_for<kBlock, false>(in) : 0;
+  constexpr bool kBoundsPairs = kSumsInPairs && kRounding != kNarrow;
   for (int g = 0; g < groups; ++g)
-    out.scales[g] = kRounding == kBlocks ? block_scale : scale_for < kGroup,
-    kSumsInPairs && kRounding != kNarrow > (in + g * kGroup);
+    out.scales[g] = kRounding == kBlocks ? block_scale : scale_for<kGroup, kBoundsPairs>(in + g * kGroup);
   for (int g = 0; g < groups; ++g) {
     const float inverse = 1 / ((kRounding == kBlocks ? block_scale : out.scales[g]) + 1e-35F);
     for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes)

@@ -1,5 +1,9 @@
 #include "engine/cpu/rows.h"
 
+#include <algorithm>
+#include <numeric>
+#include <span>
+
 namespace millrace::engine::cpu {
 namespace {
 
@@ -45,6 +49,7 @@ void RowRewriter::replace_if_known(ggml_tensor* node) {
   const Kernels& kernels = graph_.kernels;
   if (node->op == GGML_OP_RMS_NORM || node->op == GGML_OP_NORM) return normalise(node);
   if (node->op == GGML_OP_ROPE) return rotate(node);
+  if (node->op == GGML_OP_ARGSORT) return choose_experts(node);
   if (node->op == GGML_OP_MUL) return weigh_experts(node);
   if (node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU) {
     graph_.become(node, {node->src[0]},
@@ -95,6 +100,25 @@ void RowRewriter::rotate(ggml_tensor* node) {
                                                             std::int64_t token) {
                   kernels.rotate({row_at(out->src[1], 0, token), rotated, mode != GGML_ROPE_TYPE_NORMAL},
                                  row(out->src[0]), row(out), out->ne[0]);
+                }));
+}
+
+// llama.cpp sorts all the experts by their scores, and views the first few.
+void RowRewriter::choose_experts(ggml_tensor* node) {
+  const ggml_tensor* view = graph_.ahead(1);
+  if (node->op_params[0] != GGML_SORT_ORDER_DESC || view == nullptr || view->op != GGML_OP_VIEW ||
+      view->src[0] != node || view->view_offs != 0 || view->nb[1] != node->nb[1] ||
+      !graph_.is_read_by(node, 1)) {
+    return;
+  }
+  graph_.become(node, {node->src[0]},
+                for_each_row([chosen = std::min(view->ne[0], node->ne[0])](const ggml_tensor* out,
+                                                                           const auto& row, auto) {
+                  const std::span order(reinterpret_cast<std::int32_t*>(row(out)), out->ne[0]);
+                  std::iota(order.begin(), order.end(), 0);
+                  std::ranges::partial_sort(
+                      order, order.begin() + chosen, {},
+                      [scores = row(out->src[0])](int expert) { return std::pair(-scores[expert], expert); });
                 }));
 }
 

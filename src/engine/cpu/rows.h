@@ -22,6 +22,7 @@ class RowRewriter {
  private:
   void normalise(ggml_tensor* node);
   void rotate(ggml_tensor* node);
+  void choose_experts(ggml_tensor* node);
   void weigh_experts(ggml_tensor* node);
 
   GraphEditor& graph_;

@@ -8,7 +8,8 @@
 namespace millrace::engine::cpu {
 namespace {
 
-constexpr int kStripRows = larger(8, kLanes);
+// A Zen 3 core reads four runs of memory faster than one, and a Zen 5 core one run faster than several.
+constexpr int kStripRows = kLanes == 16 ? kPanelRows : 8;
 
 // The arithmetic, which several types share.
 struct Scheme {
