@@ -11,6 +11,8 @@
 #include "base/random.h"
 #include "base/system.h"
 #include "cluster/footprint.h"
+#include "engine/cpu/choice.h"
+#include "engine/cpu/packing.h"
 #include "engine/devices.h"
 #include "engine/layer_samples.h"
 #include "engine/runner_settings.h"
@@ -32,7 +34,7 @@ constexpr int kMostPromptTokens = 512;
 constexpr double kTimeSliceS = 0.003;
 // As shares of the time allowed: the longest batch worth timing, and a turn of the single token.
 constexpr double kLongestBatch = 1.0 / 30;
-constexpr double kLongestExpertBatch = 1.0 / 4;  // Their cost for each token falls until batches are large.
+constexpr double kLongestLargeBatch = 1.0 / 4;
 constexpr double kTurn = 1.0 / 16;
 
 // One kind of batch, and how long it took each time.
@@ -88,6 +90,15 @@ double jitter_of(const std::vector<Probe>& probes) {
     freedom += probe.layer_seconds.size() - 1;
   }
   return std::sqrt(squares / std::max<std::size_t>(1, freedom));
+}
+
+// ggml's kernels unpack a matrix once for each batch, which costs as much as multiplying some 40 tokens.
+bool uses_ggml_products(const model::Shape& shape) {
+  const cpu::Kernels* kernels = cpu::chosen_kernels();
+  return kernels == nullptr || kernels->multiply == nullptr ||
+         std::ranges::any_of(shape.tensors, [](const model::Tensor& tensor) {
+           return tensor.name.starts_with("blk.") && !cpu::format_of(static_cast<ggml_type>(tensor.type));
+         });
 }
 
 int size_factor(const MeasureOptions& options) { return find_device(options.device).gpu ? kGpuFactor : 1; }
@@ -261,9 +272,12 @@ Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& op
   for (const int tokens : {8, 16, 32, 64, 128, 256, 512}) {
     if (tokens <= room) prompts.push_back({1, tokens});
   }
-  const double longest_s = (trial.has_experts() ? kLongestExpertBatch : kLongestBatch) * options.seconds;
-  run_while_quick(trial, decodes, longest_s);
-  run_while_quick(trial, prompts, longest_s);
+  // Where a token's cost keeps falling, only timing large batches shows the scheduler what they save.
+  const auto longest_s = [&](bool keeps_falling) {
+    return (keeps_falling ? kLongestLargeBatch : kLongestBatch) * options.seconds;
+  };
+  run_while_quick(trial, decodes, longest_s(trial.has_experts()));
+  run_while_quick(trial, prompts, longest_s(trial.has_experts() || uses_ggml_products(shape)));
 
   // The cost of context is the difference from the same batch without any.
   const auto with_context = [&](const Probe& plain) {

@@ -12,7 +12,8 @@ using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));
 using Quads = std::int8_t __attribute__((vector_size(kLanes * 4)));
 using Sixteen = std::uint8_t __attribute__((vector_size(16)));
 
-// shuffle() picks within each 16 bytes, and gives 0 for an index with its top bit set.
+// shuffle() picks within each 16 bytes, and gives 0 for an index with its top bit set. x86's own gather is
+// slower than gather()'s loads on AMD's processors, and on Intel's with current microcode.
 #if defined(__AVX512F__)
 static inline Words shuffle(Words bytes, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(bytes), __m512i(indices)));
@@ -29,7 +30,11 @@ static inline void put_bytes(std::int8_t* to, Ints values) {
   put(to, _mm512_cvtsepi32_epi8(__m512i(values)));
 }
 static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) {
-  return Words(_mm512_i32gather_epi32(load<__m512i>(at), table, 4));
+  __m512i entries = _mm512_set1_epi32(table[at[0]]);
+#pragma GCC unroll 16
+  for (int lane = 1; lane < kLanes; ++lane)
+    entries = _mm512_mask_set1_epi32(entries, 1 << lane, table[at[lane]]);
+  return Words(entries);
 }
 #elif defined(__AVX2__)
 static inline Words shuffle(Words bytes, Words indices) {
@@ -48,7 +53,6 @@ static inline void put_bytes(std::int8_t* to, Ints values) {
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
   _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
 }
-// AVX2's own gather is slower than these loads on AMD's processors, and on Intel's with current microcode.
 static inline Words gather(const std::uint32_t* table, const std::uint32_t* at) {
   const auto all = [&](int lane) { return __m256i(table[at[lane]] + Words{}); };
   const auto two = [&](int lane) { return _mm256_blend_epi32(all(lane), all(lane + 1), 0xaa); };

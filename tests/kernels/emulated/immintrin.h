@@ -21,14 +21,6 @@ inline __m512i widen_bytes(__m128i bytes) {
 #define _mm512_cvtepu8_epi32 widen_bytes<std::uint8_t>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
-inline __m512i _mm512_i32gather_epi32(__m512i indices, const void* table, int scale) {
-  const auto half = [&](__m256i some) {
-    return scale == 4 ? _mm256_i32gather_epi32(static_cast<const int*>(table), some, 4) : __m256i{};
-  };
-  return _mm512_inserti64x4(_mm512_castsi256_si512(half(_mm512_castsi512_si256(indices))),
-                            half(_mm512_extracti64x4_epi64(indices, 1)), 1);
-}
-
 inline float _mm512_reduce_add_ps(__m512 values) {
   float sum = 0;
   for (int i = 0; i < 16; ++i) sum += values[i];
