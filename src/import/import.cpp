@@ -1,6 +1,7 @@
 #include "import/import.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -82,18 +83,24 @@ bool is_downloaded(const HubRepository& repository, const std::string& gguf) {
   });
 }
 
+// Those that are there and will be read. Other programs add the rest to Hugging Face's cache at any time,
+// which must not outdate an import that is being served.
+std::vector<std::string> files_read(std::vector<std::string> files,
+                                    const std::function<bool(const std::string&)>& has) {
+  std::erase_if(files, [&](const std::string& file) {
+    const bool superseded = file == "tokenizer.model" || file.starts_with("vocab.") || file == "merges.txt";
+    return !has(file) || (superseded && has("tokenizer.json"));
+  });
+  return files;
+}
+
 void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
+  const auto has = [&](const std::string& file) { return repository.has(file); };
   std::vector<std::string> files = checkpoint_side_files();
   files.emplace_back(kShardIndex);
-  std::erase_if(files, [&](const std::string& file) {
-    const bool superseded = file == "tokenizer.model" || file == "vocab.json" || file == "merges.txt";
-    return !repository.has(file) || (superseded && repository.has("tokenizer.json"));
-  });
-  repository.fetch(files);
+  repository.fetch(files_read(files, has));
   if (is_bert(repository.snapshot())) {
-    files = bert_side_files();
-    std::erase_if(files, [&](const std::string& file) { return !repository.has(file); });
-    repository.fetch(files);
+    repository.fetch(files_read(bert_side_files(), has));
   } else {
     importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
   }
@@ -120,9 +127,9 @@ fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wan
   const bool bert = is_bert(folder);
   if (!bert) importable_hyperparameters(folder);
   std::vector<fs::path> sources = weight_files(folder);
-  for (const std::string& file : bert ? bert_side_files() : checkpoint_side_files()) {
-    if (fs::exists(folder / file)) sources.push_back(folder / file);
-  }
+  const auto has = [&](const std::string& file) { return fs::exists(folder / file); };
+  for (const std::string& file : files_read(bert ? bert_side_files() : checkpoint_side_files(), has))
+    sources.push_back(folder / file);
   return cached_import(std::format("{}-{}", name, name_of(quantization)), sources,
                        [&](const fs::path& target) {
                          write_gguf((bert ? convert_bert : convert_checkpoint)(folder, name, quantization),

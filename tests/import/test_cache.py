@@ -24,6 +24,17 @@ def test_an_import_is_reused_until_its_source_changes(user, copy_of):
     assert user.cached_files() == [Path(second["path"])]
 
 
+def test_files_that_are_not_read_leave_an_import_in_place(user, copy_of):
+    folder = copy_of("qwen2")
+    unread = [folder / name for name in ("vocab.json", "merges.txt", "tokenizer.model")]
+    for path in unread:
+        path.unlink(missing_ok=True)
+    first = user.imports(folder)
+    for path in unread:
+        path.write_text("{}")
+    assert user.imports(folder) == first
+
+
 def test_a_damaged_import_is_made_again(user):
     path = Path(user.imports(checkpoints.checkpoint("gpt2")))
     sound = path.read_bytes()
