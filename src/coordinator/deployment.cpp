@@ -221,8 +221,10 @@ void Deployment::ask() {
 }
 
 Question Deployment::question_for(int context_tokens) const {
+  // Workers on probation are used too if the routes are gone, or about to go.
   const bool short_handed = !flow_ || std::ranges::any_of(roster_.members(), [](const auto& entry) {
-    return entry.second.draining;
+    const Member& member = entry.second;
+    return member.draining || (member.serving && member.exceeds_allotment(*member.serving));
   });
   const auto takes_part = [&](const Member& member) {
     return !member.draining && (short_handed || member.serving || member.trusted_s <= asked_s_);
