@@ -59,10 +59,16 @@ void RequestQueue::charge(const Claim& claim, int tokens) {
 }
 
 std::optional<RequestId> RequestQueue::front() const {
+  // Never one that a waiting request outranks, which would only take its KV again.
+  const auto gives_way = [&](const User& user) {
+    return std::ranges::any_of(
+        users_, [&](const auto& other) { return !other.second.line.empty() && other.second.outranks(user); });
+  };
   const User* next = nullptr;
   for (const auto& [id, user] : users_) {
     if (user.line.empty()) continue;
-    if (next == nullptr || std::tie(user.served, user.open) < std::tie(next->served, next->open))
+    if ((next == nullptr || std::tie(user.served, user.open) < std::tie(next->served, next->open)) &&
+        !gives_way(user))
       next = &user;
   }
   const Line& line = next != nullptr ? next->line : batch_line_;
@@ -88,9 +94,11 @@ bool RequestQueue::is_behind(const Standing& own, const Standing& other) const {
 bool RequestQueue::outranks(const Claim& own, const Claim& other) const {
   if (own.is_batch || other.is_batch) return !own.is_batch;
   if (own.user == other.user) return own.priority < other.priority;
-  const User& light = users_.at(own.user);
-  const User& heavy = users_.at(other.user);
-  return heavy.open > 2 * light.open + 1 && light.served < heavy.served + kBurstTokens;
+  return users_.at(own.user).outranks(users_.at(other.user));
+}
+
+bool RequestQueue::User::outranks(const User& heavy) const {
+  return heavy.open > 2 * open + 1 && served < heavy.served + kBurstTokens;
 }
 
 }  // namespace millrace::schedule

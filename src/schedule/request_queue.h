@@ -53,6 +53,8 @@ class RequestQueue {
     std::int64_t served = 0;
     int open = 0;
     Line line;
+
+    [[nodiscard]] bool outranks(const User& heavy) const;
   };
   struct Sums {
     int open = 0;

@@ -66,3 +66,9 @@ def test_a_written_plan_scores_the_same(plan):
 def test_the_catalogue_predicts_a_model_it_was_not_fitted_to():
     errors = median_errors("llama1_30b")
     assert max(max(errors[device]) for device in ("A100", "L4", "T4", "V100")) <= 0.25
+
+
+def test_the_capacities_of_a_plan_do_not_weigh_its_simulated_routes(tmp_path):
+    GEO.flow("--method", "petals", "-o", tmp_path / "plan.json")
+    unasked, asked = (GEO.served(tmp_path / "plan.json", *flags) for flags in ((), GEO.capacities))
+    assert unasked > 1.2 * asked
