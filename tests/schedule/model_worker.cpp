@@ -88,7 +88,7 @@ ModelWorker::Output ModelWorker::run(const Excuses& excuses) {
       continue;  // Had it not been void, its result would be missed.
     } else if (!can_start(pass)) {
       require(excuses.given_up.contains(pass.sequence), "a pass starts where its sequence's KV reaches");
-    } else if (!run(traveller, output)) {
+    } else if (!run(traveller, excuses, output)) {
       require(excuses.release_under_way, "a stage is short of room only until a release lands");
       held_.push_back(std::move(traveller));
     }
@@ -108,7 +108,7 @@ void ModelWorker::open(const Pass& pass) {
 }
 
 // False, with nothing changed, if room is short.
-bool ModelWorker::run(Traveller& traveller, Output& output) {
+bool ModelWorker::run(Traveller& traveller, const Excuses& excuses, Output& output) {
   const Pass& pass = traveller.pass;
   require(!released_.contains(pass.sequence), "no pass is in flight when its sequence is released");
   require(pass.count > pass.drafts && std::cmp_equal(pass.tokens.size(), pass.count),
@@ -140,7 +140,11 @@ bool ModelWorker::run(Traveller& traveller, Output& output) {
   const auto hop = std::ranges::find(held.route, stage_.id, &Hop::stage);
   require(hop != held.route.end() && hop->layer == traveller.layer && stage_.layers.contains(hop->layer),
           "a route runs every layer once");
-  require(traveller.layer == 0 || traveller.upstream == hash_of(context), "all stages hold the same KV");
+  // A broken link may have swallowed the pass that took a sequence over, and left the old KV of the same
+  // length.
+  require(traveller.layer == 0 || traveller.upstream == hash_of(context) ||
+              excuses.given_up.contains(pass.sequence),
+          "all stages hold the same KV");
 
   if (hop + 1 == held.route.end()) {
     require(stage_.layers.end == model_layers_, "a route ends with the model");

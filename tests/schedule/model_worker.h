@@ -67,7 +67,7 @@ class ModelWorker {
   [[nodiscard]] int used_blocks() const;
   [[nodiscard]] bool can_start(const Pass& pass) const;
   void open(const Pass& pass);
-  bool run(Traveller& traveller, Output& output);
+  bool run(Traveller& traveller, const Excuses& excuses, Output& output);
   void sample(const Pass& pass, std::vector<Token> context, Output& output);
 
   Stage stage_;
