@@ -126,6 +126,7 @@ std::pair<int, double> merit(const std::vector<Need>& needs, const std::vector<d
 Division trade(const std::vector<Need>& needs, const std::vector<double>& weights, Division division) {
   const std::size_t machines = division[0].size();
   std::vector<double> wanted;
+  wanted.reserve(needs.size());
   for (std::size_t m = 0; m < needs.size(); ++m) wanted.push_back(total_worth(needs[m]) * weights[m]);
   const auto shortfall = [&](std::size_t m) {
     double seats = 0;
@@ -140,6 +141,7 @@ Division trade(const std::vector<Need>& needs, const std::vector<double>& weight
     return -std::log(std::reduce(all.begin(), all.end())) / kSharpness;
   };
   std::vector<double> shortfalls;
+  shortfalls.reserve(needs.size());
   for (std::size_t m = 0; m < needs.size(); ++m) shortfalls.push_back(shortfall(m));
   double score = score_of(shortfalls);
   if (needs.size() < 2 || !std::isfinite(score)) return division;
