@@ -27,7 +27,8 @@ endforeach()
 add_library(llama_chat STATIC ${chat_sources})
 set_target_properties(llama_chat PROPERTIES UNITY_BUILD OFF CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 set_source_files_properties(${common}/chat-tts-norm.cpp ${common}/common.cpp PROPERTIES COMPILE_OPTIONS -O0)
-# src/llama/chat.cpp has the one that is used.
+# src/llama has its own versions of these two functions.
+set_source_files_properties(${common}/chat.cpp PROPERTIES COMPILE_DEFINITIONS common_chat_tool_parameters=unused)
 set_source_files_properties(${common}/json-schema-to-grammar.cpp PROPERTIES COMPILE_DEFINITIONS build_grammar=unused)
 target_compile_options(llama_chat PRIVATE -O1 -w -ffunction-sections -fdata-sections)
 target_include_directories(llama_chat SYSTEM PUBLIC ${common} PRIVATE ${MILLRACE_LLAMA_SOURCE}/vendor)

@@ -65,6 +65,12 @@ Json parse_request_json(std::string_view text, std::string_view source) {
   return parse_json(text, source);
 }
 
+std::optional<Json> try_parse_json(std::string_view text) {
+  if (has_crowded_object(text) || nests_too_deep(text)) return std::nullopt;
+  Json value = Json::parse(text, nullptr, false);
+  return value.is_discarded() ? std::nullopt : std::optional<Json>(std::in_place, std::move(value));
+}
+
 std::string dump_json(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }

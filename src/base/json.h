@@ -2,6 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,9 @@ Json parse_json(std::string_view text, std::string_view source);
 // parse_json, with a bound on the members of one object: each is looked up among the others as it is read.
 // Throws InputError.
 Json parse_request_json(std::string_view text, std::string_view source);
+
+// The same, but empty for a text that is refused.
+std::optional<Json> try_parse_json(std::string_view text);
 
 // Never throws: bytes that are not UTF-8 become U+FFFD. A negative indent writes one line.
 std::string dump_json(const Json& value, int indent = -1);

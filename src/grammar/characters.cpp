@@ -37,6 +37,12 @@ Characters common_to(const Characters& a, const Characters& b) {
 
 Characters text_characters() { return {{0, 0xd7ff}, {0xe000, kFirstMarker - 1}}; }
 
+Characters text_and(const Characters& markers) {
+  Characters all = text_characters();
+  all.insert(all.end(), markers.begin(), markers.end());
+  return tidied(std::move(all));
+}
+
 Characters category(std::string_view name) {
   static const auto kCategories = [] {
     std::map<std::string_view, Characters> all;

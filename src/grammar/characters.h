@@ -20,6 +20,7 @@ Characters all_but(const Characters& characters);
 Characters common_to(const Characters& a, const Characters& b);
 
 Characters text_characters();  // Without surrogates and markers.
+Characters text_and(const Characters& markers);
 // Those of a general category such as "Lu", or of all whose names begin so. Empty if there is none.
 Characters category(std::string_view name);
 

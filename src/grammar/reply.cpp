@@ -3,8 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <deque>
 
 #include "base/error.h"
+#include "base/types.h"
+#include "grammar/pattern.h"
 #include "grammar/values.h"
 
 namespace millrace::grammar {
@@ -21,8 +24,8 @@ class Outline {
     std::set<Role> roles;  // Outside any call.
     bool is_call = false;  // The smallest node that holds both a tool's name and its arguments.
     bool has_call = false;
-    std::string tool;      // The first such name,
-    std::string argument;  // and the first of an argument.
+    std::string tool;                 // The first name of a tool.
+    std::set<std::string> arguments;  // The names that are spelled out. An empty one stands for any other.
 
     [[nodiscard]] bool has_arguments() const {
       return roles.contains(Role::kArguments) || roles.contains(Role::kArgument);
@@ -37,14 +40,14 @@ class Outline {
     const Syntax::Node& node = nodes_[id];
     Facts facts{.roles = {node.role}, .has_call = node.role == Role::kToolName};
     if (node.role == Role::kToolName) facts.tool = text_of(id);
-    if (node.role == Role::kArgumentName) facts.argument = text_of(id);
+    if (node.role == Role::kArgumentName) facts.arguments = {text_of(id)};
     for (const int child : node.children) {
       const Facts& inner = at(child);
       facts.has_call |= inner.has_call;
       if (inner.is_call) continue;
       facts.roles.insert(inner.roles.begin(), inner.roles.end());
       if (facts.tool.empty()) facts.tool = inner.tool;
-      if (facts.argument.empty()) facts.argument = inner.argument;
+      facts.arguments.insert(inner.arguments.begin(), inner.arguments.end());
     }
     facts.is_call =
         node.kind == Kind::kSequence && facts.roles.contains(Role::kToolName) && facts.has_arguments();
@@ -61,16 +64,6 @@ class Outline {
   std::vector<std::optional<Facts>> facts_;
 };
 
-// A tool whose arguments are held to its schema.
-struct StrictTool {
-  StrictTool(Rules& rules, const Json& schema, const std::u32string& quote) : values(rules, schema, quote) {}
-
-  Values values;
-  // Where each argument has tags of its own:
-  Parts object;
-  std::vector<std::string> required;  // In the schema's order.
-};
-
 class Translator {
  public:
   Translator(Rules& rules, const Syntax& syntax, const ReplyShape& shape, const Markers& markers)
@@ -79,33 +72,45 @@ class Translator {
         shape_(shape),
         markers_(markers),
         outline_(syntax),
-        any_(rules, anything_),
-        any_object_(rules, object_) {}
+        any_(rules, anything_, dialect()),
+        any_object_(rules, object_, dialect()) {}
 
   Item whole() { return rule({}); }
 
  private:
+  // An argument of a tool whose schema is enforced, in a format that writes each argument apart.
+  struct Argument {
+    Item name;
+    Parts value;
+    std::optional<Automaton> strings;  // Empty if any string will do.
+  };
+
   // A node, and what is known where it is used.
   struct Use {
     int node = 0;
-    StrictTool* tool = nullptr;
-    int argument = -1;  // Its node.
-    int first = 0;      // It must hold just the tool's required arguments from `first` to `end`.
-    int end = 0;
+    int call = -1;             // The node of the call that it lies in.
+    Values* strict = nullptr;  // For that call's schema, if it is enforced.
+    const Argument* argument = nullptr;
 
     auto operator<=>(const Use&) const = default;
-    [[nodiscard]] Use of(int child) const { return {child, tool, argument, first, end}; }
+    [[nodiscard]] Use of(int child) const { return {child, call, strict, argument}; }
   };
 
+  [[nodiscard]] bool is_python_call() const { return std::ranges::count(syntax_.name_ends, "=") > 0; }
+  [[nodiscard]] Dialect dialect() const {
+    Dialect dialect{.quote = markers_.read(syntax_.quote), .any_order = true, .markers = markers_.in_strings};
+    // A parser for arguments in JSON takes nothing else, whatever its template prints.
+    if (!syntax_.name_ends.empty() || !syntax_.quote.empty()) dialect.python = shape_.python;
+    dialect.python.of_structures |= is_python_call();
+    return dialect;
+  }
   [[nodiscard]] bool is_free() const { return shape_.content == ReplyShape::Content::kText; }
   bool has(int node, Role role) { return outline_.at(node).roles.contains(role); }
 
   Item rule(Use use) {
     const Outline::Facts& facts = outline_.at(use.node);
-    if (facts.is_call || !(facts.has_arguments() || use.argument >= 0)) {
-      if (use.first != use.end) return dead_;
-      use = {use.node};
-    }
+    const bool depends_on_call = facts.has_arguments() || !facts.arguments.empty();
+    if (facts.is_call || (!depends_on_call && use.argument == nullptr)) use = {use.node};
     if (const auto known = known_.find(use); known != known_.end()) return known->second;
     const Item item = known_[use] = rules_.reserve();
     return rules_.define(item, facts.is_call ? call(use.node) : ways(use));
@@ -115,16 +120,10 @@ class Translator {
     const Outline::Facts& facts = outline_.at(node);
     const auto schema = shape_.tools.find(facts.tool);
     if (schema == shape_.tools.end()) return {};
-    if (!schema->second) return ways({node});
+    if (!schema->second) return ways({node, node});
     try {
-      const auto [place, is_new] =
-          strict_.try_emplace(facts.tool, rules_, *schema->second, markers_.read(syntax_.quote));
-      StrictTool& tool = place->second;
-      if (facts.roles.contains(Role::kNestedValue))
-        throw InputError(
-            "this model writes arrays and objects as tags, in which a schema cannot be enforced");
-      if (is_new && facts.roles.contains(Role::kArgument)) read_arguments(tool);
-      const Item item = rules_.add(ways({node, &tool, -1, 0, static_cast<int>(tool.required.size())}));
+      Values& values = strict_.try_emplace(facts.tool, rules_, *schema->second, dialect()).first->second;
+      const Item item = rules_.add(ways({node, node, &values}));
       if (rules_.is_dead(item)) throw InputError("no arguments that this model can write fit its schema");
       return {{item}};
     } catch (const InputError& error) {
@@ -132,45 +131,18 @@ class Translator {
     }
   }
 
-  static void read_arguments(StrictTool& tool) {
-    Schema& schema = tool.values.schema();
-    const std::vector<Parts> cases = tool.values.cases(schema.whole());
-    constexpr std::string_view kWhy = "cannot be enforced, since this model writes each argument apart";
-    for (const Json* part : cases.empty() ? Parts() : cases[0]) {
-      for (const char* keyword :
-           {"anyOf", "oneOf", "const", "enum", "minProperties", "maxProperties", "propertyNames"}) {
-        if (part->contains(keyword)) schema.refuse(*part, keyword, kWhy);
-      }
-    }
-    if (cases.empty()) throw InputError("no value fits its schema");
-    tool.object = cases[0];
-    const std::set<std::string> required = schema.required_names(tool.object);
-    tool.required = schema.declared_names(tool.object);
-    std::erase_if(tool.required, [&](const std::string& name) { return !required.contains(name); });
-  }
-
-  Alternatives ways(Use use) {
+  Alternatives ways(const Use& use) {
     const Syntax::Node& node = syntax_.nodes[use.node];
     if (node.role == Role::kContent && !is_free()) return {shape_.answer ? Sequence{answer()} : Sequence()};
     if (node.role == Role::kToolName && !shape_.tools.contains(outline_.at(use.node).tool)) return {};
-    if (node.role == Role::kArguments && !has(use.node, Role::kArgument)) {
-      if (use.tool != nullptr && is_whole_value(use.node)) return {{object_of(*use.tool)}};
-      if (is_whole_value(use.node) && syntax_.quote.empty())
-        return {{any_object_.value(any_object_.schema().whole())}};
-    }
-    if (use.tool != nullptr && node.role == Role::kArgument) {
-      const std::vector<std::string>& required = use.tool->required;
-      const auto place = std::ranges::find(required, outline_.at(use.node).argument) - required.begin();
-      if (place == std::ssize(required) ? use.first != use.end : place != use.first || place + 1 != use.end)
-        return {};
-      use = {use.node, use.tool, use.node};
-    }
-    if (use.argument >= 0 && (node.role == Role::kValue || node.role == Role::kStringValue))
-      return {{argument(use)}};
+    if (node.role == Role::kArguments && syntax_.name_ends.empty() && is_whole_value(use.node))
+      return {{object_of(use.strict != nullptr ? *use.strict : any_object_)}};
+    if (const std::optional<Item> item = use.strict != nullptr ? strict_part(use) : loose_part(use))
+      return {{*item}};
 
     switch (node.kind) {
       case Kind::kSequence:
-        return {sequence(use, 0)};
+        return {sequence(use)};
       case Kind::kChoice:
         return choice(use);
       case Kind::kRepeat:
@@ -204,58 +176,123 @@ class Translator {
     return answer_->value(answer_->schema().whole());
   }
 
-  Item object_of(StrictTool& tool) const {
-    Parts parts = tool.values.schema().whole();
+  Item object_of(Values& values) const {
+    Parts parts = values.schema().whole();
     parts.push_back(&object_);
-    return tool.values.value(parts);
+    return values.value(parts);
   }
 
-  Item argument(const Use& use) {
-    Values& values = use.tool->values;
-    const Parts parts = values.schema().property(use.tool->object, outline_.at(use.argument).argument);
-    if (syntax_.nodes[use.node].role == Role::kValue)
-      return values.value(parts, !has(use.argument, Role::kStringValue));
-    const std::optional<Automaton> allowed = values.strings(parts);
-    int inner = use.node;
-    while (syntax_.nodes[inner].kind == Kind::kSequence && !syntax_.nodes[inner].children.empty())
-      inner = syntax_.nodes[inner].children[0];
-    if (!allowed) return rule({syntax_.nodes[use.node].children[0]});
-    std::vector<std::u32string> ends = delimiters(syntax_.nodes[inner]);
-    if (syntax_.nodes[inner].kind != Kind::kUntil)
+  const Automaton& writable_names() {
+    if (writable_names_) return *writable_names_;
+    std::vector<std::u32string> ends;
+    for (const std::string& end : syntax_.name_ends) ends.insert(ends.end(), {decoded(end), markers_.read(end)});
+    // A name that began with a slash would make its opening tag a closing one.
+    const Automaton shapes = matching(syntax_.nests_arguments ? R"(^[^/\s])" : R"(^\S)");
+    return writable_names_.emplace(Automaton::without(ends) & shapes);
+  }
+
+  // Without a schema to enforce, an argument may have any name and any text. Those that the syntax names are
+  // arrays or objects, and must be well formed. Empty for a node that follows its own kind.
+  std::optional<Item> loose_part(const Use& use) {
+    const Role role = syntax_.nodes[use.node].role;
+    if (role == Role::kValue && !is_python_call()) return any_.value({});
+    if (role != Role::kArgumentName || !outline_.at(use.node).arguments.contains("")) return std::nullopt;
+    const std::set<std::string>& named = outline_.at(use.call >= 0 ? use.call : use.node).arguments;
+    const auto [names, is_new] = other_names_.try_emplace(named);
+    if (is_new) {
+      std::vector<std::u32string> taken(named.size());
+      std::ranges::transform(named, taken.begin(), decoded);
+      names->second = rules_.texts(writable_names() - Automaton::of_words(taken), Spelling::kAsTheyAre);
+    }
+    return names->second;
+  }
+
+  // With a schema, the syntax's list of arguments is replaced by the schema's, each of which is written as the
+  // syntax writes an argument of any name. Empty for a node that follows its own kind.
+  std::optional<Item> strict_part(const Use& use) {
+    const Syntax::Node& node = syntax_.nodes[use.node];
+    if (use.argument == nullptr) return argument_list(use);
+    if (node.role == Role::kArgumentName)
+      return outline_.at(use.node).arguments.contains("") ? use.argument->name : dead_;
+    if (node.role == Role::kValue) return use.strict->value(use.argument->value, !has(use.call, Role::kStringValue));
+    if (node.role == Role::kStringValue) return unquoted_value(use);
+    if (node.role == Role::kTolerated && use.argument->strings) return dead_;
+    if (node.kind == Kind::kRepeat && node.least > 0 && syntax_.nests_arguments) return dead_;
+    return std::nullopt;
+  }
+
+  // A list is a repetition of arguments, or else one argument and then a repetition with separators.
+  std::optional<Item> argument_list(const Use& use) {
+    const Syntax::Node& node = syntax_.nodes[use.node];
+    if (!has(use.node, Role::kArgument)) return std::nullopt;
+    if (node.kind == Kind::kRepeat && node.most == 1) return rule(use.of(node.children[0]));
+    if (node.kind == Kind::kRepeat) return arguments(use, node.children[0], node.children[0]);
+    const auto holds_argument = [&](int child) { return has(child, Role::kArgument); };
+    if (node.kind == Kind::kSequence && node.children.size() == 2 &&
+        std::ranges::all_of(node.children, holds_argument))
+      return arguments(use, node.children[0], syntax_.nodes[node.children[1]].children.at(0));
+    return std::nullopt;
+  }
+
+  Item arguments(const Use& use, int first_node, int later_node) {
+    Values& values = *use.strict;
+    const auto write = [&](const Values::Names& names, const Parts& value) -> Member {
+      const Overloaded spell{
+          [&](const std::string& name) {
+            return writable_names().holds(decoded(name)) ? literal(decoded(name)) : dead_;
+          },
+          [&](const Automaton& others) { return rules_.texts(others & writable_names(), Spelling::kAsTheyAre); }};
+      const Argument& argument = arguments_.emplace_back(std::visit(spell, names), value, values.strings(value));
+      return {rule({first_node, use.call, &values, &argument}), rule({later_node, use.call, &values, &argument})};
+    };
+    Alternatives alternatives;
+    for (const Parts& one_case : values.cases(values.schema().whole())) {
+      for (const Json* part : one_case) {
+        for (const char* keyword : {"const", "enum"}) {
+          if (part->contains(keyword))
+            values.schema().refuse(*part, keyword,
+                                   "cannot be enforced, since this model writes each argument apart");
+        }
+      }
+      alternatives.push_back({values.members(one_case, write)});
+    }
+    return rules_.add(std::move(alternatives));
+  }
+
+  Item unquoted_value(const Use& use) {
+    const Argument& argument = *use.argument;
+    const int inner = syntax_.nodes[use.node].children[0];
+    Alternatives alternatives{{argument.strings ? bounded_text(inner, *argument.strings) : rule({inner})}};
+    if (has(use.call, Role::kValue)) return rules_.add(std::move(alternatives));
+    for (const Parts& one_case : use.strict->cases(argument.value)) {
+      const std::set<std::string> types = use.strict->schema().types(one_case);
+      if (!types.contains("string") && (types.contains("array") || types.contains("object")))
+        throw InputError("this model writes arrays and objects as tags, in which a schema cannot be enforced");
+    }
+    alternatives.push_back({use.strict->value(argument.value, false)});
+    return rules_.add(std::move(alternatives));
+  }
+
+  Item bounded_text(int node, const Automaton& allowed) {
+    while (syntax_.nodes[node].kind == Kind::kSequence && !syntax_.nodes[node].children.empty())
+      node = syntax_.nodes[node].children[0];
+    if (syntax_.nodes[node].kind != Kind::kUntil)
       throw InputError("this model writes strings in a way that cannot be bounded");
-    return rules_.texts(*allowed & Automaton::without(ends), Spelling::kAsTheyAre);
+    return rules_.texts(allowed & Automaton::without(delimiters(syntax_.nodes[node])), Spelling::kAsTheyAre);
   }
 
-  // The node's children from `index` on.
-  Sequence sequence(const Use& use, std::size_t index) {
+  Sequence sequence(const Use& use) {
     const std::vector<int>& children = syntax_.nodes[use.node].children;
     Sequence items;
-    for (; index < children.size(); ++index) {
-      const int child = children[index];
-      if (use.first != use.end && outline_.at(child).has_arguments() && !outline_.at(child).is_call) break;
+    for (std::size_t index = 0; index < children.size(); ++index) {
+      const Syntax::Node& child = syntax_.nodes[children[index]];
       // What closes a thought may be left out for a parser, but then it would take the answer for more
       // thought.
-      const bool closes_thought =
-          !is_free() && index > 0 && syntax_.nodes[children[index - 1]].role == Role::kThought &&
-          syntax_.nodes[child].kind == Kind::kRepeat && syntax_.nodes[child].most == 1;
-      items.push_back(rule({closes_thought ? syntax_.nodes[child].children[0] : child, use.tool, use.argument,
-                            use.first, use.first}));
+      const bool closes_thought = !is_free() && index > 0 &&
+                                  syntax_.nodes[children[index - 1]].role == Role::kThought &&
+                                  child.kind == Kind::kRepeat && child.most == 1;
+      items.push_back(rule(use.of(closes_thought ? child.children[0] : children[index])));
     }
-    if (use.first == use.end) return items;
-    if (index == children.size()) return {dead_};
-    const auto [rest, is_new] = rests_.try_emplace({use, index});
-    if (is_new) {
-      Alternatives splits;
-      for (int middle = use.first; middle <= use.end; ++middle) {
-        const Item head = rule({children[index], use.tool, use.argument, use.first, middle});
-        if (rules_.is_dead(head)) continue;
-        Sequence& split =
-            splits.emplace_back(sequence({use.node, use.tool, use.argument, middle, use.end}, index + 1));
-        split.insert(split.begin(), head);
-      }
-      rest->second = rules_.add(std::move(splits));
-    }
-    items.push_back(rest->second);
     return items;
   }
 
@@ -271,22 +308,11 @@ class Translator {
   Alternatives repetition(const Use& use) {
     const Syntax::Node& node = syntax_.nodes[use.node];
     const int child = node.children[0];
-    const Item plain = rule({child, use.tool, use.argument, use.first, use.first});
-    if (use.first == use.end) {
-      if (shape_.answer && has(child, Role::kContent)) return {{plain}};
-      const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) &&
-                           !outline_.at(child).has_call;
-      return {{rules_.repeat(plain, node.least, is_idle ? std::max(node.least, 1) : node.most)}};
-    }
-    if (node.most == 1) return {{rule(use.of(child))}};
-    Alternatives alternatives;
-    for (int middle = use.first + 1; middle <= use.end; ++middle) {
-      const Item head = rule({child, use.tool, use.argument, use.first, middle});
-      if (!rules_.is_dead(head))
-        alternatives.push_back({rules_.repeat(plain, 0, kUnbounded), head,
-                                rule({use.node, use.tool, use.argument, middle, use.end})});
-    }
-    return alternatives;
+    const Item once = rule(use.of(child));
+    if (shape_.answer && has(child, Role::kContent)) return {{once}};
+    const bool is_idle =
+        !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) && !outline_.at(child).has_call;
+    return {{rules_.repeat(once, node.least, is_idle ? std::max(node.least, 1) : node.most)}};
   }
 
   // A parser takes a marker's spelling from ordinary tokens too.
@@ -313,9 +339,7 @@ class Translator {
   }
 
   Item free_text(const Automaton& automaton) {
-    Characters alphabet = text_characters();
-    alphabet.insert(alphabet.end(), markers_.visible.begin(), markers_.visible.end());
-    return rules_.texts(automaton, Spelling::kAsTheyAre, {}, alphabet);
+    return rules_.texts(automaton, Spelling::kAsTheyAre, {}, text_and(markers_.visible));
   }
 
   Rules& rules_;
@@ -329,9 +353,11 @@ class Translator {
   Values any_;
   Values any_object_;
   std::optional<Values> answer_;
-  std::map<std::string, StrictTool> strict_;
+  std::map<std::string, Values> strict_;
+  std::deque<Argument> arguments_;
+  std::optional<Automaton> writable_names_;
+  std::map<std::set<std::string>, Item> other_names_;  // By the names that they leave out.
   std::map<Use, Item> known_;
-  std::map<std::pair<Use, std::size_t>, Item> rests_;
 };
 
 }  // namespace

@@ -111,11 +111,17 @@ Item Rules::json_escapes(const Characters& characters) {
 
 Alternatives Rules::character(const Characters& characters, Spelling spelling, const Item& next) {
   Alternatives ways;
-  const bool json = spelling == Spelling::kJson;
-  const Characters plain =
-      common_to(characters, json ? all_but({{0, 0x1f}, {'"', '"'}, {'\\', '\\'}}) : all_but({{0, 0}}));
+  const char32_t quote = spelling == Spelling::kJson ? '"' : '\'';
+  Characters unwritable{{0, 0}};
+  if (spelling != Spelling::kAsTheyAre) unwritable = {{0, '\b'}, {'\v', 0x1f}, {quote, quote}, {'\\', '\\'}};
+  // Some templates leave tabs and line breaks as they are between single quotes.
+  if (spelling == Spelling::kJson) unwritable.emplace_back('\t', '\n');
+  const Characters plain = common_to(characters, all_but(unwritable));
   if (!plain.empty()) ways.push_back({one_of(plain), next});
-  if (json) ways.push_back({literal(U"\\"), json_escapes(characters), next});
+  if (spelling == Spelling::kAsTheyAre) return ways;
+  ways.push_back({literal(U"\\"), json_escapes(characters), next});
+  if (spelling == Spelling::kSingleQuoted && includes(characters, {{quote, quote}}))
+    ways.push_back({literal(U"\\'"), next});
   return ways;
 }
 

@@ -24,7 +24,7 @@ Item literal(std::u32string_view text);
 Item one_of(const Characters& characters);
 
 // How a string's characters are written.
-enum class Spelling { kAsTheyAre, kJson };
+enum class Spelling { kAsTheyAre, kJson, kSingleQuoted };
 
 // A context-free grammar that is being built. Throws InputError once it has too many rules.
 class Rules {
@@ -35,6 +35,7 @@ class Rules {
   Item define(const Item& reserved, Alternatives alternatives);
   Item repeat(const Item& item, int least, int most);
 
+  [[nodiscard]] std::size_t size() const { return rules_.size(); }
   // Whether it is known to match nothing. One that is only reserved is not.
   [[nodiscard]] bool is_dead(const Item& item) const;
 

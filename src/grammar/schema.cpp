@@ -8,6 +8,7 @@
 
 #include "base/budget.h"
 #include "base/text.h"
+#include "grammar/keywords.h"
 #include "grammar/pattern.h"
 #include "grammar/scalars.h"
 
@@ -19,23 +20,8 @@ constexpr std::size_t kMaxCases = 4096;
 constexpr double kMaxCount = 1e6;
 constexpr double kMaxFactor = 10'000;
 constexpr std::size_t kMaxNamePatterns = 6;
-constexpr std::array kTypes = {"null", "boolean", "integer", "number", "string", "array", "object"};
 
 bool allows_anything(const Json& part) { return part == true || part == Json::object(); }
-bool is_whole(const Json& number) {
-  return number.is_number() && std::trunc(number.get<double>()) == number.get<double>();
-}
-
-// A member without a copy of it; null if there is none.
-const Json& member(const Json& part, const char* keyword) {
-  static const Json kNone;
-  const auto found = part.find(keyword);
-  return found == part.end() ? kNone : *found;
-}
-
-const char* tuple_keyword(const Json& part) {
-  return member(part, "items").is_array() ? "items" : "prefixItems";
-}
 
 // Reading it as a double has changed its digits.
 bool holds_rounded_integer(const Json& value) {
@@ -75,11 +61,10 @@ const Json* Schema::referred_to(const Json& part) {
   const std::string reference = percent_decoded(part["$ref"].get<std::string>());
   if (reference != "#" && !reference.starts_with("#/"))
     refuse(part, "$ref", "must point into this schema, with '#/'");
-  try {
-    const Json& target = root_.at(Json::json_pointer(reference.substr(1)));
-    places_.try_emplace(&target, reference);
-    if (target.is_object() || target.is_boolean()) return &target;
-  } catch (const Json::exception&) {  // NOLINT(bugprone-empty-catch): it is refused below.
+  const Json* target = find_reference(root_, part["$ref"]);
+  if (target != nullptr && (target->is_object() || target->is_boolean())) {
+    places_.try_emplace(target, reference);
+    return target;
   }
   refuse(part, "$ref", std::format("finds no schema at {}", reference.substr(0, 200)));
 }

@@ -1,49 +1,62 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 
-#include "grammar/rules.h"
-#include "grammar/schema.h"
+#include "grammar/members.h"
+#include "grammar/python_spellings.h"
 
 namespace millrace::grammar {
 
-// Rules for the values that fit one schema. Declared properties come in the schema's order, before any
-// others.
+// How a model's values differ from plain JSON whose properties come in the schema's order.
+struct Dialect {
+  std::u32string quote;    // If set, keys are bare, and strings lie unescaped between two of it.
+  PythonSpellings python;  // They are allowed beside those of JSON.
+  bool any_order = false;  // Of an object's members.
+  Characters markers;      // Those that a string of any length may hold.
+};
+
+// Rules for the values that fit one schema.
 class Values {
  public:
-  // With a `quote`, keys are bare, and strings lie unescaped between two of it. The schema must outlive this.
-  Values(Rules& rules, const Json& schema, std::u32string quote = {});
+  using Names = std::variant<std::string, Automaton>;  // A declared one, or a set of others.
+  using WriteMember = std::function<Member(const Names& names, const Parts& value)>;
+
+  // The schema must outlive this.
+  Values(Rules& rules, const Json& schema, Dialect dialect = {});
 
   Item value(const Parts& parts, bool strings_too = true);
   // The strings among them, as they are. Empty if any string will do.
   std::optional<Automaton> strings(const Parts& parts);
   std::vector<Parts> cases(const Parts& parts);
+  // The members of an object that fits one case, without its braces.
+  Item members(const Parts& one_case, const WriteMember& write);
 
   Schema& schema() { return schema_; }
 
  private:
-  struct Member {
-    Item item;
-    bool required;
+  struct Quoting {
+    std::u32string mark;
+    Spelling spelling;
   };
 
   Alternatives ways(const Parts& parts, bool strings_too);
-  Sequence listed(const Json& value);
-  Sequence key(const std::string& name);
-  Sequence string(const Parts& parts);
+  Item listed(const Json& value);
+  Item key(const Names& names);
+  Sequence string(const Parts& parts, const Quoting& quoting);
   Sequence array(const Parts& parts);
   Sequence object(const Parts& parts);
-  Item other_members(const Parts& parts, const std::vector<std::string>& declared,
-                     const std::optional<Automaton>& names);
-  Item members(const std::vector<Member>& declared, const Item& other, Schema::Bounds count);
-  [[nodiscard]] Spelling spelling() const { return quote_.empty() ? Spelling::kJson : Spelling::kAsTheyAre; }
-  [[nodiscard]] Item quote() const { return literal(quote_.empty() ? U"\"" : quote_); }
+  Member other_members(const Parts& parts, const std::vector<std::string>& declared,
+                       const std::optional<Automaton>& names, const WriteMember& write);
 
   Rules& rules_;
   Schema schema_;
-  std::u32string quote_;
+  Dialect dialect_;
+  std::vector<Quoting> quotings_;
+  std::map<Spelling, Item> texts_with_markers_;
   std::map<std::pair<Parts, bool>, Item> known_;
   int depth_ = 0;
 };

@@ -87,6 +87,8 @@ common_chat_templates_inputs inputs_of(const ChatInput& input) {
 void amend(autoparser::analyze_tools& calls) {
   // Otherwise a space before the tag that ends a call would leave its arguments unclosed.
   calls.arguments.tolerate_intertag_whitespace = true;
+  // chat_arguments.cpp looks for the mark that ends an argument's name directly after it.
+  if (calls.arguments.name_suffix.empty()) calls.arguments.name_suffix.swap(calls.arguments.value_prefix);
   // In Mistral's format the marker that follows a call's id is taken to follow its name too.
   if (calls.function.name_suffix == calls.call_id.suffix) calls.function.name_suffix.clear();
 }

@@ -31,7 +31,7 @@ struct Syntax {
     kArgumentName,
     kValue,        // Of an argument, as JSON.
     kStringValue,  // Of an argument, without quotes or escapes.
-    kNestedValue,  // Of an argument, in tags of its own.
+    kTolerated,    // A careless spelling, which may lose a line break at the edge of a string.
   };
   struct Node {
     Kind kind = Kind::kSequence;
@@ -45,6 +45,9 @@ struct Syntax {
 
   std::vector<Node> nodes;  // The first is the whole.
   std::string quote;  // If set, arguments are like JSON, but with bare keys and this token around strings.
+  // In a format that writes each argument apart, the texts that end an argument's name.
+  std::vector<std::string> name_ends;
+  bool nests_arguments = false;  // The members of arrays and objects have tags of their own too.
 };
 
 }  // namespace millrace::llama

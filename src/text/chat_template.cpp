@@ -26,12 +26,8 @@ std::string nearest_effort(const std::string& asked, const std::vector<std::stri
 
 // An earlier call's arguments are any text to a client, but an object to a template.
 Json arguments_of(const ToolCall& call) {
-  try {
-    Json arguments =
-        call.arguments.empty() ? Json::object() : parse_request_json(call.arguments, "arguments");
-    if (arguments.is_object()) return arguments;
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it is shown as it is.
-  }
+  std::optional<Json> arguments = try_parse_json(call.arguments.empty() ? "{}" : call.arguments);
+  if (arguments && arguments->is_object()) return std::move(*arguments);
   return {{"invalid_json", call.arguments}};
 }
 
@@ -173,10 +169,17 @@ ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::
   if (!conversation.tools.empty()) {
     reply.ends_with_first_call = !conversation.several_calls;
     input.must_call = conversation.must_call || conversation.answer;
-    applied = apply();
+    try {
+      applied = apply();
+    } catch (const InputError&) {
+      simplify_tools(input);
+      applied = apply();
+    }
     ReplyFormat::Form& form = reply.forms.emplace_back(applied.parser);
     form.shape.content = input.must_call ? Content::kNone : Content::kText;
+    form.shape.python = variant.habits.python;
     for (const Tool& tool : conversation.tools) {
+      reply.parameters[tool.name] = tool.parameters;
       if (tool.callable)
         form.shape.tools[tool.name] =
             tool.strict || conversation.must_call ? with_named_arguments(tool.parameters) : nullptr;

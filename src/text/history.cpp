@@ -7,6 +7,7 @@
 
 #include "base/budget.h"
 #include "base/text.h"
+#include "grammar/keywords.h"
 
 namespace millrace::text {
 namespace {
@@ -23,6 +24,28 @@ bool writes_whole(const llama::Chat& chat, const llama::ChatInput& input) {
   } catch (const InputError&) {
     return false;
   }
+}
+
+grammar::PythonSpellings python_spellings_of(const llama::Chat& chat, const std::vector<llama::Tool>& tools) {
+  const auto prompt_with = [&](const std::string& value) {
+    const Message call{.role = "assistant", .calls = {{"call00000", "probe", R"({"probe": )" + value + "}"}}};
+    const Message result{.role = "tool", .name = "probe", .call_id = "call00000"};
+    try {
+      return chat.apply({{{"user", "probe_question"}, call, result}, tools}).prompt;
+    } catch (const InputError&) {
+      return std::string();
+    }
+  };
+  const auto count = [](const std::string& text, const char* word) {
+    int found = 0;
+    for (std::size_t at = 0; (at = text.find(word, at)) != std::string::npos; ++at) ++found;
+    return found;
+  };
+  const std::string usual = prompt_with("0");
+  const auto writes = [&](const char* value, const char* spelling) {
+    return count(prompt_with(value), spelling) > count(usual, spelling);
+  };
+  return {writes("null", "None"), writes("true", "True"), writes(R"(["probe"])", "['probe']")};
 }
 
 std::string paragraphs(const std::string& first, const std::string& second) {
@@ -159,7 +182,26 @@ Habits learn_habits(const llama::Chat& chat, const std::string& source) {
   };
   if (source.find("<|tool_call_begin|>") != std::string::npos) habits.ids = Habits::Ids::kNamed;
   if (takes_id("call00000") && !takes_id("call_with_a_long_id")) habits.ids = Habits::Ids::kNineCharacters;
+  habits.python = python_spellings_of(chat, tools);
   return habits;
+}
+
+void simplify_tools(llama::ChatInput& input) {
+  for (llama::Tool& tool : input.tools) {
+    const Json schema = Json::parse(tool.parameters);
+    Json simple = {{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
+    for (const auto& [name, property] : grammar::member(schema, "properties").items()) {
+      const Json& type = grammar::member(property, "type");
+      const Json& description = grammar::member(property, "description");
+      const bool is_scalar = type == "integer" || type == "number" || type == "boolean";
+      simple["properties"][name] = {{"type", is_scalar ? type : "string"},
+                                    {"description", description.is_string() ? description : ""}};
+      const Json& required = grammar::member(schema, "required");
+      if (std::find(required.begin(), required.end(), name) != required.end()) simple["required"].push_back(name);
+    }
+    tool.description = paragraphs(tool.description, "The exact schema of its arguments is: " + spaced_json(schema));
+    tool.parameters = dump_json(simple);
+  }
 }
 
 void suit_to_habits(llama::ChatInput& input, const Habits& habits) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "grammar/python_spellings.h"
 #include "llama/chat.h"
 #include "text/conversation.h"
 
@@ -18,6 +19,7 @@ struct Habits {
   bool has_system_turn = true;
   bool has_later_system_turns = true;
   Ids ids = Ids::kAny;
+  grammar::PythonSpellings python;
 };
 
 Habits learn_habits(const llama::Chat& chat, const std::string& source);
@@ -25,5 +27,9 @@ Habits learn_habits(const llama::Chat& chat, const std::string& source);
 // The same conversation in a form that the template can write. If it knows no tools, it is told of them in
 // text.
 void suit_to_habits(llama::ChatInput& input, const Habits& habits);
+
+// Some templates fail on a valid schema, such as one with a list of types. This gives each tool a flat schema
+// that they can all print, and moves the real one into its description.
+void simplify_tools(llama::ChatInput& input);
 
 }  // namespace millrace::text

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -26,6 +27,7 @@ struct ReplyFormat {
   Enforcement enforcement = Enforcement::kNone;
   std::string opening;      // The end of the prompt, where parsers begin.
   std::set<Token> visible;  // Control tokens that count as their spelling.
+  std::map<std::string, std::shared_ptr<const Json>> parameters;  // The schema of each tool, by its name.
   std::vector<std::string> stops;
   bool drop_leading_space = false;
   bool ends_with_first_call = false;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "grammar/values.h"
+#include "text/utf8.h"
 
 namespace millrace::text {
 
@@ -54,8 +55,12 @@ const grammar::Compiler& ReplyGrammars::compiler() const {
 grammar::Matcher ReplyGrammars::compile(const ReplyFormat& format) const {
   grammar::Markers markers{[this](std::string_view text) { return with_markers(text); }};
   for (const auto& [token, character] : markers_) {
-    if (!tokenizer_.piece(token).empty() || format.visible.contains(token))
-      markers.visible.emplace_back(character, character);
+    if (tokenizer_.piece(token).empty() && !format.visible.contains(token)) continue;
+    markers.visible.emplace_back(character, character);
+    const std::string spelled = tokenizer_.spelling(token);
+    const bool needs_escapes = json_string(spelled).size() != spelled.size() + 2;
+    if (!needs_escapes && std::ranges::count(tokenizer_.stop_tokens(), token) == 0)
+      markers.in_strings.emplace_back(character, character);
   }
   grammar::Rules rules;
   grammar::Alternatives forms;

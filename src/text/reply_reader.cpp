@@ -1,6 +1,6 @@
 #include "text/reply_reader.h"
 
-#include <limits>
+#include <nlohmann/json.hpp>
 
 #include "base/system.h"
 #include "base/text.h"
@@ -10,13 +10,13 @@ namespace millrace::text {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n";
-constexpr Token kSomeText = std::numeric_limits<Token>::max();
 // A parser may fail for a moment in the middle of a marker.
 constexpr std::size_t kLongestMarkerBytes = 48;
 // A parser always starts from the beginning. So a long reply rests between parses, this many times as long as
 // one took.
 constexpr std::size_t kLongReplyBytes = 4096;
 constexpr double kRestFactor = 100;
+constexpr std::size_t kMostCallsInThought = 32;
 
 std::string_view without_last(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_last_not_of(characters) + 1);
@@ -42,12 +42,12 @@ ReplyReader::ReplyReader(const ReplyFormat& format, const Tokenizer& tokenizer)
   for (std::string_view rest = format.opening; !rest.empty();) {
     const AddedToken* added = tokenizer.added().at_start_of(rest);
     const std::string_view piece = rest.substr(0, added != nullptr ? added->spelling.size() : 1);
-    reply_.append(piece, added != nullptr ? added->token : kSomeText);
+    reply_.append(piece, added != nullptr ? added->token : llama::kSomeText);
     rest.remove_prefix(piece.size());
   }
   fitted_bytes_ = opening_bytes_ = reply_.bytes.size();
   // A message that the reply continues is not given out again.
-  const llama::Message begun = parse(false);
+  const llama::Message begun = parse(End::kNotYet);
   given_.thought = without_first_blanks(begun.thought);
   given_.content =
       trim(begun.thought).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
@@ -90,8 +90,87 @@ bool ReplyReader::may_be_in_a_marker() {
   return false;
 }
 
-llama::Message ReplyReader::parse(bool complete) {
+void ReplyReader::type_arguments(std::vector<llama::ToolCall>& calls) {
+  for (llama::ToolCall& call : calls) {
+    static const Json kAnything = true;
+    const auto schema = format_.parameters.find(call.name);
+    ArgumentTyper& typer =
+        typers_
+            .try_emplace(call.name, schema != format_.parameters.end() ? *schema->second : kAnything,
+                         format_.forms[0].shape.python)
+            .first->second;
+    if (!call.written.empty()) call.arguments = typer.json_of(call);
+  }
+}
+
+// The reply as if its thought had been empty and closed, and its bytes from `begin` to `end` had followed.
+llama::ChatParser::Parsed ReplyReader::parse_as_calls(std::size_t thought_start, std::size_t begin,
+                                                      std::size_t end, bool complete) const {
+  const llama::ChatParser& parser = *format_.forms[0].parser;
+  llama::ReplyText text;
+  text.append(reply_, 0, thought_start);
+  text.append(parser.thought_end());
+  text.append(reply_, begin, end);
+  llama::ChatParser::Parsed parsed = parser.parse(text, complete, false);
+  parsed.fits &= trim(parsed.message.content).empty();
+  return parsed;
+}
+
+// No grammar has watched over the calls in a thought.
+bool ReplyReader::are_deliverable(std::vector<llama::ToolCall>& calls) {
+  type_arguments(calls);
+  const auto& callable = format_.forms[0].shape.tools;
+  return !calls.empty() && std::ranges::all_of(calls, [&](const llama::ToolCall& call) {
+    const auto tool = callable.find(call.name);
+    const std::optional<Json> arguments = try_parse_json(call.arguments);
+    if (tool == callable.end() || !arguments) return false;
+    return tool->second == nullptr || grammar::Validator(*tool->second).admits({}, *arguments);
+  });
+}
+
+// A call inside a thought is only a draft. But a model that ends its reply with whole calls has forgotten to
+// close the thought, and means them. So what may yet turn out to be such calls is kept out of the thought.
+void ReplyReader::find_calls_in_thought(llama::ChatParser::Parsed& parsed, End end) {
+  const auto [start, finish] = *parsed.last_thought;
+  const std::string_view bytes = std::string_view(reply_.bytes).substr(0, finish);
+  const auto end_thought_at = [&](std::size_t place) {
+    std::string& thought = parsed.message.thought;
+    thought.resize(thought.size() - std::min(thought.size(), finish - place));
+  };
+  std::set<std::size_t> places;
+  std::size_t unfinished = finish;  // Where the thought ends in the first bytes of an opening.
+  for (const std::string& opening : format_.forms[0].parser->call_openings()) {
+    const std::size_t first = std::max({start, opening_bytes_, mere_thought_bytes_});
+    for (std::size_t at = first; (at = bytes.find(opening[0], at)) != std::string::npos; ++at) {
+      if (bytes.substr(at).starts_with(opening)) {
+        places.insert(at);
+      } else if (opening.starts_with(bytes.substr(at))) {
+        unfinished = std::min(unfinished, at);
+      }
+    }
+  }
+  while (places.size() > kMostCallsInThought) places.erase(places.begin());
+  const std::size_t length = reply_.bytes.size();
+  for (const std::size_t place : places) {
+    llama::ChatParser::Parsed rest = parse_as_calls(start, place, length, end == End::kWhole);
+    if (end == End::kWhole) {
+      if (!rest.fits || !are_deliverable(rest.message.calls)) continue;
+      parsed.message.calls = std::move(rest.message.calls);
+      return end_thought_at(place);
+    }
+    if (rest.fits || length < place + kLongestMarkerBytes ||
+        parse_as_calls(start, place, length - kLongestMarkerBytes, false).fits)
+      return end_thought_at(place);
+    mere_thought_bytes_ = place + 1;
+  }
+  if (end == End::kNotYet) end_thought_at(unfinished);
+}
+
+llama::Message ReplyReader::parse(End end) {
+  const bool complete = end != End::kNotYet;
   llama::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
+  if (parsed.last_thought && !format_.parameters.empty() && end != End::kCutOff)
+    find_calls_in_thought(parsed, end);
   if (format_.forms.size() > 1 && parsed.message.calls.empty()) {
     parsed = format_.forms[1].parser->parse(reply_, complete, false);
     if (!complete) parsed.message.content.clear();  // It may yet turn out to be a call.
@@ -118,7 +197,8 @@ void ReplyReader::read(Delta& delta, End end) {
     reply_.starts.clear();
   } else if (const double start_s = monotonic_seconds(); complete || start_s >= next_parse_s_) {
     replace_broken_characters(complete);
-    llama::Message message = parse(complete);
+    llama::Message message = parse(end);
+    type_arguments(message.calls);
     const std::string_view thought = trim(message.thought);
     delta.thought += advance(given_.thought, thought);
     // The space that sets text apart from a thought or a call belongs to neither.

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "text/arguments.h"
 #include "text/detokenizer.h"
 #include "text/reply_format.h"
 #include "text/tokenizer.h"
@@ -49,7 +50,12 @@ class ReplyReader {
   [[nodiscard]] std::string piece_of(Token token) const;
   void replace_broken_characters(bool complete);
   [[nodiscard]] bool may_be_in_a_marker();
-  [[nodiscard]] llama::Message parse(bool complete);
+  [[nodiscard]] llama::Message parse(End end);
+  void type_arguments(std::vector<llama::ToolCall>& calls);
+  void find_calls_in_thought(llama::ChatParser::Parsed& parsed, End end);
+  [[nodiscard]] llama::ChatParser::Parsed parse_as_calls(std::size_t thought_start, std::size_t begin,
+                                                         std::size_t end, bool complete) const;
+  [[nodiscard]] bool are_deliverable(std::vector<llama::ToolCall>& calls);
   void give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end);
 
   const ReplyFormat& format_;
@@ -60,6 +66,8 @@ class ReplyReader {
   std::size_t whole_bytes_ = 0;   // Those that are known to be UTF-8.
   std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
   std::size_t unfit_bytes_ = 0;   // Its length when it was last found not to fit for good.
+  std::size_t mere_thought_bytes_ = 0;  // No calls that could end the reply begin before this.
+  std::map<std::string, ArgumentTyper> typers_;  // By tool.
   llama::Message given_;
   bool has_spare_call_ = false;
   double next_parse_s_ = 0;

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+
+#include "grammar/python_spellings.h"
+#include "grammar/validator.h"
+#include "llama/chat_parser.h"
+
+namespace millrace::text {
+
+// Many formats write each argument of a call as bare text between tags, so that 5 may be a number or a string.
+// This makes JSON of such arguments, with the types that the tool's schema gives them.
+class ArgumentTyper {
+ public:
+  ArgumentTyper(const Json& schema, grammar::PythonSpellings python);  // The schema must outlive it.
+
+  // For a call that is not whole yet, only the beginning that is already certain.
+  [[nodiscard]] std::string json_of(const llama::ToolCall& call);
+
+ private:
+  using Argument = llama::WrittenArgument;
+
+  [[nodiscard]] bool fits_schema(const std::string& json);
+  void write_members(const std::vector<Argument>& members, bool as_array, bool is_whole, std::string& json);
+  void write_value(const Argument& argument, std::string& json);
+  [[nodiscard]] std::string whole_value(const Argument& argument);
+  [[nodiscard]] std::string beginning_of_value(const Argument& argument);
+  [[nodiscard]] bool may_be(const Json& example);
+
+  grammar::Validator validator_;
+  grammar::PythonSpellings python_;
+  bool has_branches_;  // One argument's type may then depend on another's value.
+  std::vector<grammar::Validator::Step> path_;
+  // Some texts fit their schema both as a string and as another type. They are counted, and each has a bit in
+  // `swapped_` that chooses its less likely reading.
+  int ambiguous_ = 0;
+  unsigned swapped_ = 0;
+};
+
+}  // namespace millrace::text
