@@ -45,10 +45,10 @@ test: test-environment build-all
 	$(PYTHON) -m pytest
 
 lint: test-environment build-all
-	$(PYTHON) scripts/lint.py
+	$(PYTHON) -m scripts.lint
 
 format: test-environment
-	$(PYTHON) scripts/lint.py --format
+	$(PYTHON) -m scripts.lint --format
 
 clean:
 	rm -rf $(BUILD)/cmake $(BUILD)/bin

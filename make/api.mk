@@ -1,4 +1,4 @@
-.PHONY: xgrammar test-tools check-clients bench-api
+.PHONY: xgrammar test-tools check-clients bench-api sweep
 
 configure: xgrammar
 test-environment: test-tools
@@ -25,3 +25,11 @@ bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload
 	$(PYTHON) -m benchmarks.api.prefix_cache
 	$(PYTHON) -m benchmarks.api.schemas
+
+SWEEP_REQUESTS ?= 1000000
+SWEEP_SEED ?= 1
+
+# The sweep of spoiled requests and the generated tool calls of `make test`, at full size.
+sweep: test-environment build-all
+	MILLRACE_SWEEP_REQUESTS=$(SWEEP_REQUESTS) MILLRACE_SWEEP_SEED=$(SWEEP_SEED) MILLRACE_CALLS_PER_TEMPLATE=140 \
+	  $(PYTHON) -m pytest --capture=no tests/api/test_calls.py tests/serving/test_malformed.py

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from scripts.nested_braces import clang_tidy_flags
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "cmake"
 TOOLS = Path(sys.executable).parent
@@ -42,6 +44,7 @@ def fingerprint(source: Path) -> str:
     for path in reached:
         reached.extend(header for header in own_includes(path) if header not in reached)
     settings = [ROOT / ".clang-tidy", ROOT / "environment.yml", ROOT / "tests" / "environment.yml"]
+    settings.append(ROOT / "scripts" / "nested_braces.py")
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in settings + reached)).hexdigest()
 
 
@@ -56,7 +59,7 @@ def tidy(source: Path, command: str) -> bool:
     toolchain = [f"--gcc-install-dir={folder}" for folder in prefix.glob("lib/gcc/*/*") if folder.is_dir()]
     arguments = [*flags, *sysroots, *toolchain, "-isystem", str(prefix / "include"), "-w"]
     result = subprocess.run(
-        [TOOLS / "clang-tidy", "--quiet", source, "--", *arguments],
+        [TOOLS / "clang-tidy", "--quiet", *clang_tidy_flags(), source, "--", *arguments],
         cwd=BUILD,
         capture_output=True,
         text=True,

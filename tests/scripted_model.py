@@ -1,6 +1,6 @@
 """A real GGUF whose next token depends only on the last one, so that it says what a test wants."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import gguf
@@ -96,17 +96,43 @@ def write_model(
     return ids
 
 
+def _writer_with_keys(reader: gguf.GGUFReader, path: Path, keeps: Callable[[str], bool]) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if field.contents() != [] and not key.startswith(("GGUF.", "general.architecture")) and keeps(key):
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    return writer
+
+
+def rewrite(
+    source: Path,
+    path: Path,
+    keys: Mapping[str, int | str | None],
+    tensors: Mapping[str, np.ndarray] | None = None,
+) -> Path:
+    """Copies a model with some keys changed, or removed by None, and with more tensors."""
+    reader = gguf.GGUFReader(source)
+    writer = _writer_with_keys(reader, path, lambda key: key not in keys)
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_string(key, value) if isinstance(value, str) else writer.add_uint32(key, value)
+    for name, data in [
+        *((tensor.name, np.array(tensor.data)) for tensor in reader.tensors),
+        *(tensors or {}).items(),
+    ]:
+        writer.add_tensor(name, data)
+    _finish(writer)
+    return path
+
+
 def with_byte_vocabulary(source: Path, path: Path, template: str) -> None:
     """Copies a model of random weights, so that it can chat in a long context."""
     reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
-    for key, field in reader.fields.items():
-        if (
-            field.contents() != []
-            and not key.startswith(("GGUF.", "general.architecture", "tokenizer."))
-            and not key.endswith((".context_length", ".vocab_size"))
-        ):
-            writer.add_key_value(key, field.contents(), *field.types[:2])
+    writer = _writer_with_keys(
+        reader,
+        path,
+        lambda key: not key.startswith("tokenizer.") and not key.endswith((".context_length", ".vocab_size")),
+    )
     writer.add_context_length(131072)
     rows = len(_add_vocabulary(writer, template, ["<|im_start|>", "<|im_end|>"], [], []))
     for tensor in reader.tensors:

@@ -31,7 +31,18 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
       volumes:
-        - {name: data, emptyDir: {}}
+        - name: data
+          persistentVolumeClaim: {claimName: millrace}
+---
+# The coordinator keeps batches and their results here, so it must outlive the pod.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: millrace
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 20Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -13,6 +13,7 @@ namespace {
 constexpr double kDrainSeconds = 5;
 constexpr double kSurplusSeconds = 2;
 constexpr std::size_t kMaxPipelinedBytes = 1 << 20;
+constexpr std::size_t kBodyStepBytes = 1 << 20;  // For a body that does not state its length.
 constexpr std::size_t kKeptBufferBytes = 16 * 1024;
 
 void release_if_large(std::string& buffer) {
@@ -46,7 +47,11 @@ void Connection::parse() {
       if (!reader_->read_head(input_)) return;
       admit();
     }
-    if (state_ != State::kBody || !reader_->read_body(input_)) return;
+    if (state_ != State::kBody) return;
+    const bool is_whole = reader_->read_body(input_);
+    if (reader_->body_bytes() > reserved_bytes_)
+      reserve(std::max(kBodyStepBytes, reader_->body_bytes() - reserved_bytes_));
+    if (!is_whole) return;
     state_ = State::kAnswering;
     quiet_since_s_ = monotonic_seconds();
     reuse_ = reader_->keep_alive() && !surplus_;
@@ -60,29 +65,39 @@ void Connection::parse() {
 }
 
 void Connection::admit() {
-  const Limits& limits = site_.options.limits;
   head_ = reader_->head();
+  head_.local_user = socket_->local_user();
   chunked_ = reader_->takes_chunks();
   if (surplus_ && head_.path != "/health")
     throw Refusal(429, "too_many_connections",
                   "The server has all the connections it takes. Try again shortly.");
   reader_->limit_body(site_.handler.admit(head_));
 
-  const std::size_t bytes = reader_->body_bytes();
-  if (bytes > 0 && head_.method != "POST") throw Refusal(400, "invalid_http", "This route takes no body.");
-  if (*site_.buffered_bytes + bytes > limits.buffered_body_bytes)
-    throw Refusal(429, "too_many_uploads", "The server is still reading other requests. Try again shortly.");
-  *site_.buffered_bytes += bytes;
-  reservation_ =
-      std::shared_ptr<void>(nullptr, [total = site_.buffered_bytes, bytes](void*) { *total -= bytes; });
-
+  if (!reader_->complete() && head_.method != "POST")
+    throw Refusal(400, "invalid_http", "This route takes no body.");
   state_ = State::kBody;
-  // An upload has as long for each part of it as another request has in all.
-  deadline_s_ = monotonic_seconds() + limits.read_timeout_s * std::max(1.0, 1.0 * bytes / limits.body_bytes);
+  deadline_s_ = monotonic_seconds() + site_.options.limits.read_timeout_s;
+  reserved_bytes_ = 0;
+  reserve(reader_->body_bytes());
   if (reader_->awaits_continue() && !reader_->complete()) {
     queued_ += "HTTP/1.1 100 Continue\r\n\r\n";
     flush();
   }
+}
+
+// Counts more of the body against what all connections may buffer together.
+void Connection::reserve(std::size_t bytes) {
+  const Limits& limits = site_.options.limits;
+  if (*site_.buffered_bytes + bytes > limits.buffered_body_bytes)
+    throw Refusal(429, "too_many_uploads", "The server is still reading other requests. Try again shortly.");
+  reserved_bytes_ += bytes;
+  *site_.buffered_bytes += reserved_bytes_;
+  reservation_ = std::shared_ptr<void>(
+      nullptr, [total = site_.buffered_bytes, held = reserved_bytes_](void*) { *total -= held; });
+  // A large body has as long for each part of it as another request has in all.
+  if (reserved_bytes_ > limits.body_bytes)
+    deadline_s_ +=
+        limits.read_timeout_s * static_cast<double>(bytes) / static_cast<double>(limits.body_bytes);
 }
 
 void Connection::begin_response(int status, std::string_view content_type) {
@@ -105,7 +120,32 @@ void Connection::respond(int status, std::string_view content_type, std::string_
   finish_response();
 }
 
+void Connection::download(std::int64_t bytes, std::function<void(TakePiece)> read_on) {
+  if (state_ != State::kAnswering) return;
+  begin_response(200, "application/octet-stream");
+  queued_ += std::format("Content-Length: {}\r\n\r\n", bytes);
+  download_bytes_left_ = head_.method == "HEAD" ? 0 : bytes;
+  if (download_bytes_left_ == 0) return finish_response();
+  read_on_ = std::move(read_on);
+  flush();
+}
+
+void Connection::fetch_piece() {
+  const auto read_on = std::exchange(read_on_, nullptr);
+  read_on([this, weak = weak_from_this(), read_on](const std::string& piece) {
+    const auto self = weak.lock();
+    if (!self || state_ != State::kAnswering) return;
+    if (piece.empty()) return close();
+    queued_ += piece;
+    download_bytes_left_ -= std::ssize(piece);
+    if (download_bytes_left_ <= 0) return finish_response();
+    read_on_ = read_on;
+    flush();
+  });
+}
+
 void Connection::refuse(const Refusal& refusal) {
+  if (download_bytes_left_ > 0) return close();  // Anything more would be taken for the file.
   const std::string text = site_.handler.describe(head_, refusal, streaming_);
   streaming_ ? end_stream(text) : respond(refusal.status, "application/json", text, {});
 }
@@ -182,6 +222,7 @@ void Connection::write_rest() {
 }
 
 void Connection::all_sent() {
+  if (read_on_) return fetch_piece();
   if (state_ != State::kSending) return;
   for (std::string* buffer : {&input_, &queued_, &writing_}) release_if_large(*buffer);
   if (!std::exchange(reuse_, false)) {
@@ -193,7 +234,8 @@ void Connection::all_sent() {
   state_ = State::kHead;
   deadline_s_ = monotonic_seconds() + site_.options.limits.read_timeout_s;
   head_ = {};
-  stream_expected_ = streaming_ = false;
+  on_silence_ = nullptr;
+  streaming_ = false;
   if (!input_.empty()) site_.transport.defer([self = shared_from_this()] { self->parse(); });
 }
 
@@ -205,12 +247,12 @@ void Connection::tick(double now_s) {
     return;
   }
   const Options& options = site_.options;
-  const bool keeps_alive = stream_expected_ && options.keep_alive;
+  const bool keeps_alive = on_silence_ && options.keep_alive;
   if (std::exchange(progressed_, false) || (writing_.empty() && !keeps_alive)) quiet_since_s_ = now_s;
   if (!writing_.empty()) {
     if (now_s - quiet_since_s_ > options.limits.write_timeout_s) close();
-  } else if (now_s - quiet_since_s_ > options.limits.silence_s) {
-    stream(": waiting\n\n");
+  } else if (now_s - quiet_since_s_ > options.limits.silence_s && state_ == State::kAnswering) {
+    on_silence_();
   }
 }
 

@@ -38,9 +38,10 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void respond(int status, std::string_view content_type, std::string_view body,
                std::string_view headers) override;
   void refuse(const Refusal& refusal) override;
-  void expect_stream() override { stream_expected_ = true; }
+  void expect_stream(std::function<void()> on_silence) override { on_silence_ = std::move(on_silence); }
   void stream(std::string_view events) override;
   void end_stream(std::string_view events) override;
+  void download(std::int64_t bytes, std::function<void(TakePiece)> read_on) override;
   void on_gone(std::function<void()> callback) override { on_gone_ = std::move(callback); }
 
  private:
@@ -56,6 +57,8 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void read();
   void parse();
   void admit();
+  void reserve(std::size_t bytes);
+  void fetch_piece();
   void begin_response(int status, std::string_view content_type);
   void queue_events(std::string_view events);
   void finish_response();
@@ -73,10 +76,13 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::optional<HttpReader> reader_;
   HttpHead head_;
   std::shared_ptr<void> reservation_;
+  std::size_t reserved_bytes_ = 0;
   std::function<void()> on_gone_;
+  std::function<void()> on_silence_;
+  std::function<void(TakePiece)> read_on_;  // Set while a download waits for its last piece to be sent.
+  std::int64_t download_bytes_left_ = 0;
   bool reuse_ = false;
   bool chunked_ = false;
-  bool stream_expected_ = false;
   bool streaming_ = false;
 
   std::array<char, 8192> incoming_{};

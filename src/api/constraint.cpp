@@ -10,12 +10,16 @@ constexpr double kFollowingSeconds = 0.1;  // This one runs on the thread that s
 
 }  // namespace
 
-bool GrammarConstraint::follow(Token token) {
+bool GrammarConstraint::follow(Token token) try {
   const Budget budget({kFollowingSeconds});
   return matcher_.accept(token);
+} catch (const std::exception& error) {
+  problem_ = error.what();
+  return false;
 }
 
-void GrammarConstraint::enforce() {
+void GrammarConstraint::take_over() {
+  if (is_broken()) throw InputError("{}", problem_);
   const Budget budget({kMaskSeconds});
   mask_ = matcher_.allowed();
 }

@@ -14,11 +14,12 @@ class GrammarConstraint final : public coordinator::Constraint {
   GrammarConstraint(const grammar::Matcher& start, std::vector<std::uint32_t> mask)
       : matcher_(start), mask_(std::move(mask)) {}
 
-  // Before enforce(): takes the token, if the grammar allows it. That is quick, since it needs no mask.
+  // Before take_over(): takes the token, if the grammar allows it. That is quick, since it needs no mask. If
+  // even that is past its budget, it refuses the token and is broken, and take_over() throws.
   bool follow(Token token);
-  // Works out the mask, on any thread.
-  void enforce();
+  [[nodiscard]] bool is_broken() const { return !problem_.empty(); }
 
+  void take_over() override;
   void prepare(Token token) override;
   void accept(Token token) override;
   std::vector<std::uint32_t> allowed() override { return mask_; }

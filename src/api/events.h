@@ -12,8 +12,11 @@
 namespace millrace::api {
 
 struct Finish {
-  enum class Reason { kStop, kStopString, kLength, kCalls };
+  enum class Reason { kStop, kStopString, kLength, kEndOfContext, kCalls };
 
+  [[nodiscard]] bool is_cut_off() const {
+    return reason == Reason::kLength || reason == Reason::kEndOfContext;
+  }
   Reason reason = Reason::kStop;
   std::string stop;                // For kStopString.
   std::vector<std::string> route;  // The workers that served it.
@@ -39,6 +42,10 @@ struct Usage {
 class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
+  // It comes first. Of the usage, only the prompt's part is known by then.
+  virtual void begin(const Usage& /*usage*/, std::string& /*out*/) {}
+  // An event that adds nothing. Some clients give up on a stream that has long had none, comments or not.
+  virtual void keep_alive(std::string& out) = 0;
   virtual void write(const Update& update, std::string& out) = 0;
   virtual void end(const Usage& usage, std::string& out) = 0;
 };

@@ -9,6 +9,12 @@
 
 namespace millrace::api {
 
+Json parse_body(std::string_view body) try {
+  return parse_request_json(body, "The request body");
+} catch (const InputError& error) {
+  throw Refusal(400, "invalid_request", std::format("The request is refused: {}.", error.what()));
+}
+
 Field::Field(const Json* value, std::string path)
     : value_(value != nullptr && value->is_null() ? nullptr : value), path_(std::move(path)) {}
 

@@ -10,6 +10,9 @@
 
 namespace millrace::api {
 
+// A request's body as JSON. Throws Refusal.
+Json parse_body(std::string_view body);
+
 // A value in a request, with the path that leads to it. Null counts as absent. Whatever has the wrong type or
 // range throws a Refusal that names the path.
 class Field {
@@ -19,6 +22,7 @@ class Field {
   [[nodiscard]] Field operator[](std::string_view key) const;
   explicit operator bool() const { return value_ != nullptr; }
 
+  [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const Json& json() const;
   [[nodiscard]] const Json& object() const;
   [[nodiscard]] const std::string& text() const;

@@ -1,38 +1,24 @@
 #include "api/gate.h"
 
 #include <arpa/inet.h>
-#include <openssl/crypto.h>
-#include <openssl/evp.h>
-#include <openssl/sha.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
+#include "api/base64.h"
+#include "api/keys.h"
+#include "base/error.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "model/digest.h"
 
 namespace millrace::api {
 namespace {
 
-const unsigned char* bytes(std::string_view text) {
-  return reinterpret_cast<const unsigned char*>(text.data());
-}
-
-// Compares digests, so that the time taken tells nothing of the key, not even its length.
-bool same_secret(std::string_view given, std::string_view key) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> a{};
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> b{};
-  SHA256(bytes(given), given.size(), a.data());
-  SHA256(bytes(key), key.size(), b.data());
-  return CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
-}
+constexpr std::string_view kLocalUserPrefix = "uid:";
 
 std::string basic_password(std::string_view base64) {
-  std::string pair(base64.size(), '\0');
-  const int length = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(pair.data()), bytes(base64),
-                                     static_cast<int>(base64.size()));
-  pair.resize(std::max(length, 0));
-  pair.erase(pair.find_last_not_of('\0') + 1);  // Padding.
+  const std::string pair = from_base64(base64);
   const std::size_t colon = pair.find(':');
   return colon == std::string::npos ? "" : pair.substr(colon + 1);
 }
@@ -57,13 +43,6 @@ bool comes_from_named_origin(const HttpHead& head, const Options& options) {
   return std::ranges::count(options.cors_origins, lower(head.origin)) > 0;
 }
 
-// Every key is compared, so that the time taken does not tell which one matched.
-const ApiKey* find_key(std::string_view given, const Options& options) {
-  const ApiKey* found = nullptr;
-  for (const ApiKey& key : options.keys) found = same_secret(given, key.secret) ? &key : found;
-  return found;
-}
-
 }  // namespace
 
 bool is_allowed_preflight(const HttpHead& head, const Options& options) {
@@ -79,44 +58,78 @@ std::string cors_headers(const HttpHead& head, const Options& options) {
          "\r\nAccess-Control-Allow-Private-Network: true\r\nAccess-Control-Max-Age: 600\r\n";
 }
 
-void check_admin(const std::string& key_name, const Options& options) {
-  if (options.keys.empty() ? !options.allow_unauthenticated
-                           : key_name.empty() || std::ranges::count(options.admins, key_name) > 0)
-    return;
-  throw Refusal(403, "not_an_admin",
-                "Only the server's --api-key, or a key that its --admin names, may change the models.");
+Gate::Gate(const Options& options) : options_(options) {
+  std::vector<ApiKey> keys =
+      options.api_keys.empty() ? std::vector<ApiKey>() : read_api_keys(options.api_keys);
+  if (!options.api_key.empty()) keys.push_back({"", options.api_key});
+  for (const auto& [name, secret] : keys) {
+    const std::string hash = model::sha256_of(secret);
+    by_credential_.try_emplace(hash, name, hash,
+                               name.empty() || std::ranges::count(options.admins, name) > 0);
+    credentials_.emplace(name, hash);
+  }
 }
 
-std::string check_access(const HttpHead& head, const Options& options) {
-  const ApiKey* key = nullptr;
-  if (!options.keys.empty()) {
+void Gate::check_at_start() const {
+  if (!options_.api_keys.empty() && credentials_.size() == credentials_.count(""))
+    throw InputError("{} holds no key; write a line 'NAME KEY' for each user", options_.api_keys.string());
+  for (const std::string& name : options_.admins) {
+    if (!credentials_.contains(name))
+      throw InputError("--admin: no line of --api-keys has the name '{}'", printable(name));
+  }
+}
+
+// Only the secret's hash is compared, so the time that this takes tells nothing of any key.
+const Caller* Gate::find_key(std::string_view secret) const {
+  const auto found = by_credential_.find(model::sha256_of(secret));
+  return found == by_credential_.end() ? nullptr : &found->second;
+}
+
+Caller Gate::without_key(std::optional<uid_t> local_user) const {
+  if (options_.allow_unauthenticated) return {"", std::string(kAnybody)};
+  if (local_user == geteuid() || local_user == 0) return {.is_admin = true};
+  return {std::string(kLocalUserPrefix) + (local_user ? std::to_string(*local_user) : "unknown")};
+}
+
+bool Gate::knows(const std::string& name, const std::optional<std::string>& credential) const {
+  if (!options_.has_keys()) {
+    const std::string own = without_key(geteuid()).credential;
+    return (name.empty() || name.starts_with(kLocalUserPrefix)) && credential.value_or(own) == own;
+  }
+  const auto [first, last] = credentials_.equal_range(name);
+  return std::any_of(first, last,
+                     [&](const auto& key) { return credential.value_or(key.second) == key.second; });
+}
+
+Caller Gate::identify(const HttpHead& head) const {
+  Caller caller = without_key(head.local_user);
+  if (options_.has_keys()) {
     const std::string_view header = head.authorization;
     const std::size_t space = std::min(header.find(' '), header.size());
     const std::string scheme = lower(header.substr(0, space));
-    const std::string_view credential = trim(header.substr(space));
+    const std::string_view secret = trim(header.substr(space));
     // A browser never adds either of these by itself, so whoever sent it knows the key.
-    for (const std::string_view given :
-         {scheme == "bearer" ? credential : "", std::string_view(head.api_key)}) {
-      if (const ApiKey* sent = find_key(given, options)) return sent->name;
+    for (const std::string_view given : {scheme == "bearer" ? secret : "", std::string_view(head.api_key)}) {
+      if (const Caller* sender = find_key(given)) return *sender;
     }
-    if (scheme == "basic") key = find_key(basic_password(credential), options);
-    if (key == nullptr) {
+    const Caller* browser = scheme == "basic" ? find_key(basic_password(secret)) : nullptr;
+    if (browser == nullptr) {
       throw Refusal(401, "invalid_api_key",
                     "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: "
-                    "KEY', or in a "
-                    "browser as the password, with any user name.");
+                    "KEY', or in a browser as the password, with any user name.");
     }
-  } else if (!options.allow_unauthenticated && !names_this_machine(head.host, options)) {
+    caller = *browser;
+  } else if (!options_.allow_unauthenticated && !names_this_machine(head.host, options_)) {
     throw Refusal(
         403, "unknown_host",
         "Without an API key this server answers only to localhost and to its address. Start it with "
         "--api-key or --allow-unauthenticated to reach it by another name.");
   }
-  if (comes_from_another_site(head) && !comes_from_named_origin(head, options))
+  if (comes_from_another_site(head) && !comes_from_named_origin(head, options_))
     throw Refusal(
         403, "cross_site_request",
         "Requests made by the pages of other sites are refused, unless --cors-origin names the site.");
-  return key != nullptr ? key->name : "";
+  return caller;
 }
 
 }  // namespace millrace::api

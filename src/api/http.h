@@ -1,7 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -11,6 +14,8 @@
 namespace millrace::api {
 
 inline constexpr std::string_view kJson = "application/json";
+// The code of a refusal that a request escapes once the cluster has its usual context again.
+inline constexpr const char* kContextReduced = "context_reduced";
 
 // A request that is answered with an error.
 class Refusal : public std::runtime_error {
@@ -38,13 +43,14 @@ struct HttpHead {
   std::string requested_headers;  // By a browser, before a request from another origin.
   std::string fetch_site;
   std::string fetch_mode;
+  std::optional<uid_t> local_user;  // Whose process sent it, if that is on this machine.
 
   // Of the query; empty if it has none of that name.
   [[nodiscard]] std::string parameter(std::string_view name) const;
 };
 
-// The way back to one client, for one request. Call respond(), or stream() any number of times and then
-// end_stream(). Calls after the client has gone do nothing, and none calls `on_gone`.
+// The way back to one client, for one request. Call respond(), download(), or stream() any number of times
+// and then end_stream(). Calls after the client has gone do nothing, and none calls `on_gone`.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -56,9 +62,15 @@ class Exchange {
   virtual void refuse(const Refusal& refusal) = 0;
 
   // Says that server-sent events will follow. The status is sent with the first, so it can still be an error.
-  virtual void expect_stream() = 0;
+  // `on_silence` is called whenever the client has long been sent nothing.
+  virtual void expect_stream(std::function<void()> on_silence) = 0;
   virtual void stream(std::string_view events) = 0;
   virtual void end_stream(std::string_view events) = 0;
+
+  // Sends a body of `bytes` that need not fit in memory. `read_on` is asked for a piece whenever the last has
+  // been sent, and answers later; an empty piece breaks the connection off.
+  using TakePiece = std::function<void(const std::string&)>;
+  virtual void download(std::int64_t bytes, std::function<void(TakePiece)> read_on) = 0;
 
   // Runs once if the client leaves, or falls too far behind, before the reply is complete.
   virtual void on_gone(std::function<void()> callback) = 0;

@@ -89,7 +89,7 @@ bool HttpReader::awaits_continue() const {
 bool HttpReader::complete() const { return parser_->is_done(); }
 
 std::size_t HttpReader::body_bytes() const {
-  return parser_->chunked() ? max_body_bytes_ : parser_->content_length().value_or(0);
+  return parser_->chunked() ? parser_->get().body().size() : parser_->content_length().value_or(0);
 }
 
 std::string HttpReader::take_body() { return std::move(parser_->get().body()); }

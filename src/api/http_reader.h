@@ -26,7 +26,7 @@ class HttpReader {
   [[nodiscard]] bool complete() const;
   // Lowers the limit. Throws Refusal if the stated length is past it.
   void limit_body(std::size_t bytes);
-  // What the body may come to: its stated length, or else the limit.
+  // The body's stated length, or else what has come of it so far.
   [[nodiscard]] std::size_t body_bytes() const;
   std::string take_body();
 

@@ -17,17 +17,18 @@ struct InferenceRoute {
   std::string_view path;
   Request (*read)(const Field& body, const Setting& setting) = nullptr;  // For a language model.
   std::string (*error)(const Refusal& refusal, bool in_stream) = completion_error;
+  bool takes_conversation = false;
   ModelKind kind = ModelKind::kLanguage;
 };
 
 namespace {
 
 constexpr std::array<InferenceRoute, 9> kInferenceRoutes = {
-    {{"/v1/chat/completions", read_chat_completion},
+    {{"/v1/chat/completions", read_chat_completion, completion_error, true},
      {"/v1/completions", read_completion},
-     {"/v1/responses", read_response, response_error},
-     {"/v1/messages", read_message, message_error},
-     {"/v1/messages/count_tokens", count_message_tokens, message_error},
+     {"/v1/responses", read_response, response_error, true},
+     {"/v1/messages", read_message, message_error, true},
+     {"/v1/messages/count_tokens", count_message_tokens, message_error, true},
      {.path = "/v1/embeddings", .kind = ModelKind::kEmbedding},
      {.path = "/v1/rerank", .kind = ModelKind::kReranking},
      {"/tokenize", tokenize},
@@ -65,9 +66,11 @@ struct Pending {
       const Budget budget({kCompilingSeconds, kCompilingBytes, unwanted});
       return compile_grammar(*request, *model->text);
     }
-    const Budget budget({kReadingSeconds + std::floor(static_cast<double>(body.size()) / kReadBytesPerSecond),
-                         kReadingBytes, unwanted});
-    const Json json = parse_request_json(std::exchange(body, {}), "The request body");
+    // Whatever is past the usual limit on a body can only be attachments, which cost little.
+    const auto text_bytes = static_cast<double>(std::min(body.size(), backend.options.limits.body_bytes));
+    const Budget budget(
+        {kReadingSeconds + std::floor(text_bytes / kReadBytesPerSecond), kReadingBytes, unwanted});
+    const Json json = parse_body(std::exchange(body, {}));
     const Field root(&json, "");
     std::string name = root["model"].text_or("");
     model = find_model(std::exchange(models, {}), name, route.kind);
@@ -129,6 +132,10 @@ std::vector<std::string> inference_paths() {
   return paths;
 }
 
+std::size_t body_limit(const InferenceRoute* route, const Limits& limits) {
+  return route != nullptr && route->takes_conversation ? limits.chat_bytes : limits.body_bytes;
+}
+
 std::optional<ModelKind> kind_for_batch(const InferenceRoute& route) {
   return route.path.starts_with("/v1/") && !route.path.starts_with("/v1/messages") ? std::optional(route.kind)
                                                                                    : std::nullopt;
@@ -147,7 +154,7 @@ void infer(const Backend& backend, const ModelList& models, const InferenceRoute
   const auto pending = std::make_shared<Pending>(backend, route, models, std::move(body),
                                                  std::move(reservation), std::move(turn), exchange, client);
   for (const std::shared_ptr<Model>& model : models)
-    pending->contexts[model.get()] = model->served.context_tokens();
+    pending->contexts[model.get()] = model->served.usual_context_tokens();
   prepare(lane, pending);
 }
 

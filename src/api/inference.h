@@ -9,6 +9,7 @@ struct InferenceRoute;
 
 const InferenceRoute* find_inference_route(std::string_view path);  // Null if there is none.
 std::vector<std::string> inference_paths();
+std::size_t body_limit(const InferenceRoute* route, const Limits& limits);  // `route` may be null.
 // Empty unless a batch may use it.
 std::optional<ModelKind> kind_for_batch(const InferenceRoute& route);
 // As a body, or as the last event of a stream. `route` may be null.

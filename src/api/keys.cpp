@@ -30,7 +30,6 @@ std::vector<ApiKey> read_api_keys(const fs::path& path) {
                        earlier->second);
     keys.push_back(std::move(key));
   }
-  if (keys.empty()) throw InputError("{} holds no key; write a line 'NAME KEY' for each user", path.string());
   return keys;
 }
 

@@ -13,6 +13,12 @@ namespace millrace::api {
 enum class ModelKind { kLanguage, kEmbedding, kReranking };
 std::string_view name_of(ModelKind kind);
 
+// What the operator allows an embedding or reranking model that it would otherwise refuse.
+struct PassageSettings {
+  bool truncates = false;         // Texts past the context are cut, though the request does not ask for that.
+  bool takes_raw_tokens = false;  // Token ids need not have the model's own start and end tokens.
+};
+
 // A request holds its model, which therefore serves on until the last has ended. Any thread may read what is
 // const; the rest is for the io_context's.
 struct Model {
@@ -27,7 +33,8 @@ struct Model {
   coordinator::EmbeddingService* const embedding = nullptr;
   const std::shared_ptr<const text::PassageTokenizer> passages;
   const int width = 0;
-  const bool gives_probabilities = false;  // Otherwise a reranker gives logits.
+  const model::PassageHabits habits;
+  const PassageSettings passage_settings;
 
   // What is wrong with its file, if anything.
   const std::function<std::string()> file_trouble = [] { return std::string(); };
@@ -52,7 +59,7 @@ class Models {
 
   [[nodiscard]] virtual const ModelList& list() const = 0;  // Never empty.
   // `done` gets a cause if it failed. Downloads and conversions come first, so that may take hours.
-  virtual void add(const std::string& name, const std::string& quantize,
+  virtual void add(const std::string& name, const std::string& quantize, PassageSettings passages,
                    std::function<void(const std::string&)> done) = 0;
   virtual void remove(const Model& model) = 0;
   [[nodiscard]] virtual std::string join_command() const = 0;

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "api/constraint.h"
-#include "base/error.h"
 #include "base/random.h"
 #include "base/system.h"
 
@@ -45,7 +44,6 @@ class Reply : public std::enable_shared_from_this<Reply> {
         slot.update = {static_cast<int>(slots_.size()) - 1, {.text = prompt.echo}};
         if (request_->grammar)
           slot.grammar = std::make_shared<GrammarConstraint>(*request_->grammar, request_->first_mask);
-        slot.is_enforced = request_->format.enforcement == Enforcement::kAlways;
         if (request_->scores_prompts) held_tokens_ += std::ssize(prompt.tokens);
         if (request_->ignores_eos && !request_->stream) certain_tokens += prompt.max_tokens;
       }
@@ -57,7 +55,10 @@ class Reply : public std::enable_shared_from_this<Reply> {
     exchange_->on_gone([weak = weak_from_this()] {
       if (const auto self = weak.lock()) self->abandon("abort");
     });
-    if (request_->stream) exchange_->expect_stream();
+    if (!request_->stream) return;
+    exchange_->expect_stream([weak = weak_from_this()] {
+      if (const auto self = weak.lock()) self->keep_alive();
+    });
   }
 
  private:
@@ -65,28 +66,25 @@ class Reply : public std::enable_shared_from_this<Reply> {
     const Prompt& prompt;
     int sibling;
     text::ReplyReader reader;
-    Update update;  // What has not been written.
-    std::shared_ptr<GrammarConstraint> grammar;
-    bool is_enforced = false;
+    Update update;                               // What has not been written.
+    std::shared_ptr<GrammarConstraint> grammar;  // Null once the rest of the reply can only be text.
     std::optional<coordinator::GenerationId> running;
-    std::vector<Token> tokens;
-    std::optional<int> cached_tokens;
+    std::vector<Token> screened;  // Tokens that have passed the grammar, and are on their way to on_token.
+    int tokens = 0;
     double last_token_s = 0;
   };
 
   bool submit(Slot& slot) {
-    coordinator::Generation generation{
-        .prompt = slot.prompt.tokens,
-        .max_tokens = std::max(1, slot.prompt.max_tokens - static_cast<int>(slot.tokens.size())),
-        .stop_tokens = request_->stop_tokens,
-        .sampling = request_->sampling,
-        .constraint = slot.is_enforced ? slot.grammar : nullptr,
-        .cache_group = request_->cache_group,
-        .turn = turn_};
-    generation.prompt.insert(generation.prompt.end(), slot.tokens.begin(), slot.tokens.end());
-    // A token that is drawn again must not depend on the draw that was thrown away.
-    const int draw = slot.sibling + (slot.cached_tokens ? request_->choices_per_prompt : 0);
-    if (draw > 0) generation.sampling.seed = mix(mix(generation.sampling.seed) + draw);
+    coordinator::Generation generation{.prompt = slot.prompt.tokens,
+                                       .max_tokens = std::max(1, slot.prompt.max_tokens),
+                                       .stop_tokens = request_->stop_tokens,
+                                       .sampling = request_->sampling,
+                                       .constraint = slot.grammar,
+                                       .cache_group = request_->cache_group,
+                                       .turn = turn_};
+    if (slot.sibling > 0) generation.sampling.seed = mix(mix(generation.sampling.seed) + slot.sibling);
+    if (request_->format.enforcement == Enforcement::kInCalls)
+      generation.screen = [self = shared_from_this(), &slot](Token token) { return screen(slot, token); };
     if (request_->scores_prompts) {
       generation.on_prompt = [&slot](std::vector<sample::Choice> scores) {
         slot.update.tokens = std::move(scores);
@@ -118,46 +116,31 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
   // False if the token breaks a call. It is then drawn again, and the rest of the reply is held to the
   // grammar. Until then no mask is needed, so the cluster can guess tokens and run ahead.
-  bool passes_grammar(Slot& slot, Token token) {
+  static bool screen(Slot& slot, Token token) {
     using Place = text::ReplyReader::Place;
-    if (!slot.grammar || slot.is_enforced || slot.grammar->follow(token)) return true;
-    const Place place = slot.reader.place_of(token);
-    if (place == Place::kPastCalls) slot.grammar.reset();
-    if (place != Place::kInCall) return true;
-    slot.cached_tokens = stop(slot).cached_tokens;
-    slot.is_enforced = true;
-    backend_.transport.offload(Lane::kSlow, [self = shared_from_this(), &slot]() mutable {
-      std::string problem;
-      try {
-        slot.grammar->enforce();
-      } catch (const std::exception& error) {
-        problem = error.what();
-      }
-      Transport& transport = self->backend_.transport;
-      transport.defer([self = std::move(self), &slot, problem] {
-        if (self->is_over_) return;
-        problem.empty() ? static_cast<void>(self->submit(slot)) : self->fail(unfollowable(problem));
-      });
-    });
-    return false;
+    if (slot.grammar && !slot.grammar->follow(token)) {
+      const Place place = slot.reader.place_of(slot.screened, token);
+      if (place == Place::kInCall || slot.grammar->is_broken()) return false;
+      if (place == Place::kPastCalls) slot.grammar.reset();
+    }
+    slot.screened.push_back(token);
+    return true;
   }
 
   void on_token(Slot& slot, const sample::Choice& choice) {
+    if (slot.tokens == 0 && slot.sibling == 0)
+      usage_.cached += model_->language->cached_tokens(*slot.running);
     if (slot.prompt.max_tokens == 0) return on_end(slot, stop(slot, Ending::kLength));
-    try {
-      if (!passes_grammar(slot, choice.token)) return;
-    } catch (const InputError& error) {
-      return fail(unfollowable(error.what()));
-    }
+    if (!slot.screened.empty()) slot.screened.erase(slot.screened.begin());
     const double now_s = monotonic_seconds();
     if (turn_.is_batch) {
       model_->metrics.batch_token();
     } else {
-      slot.tokens.empty() ? model_->metrics.first_token(now_s - arrived_s_)
-                          : model_->metrics.later_token(now_s - slot.last_token_s);
+      slot.tokens == 0 ? model_->metrics.first_token(now_s - arrived_s_)
+                       : model_->metrics.later_token(now_s - slot.last_token_s);
     }
     slot.last_token_s = now_s;
-    slot.tokens.push_back(choice.token);
+    ++slot.tokens;
     if (!request_->stream && !has_room(++held_tokens_)) return;
 
     // The last token waits for on_end, which follows at once, so that it shares a chunk with the finish
@@ -168,7 +151,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
       slot.update.tokens.push_back(choice);
     if (ends) return;
     slot.reader.push(choice.token);
-    if (std::ssize(slot.tokens) == slot.prompt.max_tokens) return;
+    if (slot.tokens == slot.prompt.max_tokens) return;
     if (request_->stream || !request_->format.stops.empty() || request_->format.ends_with_first_call)
       slot.reader.read(slot.update.delta, End::kNotYet);
     if (slot.reader.is_over()) return on_end(slot, stop(slot));
@@ -187,30 +170,49 @@ class Reply : public std::enable_shared_from_this<Reply> {
     if (outcome.ending == Ending::kUnavailable)
       return fail(Refusal(503, "cluster_unavailable", outcome.message));
     if (outcome.ending == Ending::kUnfollowable) return fail(unfollowable(outcome.message));
-    if (slot.tokens.empty() && std::ssize(slot.prompt.tokens) >= model_->language->context_tokens()) {
+    if (outcome.ending == Ending::kCutShort) {
       return fail(Refusal(
-          400, "context_length_exceeded",
-          std::format(
-              "The prompt is too long. The cluster has memory for a maximum context length of {} tokens.",
-              model_->language->context_tokens())));
+          503, kContextReduced,
+          std::format("The request was cut short: {}. Try again once it has more memory.", outcome.message)));
     }
-    slot.reader.read(slot.update.delta, outcome.ending == Ending::kLength ? End::kCutOff : End::kWhole);
-    const Finish::Reason reason = !slot.reader.stop().empty()         ? Finish::Reason::kStopString
-                                  : outcome.ending == Ending::kLength ? Finish::Reason::kLength
-                                  : slot.reader.calls() > 0           ? Finish::Reason::kCalls
-                                                                      : Finish::Reason::kStop;
-    slot.update.finish = {reason, slot.reader.stop(), outcome.route};
-    ran_out_ |= reason == Finish::Reason::kLength;
-    if (slot.sibling == 0) usage_.cached += slot.cached_tokens.value_or(outcome.cached_tokens);
-    usage_.generated += std::ssize(slot.tokens);
+    const int context = model_->language->context_tokens();
+    const std::int64_t length = std::ssize(slot.prompt.tokens) + slot.tokens;
+    // It was read before the cluster had formed, against the model's own context.
+    if (slot.tokens == 0 && length >= context) return fail(too_long(length, context, ""));
+
+    const bool is_cut_off = outcome.ending == Ending::kLength;
+    slot.reader.read(slot.update.delta, is_cut_off ? End::kCutOff : End::kWhole);
+    Finish finish{slot.reader.calls() > 0 ? Finish::Reason::kCalls : Finish::Reason::kStop,
+                  slot.reader.stop(), outcome.route};
+    if (is_cut_off)
+      finish.reason = length >= context ? Finish::Reason::kEndOfContext : Finish::Reason::kLength;
+    if (!finish.stop.empty()) finish.reason = Finish::Reason::kStopString;
+    ran_out_ |= finish.is_cut_off();
+    slot.update.finish = std::move(finish);
+    usage_.generated += slot.tokens;
     usage_.thought += slot.reader.thought_tokens();
     if (++finished_ == slots_.size()) return conclude(slot);
     if (request_->stream) send(slot);
   }
 
+  // Empties text_, and begins the reply there if nothing has been written yet.
+  void start_writing(const Usage& usage) {
+    text_.clear();
+    if (!std::exchange(has_begun_, true)) writer_->begin(usage, text_);
+  }
+
+  void keep_alive() {
+    Usage usage = usage_;
+    if (const Slot& first = slots_.front(); first.tokens == 0 && first.running)
+      usage.cached = model_->language->cached_tokens(*first.running);
+    start_writing(usage);
+    writer_->keep_alive(text_);
+    exchange_->stream(text_);
+  }
+
   void send(Slot& slot) {
     Update& update = slot.update;
-    text_.clear();
+    start_writing(usage_);
     writer_->write(update, text_);
     update.delta.thought.clear();
     update.delta.text.clear();
@@ -224,7 +226,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
                              turn_.is_batch ? std::nullopt : std::optional(monotonic_seconds() - arrived_s_),
                              usage_.prompt, usage_.cached);
     count_usage();
-    text_.clear();
+    start_writing(usage_);
     for (const Slot& slot : slots_) {
       if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
     }
@@ -233,7 +235,6 @@ class Reply : public std::enable_shared_from_this<Reply> {
   }
 
   void abandon(const char* reason) {
-    is_over_ = true;
     for (Slot& slot : slots_) {
       if (slot.running) stop(slot);
     }
@@ -243,7 +244,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
   void count_usage() {
     std::int64_t generated = 0;
-    for (const Slot& slot : slots_) generated += std::ssize(slot.tokens);
+    for (const Slot& slot : slots_) generated += slot.tokens;
     if (generated > 0 || finished_ > 0)
       backend_.usage[turn_.user].add(usage_.prompt, generated, turn_.is_batch);
   }
@@ -265,7 +266,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   std::int64_t held_tokens_ = 0;
   Usage usage_;
   bool ran_out_ = false;
-  bool is_over_ = false;
+  bool has_begun_ = false;
   std::string text_;
 };
 

@@ -105,11 +105,12 @@ Request begin_request(const Field& body, const Setting& setting, const Field& st
   return request;
 }
 
-void refuse_length(const Field& source, const Setting& setting) {
-  source.refuse(std::format("does not fit: the prompt is too long. This model's maximum context length is {} "
-                            "tokens, of which the reply needs at least one",
-                            setting.context_tokens),
-                "context_length_exceeded");
+Refusal too_long(std::int64_t prompt_tokens, int context_tokens, const std::string& field) {
+  return {400, "context_length_exceeded",
+          std::format("prompt is too long: {} tokens > {} maximum. This model's maximum context length is {} "
+                      "tokens, of which the reply needs at least one.",
+                      prompt_tokens, context_tokens - 1, context_tokens),
+          field};
 }
 
 void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, const Field& source,
@@ -120,7 +121,7 @@ void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, con
     tokens.push_back(*bos);
   }
   const std::int64_t room = setting.context_tokens - std::ssize(tokens);
-  if (room < 1) refuse_length(source, setting);
+  if (room < 1) throw too_long(std::ssize(tokens), setting.context_tokens, source.path());
   if (request.ignores_eos && request.format.enforcement == text::ReplyFormat::Enforcement::kAlways)
     Field(nullptr, "ignore_eos").refuse("cannot be combined with a response format or a forced tool call");
   if (request.ignores_eos) request.format.enforcement = text::ReplyFormat::Enforcement::kNone;
@@ -139,9 +140,15 @@ void add_conversation(Request& request, text::Conversation conversation, int max
     messages.pop_back();
     conversation.continues = false;
   }
+  std::size_t text_bytes = 0;
   for (text::Message& message : messages) {
     if (message.role == "system") drop_billing_line(message.content);
+    text_bytes += message.content.size() + message.thought.size();
+    for (const text::ToolCall& call : message.calls) text_bytes += call.arguments.size();
   }
+  if (const std::size_t limit = setting.options.limits.body_bytes; text_bytes > limit)
+    source.refuse(std::format("has over {} bytes of text: the prompt is too long", limit),
+                  "context_length_exceeded");
   const text::ChatTemplate& chat = setting.text.chat();
   if (!conversation.tools.empty() && !chat.reads_calls()) {
     Field(nullptr, "tools")
@@ -154,7 +161,10 @@ void add_conversation(Request& request, text::Conversation conversation, int max
 
   text::ChatTemplate::Prompt prompt;
   try {
-    prompt = chat.write(conversation, setting.context_tokens);
+    // An agent works out from the excess how much it must leave out, so counting goes on past the context.
+    const std::size_t context = setting.context_tokens;
+    prompt =
+        chat.write(conversation, std::clamp(setting.options.limits.counted_tokens, context, 2 * context));
   } catch (const InputError& error) {
     source.refuse(std::format("is refused: {}", error.what()));
   }
@@ -196,18 +206,6 @@ std::string read_effort(const Field& effort) {
   return effort.text_or("");
 }
 
-std::string read_text_parts(const Field& content, std::initializer_list<std::string_view> types) {
-  if (!content || !content.json().is_array()) return content.text_or("");
-  std::string joined;
-  for (const Field& part : content.items(kMaxMessages)) {
-    const std::string type = part["type"].text();
-    if (std::ranges::count(types, type) == 0)
-      part["type"].refuse(std::format("must be '{}': this model reads nothing but text", *types.begin()));
-    joined += (joined.empty() ? "" : "\n") + (type == "refusal" ? part[type] : part["text"]).text();
-  }
-  return joined;
-}
-
 std::vector<Field> read_tool_list(const Field& tools, const Setting& setting) {
   if (tools) check_size(tools, setting.options.limits.tools_bytes);
   return tools.items(kMaxTools);
@@ -231,6 +229,23 @@ void add_tool(text::Conversation& conversation, const Field& tool, const Field& 
   conversation.tools.push_back({name, tool["description"].text_or(""),
                                 has_schema ? read_schema(parameters, setting) : kNoArguments,
                                 tool["strict"].flag()});
+  conversation.tools.back().is_deferred = tool["defer_loading"].flag();
+}
+
+std::string announce_tool(text::Tool& tool) {
+  if (!tool.is_deferred || std::exchange(tool.is_announced, true))
+    return std::format("The tool {} can be called.", tool.name);
+  const Json definition = {
+      {"name", tool.name}, {"description", tool.description}, {"parameters", *tool.parameters}};
+  return "This tool can now be called like the others: " + dump_json(definition);
+}
+
+void refuse_hosted_tool(const Field& tool) {
+  tool.refuse(
+      std::format("cannot be used: this server does not run '{}', nor any other built-in tool. Offer a "
+                  "function that the client runs",
+                  tool["type"].text().substr(0, kMaxNameBytes)),
+      "unsupported_parameter");
 }
 
 void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,

@@ -8,6 +8,7 @@
 
 #include "api/events.h"
 #include "api/fields.h"
+#include "api/http.h"
 #include "api/options.h"
 #include "text/text_model.h"
 
@@ -15,7 +16,7 @@
 // socket, and any thread may call it. A bad request throws Refusal.
 namespace millrace::api {
 
-inline constexpr std::size_t kMaxMessages = 4096;  // And parts of one.
+inline constexpr std::size_t kMaxMessages = 32768;  // And parts of one.
 inline constexpr int kMaxLogprobs = 20;
 
 // What a request is read against.
@@ -66,7 +67,8 @@ void add_prompt(Request& request, std::vector<Token> tokens, int max_tokens, con
                 const Setting& setting);
 void add_conversation(Request& request, text::Conversation conversation, int max_tokens, const Field& source,
                       const Setting& setting);
-[[noreturn]] void refuse_length(const Field& source, const Setting& setting);
+// In words that agents recognise, so that they shorten the conversation.
+Refusal too_long(std::int64_t prompt_tokens, int context_tokens, const std::string& field);
 
 // Refuses those of the body's members that have another value than in `neutral`, an object.
 void refuse_unsupported(const Field& body, const Json& neutral);
@@ -75,12 +77,15 @@ Token read_token(const Field& id, const Setting& setting);
 std::shared_ptr<const Json> read_schema(const Field& schema, const Setting& setting);
 std::shared_ptr<const Json> any_object_schema();
 std::string read_effort(const Field& effort);
-// A string, or parts of the given types, each with its text under "text" or under its type's name.
-std::string read_text_parts(const Field& content, std::initializer_list<std::string_view> types);
 std::vector<Field> read_tool_list(const Field& tools, const Setting& setting);
-// `tool` has a name, and may have a description and be strict.
+// `tool` has a name, and may have a description, be strict, and have its loading deferred.
 void add_tool(text::Conversation& conversation, const Field& tool, const Field& parameters,
               const Setting& setting, const std::string& name_prefix = {});
+// What tells the model of a deferred tool, at the place in the conversation where the client loads it. The
+// head of the prompt then stays as it was, and so does the cached prefix.
+std::string announce_tool(text::Tool& tool);
+// Tools that run on their maker's servers are left out, but a request that has no others cannot be honoured.
+[[noreturn]] void refuse_hosted_tool(const Field& tool);
 // `mode` is auto, none or required. With `names`, only those may be called.
 void choose_tools(text::Conversation& conversation, const Field& choice, const std::string& mode,
                   const std::optional<std::vector<std::string>>& names = {});

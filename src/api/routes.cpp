@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <ctime>
 #include <format>
 
@@ -13,6 +14,7 @@
 #include "api/inference.h"
 #include "api/overview.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
 
@@ -33,6 +35,11 @@ constexpr std::array<std::string_view, 2> kChanges = {"/models/add", "/models/re
           join(inference_paths(), ", "), join({kGets.begin(), kGets.end()}, ", "), kFilesPath, kBatchesPath));
 }
 
+fs::file_time_type time_written(const fs::path& path) {
+  std::error_code absent;
+  return fs::last_write_time(path, absent);
+}
+
 std::string batch_model(const ModelList& models, const std::string& endpoint, const std::string& name) {
   const InferenceRoute* route = find_inference_route(endpoint);
   const std::optional<ModelKind> kind = route != nullptr ? kind_for_batch(*route) : std::nullopt;
@@ -47,22 +54,33 @@ std::string batch_model(const ModelList& models, const std::string& endpoint, co
 Routes::Routes(Models& models, const Options& options, Transport& transport)
     : models_(models),
       backend_{options, usage_, transport},
-      batches_(options.batches, transport,
-               {.is_ready =
-                    [this](const std::string& name) {
-                      return std::ranges::any_of(models_.list(), [&](const auto& model) {
-                        return model->is_called(name) && model->served.health().ready;
-                      });
-                    },
-                .run =
-                    [this](const BatchStore::Open& batch, std::string body, const auto& exchange) {
-                      infer(backend_, models_.list(), *find_inference_route(batch.endpoint), std::move(body),
-                            nullptr, {.user = batch.user, .is_batch = true}, exchange);
-                    }}),
+      keys_written_(time_written(options.api_keys)),
+      gate_(std::make_shared<Gate>(options)),
+      batches_(options, transport, models, gate_,
+               [this](const BatchStore::Open& batch, std::string body, const auto& exchange) {
+                 infer(backend_, models_.list(), *find_inference_route(batch.endpoint), std::move(body),
+                       nullptr, {batch.user, 0, true}, exchange);
+               }),
       started_(std::time(nullptr)),
-      started_s_(monotonic_seconds()) {}
+      started_s_(monotonic_seconds()) {
+  gate_->check_at_start();
+}
+
+void Routes::read_keys_again() {
+  const fs::path& file = backend_.options.api_keys;
+  keys_written_ = time_written(file);
+  // A pipe, such as a shell's <(...), can be read only once.
+  if (std::error_code absent; file.empty() || fs::is_fifo(file, absent)) return;
+  try {
+    gate_ = std::make_shared<Gate>(backend_.options);
+    log::info("read the keys in {} again", file.string());
+  } catch (const InputError& error) {
+    log::error("{}; the keys that were read before are still valid", error.what());
+  }
+}
 
 void Routes::tick() {
+  if (time_written(backend_.options.api_keys) != keys_written_) read_keys_again();
   for (const std::shared_ptr<Model>& model : models_.list())
     model->is_expected |= model->served.health().ready;
   batches_.tick();
@@ -76,19 +94,23 @@ void Routes::close() {
 std::size_t Routes::admit(const HttpHead& head) {
   const Options& options = backend_.options;
   if (is_allowed_preflight(head, options)) return options.limits.body_bytes;
-  const std::string user = head.path == "/health" ? "" : check_access(head, options);
+  const Caller caller = head.path == "/health" ? Caller() : gate_->identify(head);
   if (closed_ && (head.method == "POST" || head.path == "/health"))
     throw Refusal(503, "shutting_down", "The server is shutting down.");
   if (is_batch_route(head.path))
     return head.path == kFilesPath ? options.limits.file_bytes : options.limits.body_bytes;
   const bool changes = std::ranges::count(kChanges, head.path) > 0;
-  if (changes) check_admin(user, options);
+  if (changes && !caller.is_admin) {
+    throw Refusal(403, "not_an_admin",
+                  "Only the server's --api-key or a key that its --admin names may change the models. On a "
+                  "server without keys, only the user who started it may.");
+  }
   const bool posts = changes || find_inference_route(head.path) != nullptr;
   if (!posts && std::ranges::count(kGets, head.path) == 0 && !head.path.starts_with(kModelPrefix))
     refuse_route();
   if (posts ? head.method != "POST" : head.method != "GET" && head.method != "HEAD")
     throw Refusal(405, "method_not_allowed", std::format("This route takes {}.", posts ? "POST" : "GET"));
-  return options.limits.body_bytes;
+  return body_limit(find_inference_route(head.path), options.limits);
 }
 
 std::string Routes::describe(const HttpHead& head, const Refusal& refusal, bool in_stream) const {
@@ -98,27 +120,22 @@ std::string Routes::describe(const HttpHead& head, const Refusal& refusal, bool 
 void Routes::handle(const HttpHead& head, std::string body, std::shared_ptr<void> reservation,
                     const std::shared_ptr<Exchange>& exchange) {
   if (head.method == "OPTIONS") return exchange->respond(200, "text/plain", "");
+  const Caller caller = head.path == "/health" ? Caller() : gate_->identify(head);
   if (is_batch_route(head.path)) {
     return answer_batch_route(
-        {head, std::move(body), std::move(reservation), check_access(head, backend_.options),
+        {head, std::move(body), std::move(reservation), caller, backend_.options.limits.file_bytes,
          std::bind_front(batch_model, models_.list())},
         batches_, exchange);
   }
-  if (head.method != "POST") return get(head, *exchange);
+  if (head.method != "POST") return get(head, caller, *exchange);
   const InferenceRoute* route = find_inference_route(head.path);
   if (route == nullptr) return change_models(head.path, body, exchange);
-  infer(backend_, models_.list(), *route, std::move(body), std::move(reservation),
-        {check_access(head, backend_.options)}, exchange);
+  infer(backend_, models_.list(), *route, std::move(body), std::move(reservation), {caller.name}, exchange);
 }
 
 void Routes::change_models(std::string_view path, const std::string& body,
                            const std::shared_ptr<Exchange>& exchange) {
-  Json json;
-  try {
-    json = parse_request_json(body, "The request body");
-  } catch (const InputError& error) {
-    throw Refusal(400, "invalid_request", std::format("The request is refused: {}.", error.what()));
-  }
+  const Json json = parse_body(body);
   const Field root(&json, "");
   const std::string name = root["model"].text();
   if (name.empty()) root["model"].refuse("is empty");
@@ -126,32 +143,66 @@ void Routes::change_models(std::string_view path, const std::string& body,
     failure.empty() ? exchange->respond(200, kJson, dump_json({{"model", name}}))
                     : exchange->refuse(Refusal(400, "invalid_model", failure, "model"));
   };
-  if (path == kChanges[0]) return models_.add(name, root["quantize"].text_or(""), done);
+  if (path == kChanges[0]) {
+    return models_.add(name, root["quantize"].text_or(""),
+                       {root["truncate_embeddings"].flag(), root["allow_raw_token_ids"].flag()}, done);
+  }
   const Model& model = *find_model(models_.list(), name);
   if (models_.list().size() == 1) return done("The last model cannot be removed. Add another first.");
+  const std::string own_name = model.name;
   models_.remove(model);
+  batches_.model_removed(own_name);
   done({});
 }
 
+// With the members of both OpenAI and Anthropic.
 Json Routes::describe_model(const Model& model, const std::string& name) const {
+  const int context = model.served.context_tokens();
   return {{"id", name},
           {"object", "model"},
           {"created", started_},
           {"owned_by", "millrace"},
-          {"max_model_len", model.served.context_tokens()}};
+          {"max_model_len", context},
+          {"type", "model"},
+          {"display_name", name},
+          {"created_at", std::format("{:%FT%TZ}", std::chrono::sys_seconds(std::chrono::seconds(started_)))},
+          {"lifecycle", "active"},
+          {"max_input_tokens", context},
+          {"max_tokens", context}};
 }
 
-Json Routes::describe_cluster(const Model* shown) const {
+Json Routes::list_models() const {
+  Json data = Json::array();
+  for (const std::shared_ptr<Model>& model : models_.list()) {
+    data.push_back(describe_model(*model, model->name));
+    for (const std::string& alias : model->aliases) data.push_back(describe_model(*model, alias));
+  }
+  return {{"object", "list"},
+          {"data", data},
+          {"has_more", false},
+          {"first_id", data.front()["id"]},
+          {"last_id", data.back()["id"]}};
+}
+
+UsageByKey Routes::usage_for(const Caller& caller) const {
+  if (caller.is_admin) return usage_;
+  const auto [first, last] = usage_.equal_range(caller.name);
+  return {first, last};
+}
+
+Json Routes::describe_cluster(const Caller& caller, const Model* shown) const {
   Json cluster = {{"version", version()},
                   {"uptime_s", monotonic_seconds() - started_s_},
                   {"join_command", models_.join_command()}};
   cluster.update(describe_pool(models_.list(), shown));
-  cluster["keys"] = describe_keys(usage_);
+  cluster["keys"] = describe_keys(usage_for(caller));
   cluster["batches"] = Json::parse(batches_.overview());
+  std::erase_if(cluster["batches"].get_ref<Json::array_t&>(),
+                [&](const Json& batch) { return !caller.is_admin && batch["key"] != caller.name; });
   return cluster;
 }
 
-void Routes::get(const HttpHead& head, Exchange& exchange) const {
+void Routes::get(const HttpHead& head, const Caller& caller, Exchange& exchange) const {
   const std::string& path = head.path;
   const ModelList& models = models_.list();
   const std::string chosen = head.parameter("model");
@@ -160,24 +211,21 @@ void Routes::get(const HttpHead& head, Exchange& exchange) const {
     if (health.ready) return exchange.respond(200, kJson, R"({"status":"ok"})");
     exchange.respond(503, kJson, dump_json({{"status", "unavailable"}, {"detail", health.detail}}));
   } else if (path == "/v1/models") {
-    Json data = Json::array();
-    for (const std::shared_ptr<Model>& model : models) {
-      data.push_back(describe_model(*model, model->name));
-      for (const std::string& alias : model->aliases) data.push_back(describe_model(*model, alias));
-    }
-    exchange.respond(200, kJson, dump_json({{"object", "list"}, {"data", data}}));
+    exchange.respond(200, kJson, dump_json(list_models()));
   } else if (path.starts_with(kModelPrefix)) {
     const std::string name = percent_decoded(path.substr(kModelPrefix.size()));
     if (name.empty()) refuse_route();
     exchange.respond(200, kJson, dump_json(describe_model(*find_model(models, name), name)));
   } else if (path == "/cluster") {
     exchange.respond(
-        200, kJson, dump_json(describe_cluster(chosen.empty() ? nullptr : find_model(models, chosen).get())));
+        200, kJson,
+        dump_json(describe_cluster(caller, chosen.empty() ? nullptr : find_model(models, chosen).get())));
   } else if (path == "/cluster.toml") {
     exchange.respond(200, "application/toml",
                      find_model(models, chosen, ModelKind::kLanguage)->language->export_cluster());
   } else if (path == "/metrics") {
-    exchange.respond(200, "text/plain; version=0.0.4; charset=utf-8", metrics_page(models, usage_));
+    exchange.respond(200, "text/plain; version=0.0.4; charset=utf-8",
+                     metrics_page(models, usage_for(caller)));
   } else {
     exchange.respond(200, "text/html; charset=utf-8", dashboard().html, dashboard().headers);
   }

@@ -20,17 +20,23 @@ class Routes final : public Handler {
   void tick();
   // No more work is taken, and batches stop.
   void close();
-  [[nodiscard]] Json describe_cluster(const Model* shown = nullptr) const;
+  // If the file has become bad, the keys that were read before go on working.
+  void read_keys_again();
+  [[nodiscard]] Json describe_cluster(const Caller& caller, const Model* shown = nullptr) const;
 
  private:
   void change_models(std::string_view path, const std::string& body,
                      const std::shared_ptr<Exchange>& exchange);
   [[nodiscard]] Json describe_model(const Model& model, const std::string& name) const;
-  void get(const HttpHead& head, Exchange& exchange) const;
+  [[nodiscard]] Json list_models() const;
+  [[nodiscard]] UsageByKey usage_for(const Caller& caller) const;
+  void get(const HttpHead& head, const Caller& caller, Exchange& exchange) const;
 
   Models& models_;
   UsageByKey usage_;
   Backend backend_;
+  fs::file_time_type keys_written_;
+  std::shared_ptr<const Gate> gate_;
   BatchRunner batches_;
   std::int64_t started_;
   double started_s_;

@@ -66,7 +66,9 @@ class Server::Listener {
     check_drained();
   }
 
-  [[nodiscard]] Json describe_cluster() const { return routes_.describe_cluster(); }
+  // Workers ask for this, and they are not told of anybody's usage or batches.
+  [[nodiscard]] Json describe_cluster() const { return routes_.describe_cluster({"no key has this name"}); }
+  void read_keys_again() { routes_.read_keys_again(); }
 
   const Options options;
   std::shared_ptr<Transport> transport;
@@ -130,6 +132,8 @@ std::string Server::url() const {
 }
 
 Json Server::describe_cluster() const { return listener_->describe_cluster(); }
+
+void Server::read_keys_again() { listener_->read_keys_again(); }
 
 void Server::drain(std::function<void()> done) { listener_->drain(std::move(done)); }
 

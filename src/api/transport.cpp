@@ -9,6 +9,7 @@
 #include <optional>
 #include <tuple>
 
+#include "api/local_user.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -29,7 +30,8 @@ auto reporting(Socket::Done done) {
 
 class TcpSocket final : public Socket {
  public:
-  TcpSocket(tcp::socket socket, asio::ssl::context* tls) : socket_(std::move(socket)) {
+  TcpSocket(tcp::socket socket, asio::ssl::context* tls)
+      : socket_(std::move(socket)), local_user_(user_at_other_end(socket_.native_handle())) {
     std::ignore = socket_.set_option(tcp::no_delay(true), ignored_);
     std::ignore = socket_.set_option(tcp::socket::send_buffer_size(kSendBufferBytes), ignored_);
     std::ignore = socket_.non_blocking(true, ignored_);
@@ -56,11 +58,13 @@ class TcpSocket final : public Socket {
     return tls_ ? 0 : socket_.write_some(asio::buffer(bytes), ignored_);
   }
 
+  [[nodiscard]] std::optional<uid_t> local_user() const override { return local_user_; }
   void stop_writing() override { std::ignore = socket_.shutdown(tcp::socket::shutdown_send, ignored_); }
   void close() override { std::ignore = socket_.close(ignored_); }
 
  private:
   tcp::socket socket_;
+  std::optional<uid_t> local_user_;
   std::optional<asio::ssl::stream<tcp::socket&>> tls_;
   bool greeted_ = false;
   error_code ignored_;  // A broken socket shows in the read that is always pending.
@@ -93,7 +97,7 @@ tcp::acceptor bind_port(asio::io_context& io, const Options& options) {
   if (error || found.empty())
     throw InputError("--host: cannot resolve '{}': {}", options.host, error.message());
   const tcp::endpoint endpoint = *found.begin();
-  if (!endpoint.address().is_loopback() && options.keys.empty() && !options.allow_unauthenticated) {
+  if (!endpoint.address().is_loopback() && !options.has_keys() && !options.allow_unauthenticated) {
     throw InputError(
         "--host {} lets other machines use the API. Give it a key with --api-key or $MILLRACE_API_KEY, or "
         "pass "

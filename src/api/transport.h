@@ -1,7 +1,10 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -27,6 +30,8 @@ class Socket {
   virtual void write_some(std::string_view bytes, Done done) = 0;
   // Writes what the kernel takes at once, which may be nothing. No write may be pending.
   virtual std::size_t try_write(std::string_view bytes) = 0;
+  // Whose process is at the other end, if that is on this machine.
+  [[nodiscard]] virtual std::optional<uid_t> local_user() const = 0;
   virtual void stop_writing() = 0;
   virtual void close() = 0;
 };

@@ -33,6 +33,25 @@ std::string from_utf16(const std::string& bytes, const fs::path& path) try {
   throw Error("cannot write {}: {}", path.string(), std::strerror(errno));
 }
 
+// A pipe, a device, or a name for one of this process's descriptors, such as /dev/stdout.
+bool is_stream(const fs::path& path) {
+  std::error_code absent;
+  return fs::is_other(path, absent) || path.string().starts_with("/dev/std") ||
+         path.string().starts_with("/dev/fd/") || path.string().starts_with("/proc/");
+}
+
+// The file that a link leads to need not exist yet.
+fs::path without_links(fs::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code absent;
+  for (int links = 0; fs::is_symlink(path, absent); ++links) {
+    errno = ELOOP;
+    if (links == kMostLinks) cannot_write(path);
+    path = path.parent_path() / fs::read_symlink(path);
+  }
+  return path;
+}
+
 fs::path directory(const char* leaf, const char* xdg_variable, const char* under_home) {
   if (const auto home = environment("MILLRACE_HOME")) return fs::absolute(*home) / leaf;
   if (const auto xdg = environment(xdg_variable)) return fs::path(*xdg) / "millrace";
@@ -67,6 +86,17 @@ std::string text_of(std::string bytes, const fs::path& path) {
 }
 
 AtomicFile::AtomicFile(fs::path path, int mode) : path_(std::move(path)) {
+  if (is_stream(path_)) {
+    descriptor_ = open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (descriptor_ < 0) cannot_write(path_);
+    return;
+  }
+  path_ = without_links(path_);
+  if (struct stat old{}; stat(path_.c_str(), &old) == 0) {
+    errno = EISDIR;
+    if (S_ISDIR(old.st_mode)) cannot_write(path_);
+    mode &= static_cast<int>(old.st_mode) | S_IRUSR | S_IWUSR;
+  }
   std::error_code reported_by_mkostemp;
   fs::create_directories(path_.parent_path(), reported_by_mkostemp);
   std::string name = path_.string() + ".tmp-XXXXXX";
@@ -90,8 +120,13 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit() {
+  if (temporary_.empty()) return;
   if (fsync(descriptor_) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) cannot_write(path_);
   temporary_.clear();
+}
+
+void check_writable(const fs::path& path) {
+  if (!is_stream(path)) std::ignore = AtomicFile(path);
 }
 
 void write_file(const fs::path& path, std::string_view bytes, int mode) {

@@ -16,7 +16,8 @@ std::string read_text(const fs::path& path, std::uint64_t max_bytes = 64'000'000
 std::string text_of(std::string bytes, const fs::path& path);
 
 // Appears under its name only on commit(); dropped before that, it leaves nothing behind.
-// Creates missing folders. Failures, a full disk among them, throw Error naming the file.
+// As with a shell's >, a link is followed, a private file stays private, and a pipe or a device is written to
+// directly. Creates missing folders. Failures, a full disk among them, throw Error naming the file.
 class AtomicFile {
  public:
   explicit AtomicFile(fs::path path, int mode = 0644);
@@ -33,6 +34,9 @@ class AtomicFile {
   int descriptor_ = -1;
 };
 
+// Throws as an AtomicFile of that name would. It leaves a pipe alone, whose reader would take that for its
+// end.
+void check_writable(const fs::path& path);
 void write_file(const fs::path& path, std::string_view bytes, int mode = 0644);
 
 // Under $MILLRACE_HOME, or else the XDG folders. Neither call creates anything.

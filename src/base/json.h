@@ -16,8 +16,8 @@ inline constexpr int kMaxJsonDepth = 64;
 // Throws InputError naming `source`, the line and the cause; nesting past kMaxJsonDepth is refused.
 Json parse_json(std::string_view text, std::string_view source);
 
-// parse_json, with a bound on the members of one object: each is looked up among the others as it is read.
-// Throws InputError.
+// parse_json for what a client sends. It bounds the number of values, and the members of one object, each of
+// which is looked up among the others as it is read. Half of a surrogate pair becomes U+FFFD.
 Json parse_request_json(std::string_view text, std::string_view source);
 
 // The same, but empty for a text that is refused.

@@ -16,6 +16,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/system_files.h"
 
 namespace millrace {
 namespace {
@@ -64,12 +65,8 @@ int usable_cores() {
           siblings;
       cores.insert(siblings);
     }
-    // A container's CPU quota, which reads "max" where there is none.
-    double quota = 0;
-    double period = 0;
     const int count = static_cast<int>(cores.size());
-    const bool limited = static_cast<bool>(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period);
-    return limited ? std::clamp(static_cast<int>(quota / period), 1, count) : count;
+    return std::clamp(static_cast<int>(ControlGroups().cpu_quota().value_or(count)), 1, count);
   }
 #endif
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));

@@ -58,6 +58,7 @@ struct Watch {
     const bool textless =
         has(R"("text":"")") || has(R"("content":"")") || has(R"("content":null)") || has(R"("delta":{})");
     // A chunk that only opens or closes the reply is no token.
+    if (has(R"("keep_alive":true)")) return;
     if (has(R"("index")") && !(textless && (has(R"("role")") || has(R"("finish_reason":")"))))
       arrivals_s.push_back(now_s);
   }

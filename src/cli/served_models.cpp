@@ -36,8 +36,11 @@ void fit_options(ModelFlags& flags, const model::Shape& shape) {
 }  // namespace
 
 ModelFlags ModelFlags::for_other(std::string other) const {
-  ModelFlags flags{
-      .name = std::move(other), .quantize = quantize, .cluster = cluster, .stays_on_hub = stays_on_hub};
+  ModelFlags flags{.name = std::move(other),
+                   .quantize = quantize,
+                   .passages = passages,
+                   .cluster = cluster,
+                   .stays_on_hub = stays_on_hub};
   flags.cluster.forced_plan.clear();
   flags.cluster.context_may_shrink = true;
   return flags;
@@ -52,7 +55,7 @@ OpenedModel open_model(ModelFlags flags) {
   if (!remote && model::embedding_kind(gguf)) {
     opened.embedding = std::make_shared<const model::EmbeddingModel>(gguf);
     opened.passages = std::make_shared<const text::PassageTokenizer>(*opened.embedding);
-    opened.library = std::make_shared<const coordinator::Library>(*opened.embedding);
+    opened.library = std::make_shared<const coordinator::Library>(opened.embedding);
   } else {
     const model::ModelFile model = remote ? remote->file : model::ModelFile(gguf);
     opened.text = std::make_shared<const text::TextModel>(model, flags.chat_template);
@@ -66,6 +69,8 @@ OpenedModel open_model(ModelFlags flags) {
     opened.library = std::make_shared<const coordinator::Library>(
         model, remote ? std::optional(hub_message(remote->origin)) : std::nullopt);
   }
+  if (const std::optional<fs::path> changed = opened.library->changed_file())
+    throw Error("{} changed while it was being read; try again once it is whole", changed->string());
   opened.flags = std::move(flags);
   return opened;
 }
@@ -110,7 +115,7 @@ api::Model& ServedModels::enlist(const OpenedModel& opened) {
     coordinator::EmbeddingHost& host =
         pool.add(flags.name, library->listing(),
                  {embedding->metadata.integer(architecture + ".block_count"), embedding->context,
-                  embedding->width, embedding->memory_bytes});
+                  embedding->width, embedding->memory_bytes, flags.cluster.max_requests});
     return *list_.emplace_back(new api::Model{.name = flags.name,
                                               .aliases = flags.aliases,
                                               .kind = embedding->kind == model::EmbeddingKind::kReranking
@@ -120,7 +125,8 @@ api::Model& ServedModels::enlist(const OpenedModel& opened) {
                                               .embedding = &host,
                                               .passages = opened.passages,
                                               .width = embedding->width,
-                                              .gives_probabilities = architecture.starts_with("qwen3"),
+                                              .habits = embedding->habits,
+                                              .passage_settings = flags.passages,
                                               .file_trouble = file_trouble},
                                retire);
   }
@@ -135,13 +141,15 @@ api::Model& ServedModels::enlist(const OpenedModel& opened) {
                              retire);
 }
 
-void ServedModels::add(const std::string& name, const std::string& quantize,
+void ServedModels::add(const std::string& name, const std::string& quantize, api::PassageSettings passages,
                        std::function<void(const std::string&)> done) {
   if (std::ranges::any_of(list_, [&](const auto& model) { return model->is_called(name); }) ||
       !opening_.insert(name).second)
     return done(std::format("'{}' has been added already.", name));
   ModelFlags flags = first_.for_other(name);
   flags.quantize = quantize;
+  flags.passages.truncates |= passages.truncates;
+  flags.passages.takes_raw_tokens |= passages.takes_raw_tokens;
   flags.cluster.wait_for = 1;
   // Nothing waits for this thread, or a download would keep the server from stopping.
   std::thread([this, mailbox = mailbox_, flags = std::move(flags), done = std::move(done)]() mutable {

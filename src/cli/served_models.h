@@ -12,6 +12,7 @@ struct ModelFlags {
   std::string quantize;
   std::vector<std::string> aliases;
   std::string chat_template;
+  api::PassageSettings passages;
   std::string draft;
   std::string draft_quantize;
   coordinator::DraftOptions drafting;
@@ -47,7 +48,7 @@ class ServedModels final : public api::Models {
   api::Model& enlist(const OpenedModel& opened);
 
   [[nodiscard]] const api::ModelList& list() const override { return list_; }
-  void add(const std::string& name, const std::string& quantize,
+  void add(const std::string& name, const std::string& quantize, api::PassageSettings passages,
            std::function<void(const std::string&)> done) override;
   void remove(const api::Model& model) override;
   [[nodiscard]] std::string join_command() const override;

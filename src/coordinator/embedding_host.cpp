@@ -12,7 +12,6 @@ namespace {
 
 constexpr std::size_t kJobTokens = 512;  // A worker's other models wait for a whole job.
 constexpr int kJobsInFlight = 2;
-constexpr std::size_t kMostEmbeddingsOfUser = 1024;
 constexpr int kMostLosses = 3;  // Of workers that were running one request, which may be the cause.
 constexpr double kBacklogS = 5;
 constexpr double kSpareCopyS = 600;
@@ -29,25 +28,29 @@ EmbeddingHost::EmbeddingHost(Environment& environment, std::shared_ptr<const Lis
       had_copy_s_(caught_up_s_) {}
 
 std::optional<GenerationId> EmbeddingHost::submit(Embedding embedding) {
-  const auto is_own = [&](const auto& entry) {
-    const Turn& turn = entry.second.embedding.turn;
-    return turn.user == embedding.turn.user && turn.is_batch == embedding.turn.is_batch;
-  };
-  if (std::cmp_greater_equal(std::ranges::count_if(requests_, is_own), kMostEmbeddingsOfUser))
-    return std::nullopt;
+  if (!queue_.has_room(embedding.turn)) return std::nullopt;
   const GenerationId id = ++last_number_;
   const std::size_t count = embedding.passages.size();
   Request& request = requests_[id] = {std::move(embedding), {}, std::deque<std::size_t>(count), count};
   std::iota(request.unsent.begin(), request.unsent.end(), 0);
+  for (const Passage& passage : request.embedding.passages) request.tokens += std::ssize(passage.tokens);
+  queue_.add(request.embedding.turn, request.tokens);
   dispatch();
   return id;
 }
 
-void EmbeddingHost::cancel(GenerationId id) { requests_.erase(id); }
+std::optional<EmbeddingHost::Request> EmbeddingHost::take_out(GenerationId id) {
+  const auto node = requests_.extract(id);
+  if (!node) return std::nullopt;
+  queue_.remove(node.mapped().embedding.turn, node.mapped().tokens);
+  return std::move(node.mapped());
+}
+
+void EmbeddingHost::cancel(GenerationId id) { take_out(id); }
 
 void EmbeddingHost::end(GenerationId id, const std::string& failure) {
-  const auto node = requests_.extract(id);
-  if (node) node.mapped().embedding.on_end(std::move(node.mapped().values), failure);
+  if (std::optional<Request> request = take_out(id))
+    request->embedding.on_end(std::move(request->values), failure);
 }
 
 int EmbeddingHost::jobs_of(MemberId id) const {

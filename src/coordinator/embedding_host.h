@@ -2,6 +2,7 @@
 
 #include "coordinator/listing.h"
 #include "coordinator/model_host.h"
+#include "coordinator/queue_limit.h"
 
 namespace millrace::coordinator {
 
@@ -13,6 +14,7 @@ class EmbeddingHost final : public ModelHost, public EmbeddingService {
     int context = 0;
     int width = 0;
     std::uint64_t memory_bytes = 0;
+    int max_requests = 1024;  // Running and waiting together.
   };
 
   EmbeddingHost(Environment& environment, std::shared_ptr<const Listing> listing, Terms terms);
@@ -41,6 +43,7 @@ class EmbeddingHost final : public ModelHost, public EmbeddingService {
     std::deque<std::size_t> unsent;  // Passages.
     std::size_t unanswered = 0;
     int losses = 0;
+    std::int64_t tokens = 0;
   };
   struct Job {
     MemberId holder;
@@ -51,6 +54,7 @@ class EmbeddingHost final : public ModelHost, public EmbeddingService {
   void dispatch();
   [[nodiscard]] std::optional<GenerationId> next_request() const;
   void take(const Member& member, const wire::EmbeddedT& embedded);
+  std::optional<Request> take_out(GenerationId id);
   void end(GenerationId id, const std::string& failure);
   [[nodiscard]] bool has_copy() const;
   [[nodiscard]] int jobs_of(MemberId id) const;
@@ -58,6 +62,7 @@ class EmbeddingHost final : public ModelHost, public EmbeddingService {
   const Environment& environment_;
   std::shared_ptr<const Listing> listing_;
   Terms terms_;
+  QueueLimit queue_{terms_.max_requests};
   Roster roster_{environment_};
   std::map<GenerationId, Request> requests_;
   std::map<std::uint64_t, Job> jobs_;

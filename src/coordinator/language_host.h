@@ -19,6 +19,10 @@ class LanguageHost final : public ModelHost, public Service {
   }
   Outcome cancel(GenerationId id) override { return requests_.cancel(id); }
   [[nodiscard]] int context_tokens() const override { return deployment_.context_tokens(); }
+  [[nodiscard]] int usual_context_tokens() const override {
+    return std::max(context_tokens(), requests_.longest_context());
+  }
+  [[nodiscard]] int cached_tokens(GenerationId id) const override { return requests_.cached_tokens(id); }
   [[nodiscard]] Health health() const override;
   [[nodiscard]] Json describe() const override;
   [[nodiscard]] std::string export_cluster() const override;

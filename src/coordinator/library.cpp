@@ -37,11 +37,11 @@ Library::Library(model::ModelFile model, std::optional<wire::HubT> hub) : model_
   listing_ = std::make_shared<const Listing>(std::move(listing));
 }
 
-Library::Library(const model::EmbeddingModel& model) : whole_(model.path) {
+Library::Library(std::shared_ptr<const model::EmbeddingModel> model) : whole_(std::move(model)) {
   Listing listing;
-  listing.hash = model::remembered_sha256(model.path);
-  listing.path = fs::absolute(model.path);
-  listing.parts[{}] = {.sha256 = listing.hash, .bytes = whole_->size()};
+  listing.hash = model::remembered_sha256(whole_->file.path());
+  listing.path = fs::absolute(whole_->file.path());
+  listing.parts[{}] = {.sha256 = listing.hash, .bytes = whole_->file.size()};
   listing_ = std::make_shared<const Listing>(std::move(listing));
 }
 
@@ -51,7 +51,8 @@ bool Library::has(const std::string& sha256) const {
 }
 
 std::optional<fs::path> Library::changed_file() const {
-  return model_ ? model_->changed_file() : std::nullopt;
+  if (model_) return model_->changed_file();
+  return whole_->file.has_changed() ? std::optional(whole_->file.path()) : std::nullopt;
 }
 
 Library::Source Library::source_of(const std::string& sha256) const {
@@ -63,9 +64,9 @@ Library::Source Library::source_of(const std::string& sha256) const {
 
 std::vector<std::uint8_t> Library::chunk_at(const wire::FetchT& fetch) const {
   if (whole_) {
-    std::vector<std::uint8_t> bytes(
-        std::min<std::uint64_t>(wire::kChunkBytes, whole_->size() - std::min(fetch.offset, whole_->size())));
-    whole_->read(fetch.offset, {reinterpret_cast<char*>(bytes.data()), bytes.size()});
+    std::vector<std::uint8_t> bytes(std::min<std::uint64_t>(
+        wire::kChunkBytes, whole_->file.size() - std::min(fetch.offset, whole_->file.size())));
+    whole_->file.read(fetch.offset, {reinterpret_cast<char*>(bytes.data()), bytes.size()});
     return bytes;
   }
   const auto [model, part] = source_of(fetch.sha256);

@@ -14,7 +14,7 @@ class Library {
  public:
   // Hashes every part, which reads the whole model the first time. One on the `hub` is not read.
   explicit Library(model::ModelFile model, std::optional<wire::HubT> hub = {});
-  explicit Library(const model::EmbeddingModel& model);
+  explicit Library(std::shared_ptr<const model::EmbeddingModel> model);
 
   [[nodiscard]] const std::shared_ptr<const Listing>& listing() const { return listing_; }
   [[nodiscard]] bool has(const std::string& sha256) const;
@@ -31,7 +31,7 @@ class Library {
   [[nodiscard]] std::vector<std::uint8_t> chunk_at(const wire::FetchT& fetch) const;
 
   std::optional<model::ModelFile> model_;
-  std::optional<model::InputFile> whole_;  // An embedding model's file.
+  std::shared_ptr<const model::EmbeddingModel> whole_;  // It is one part, its file.
   std::shared_ptr<const Listing> listing_;
   mutable std::mutex mutex_;                       // Guards the rest.
   mutable std::map<std::string, Source> sources_;  // By hash, with the shares that have been asked for.

@@ -1,13 +1,14 @@
 #include "coordinator/requests.h"
 
+#include <ranges>
+
 #include "base/error.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "sample/sampler.h"
 
 namespace millrace::coordinator {
 namespace {
-
-constexpr std::int64_t kMaxQueuedTokens = 16'000'000;
 
 // A token's own logprob, and then its alternatives.
 sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
@@ -23,7 +24,7 @@ Requests::Requests(Environment& environment, Roster& roster, const Options& opti
                    std::shared_ptr<Drafter> drafter)
     : errands_(environment),
       roster_(roster),
-      max_requests_(options.max_requests),
+      queue_(options.max_requests),
       vocabulary_(vocabulary),
       scheduler_(options.scheduling),
       drafter_(std::move(drafter)) {}
@@ -32,48 +33,42 @@ Requests::~Requests() {
   for (const auto& [id, active] : active_) *active->order = 0;
 }
 
-// A queue that one user has filled still takes another's equal share.
-bool Requests::has_room(const std::string& user) const {
-  const auto is_within = [&](Queued queued, std::int64_t parts) {
-    return queued.requests * parts < max_requests_ && queued.prompt_tokens * parts <= kMaxQueuedTokens;
-  };
-  const auto own = queued_.find(user);
-  return own == queued_.end() || is_within(all_queued_, 1) || is_within(own->second, std::ssize(queued_));
-}
-
-void Requests::count(const Generation& generation, int sign) {
-  if (generation.turn.is_batch) return;
-  for (Queued* queued : {&queued_[generation.turn.user], &all_queued_}) {
-    queued->requests += sign;
-    queued->prompt_tokens += sign * std::ssize(generation.prompt);
-  }
-  if (queued_[generation.turn.user].requests == 0) queued_.erase(generation.turn.user);
-}
-
 std::optional<GenerationId> Requests::submit(Generation generation) {
   const Turn& turn = generation.turn;
-  if (!turn.is_batch && !has_room(turn.user)) return std::nullopt;
+  if (!queue_.has_room(turn)) return std::nullopt;
   const std::uint32_t user = user_numbers_.try_emplace(turn.user, user_numbers_.size()).first->second;
   const GenerationId id = next_id_++;
   schedule::Submit submit{.request = id,
                           .prompt = generation.prompt,
                           .max_tokens = generation.max_tokens,
                           .stop_tokens = generation.stop_tokens,
-                          .lockstep = generation.constraint != nullptr,
+                          .lockstep = generation.constraint && !generation.screen,
                           .cache_group = generation.cache_group,
-                          .claim = {user, turn.priority, turn.is_batch}};
-  count(generation, 1);
+                          .claim = {user, turn.priority, turn.is_batch},
+                          .screen = generation.screen};
+  queue_.add(turn, std::ssize(generation.prompt));
   const auto& active = active_[id] = std::make_shared<Active>(std::move(generation));
+  if (submit.lockstep) active->constraint = active->generation.constraint;
   if (active->generation.on_prompt) active->prompt_scores.resize(submit.prompt.size() - 1);
-  step(std::move(submit));
+  // A prompt that the context cannot hold ends at once, but its caller must not hear of that from in here.
+  if (std::vector<schedule::Action> actions = scheduler_.step(std::move(submit)); !actions.empty())
+    errands_.post([this, actions = std::move(actions)] { perform(actions); });
+  routes_changed_ = true;
+  dispatch_soon();
   return id;
+}
+
+int Requests::cached_tokens(GenerationId id) const {
+  const auto found = active_.find(id);
+  const bool is_known = found != active_.end() && found->second->emitted > 0;
+  return is_known ? found->second->cached_tokens : scheduler_.cached_tokens(id);
 }
 
 Outcome Requests::cancel(GenerationId id) {
   const auto node = active_.extract(id);
   if (!node) return {};
-  count(node.mapped()->generation, -1);
-  Outcome outcome{.cached_tokens = scheduler_.cached_tokens(id), .route = names(scheduler_.route(id).get())};
+  queue_.remove(node.mapped()->generation.turn, std::ssize(node.mapped()->generation.prompt));
+  Outcome outcome{.route = names(scheduler_.route(id).get())};
   step(schedule::Cancel{id});
   return outcome;
 }
@@ -91,6 +86,11 @@ void Requests::set_unavailable(std::optional<std::string> cause) {
 }
 
 void Requests::step(schedule::Event event) {
+  if (const auto* change = std::get_if<schedule::SetTopology>(&event);
+      change && change->topology.context > 0) {
+    context_ = change->topology.context;
+    longest_context_ = std::max(longest_context_, context_);
+  }
   perform(scheduler_.step(std::move(event)));
   routes_changed_ = true;
   dispatch_soon();
@@ -108,9 +108,9 @@ void Requests::receive(wire::ResultsT& results) {
       throw Error("it sampled a token that is not in the vocabulary");
     }
     const auto active = active_.find(result->request);
-    if (active != active_.end() && active->second->generation.constraint &&
+    if (active != active_.end() && active->second->constraint &&
         active->second->sequence == result->sequence && !result->tokens.empty()) {
-      constrained.emplace_back(active->second->generation.constraint, std::move(*result));
+      constrained.emplace_back(active->second->constraint, std::move(*result));
     } else {
       take(*result);
     }
@@ -127,6 +127,9 @@ void Requests::receive(wire::ResultsT& results) {
 }
 
 void Requests::take(const wire::ResultT& result) {
+  // The scheduler forgets a request in the very step that brings its last token.
+  if (const auto found = active_.find(result.request); found != active_.end() && found->second->emitted == 0)
+    found->second->cached_tokens = scheduler_.cached_tokens(result.request);
   if (const auto found = active_.find(result.request);
       found != active_.end() && !result.prompt_logprobs.empty()) {
     Active& active = *found->second;
@@ -168,6 +171,7 @@ void Requests::perform(std::vector<schedule::Action> actions, const wire::Result
   const Overloaded act{[&](schedule::Dispatch& dispatch) { send(dispatch); },
                        [&](const schedule::Draft& draft) { order(draft); },
                        [&](const schedule::Emit& token) { emit(token, *result); },
+                       [&](const schedule::Redraw& again) { redraw(again); },
                        [&](const schedule::Finish& end) { finish(end); },
                        [&](const schedule::Release& release) {
                          for (const schedule::Hop& hop : *release.route) {
@@ -213,8 +217,7 @@ void Requests::send(schedule::Dispatch& dispatch) {
     const auto active = active_.find(pass.request);
     if (active == active_.end()) continue;
     active->second->sequence = pass.sequence;
-    if (pass.samples && active->second->generation.constraint)
-      sent.allowed = active->second->generation.constraint->allowed();
+    if (pass.samples && active->second->constraint) sent.allowed = active->second->constraint->allowed();
   }
   if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
 }
@@ -289,11 +292,42 @@ void Requests::emit(const schedule::Emit& emit, const wire::ResultT& result) {
   if (const std::size_t stride = result.logprobs.size() / result.tokens.size(); stride > 0)
     choice = choice_of(std::span(result.logprobs).subspan(emit.index * stride, stride));
   try {
-    if (active->generation.constraint) active->generation.constraint->accept(emit.token);
+    if (active->constraint) active->constraint->accept(emit.token);
   } catch (const std::exception& error) {
     return fail(emit.request, error.what(), Ending::kUnfollowable);
   }
   active->generation.on_token(choice);
+}
+
+void Requests::redraw(const schedule::Redraw& redraw) {
+  const auto found = active_.find(redraw.request);
+  if (found == active_.end()) return;
+  Active& active = *found->second;
+  active.constraint = active.generation.constraint;
+  active.sequence = 0;
+  // The token that is drawn again must not depend on the draw that was thrown away.
+  active.generation.sampling.seed = mix(active.generation.sampling.seed + 1);
+  errands_.offload(Environment::Work::kMasks,
+                   [this, id = redraw.request, constraint = active.constraint]() -> Environment::Task {
+                     try {
+                       constraint->take_over();
+                       return [this, id] { step(schedule::Resume{id}); };
+                     } catch (const std::exception& error) {
+                       return [this, id, cause = std::string(error.what())] {
+                         fail(id, cause, Ending::kUnfollowable);
+                       };
+                     }
+                   });
+}
+
+std::string Requests::why_context_is_short(std::int64_t tokens) const {
+  std::string cause = std::format("the cluster has memory for only {} tokens of context, of its usual {}",
+                                  tokens, longest_context_);
+  for (const Event& event : std::views::reverse(roster_.events())) {
+    if (event.kind == "lost" || event.kind == "left")
+      return cause + std::format(", since {} went away", event.worker);
+  }
+  return cause;
 }
 
 void Requests::finish(const schedule::Finish& finish) {
@@ -301,15 +335,20 @@ void Requests::finish(const schedule::Finish& finish) {
   const auto node = active_.extract(finish.request);
   if (!node) return;
   const Active& active = *node.mapped();
-  count(active.generation, -1);
+  queue_.remove(active.generation.turn, std::ssize(active.generation.prompt));
   constexpr double kWeight = 1.0 / 64;
   workload_.prompt_tokens += kWeight * (static_cast<double>(active.generation.prompt.size()) -
                                         finish.cached_tokens - workload_.prompt_tokens);
   workload_.output_tokens += kWeight * (active.emitted - workload_.output_tokens);
-  active.generation.on_end(
-      {.ending = finish.ending == schedule::Ending::kStopToken ? Ending::kStopToken : Ending::kLength,
-       .cached_tokens = finish.cached_tokens,
-       .route = names(finish.route.get())});
+  Outcome outcome{
+      .ending = finish.ending == schedule::Ending::kStopToken ? Ending::kStopToken : Ending::kLength,
+      .route = names(finish.route.get())};
+  const std::int64_t length = std::ssize(active.generation.prompt) + active.emitted;
+  if (finish.ending == schedule::Ending::kOutOfContext && length < longest_context_) {
+    outcome.ending = Ending::kCutShort;
+    outcome.message = why_context_is_short(std::min<std::int64_t>(length, context_));
+  }
+  active.generation.on_end(outcome);
 }
 
 std::vector<std::string> Requests::names(const schedule::Route* route) const {

@@ -5,6 +5,7 @@
 
 #include "coordinator/drafter.h"
 #include "coordinator/options.h"
+#include "coordinator/queue_limit.h"
 #include "coordinator/roster.h"
 #include "coordinator/service.h"
 #include "schedule/scheduler.h"
@@ -32,6 +33,8 @@ class Requests {
 
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
   [[nodiscard]] std::uint64_t decoded_tokens() const { return decoded_tokens_; }
+  [[nodiscard]] int cached_tokens(GenerationId id) const;
+  [[nodiscard]] int longest_context() const { return longest_context_; }  // Of all topologies so far.
   // The lengths of recent requests.
   [[nodiscard]] const plan::Workload& workload() const { return workload_; }
 
@@ -41,6 +44,7 @@ class Requests {
   void send(schedule::Dispatch& dispatch);
   void order(const schedule::Draft& draft);
   void emit(const schedule::Emit& emit, const wire::ResultT& result);
+  void redraw(const schedule::Redraw& redraw);
   void finish(const schedule::Finish& finish);
   void dispatch_soon();
   void dispatch();
@@ -49,32 +53,29 @@ class Requests {
   [[nodiscard]] std::unique_ptr<wire::OpeningT> opening(const schedule::Pass& pass) const;
   [[nodiscard]] std::vector<std::string> names(const schedule::Route* route) const;
 
-  [[nodiscard]] bool has_room(const std::string& user) const;
-  void count(const Generation& generation, int sign);
+  [[nodiscard]] std::string why_context_is_short(std::int64_t tokens) const;
 
-  struct Queued {
-    std::int64_t requests = 0;
-    std::int64_t prompt_tokens = 0;
-  };
   struct Active {
     Generation generation;
     int emitted = 0;
+    int cached_tokens = 0;              // Known once it has emitted a token.
     schedule::SequenceId sequence = 0;  // Its latest.
     std::vector<sample::Choice> prompt_scores;
+    std::shared_ptr<Constraint> constraint;  // Null until it holds.
     // Its latest Draft's number. The drafter's thread watches it, and gives up when it changes or is gone.
     std::shared_ptr<std::atomic<std::uint64_t>> order = std::make_shared<std::atomic<std::uint64_t>>();
   };
 
   Errands errands_;
   Roster& roster_;
-  std::int64_t max_requests_;
+  QueueLimit queue_;
   int vocabulary_;
   schedule::Scheduler scheduler_;
   // Shared, so that one outlives a cancel() from inside its own callback.
   std::unordered_map<GenerationId, std::shared_ptr<Active>> active_;
   std::map<std::string, std::uint32_t> user_numbers_;
-  std::map<std::string, Queued> queued_;  // Those of them that are not batch work, by user.
-  Queued all_queued_;
+  int context_ = 0;
+  int longest_context_ = 0;
   GenerationId next_id_ = 1;
   std::map<StageId, wire::ReleaseT> releases_;
   std::optional<std::string> unavailable_;

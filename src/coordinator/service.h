@@ -17,6 +17,8 @@ namespace millrace::coordinator {
 class Constraint {
  public:
   virtual ~Constraint() = default;
+  // Where it takes over in the middle of a reply, this comes first, on another thread. Throws if it cannot.
+  virtual void take_over() = 0;
   // Bit t % 32 of word t / 32 is set if token t is allowed. May be called more than once for a position.
   virtual std::vector<std::uint32_t> allowed() = 0;
   // Does the slow part of accept() beforehand, on another thread. The token may then not come after all.
@@ -26,7 +28,8 @@ class Constraint {
 
 enum class Ending {
   kStopToken,
-  kLength,
+  kLength,        // It has all the tokens that it asked for, or that the model's usual context has room for.
+  kCutShort,      // The context is shorter than usual just now; Outcome::message says why.
   kUnavailable,   // The cluster cannot serve it; Outcome::message says why.
   kUnfollowable,  // Its constraint cannot go on, for that reason.
 };
@@ -34,7 +37,6 @@ enum class Ending {
 struct Outcome {
   Ending ending = Ending::kLength;
   std::string message;
-  int cached_tokens = 0;           // Of the prompt, found in the prefix cache.
   std::vector<std::string> route;  // The workers that served it last.
 };
 
@@ -46,11 +48,14 @@ struct Turn {
 };
 
 struct Generation {
-  std::vector<Token> prompt;  // Not empty. It ends, as if out of tokens, where the context does.
+  std::vector<Token> prompt;  // Not empty.
   int max_tokens = 1;
   std::vector<Token> stop_tokens;  // One of these is reported to on_token, and then ends the generation.
   sample::Params sampling;
   std::shared_ptr<Constraint> constraint;  // May be null.
+  // If set, the constraint waits, and this sees each token before on_token does. The first token that it
+  // refuses is drawn again, and the constraint holds from there on. It must not throw or call the service.
+  std::function<bool(Token)> screen;
 
   // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
   std::optional<std::string> cache_group;
@@ -80,6 +85,8 @@ class ServedModel {
 
   // It may change as workers come and go.
   [[nodiscard]] virtual int context_tokens() const = 0;
+  // The longest that it has had. A request within it is not at fault if the context is too short for it now.
+  [[nodiscard]] virtual int usual_context_tokens() const { return context_tokens(); }
   [[nodiscard]] virtual Health health() const = 0;
   // The model's part of /cluster.
   [[nodiscard]] virtual Json describe() const = 0;
@@ -90,6 +97,8 @@ class Service : public virtual ServedModel {
  public:
   // Empty if the queue is full. While the cluster is forming or replanning, generations wait.
   virtual std::optional<GenerationId> submit(Generation generation) = 0;
+  // Of its prompt, those that were found in the prefix cache. It is known by the first token.
+  [[nodiscard]] virtual int cached_tokens(GenerationId id) const = 0;
   // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
   virtual Outcome cancel(GenerationId id) = 0;
   // A cluster file of the live workers, with their measured costs and links.

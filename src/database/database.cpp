@@ -6,24 +6,26 @@
 
 namespace millrace::database {
 
-Database::Database(const fs::path& path, int version, const std::string& schema)
+Database::Database(const fs::path& path, const std::vector<std::string>& steps, const std::string& settings)
     : handle_(nullptr, sqlite3_close) {
   sqlite3* opened = nullptr;
   const int status = sqlite3_open(path.c_str(), &opened);
   handle_.reset(opened);
   if (status != SQLITE_OK) throw Error("cannot open {}: {}", path.string(), sqlite3_errstr(status));
   sqlite3_busy_timeout(opened, 10'000);
-  const std::int64_t found = [&] {
-    Statement query(*this, "PRAGMA user_version");
-    return query.next() ? query.integer(0) : 0;
-  }();
-  if (found > version)
-    throw Error("{} has format {}, and this Millrace reads up to {}", path.string(), found, version);
-  const std::string setup =
-      std::format("PRAGMA journal_mode = WAL; BEGIN; {} PRAGMA user_version = {}; COMMIT;", schema, version);
-  if (found == 0 && sqlite3_exec(opened, setup.c_str(), nullptr, nullptr, nullptr) != SQLITE_OK)
-    throw Error("cannot set up {}: {}", path.string(), sqlite3_errmsg(opened));
-  run("PRAGMA secure_delete = ON");
+  const auto execute = [&](const std::string& sql) {
+    if (sqlite3_exec(opened, sql.c_str(), nullptr, nullptr, nullptr) != SQLITE_OK)
+      throw Error("cannot set up {}: {}", path.string(), sqlite3_errmsg(opened));
+  };
+  const auto version = [&] { return static_cast<std::size_t>(number("PRAGMA user_version")); };
+  if (version() > steps.size())
+    throw Error("{} has format {}, and this Millrace reads up to {}", path.string(), version(), steps.size());
+  execute("PRAGMA secure_delete = ON; " + settings);
+  if (version() == steps.size()) return;
+  transact([&] {
+    for (std::size_t step = version(); step < steps.size(); ++step)
+      execute(std::format("{} PRAGMA user_version = {};", steps[step], step + 1));
+  });
 }
 
 std::string Database::name() const { return sqlite3_db_filename(handle_.get(), "main"); }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/files.h"
 
@@ -16,9 +17,13 @@ namespace millrace::database {
 // An SQLite file, for one thread at a time. Every failure throws Error, naming the file.
 class Database {
  public:
-  // A new file is set up with `schema`, as `version`. A file of a later version is refused.
-  Database(const fs::path& path, int version, const std::string& schema);
+  // `steps[n]` is the SQL that makes version n + 1 of version n, and a new file is version 0. A file of a
+  // later version than they reach is refused. `settings` are pragmas, which are run first.
+  Database(const fs::path& path, const std::vector<std::string>& steps, const std::string& settings);
 
+  // The first column of the first row, or 0.
+  template <typename... Values>
+  [[nodiscard]] std::int64_t number(const std::string& sql, const Values&... values) const;
   [[nodiscard]] std::string name() const;
   [[nodiscard]] std::int64_t last_row() const;
   // All of what `work` does is kept, or if it throws, none.
@@ -60,6 +65,12 @@ class Statement {
 template <typename... Values>
 void Database::run(const std::string& sql, const Values&... values) const {
   Statement(*this, sql, values...).next();
+}
+
+template <typename... Values>
+std::int64_t Database::number(const std::string& sql, const Values&... values) const {
+  Statement query(*this, sql, values...);
+  return query.next() ? query.integer(0) : 0;
 }
 
 }  // namespace millrace::database

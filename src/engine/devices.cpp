@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/system_files.h"
 #include "base/text.h"
 #include "engine/cpu/choice.h"
-#include "engine/free_memory.h"
 #include "llama/runtime.h"
 
 namespace millrace::engine {
@@ -98,7 +98,11 @@ Device find_device(std::string_view name) {
   ggml_backend_dev_memory(device.handle, &free_bytes, &total_bytes);
   device.free_bytes = free_bytes;
   device.total_bytes = total_bytes;
-  if (!device.gpu || device.unified) limit_to_available(device.free_bytes, device.total_bytes);
+  if (const MemoryUse host = ControlGroups().memory();
+      host.total_bytes > 0 && (!device.gpu || device.unified)) {
+    device.free_bytes = std::min<std::uint64_t>(device.free_bytes, host.free_bytes());
+    device.total_bytes = std::min<std::uint64_t>(device.total_bytes, host.total_bytes);
+  }
   if (device.gpu)
     device.free_bytes -= std::min<std::uint64_t>(device.free_bytes / 6, 1'500'000'000);  // Working memory.
   return device;

@@ -90,14 +90,15 @@ struct Options {
   int threads = 1;
   int kv_blocks = 0;  // Memory that no sequence has touched is not resident (on a GPU it is all reserved).
   KvType kv_type = KvType::kAuto;
-  int context = 0;  // The longest sequence; by default, the model's. All stages of a route must agree on it.
+  int context = 0;  // The longest sequence; by default, the model's.
   int sequences = kMaxStageSequences;
   int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
   // If set, `model` is that member's share, all members must get the same calls, and only the leader gets
   // logits. It must outlive the engine.
   llama::Group* group = nullptr;
-  bool mtp =
-      false;  // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
+  // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
+  bool mtp = false;
+  int rope_context = 0;  // As in llama::Settings. All stages of a route must agree on it.
 };
 
 // Copies the range's weights into memory, with the embedding if it starts at layer 0 and the head if it ends

@@ -49,6 +49,7 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
       .cells = static_cast<int>(std::min<std::int64_t>(cells, 1 << 30)),
       .slots = options.sequences,
       .group = options.group,
+      .rope_context = options.rope_context,
       .mtp = options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr};
 }
 

@@ -15,7 +15,8 @@ Item members_in_order(Rules& rules, const std::vector<Member>& declared, const M
                       Schema::Bounds count) {
   // rest[n] is what may follow once n members are written. Counting stops where nothing depends on it.
   const int top = count.most == kUnbounded ? std::max(1, count.least) : count.most;
-  const auto one_more = [&](const Member& member, int written, const std::vector<Item>& then) -> Alternatives {
+  const auto one_more = [&](const Member& member, int written,
+                            const std::vector<Item>& then) -> Alternatives {
     if (written == count.most) return {};
     return {{written > 0 ? member.as_later : member.as_first, then[std::min(written + 1, top)]}};
   };

@@ -185,7 +185,8 @@ class Translator {
   const Automaton& writable_names() {
     if (writable_names_) return *writable_names_;
     std::vector<std::u32string> ends;
-    for (const std::string& end : syntax_.name_ends) ends.insert(ends.end(), {decoded(end), markers_.read(end)});
+    for (const std::string& end : syntax_.name_ends)
+      ends.insert(ends.end(), {decoded(end), markers_.read(end)});
     // A name that began with a slash would make its opening tag a closing one.
     const Automaton shapes = matching(syntax_.nests_arguments ? R"(^[^/\s])" : R"(^\S)");
     return writable_names_.emplace(Automaton::without(ends) & shapes);
@@ -207,14 +208,15 @@ class Translator {
     return names->second;
   }
 
-  // With a schema, the syntax's list of arguments is replaced by the schema's, each of which is written as the
-  // syntax writes an argument of any name. Empty for a node that follows its own kind.
+  // With a schema, the syntax's list of arguments is replaced by the schema's, each of which is written as
+  // the syntax writes an argument of any name. Empty for a node that follows its own kind.
   std::optional<Item> strict_part(const Use& use) {
     const Syntax::Node& node = syntax_.nodes[use.node];
     if (use.argument == nullptr) return argument_list(use);
     if (node.role == Role::kArgumentName)
       return outline_.at(use.node).arguments.contains("") ? use.argument->name : dead_;
-    if (node.role == Role::kValue) return use.strict->value(use.argument->value, !has(use.call, Role::kStringValue));
+    if (node.role == Role::kValue)
+      return use.strict->value(use.argument->value, !has(use.call, Role::kStringValue));
     if (node.role == Role::kStringValue) return unquoted_value(use);
     if (node.role == Role::kTolerated && use.argument->strings) return dead_;
     if (node.kind == Kind::kRepeat && node.least > 0 && syntax_.nests_arguments) return dead_;
@@ -237,13 +239,16 @@ class Translator {
   Item arguments(const Use& use, int first_node, int later_node) {
     Values& values = *use.strict;
     const auto write = [&](const Values::Names& names, const Parts& value) -> Member {
-      const Overloaded spell{
-          [&](const std::string& name) {
-            return writable_names().holds(decoded(name)) ? literal(decoded(name)) : dead_;
-          },
-          [&](const Automaton& others) { return rules_.texts(others & writable_names(), Spelling::kAsTheyAre); }};
-      const Argument& argument = arguments_.emplace_back(std::visit(spell, names), value, values.strings(value));
-      return {rule({first_node, use.call, &values, &argument}), rule({later_node, use.call, &values, &argument})};
+      const Overloaded spell{[&](const std::string& name) {
+                               return writable_names().holds(decoded(name)) ? literal(decoded(name)) : dead_;
+                             },
+                             [&](const Automaton& others) {
+                               return rules_.texts(others & writable_names(), Spelling::kAsTheyAre);
+                             }};
+      const Argument& argument =
+          arguments_.emplace_back(std::visit(spell, names), value, values.strings(value));
+      return {rule({first_node, use.call, &values, &argument}),
+              rule({later_node, use.call, &values, &argument})};
     };
     Alternatives alternatives;
     for (const Parts& one_case : values.cases(values.schema().whole())) {
@@ -267,7 +272,8 @@ class Translator {
     for (const Parts& one_case : use.strict->cases(argument.value)) {
       const std::set<std::string> types = use.strict->schema().types(one_case);
       if (!types.contains("string") && (types.contains("array") || types.contains("object")))
-        throw InputError("this model writes arrays and objects as tags, in which a schema cannot be enforced");
+        throw InputError(
+            "this model writes arrays and objects as tags, in which a schema cannot be enforced");
     }
     alternatives.push_back({use.strict->value(argument.value, false)});
     return rules_.add(std::move(alternatives));
@@ -310,8 +316,8 @@ class Translator {
     const int child = node.children[0];
     const Item once = rule(use.of(child));
     if (shape_.answer && has(child, Role::kContent)) return {{once}};
-    const bool is_idle =
-        !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) && !outline_.at(child).has_call;
+    const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) &&
+                         !outline_.at(child).has_call;
     return {{rules_.repeat(once, node.least, is_idle ? std::max(node.least, 1) : node.most)}};
   }
 

@@ -53,7 +53,8 @@ bool Validator::fits(const Json& schema, Path path, const Json& value, int depth
   if (!schema.is_object()) return schema != false;
   if (--steps_left_ < 0 || depth > kMostValidationDepth) return true;
   const auto fits_part = [&](const Json& part) { return fits(part, path, value, depth + 1); };
-  if (const Json* target = find_reference(root_, member(schema, "$ref")); target != nullptr && !fits_part(*target))
+  if (const Json* target = find_reference(root_, member(schema, "$ref"));
+      target != nullptr && !fits_part(*target))
     return false;
   if (const Json& all = member(schema, "allOf"); all.is_array() && !std::ranges::all_of(all, fits_part))
     return false;
@@ -63,11 +64,13 @@ bool Validator::fits(const Json& schema, Path path, const Json& value, int depth
   }
   const auto allows_type_of = [&](const Json& example) {
     const Json& types = member(schema, "type");
-    return types.empty() || std::ranges::any_of(types, [&](const Json& type) { return has_type(example, type); });
+    return types.empty() ||
+           std::ranges::any_of(types, [&](const Json& type) { return has_type(example, type); });
   };
   if (!path.empty()) {
     const bool is_member = std::holds_alternative<std::string>(path.front());
-    return allows_type_of(is_member ? Json::object() : Json::array()) && fits_below(schema, path, value, depth);
+    return allows_type_of(is_member ? Json::object() : Json::array()) &&
+           fits_below(schema, path, value, depth);
   }
   const auto is_it = [&](const Json& listed) {
     return only_type_ ? std::string_view(listed.type_name()) == value.type_name() : listed == value;

@@ -208,7 +208,8 @@ Item Values::members(const Parts& parts, const WriteMember& write) {
                    "cannot be enforced where a name that is not declared could be written twice");
   }
   if (dialect_.any_order && count.least <= std::ssize(required) && count.most == kUnbounded) {
-    if (const std::optional<Item> unordered = members_in_any_order(rules_, declared, other)) return *unordered;
+    if (const std::optional<Item> unordered = members_in_any_order(rules_, declared, other))
+      return *unordered;
   }
   return members_in_order(rules_, declared, other, count);
 }

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "import/safetensors.h"
-#include "import/vocabulary.h"
+#include "import/sentence_modules.h"
+#include "import/wordpiece.h"
 #include "model/config.h"
 
 namespace millrace::import {
@@ -14,75 +14,20 @@ namespace {
 
 using model::Config;
 
-// As llama_pooling_type.
-enum class Pooling { kMean = 1, kFirst, kLast, kRank };
-
-Pooling pooling_of(const fs::path& folder, const Config& config) {
-  if (std::ranges::count(config.texts("architectures"), "BertForSequenceClassification") > 0)
-    return Pooling::kRank;
-  if (fs::exists(folder / "2_Dense" / "config.json"))
-    throw InputError("{}: a Dense module after the pooling is not supported", folder.string());
-  const Config module = Config::if_present(folder / "1_Pooling" / "config.json");
-  const std::map<std::string, Pooling> known = {{"mean", Pooling::kMean},
-                                                {"mean_tokens", Pooling::kMean},
-                                                {"cls", Pooling::kFirst},
-                                                {"cls_token", Pooling::kFirst},
-                                                {"lasttoken", Pooling::kLast}};
-  constexpr std::string_view kPrefix = "pooling_mode_";
-  std::vector<std::string> modes = module.texts("pooling_mode");
-  for (const std::string& key : module.keys()) {
-    if (key.starts_with(kPrefix) && module.flag(key, false)) modes.push_back(key.substr(kPrefix.size()));
-  }
-  if (modes.empty()) return Pooling::kMean;  // sentence-transformers' own default.
-  if (modes.size() > 1 || !known.contains(modes[0]))
-    module.refuse("pooling_mode", "must be one of the mean, the first token and the last token");
-  return known.at(modes[0]);
-}
-
-// llama.cpp marks the start of a word, where WordPiece marks the rest.
-void write_wordpiece(const fs::path& folder, int size, model::Metadata& metadata) {
-  const Config tokenizer = Config::if_present(folder / "tokenizer.json");
-  const Config settings = Config::if_present(folder / "tokenizer_config.json");
-  std::map<std::string, int> ids;
-  if (tokenizer.has("model")) {
-    if (tokenizer.section("model").text("type", "WordPiece") != "WordPiece")
-      tokenizer.refuse("model.type", "must be WordPiece; for any other, use a GGUF of this model");
-    const Config vocabulary = tokenizer.section("model").section("vocab");
-    for (const std::string& word : vocabulary.keys()) ids[word] = vocabulary.integer(word);
-  } else {
-    const std::string text = read_text(folder / "vocab.txt");
-    int id = 0;
-    for (const std::string_view word : split(text, '\n')) {
-      if (!word.empty()) ids[std::string(word)] = id;
-      ++id;
-    }
-  }
-  std::vector<std::string> tokens(size);
-  std::vector<std::int32_t> types(size, static_cast<int>(TokenType::kUnused));
-  for (int id = 0; id < size; ++id) tokens[id] = std::format("[PAD{}]", id);
-  for (const auto& [word, id] : ids) {
-    if (id < 0 || id >= size)
-      throw InputError("{}: the token '{}' is beyond vocab_size", folder.string(), printable(word));
-    tokens[id] = word.starts_with("##") ? word.substr(2) : "\u2581" + word;
-    types[id] = static_cast<int>(TokenType::kNormal);
-  }
-  for (const auto& [key, word] : {std::pair{"bos", "[CLS]"},
-                                  {"seperator", "[SEP]"},
-                                  {"unknown", "[UNK]"},
-                                  {"padding", "[PAD]"},
-                                  {"mask", "[MASK]"}}) {
-    if (!ids.contains(word)) throw InputError("{}: the vocabulary lacks {}", folder.string(), word);
-    tokens[ids[word]] = word;
-    types[ids[word]] = static_cast<int>(TokenType::kControl);
-    metadata.set_integer(std::format("tokenizer.ggml.{}_token_id", key), ids[word]);
-  }
-  const bool lowercase =
-      settings.flag("do_lower_case", tokenizer.section("normalizer").flag("lowercase", true));
-  metadata.set_text("tokenizer.ggml.model", "bert");
-  metadata.set_texts("tokenizer.ggml.tokens", tokens);
-  metadata.set_integers("tokenizer.ggml.token_type", types);
-  metadata.set_flag("tokenizer.ggml.normalizer.lowercase", lowercase);
-  metadata.set_flag("tokenizer.ggml.normalizer.strip_accents", settings.flag("strip_accents", lowercase));
+// What sentence-transformers would do with the encoder's outputs, and to a text before it.
+void write_passage_keys(const fs::path& folder, const SentenceModules& modules, int positions,
+                        model::Metadata& keys) {
+  const Config tokenizer = Config::if_present(folder / "tokenizer_config.json");
+  // A tokenizer with no limit gives 1e30.
+  const double own_limit = std::min<double>(positions, tokenizer.number("model_max_length", positions));
+  keys.set_integer("bert.pooling_type", static_cast<int>(modules.pooling));
+  keys.set_integer(
+      "millrace.embedding.context",
+      std::min(positions, modules.longest_passage.value_or(static_cast<int>(std::max(own_limit, 0.0)))));
+  keys.set_flag("millrace.embedding.cuts_start", tokenizer.text("truncation_side", "right") == "left");
+  keys.set_flag("millrace.embedding.keeps_length", modules.keeps_length);
+  keys.set_text("millrace.embedding.prompt", modules.prompt);
+  if (modules.dimensions) keys.set_integer("millrace.embedding.dimensions", *modules.dimensions);
 }
 
 class BertTensors {
@@ -136,11 +81,11 @@ bool is_bert(const fs::path& folder) {
   return Config::if_present(folder / "config.json").text("model_type", "") == "bert";
 }
 
-const std::vector<std::string>& bert_side_files() {
-  static const std::vector<std::string> kFiles = {
-      "config.json",           "tokenizer.json",      "tokenizer_config.json",    "vocab.txt",
-      "1_Pooling/config.json", "2_Dense/config.json", "sentence_bert_config.json"};
-  return kFiles;
+std::vector<std::string> bert_side_files(const fs::path& folder) {
+  std::vector<std::string> files = sentence_module_files(folder);
+  files.insert(files.begin(), {"config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt",
+                               "added_tokens.json", "special_tokens_map.json"});
+  return files;
 }
 
 Conversion convert_bert(const fs::path& folder, const std::string& name, model::Quantization quantization) {
@@ -153,13 +98,17 @@ Conversion convert_bert(const fs::path& folder, const std::string& name, model::
   if (!config.text("hidden_act", "gelu").starts_with("gelu")) config.refuse("hidden_act", "must be a GELU");
   if (config.text("position_embedding_type", "absolute") != "absolute")
     config.refuse("position_embedding_type", "must be absolute");
+  if (config.flag("is_decoder", false)) config.refuse("is_decoder", "must be false");
+  if (!config.is_empty("auto_map"))
+    config.refuse("auto_map",
+                  "names the model's own Python code, which is not run; use a GGUF of this model");
   const int width = size("hidden_size", 1 << 16);
   const int inner = size("intermediate_size", 1 << 18);
   const int layers = size("num_hidden_layers", 512);
   const int positions = size("max_position_embeddings", 1 << 20);
   const int types = size("type_vocab_size", 256);
   const int words = size("vocab_size", 1 << 22);
-  const Pooling pooling = pooling_of(folder, config);
+  const SentenceModules modules = read_sentence_modules(folder, config);
 
   Conversion conversion{model::Metadata(folder.string())};
   model::Metadata& keys = conversion.metadata;
@@ -173,15 +122,9 @@ Conversion convert_bert(const fs::path& folder, const std::string& name, model::
   keys.set_number("bert.attention.layer_norm_epsilon",
                   static_cast<float>(config.number("layer_norm_eps", 1e-12)));
   keys.set_flag("bert.attention.causal", false);
-  keys.set_integer("bert.pooling_type", static_cast<int>(pooling));
   keys.set_integer("tokenizer.ggml.token_type_count", types);
-  // It was trained on no longer passages.
-  keys.set_integer(
-      "millrace.embedding.context",
-      std::min(
-          positions,
-          Config::if_present(folder / "sentence_bert_config.json").integer("max_seq_length", positions)));
-  write_wordpiece(folder, words, keys);
+  write_passage_keys(folder, modules, positions, keys);
+  write_wordpiece(folder, words, modules.lowers_case, keys);
 
   BertTensors tensors(folder, quantization, conversion);
   tensors.add_table("embeddings.word_embeddings", "token_embd", words, width, false);
@@ -200,7 +143,7 @@ Conversion convert_bert(const fs::path& folder, const std::string& name, model::
     tensors.add_linear(from + "output.dense", to + "ffn_down", width, inner);
     tensors.add_norm(from + "output", to + "layer_output_norm", width);
   }
-  if (pooling == Pooling::kRank) {
+  if (modules.pooling == SentenceModules::Pooling::kRank) {
     if (config.section("id2label").keys().size() != 1)
       config.refuse("id2label", "must have one label, for a reranker");
     tensors.add_linear("pooler.dense", "cls", width, width, true);

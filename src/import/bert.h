@@ -10,10 +10,10 @@ namespace millrace::import {
 
 bool is_bert(const fs::path& folder);  // Needs only config.json.
 
-// The files besides the weights that an import reads, where they exist.
-const std::vector<std::string>& bert_side_files();
+// The files besides the weights that an import reads, where they exist. Some are named in others.
+std::vector<std::string> bert_side_files(const fs::path& folder);
 
-// Throws InputError for whatever llama.cpp would run differently.
+// Throws InputError for whatever sentence-transformers would run differently.
 Conversion convert_bert(const fs::path& folder, const std::string& name, model::Quantization quantization);
 
 }  // namespace millrace::import

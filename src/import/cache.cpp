@@ -19,9 +19,6 @@
 namespace millrace::import {
 namespace {
 
-// Part of each import's file name: raise it when importing would give other bytes.
-constexpr int kImportVersion = 2;
-
 fs::path models_directory() { return cache_directory() / "models"; }
 
 // A folder for each owner and repository, of symbolic links into Hugging Face's cache.
@@ -74,9 +71,9 @@ CacheEntry downloaded(const fs::path& notes) {
 
 }  // namespace
 
-fs::path cached_import(const std::string& name, const std::vector<fs::path>& sources,
+fs::path cached_import(const std::string& name, int recipe, const std::vector<fs::path>& sources,
                        const std::function<void(const fs::path&)>& write) {
-  std::string state = std::to_string(kImportVersion);
+  std::string state = std::to_string(recipe);
   for (const fs::path& source : sources) state += '\n' + model::InputFile(source).identity();
   std::string stem = name.substr(name.size() - std::min<std::size_t>(name.size(), 120));
   std::ranges::replace_if(

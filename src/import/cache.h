@@ -11,8 +11,8 @@
 namespace millrace::import {
 
 // The imported GGUF called `name`, which `write` makes from the files `sources` unless it already has.
-// Changing a source replaces it. Concurrent runs wait for each other.
-fs::path cached_import(const std::string& name, const std::vector<fs::path>& sources,
+// Changing a source or the `recipe`'s number replaces it. Concurrent runs wait for each other.
+fs::path cached_import(const std::string& name, int recipe, const std::vector<fs::path>& sources,
                        const std::function<void(const fs::path&)>& write);
 
 // Records that Millrace, and not another program, put a file into Hugging Face's cache.

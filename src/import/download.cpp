@@ -122,23 +122,35 @@ void download(const RemoteFile& remote, const fs::path& path) {
   throw Error("{} arrived corrupt: its checksum is not the hub's. Nothing was kept; run again", remote.label);
 }
 
-std::string download_range(const RemoteFile& remote, std::uint64_t offset, std::uint64_t count) {
-  count = std::min(count, remote.bytes - std::min(offset, remote.bytes));
+std::string RangeReader::read(std::uint64_t offset, std::uint64_t count) {
+  count = std::min(count, remote_.bytes - std::min(offset, remote_.bytes));
   std::string bytes;
   if (count == 0) return bytes;
   const auto receive = [&](long status, std::string_view piece) {
     if (status != 206 && offset > 0)
-      throw Error("cannot download part of {}: the server has no ranges", remote.label);
-    bytes += piece.substr(0, count - bytes.size());
-    return bytes.size() < count;
+      throw Error("cannot download part of {}: the server has no ranges", remote_.label);
+    const std::size_t room = count - bytes.size();
+    bytes += piece.substr(0, room);
+    return piece.size() <= room;  // Stopping before the end of a reply closes its connection.
   };
-  for (Patience patience;; bytes.clear()) {
-    const HttpResponse response =
-        perform({remote.url, remote.token, std::format("{}-{}", offset, offset + count - 1), receive});
-    if (bytes.size() == count) return bytes;
-    if (!patience.waits_after(response, remote.label))
-      throw Error("cannot download {}: {}", remote.label, response.trouble());
+  const std::string range = std::format("{}-{}", offset, offset + count - 1);
+  std::unique_lock lock(mutex_);
+  const std::string storage_url = storage_url_;
+  lock.unlock();
+  if (!storage_url.empty()) perform({storage_url, std::nullopt, range, receive});
+  for (Patience patience; bytes.size() < count;) {
+    bytes.clear();
+    const HttpResponse response = perform({remote_.url, remote_.token, range, receive});
+    if (bytes.size() == count) {
+      const std::string_view hub =
+          std::string_view(remote_.url).substr(0, remote_.url.find('/', sizeof "https://") + 1);
+      lock.lock();
+      storage_url_ = response.url.starts_with(hub) ? "" : response.url;
+    } else if (!patience.waits_after(response, remote_.label)) {
+      throw Error("cannot download {}: {}", remote_.label, response.trouble());
+    }
   }
+  return bytes;
 }
 
 }  // namespace millrace::import

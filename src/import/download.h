@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string>
 
@@ -20,7 +21,20 @@ struct RemoteFile {
 // hash matches. The caller holds a lock. A broken connection keeps what has arrived; a full disk does not.
 void download(const RemoteFile& remote, const fs::path& path);
 
-// `count` bytes from `offset` on, or as many as there are.
-std::string download_range(const RemoteFile& remote, std::uint64_t offset, std::uint64_t count);
+// Downloads ranges of one file. The hub limits how often it may be asked, so they are asked of the storage
+// that it redirects to for as long as that answers. Any thread may use it.
+class RangeReader {
+ public:
+  explicit RangeReader(RemoteFile remote) : remote_(std::move(remote)) {}
+
+  [[nodiscard]] const RemoteFile& remote() const { return remote_; }
+  // `count` bytes from `offset` on, or as many as there are.
+  std::string read(std::uint64_t offset, std::uint64_t count);
+
+ private:
+  RemoteFile remote_;
+  std::mutex mutex_;
+  std::string storage_url_;
+};
 
 }  // namespace millrace::import

@@ -63,6 +63,23 @@ std::optional<std::string> certificate_bundle() {
   return std::nullopt;
 }
 
+// How long the server asks us to wait. The hub's own header reads: RateLimit: "resolvers";r=0;t=SECONDS
+double asked_wait_s(const HttpResponse& response) {
+  double wait_s = 0;
+  if (const auto after = response.headers.find("retry-after"); after != response.headers.end()) {
+    wait_s = parse_number(after->second)
+                 .value_or(std::difftime(curl_getdate(after->second.c_str(), nullptr), std::time(nullptr)));
+  }
+  if (const auto limit = response.headers.find("ratelimit");
+      limit != response.headers.end() && response.status == 429) {
+    for (const std::string_view part : split(limit->second, ';')) {
+      if (trim(part).starts_with("t="))
+        wait_s = std::max(wait_s, parse_number(trim(part).substr(2)).value_or(0));
+    }
+  }
+  return std::max(wait_s, 0.0);
+}
+
 }  // namespace
 
 bool HttpResponse::may_pass() const {
@@ -71,19 +88,18 @@ bool HttpResponse::may_pass() const {
 
 std::string HttpResponse::trouble() const {
   if (!failure.empty()) return failure;
-  return status / 100 == 2 ? "the answer ended early" : std::format("HTTP status {}", status);
+  if (status / 100 == 2) return "the answer ended early";
+  const auto message = headers.find("x-error-message");
+  return std::format("HTTP status {}{}", status,
+                     message == headers.end() ? "" : ": " + printable(message->second.substr(0, 400)));
 }
 
 bool Patience::waits_after(const HttpResponse& response, std::string_view label) {
   const double outage_s = parse_number(environment("MILLRACE_OUTAGE_S").value_or("")).value_or(kOutageS);
   if (!response.may_pass() && response.status / 100 != 2) return false;
-  double asked_s = 0;
-  if (const auto header = response.headers.find("retry-after"); header != response.headers.end()) {
-    asked_s = parse_number(header->second)
-                  .value_or(std::difftime(curl_getdate(header->second.c_str(), nullptr), std::time(nullptr)));
-  }
+  const double asked_s = asked_wait_s(response);
   const double own_s = std::clamp(waited_s_, kFirstWaitS, kLongestWaitS);
-  asked_s_ += std::max(0.0, asked_s);
+  asked_s_ += asked_s;
   if (waited_s_ >= outage_s || asked_s_ > kMostAskedS) return false;
   waited_s_ += own_s;
   log::warning("downloading {}: {}; trying again in {:.1f} s", label, response.trouble(),
@@ -93,7 +109,7 @@ bool Patience::waits_after(const HttpResponse& response, std::string_view label)
 }
 
 HttpResponse perform(const HttpRequest& request) {
-  const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
+  thread_local const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl_easy_init(), curl_easy_cleanup);
   CURL* curl = handle.get();
   if (curl == nullptr) throw Error("libcurl cannot start");
   Transfer transfer{request, curl};
@@ -125,8 +141,16 @@ HttpResponse perform(const HttpRequest& request) {
   if (const auto bundle = certificate_bundle()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle->c_str());
 
   const CURLcode code = curl_easy_perform(curl);
-  if (transfer.thrown) std::rethrow_exception(transfer.thrown);
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer.response.status);
+  const char* last_url = nullptr;
+  curl_easy_getinfo(curl, CURLINFO_EFFECTIVE_URL, &last_url);
+  transfer.response.url = last_url != nullptr ? last_url : request.url;
+  curl_easy_reset(curl);  // It forgets the options, and keeps the connections.
+  if (transfer.thrown) std::rethrow_exception(transfer.thrown);
+  transfer.response.is_misdirected = code == CURLE_COULDNT_RESOLVE_HOST ||
+                                     code == CURLE_COULDNT_RESOLVE_PROXY ||
+                                     code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_URL_MALFORMAT ||
+                                     code == CURLE_UNSUPPORTED_PROTOCOL;
   if (code != CURLE_OK && !transfer.stopped) {
     transfer.response.failure = printable(cause[0] != '\0' ? cause.data() : curl_easy_strerror(code));
   }

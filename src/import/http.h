@@ -22,6 +22,8 @@ struct HttpResponse {
   long status = 0;
   std::map<std::string, std::string> headers;  // Lower-case names; of every response that redirects led to.
   std::string failure;                         // Empty unless the connection failed or broke off.
+  bool is_misdirected = false;                 // The failure is of the host's name or its certificate.
+  std::string url;                             // Where redirects led.
 
   [[nodiscard]] bool may_pass() const;  // Whether the same request could do better later.
   [[nodiscard]] std::string trouble() const;
@@ -38,8 +40,8 @@ class Patience {
   double asked_s_ = 0;
 };
 
-// Follows redirects. Honours the usual proxy variables, and CURL_CA_BUNDLE, SSL_CERT_FILE or
-// REQUESTS_CA_BUNDLE.
+// Follows redirects. Each thread keeps its connections open. Honours the usual proxy variables, and
+// CURL_CA_BUNDLE, SSL_CERT_FILE or REQUESTS_CA_BUNDLE.
 HttpResponse perform(const HttpRequest& request);
 
 // `text` as part of a URL's path; slashes stay only if `keep_slashes`.

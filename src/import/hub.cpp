@@ -37,7 +37,13 @@ fs::path hub_home() {
   return expand_home(environment("XDG_CACHE_HOME").value_or("~/.cache")) / "huggingface";
 }
 
+bool is_switched_on(const char* variable) {
+  const std::string value = lower(trim(environment(variable).value_or("")));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
 std::optional<std::string> hub_token() {
+  if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return std::nullopt;
   std::optional<std::string> token = environment("HF_TOKEN");
   const fs::path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");  // By `hf auth login`.
   std::error_code unreadable;
@@ -48,19 +54,18 @@ std::optional<std::string> hub_token() {
   return std::string(trim(*token));
 }
 
-bool told_to_stay_offline() {
-  const std::string value = lower(trim(environment("HF_HUB_OFFLINE").value_or("")));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
-}
-
 }  // namespace
 
 std::optional<HubName> parse_hub_name(std::string_view text) {
   HubName name;
+  for (const std::string_view prefix : {"https://", "hf://", "hf.co/", "huggingface.co/"}) {
+    if (text.starts_with(prefix)) text.remove_prefix(prefix.size());
+  }
   if (const std::size_t colon = text.find(':'); colon != std::string_view::npos) {
     name.variant = text.substr(colon + 1);
     text = text.substr(0, colon);
     if (!stays_inside(name.variant)) return std::nullopt;
+    if (name.variant == "latest") name.variant.clear();  // Ollama's word for the default.
   }
   if (const std::size_t at = text.find('@'); at != std::string_view::npos) {
     name.revision = text.substr(at + 1);
@@ -83,6 +88,18 @@ fs::path repository_folder(const HubName& name) {
   return hub_cache_directory() / std::format("models--{}--{}", words[0], words[1]);
 }
 
+bool link_if_cached(const fs::path& snapshot, const std::string& file, const std::string& hash) {
+  const fs::path link = snapshot / file;
+  const fs::path blob = snapshot.parent_path().parent_path() / "blobs" / hash;
+  std::error_code failed;
+  if (stays_inside(file) && model::is_hex(hash, 64) && !fs::exists(link, failed) &&
+      fs::exists(blob, failed)) {
+    fs::create_directories(link.parent_path(), failed);
+    fs::create_symlink(blob.lexically_relative(link.parent_path()), link, failed);
+  }
+  return fs::exists(link, failed);
+}
+
 HubRepository::HubRepository(HubName name)
     : name_(std::move(name)),
       endpoint_(trim(environment("HF_ENDPOINT").value_or("https://huggingface.co"))),
@@ -90,7 +107,7 @@ HubRepository::HubRepository(HubName name)
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
   folder_ = repository_folder(name_);
 
-  const bool offline = told_to_stay_offline();
+  const bool offline = is_switched_on("HF_HUB_OFFLINE");
   try {
     offline_because_ = offline ? "HF_HUB_OFFLINE is set" : list_from_hub();
   } catch (const InputError& refusal) {
@@ -105,12 +122,17 @@ HubRepository::HubRepository(HubName name)
   if (!offline) log::warning("using the cached copy of {}: {}", name_.repository, offline_because_);
 }
 
-void HubRepository::check_access(long status, const std::string& what) const {
-  if (status != 401 && status != 403 && status != 404) return;
+void HubRepository::check_access(const HttpResponse& response, const std::string& what) const {
+  if (response.status != 401 && response.status != 403 && response.status != 404) return;
+  if (!token_trouble_.empty()) {
+    throw InputError(
+        "{} refused your token ({}), and does not show {} without one; set HF_TOKEN to a valid token",
+        endpoint_, token_trouble_, what);
+  }
   throw InputError(
-      "{} was not found at {}, or access to it was refused (HTTP {}); check the name, and for a private or "
-      "gated model {}",
-      what, endpoint_, status, token_ ? "that your token may read it" : "set HF_TOKEN");
+      "{} was not found at {}, or access to it was refused ({}); check the name, and for a private or gated "
+      "model {}",
+      what, endpoint_, response.trouble(), token_ ? "that your token may read it" : "set HF_TOKEN");
 }
 
 std::string HubRepository::list_from_hub() {
@@ -121,19 +143,23 @@ std::string HubRepository::list_from_hub() {
     return (body += bytes).size() < kMaxListingBytes;
   };
   HttpResponse response;
-  // With a copy in the cache there is no need to wait, and a hub that never answered is probably misnamed.
-  const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);
+  const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);  // Then there is no need to wait.
   for (Patience patience;; body.clear()) {
     response = perform({.url = url, .token = token_, .receive = receive});
-    if (!response.may_pass() || has_copy || response.status == 0 ||
-        !patience.waits_after(response, name_.repository))
+    if (response.status == 401 && token_) {  // An expired token is refused even for a public model.
+      token_.reset();
+      token_trouble_ = response.trouble();
+    } else if (!response.may_pass() || has_copy || response.is_misdirected ||
+               !patience.waits_after(response, name_.repository)) {
       break;
+    }
   }
   if (!response.failure.empty()) return std::format("{} cannot be reached: {}", endpoint_, response.failure);
-  check_access(response.status,
+  check_access(response,
                name_.revision == "main" ? name_.repository : name_.repository + '@' + name_.revision);
-  if (response.status != 200)
-    return std::format("{} answers with HTTP status {}", endpoint_, response.status);
+  if (response.status != 200) return std::format("{} answers with {}", endpoint_, response.trouble());
+  if (!token_trouble_.empty())
+    log::warning("going on without your token, which the hub refused ({})", token_trouble_);
 
   const model::Config listing(body, url);
   commit_ = listing.text("sha");
@@ -175,19 +201,24 @@ RemoteFile HubRepository::locate(const std::string& file) const {
   // The hub describes a large file itself, then redirects to where it is stored.
   const bool linked =
       response.headers.contains("x-linked-etag") && response.headers.contains("x-linked-size");
-  if (!linked) check_access(response.status, remote.label);
+  if (!linked) check_access(response, remote.label);
   const double bytes =
       parse_number(response.headers[linked ? "x-linked-size" : "content-length"]).value_or(-1);
   if ((!linked && response.status != 200) || bytes < 0 || bytes > 1e15) {
-    throw Error("cannot download {}: {}", remote.label,
-                response.failure.empty() ? std::format("HTTP status {}, and no size", response.status)
-                                         : response.failure);
+    throw Error(
+        "cannot download {}: {}", remote.label,
+        response.status == 200 && response.failure.empty() ? "the hub gives no size" : response.trouble());
   }
   remote.bytes = static_cast<std::uint64_t>(bytes);
   remote.hash = response.headers[response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
   if (remote.hash.starts_with("W/")) remote.hash.erase(0, 2);
   std::erase(remote.hash, '"');
   return remote;
+}
+
+bool HubRepository::is_cached(const std::string& file) const {
+  if (fs::exists(snapshot() / file)) return true;
+  return fs::exists(folder_ / "blobs") && link_if_cached(snapshot(), file, locate(file).hash);
 }
 
 void HubRepository::fetch_one(const std::string& file) const {

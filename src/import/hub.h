@@ -7,10 +7,11 @@
 
 #include "base/files.h"
 #include "import/download.h"
+#include "import/http.h"
 
 namespace millrace::import {
 
-// owner/repo[@revision][:variant]
+// [hf.co/]owner/repo[@revision][:variant]
 struct HubName {
   std::string repository;
   std::string revision = "main";
@@ -22,6 +23,10 @@ std::optional<HubName> parse_hub_name(std::string_view text);
 // The cache that Hugging Face's own libraries use.
 fs::path hub_cache_directory();
 fs::path repository_folder(const HubName& name);  // In that cache.
+
+// Whether `snapshot` has the file, once it has been linked to the content of that `hash` if another commit
+// has brought that into the cache.
+bool link_if_cached(const fs::path& snapshot, const std::string& file, const std::string& hash);
 
 // One revision of a repository. Files are shared with Hugging Face's libraries through their cache. With
 // HF_HUB_OFFLINE, or if the hub cannot be reached, the repository is what that cache holds of it.
@@ -36,6 +41,8 @@ class HubRepository {
   // Where fetched files appear.
   [[nodiscard]] fs::path snapshot() const { return folder_ / "snapshots" / commit_; }
 
+  // Whether fetching it would download nothing.
+  [[nodiscard]] bool is_cached(const std::string& file) const;
   void fetch(const std::vector<std::string>& files) const;
   // Asks the hub about a file without downloading it.
   [[nodiscard]] RemoteFile locate(const std::string& file) const;
@@ -44,11 +51,12 @@ class HubRepository {
   std::string list_from_hub();  // Returns why the hub could not answer, or nothing.
   bool list_from_cache();
   void fetch_one(const std::string& file) const;
-  void check_access(long status, const std::string& what) const;
+  void check_access(const HttpResponse& response, const std::string& what) const;
 
   HubName name_;
   std::string endpoint_;
   std::optional<std::string> token_;
+  std::string token_trouble_;  // Why the hub refused a token, which is then no longer sent.
   fs::path folder_;
   std::string commit_;
   std::vector<std::string> files_;

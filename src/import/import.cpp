@@ -22,6 +22,10 @@ namespace {
 using model::Quantization;
 using Wanted = std::optional<Quantization>;
 
+// Raise one of these when importing that kind of model would give other bytes.
+constexpr int kLanguageRecipe = 2;
+constexpr int kBertRecipe = 3;
+
 // A model on this machine: a GGUF file, or a folder that transformers saved.
 struct LocalModel {
   fs::path path;
@@ -34,13 +38,30 @@ bool needs_requantizing(const model::Shape& shape, Wanted wanted) {
   return wanted && shape.weight_type != name_of(*wanted);
 }
 
+// transformers would apply the adapter, so the base model beside it must not be served in its name.
+void refuse_adapter(const std::vector<std::string>& files, const std::string& source) {
+  const auto has = [&](std::string_view file) { return std::ranges::count(files, file) > 0; };
+  if (!has("adapter_config.json")) return;
+  if (has("config.json") && !has("adapter_model.safetensors") && !has("adapter_model.bin")) return;
+  throw InputError(
+      "{} holds a PEFT adapter, such as a LoRA, which Millrace does not apply. Merge it into its base model "
+      "with "
+      "merge_and_unload(), and save the result in a folder of its own",
+      source);
+}
+
+LocalModel checkpoint_in(const fs::path& folder) {
+  refuse_adapter(files_under(folder), folder.string());
+  return {folder};
+}
+
 std::optional<LocalModel> find_local(const std::string& typed, Wanted wanted) {
   std::error_code absent;
   if (!fs::exists(typed, absent)) return std::nullopt;
   fs::path path = fs::absolute(typed);
   if (path.extension() == ".safetensors" || path.filename() == "config.json" ||
       path.filename() == kShardIndex) {
-    if (!fs::is_directory(path)) return LocalModel{fs::canonical(path.parent_path())};
+    if (!fs::is_directory(path)) return checkpoint_in(fs::canonical(path.parent_path()));
   }
   if (!fs::is_directory(path)) return LocalModel{path, true};
   path = fs::canonical(path);
@@ -48,8 +69,8 @@ std::optional<LocalModel> find_local(const std::string& typed, Wanted wanted) {
   const bool has_weights = std::ranges::any_of(files, [](const std::string& file) {
     return file.ends_with(".safetensors") && file.find('/') == std::string::npos;
   });
-  if (has_weights || (fs::exists(path / "config.json") && gguf_models(files).empty()))
-    return LocalModel{path};
+  const bool has_config = fs::exists(path / "config.json") || fs::exists(path / "adapter_config.json");
+  if (has_weights || (has_config && gguf_models(files).empty())) return checkpoint_in(path);
   return LocalModel{path / choose_gguf(files, "", word_for(wanted), path.string()), true};
 }
 
@@ -73,14 +94,15 @@ std::optional<std::string> choose_file(const HubRepository& repository, const Hu
   const bool checkpoint =
       repository.has("config.json") && (repository.has("model.safetensors") || repository.has(kShardIndex) ||
                                         gguf_models(repository.files()).empty());
+  if ((checkpoint && name.variant.empty()) || gguf_models(repository.files()).empty())
+    refuse_adapter(repository.files(), name.repository);
   if (checkpoint && name.variant.empty()) return std::nullopt;
   return choose_gguf(repository.files(), name.variant, word_for(wanted), name.repository);
 }
 
 bool is_downloaded(const HubRepository& repository, const std::string& gguf) {
-  return std::ranges::all_of(model::split_names(gguf), [&](const std::string& file) {
-    return fs::exists(repository.snapshot() / file);
-  });
+  return std::ranges::all_of(model::split_names(gguf),
+                             std::bind_front(&HubRepository::is_cached, &repository));
 }
 
 // Those that are there and will be read. Other programs add the rest to Hugging Face's cache at any time,
@@ -100,7 +122,8 @@ void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
   files.emplace_back(kShardIndex);
   repository.fetch(files_read(files, has));
   if (is_bert(repository.snapshot())) {
-    repository.fetch(files_read(bert_side_files(), has));
+    repository.fetch(files_read({"modules.json"}, has));
+    repository.fetch(files_read(bert_side_files(repository.snapshot()), has));
   } else {
     importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
   }
@@ -118,7 +141,7 @@ fs::path prepare_gguf(const fs::path& path, Wanted wanted) {
   const model::ModelFile file(path);
   if (!needs_requantizing(file.shape(), wanted)) return path;
   return cached_import(
-      std::format("{}-{}", path.stem().string(), name_of(*wanted)), file.files(),
+      std::format("{}-{}", path.stem().string(), name_of(*wanted)), kLanguageRecipe, file.files(),
       [&](const fs::path& target) { write_gguf(requantize(file, *wanted), *wanted, target); });
 }
 
@@ -128,10 +151,10 @@ fs::path prepare_checkpoint(const fs::path& folder, const std::string& name, Wan
   if (!bert) importable_hyperparameters(folder);
   std::vector<fs::path> sources = weight_files(folder);
   const auto has = [&](const std::string& file) { return fs::exists(folder / file); };
-  for (const std::string& file : files_read(bert ? bert_side_files() : checkpoint_side_files(), has))
+  for (const std::string& file : files_read(bert ? bert_side_files(folder) : checkpoint_side_files(), has))
     sources.push_back(folder / file);
-  return cached_import(std::format("{}-{}", name, name_of(quantization)), sources,
-                       [&](const fs::path& target) {
+  return cached_import(std::format("{}-{}", name, name_of(quantization)),
+                       bert ? kBertRecipe : kLanguageRecipe, sources, [&](const fs::path& target) {
                          write_gguf((bert ? convert_bert : convert_checkpoint)(folder, name, quantization),
                                     quantization, target);
                        });

@@ -19,7 +19,7 @@ constexpr std::uint64_t kAheadBytes = 4 << 20;
 
 class RemoteReader {
  public:
-  explicit RemoteReader(RemoteFile remote) : remote_(std::move(remote)) {}
+  explicit RemoteReader(RemoteFile remote) : ranges_(std::move(remote)) {}
 
   // The header's size is only known once it has been read.
   void load_header(const model::InputFile& file) {
@@ -42,15 +42,14 @@ class RemoteReader {
   void read(std::uint64_t offset, std::span<char> out) {
     const std::uint64_t end = offset + out.size();
     if (!has_header_ && end > header_.size())
-      header_ += download_range(remote_, header_.size(),
-                                std::max(end + end / 2, kLeastHeaderBytes) - header_.size());
+      header_ += ranges_.read(header_.size(), std::max(end + end / 2, kLeastHeaderBytes) - header_.size());
     if (end <= header_.size()) return static_cast<void>(header_.copy(out.data(), out.size(), offset));
-    if (out.size() > kRowBytes) return copy(download_range(remote_, offset, out.size()), 0, out);
+    if (out.size() > kRowBytes) return copy(ranges_.read(offset, out.size()), 0, out);
     const std::lock_guard lock(mutex_);
     rows_ = offset >= last_end_ && offset - last_end_ < kRowBytes ? rows_ + 1 : 0;
     last_end_ = end;
     if (offset < ahead_from_ || end > ahead_from_ + ahead_.size()) {
-      ahead_ = download_range(remote_, offset, rows_ < kRowsBeforeReadingAhead ? out.size() : kAheadBytes);
+      ahead_ = ranges_.read(offset, rows_ < kRowsBeforeReadingAhead ? out.size() : kAheadBytes);
       ahead_from_ = offset;
     }
     copy(ahead_, offset - ahead_from_, out);
@@ -58,10 +57,11 @@ class RemoteReader {
 
  private:
   void copy(const std::string& bytes, std::size_t from, std::span<char> out) const {
-    if (bytes.copy(out.data(), out.size(), from) != out.size()) throw Error("{} is too short", remote_.label);
+    if (bytes.copy(out.data(), out.size(), from) != out.size())
+      throw Error("{} is too short", ranges_.remote().label);
   }
 
-  RemoteFile remote_;
+  RangeReader ranges_;
   std::string header_;  // And a little more.
   bool has_header_ = false;
   std::mutex mutex_;  // Guards the rest.
@@ -70,6 +70,12 @@ class RemoteReader {
   std::uint64_t last_end_ = 0;
   int rows_ = 0;
 };
+
+HubName name_of(const HubModel& origin) {
+  const std::optional<HubName> name = parse_hub_name(origin.repository + "@" + origin.commit);
+  if (!name || origin.files.empty()) throw Error("the model's place on the hub makes no sense");
+  return *name;
+}
 
 }  // namespace
 
@@ -98,19 +104,48 @@ RemoteModel open_remote(const HubRepository& repository, const std::string& gguf
 }
 
 model::ModelFile open_remote(const HubModel& origin, const model::Shape& expected) {
-  const std::optional<HubName> name = parse_hub_name(origin.repository + "@" + origin.commit);
-  if (!name || origin.files.empty()) throw Error("the model's place on the hub makes no sense");
-  return open_remote(HubRepository(*name), origin.files[0].name, &expected).file;
+  return open_remote(HubRepository(name_of(origin)), origin.files[0].name, &expected).file;
 }
 
 std::optional<fs::path> find_downloaded(const HubModel& origin) {
-  const std::optional<HubName> name = parse_hub_name(origin.repository + "@" + origin.commit);
-  if (!name || origin.files.empty()) return std::nullopt;
-  const fs::path snapshot = repository_folder(*name) / "snapshots" / origin.commit;
-  std::error_code absent;
-  const auto is_there = [&](const HubModel::File& file) { return fs::exists(snapshot / file.name, absent); };
+  const fs::path snapshot = repository_folder(name_of(origin)) / "snapshots" / origin.commit;
+  const auto is_there = [&](const HubModel::File& file) {
+    return link_if_cached(snapshot, file.name, file.sha256);
+  };
   return std::ranges::all_of(origin.files, is_there) ? std::optional(snapshot / origin.files[0].name)
                                                      : std::nullopt;
+}
+
+bool has_published_hashes(const model::ModelFile& fetched, const HubModel& origin) {
+  const HubRepository repository(name_of(origin));
+  std::string chunk(model::kChunkBytes, '\0');
+  return std::ranges::all_of(origin.files, [&](const HubModel::File& published) {
+    if (!model::is_hex(published.sha256, 64)) return true;
+    const model::InputFile file = open_remote_file(repository, published.name);
+    model::Digest digest;
+    std::uint64_t done = 0;
+    const auto hash_until = [&](std::uint64_t end, const model::InputFile::Read& read) {
+      while (done < end) {
+        const std::size_t count = std::min<std::uint64_t>(chunk.size(), end - done);
+        read(done, {chunk.data(), count});
+        digest.update({chunk.data(), count});
+        done += count;
+      }
+    };
+    // The header, and whatever else is in no part, comes from the hub.
+    const auto from_hub = std::bind_front(&model::InputFile::read, &file);
+    std::vector<model::Tensor> tensors = model::read_gguf_header(file).tensors;
+    std::ranges::sort(tensors, {}, &model::Tensor::offset);
+    for (const model::Tensor& tensor : tensors) {
+      const model::Tensor* own = fetched.find(tensor.name);
+      if (own == nullptr || own->bytes != tensor.bytes) continue;
+      hash_until(tensor.offset, from_hub);
+      hash_until(tensor.offset + tensor.bytes,
+                 [&](std::uint64_t at, std::span<char> out) { fetched.read(*own, at - tensor.offset, out); });
+    }
+    hash_until(file.size(), from_hub);
+    return digest.finish() == published.sha256;
+  });
 }
 
 fs::path headers_directory() { return cache_directory() / "headers"; }

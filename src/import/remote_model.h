@@ -32,6 +32,10 @@ model::ModelFile open_remote(const HubModel& origin, const model::Shape& expecte
 // The model's first file, if Hugging Face's cache holds them all. Asks nothing of the hub.
 std::optional<fs::path> find_downloaded(const HubModel& origin);
 
+// Whether the tensors of `fetched`, which has all of the model's parts, are those of the files whose hashes
+// the hub publishes. It has no hash for anything less than a file. Throws Error if the hub gives no headers.
+bool has_published_hashes(const model::ModelFile& fetched, const HubModel& origin);
+
 // Where the headers are kept.
 fs::path headers_directory();
 

@@ -1,6 +1,7 @@
 #include "import/variant.h"
 
 #include <algorithm>
+#include <map>
 #include <regex>
 
 #include "base/error.h"
@@ -41,18 +42,27 @@ bool names_a_rounded_type(const std::string& file, const std::string& wanted) {
   return std::regex_search(name, bits, kBits) && (wanted[0] == 'f' || bits.str(1)[0] < wanted[1]);
 }
 
+// Projectors, importance matrices, draft heads and adapters are published beside a model. Some words are also
+// in the names of whole models, into which such a part has been merged.
+enum class Likeness { kModel, kPerhapsCompanion, kCompanion };
+
+Likeness likeness_of(const std::string& name) {
+  static const std::regex kCompanion(R"(mmproj|imatrix\.gguf$|^(mtp|eagle3|dflash|dspark)[-_.])");
+  static const std::regex kPerhaps(R"((^|[^a-z])(lora|adapter|mtp|eagle3|dflash|dspark)[^a-z])");
+  if (std::regex_search(name, kCompanion)) return Likeness::kCompanion;
+  return std::regex_search(name, kPerhaps) ? Likeness::kPerhapsCompanion : Likeness::kModel;
+}
+
 }  // namespace
 
 std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
-  std::vector<std::string> models;
+  std::map<Likeness, std::vector<std::string>> ranked;
   for (const std::string& file : files) {
     const std::string name = lower(fs::path(file).filename().string());
-    const bool companion =
-        name.starts_with('.') || name.find("mmproj") != std::string::npos || name.ends_with("imatrix.gguf");
-    if (name.ends_with(".gguf") && !companion && model::split_names(file).front() == file)
-      models.push_back(file);
+    if (name.ends_with(".gguf") && !name.starts_with('.') && model::split_names(file).front() == file)
+      ranked[likeness_of(name)].push_back(file);
   }
-  return models;
+  return ranked.empty() ? std::vector<std::string>() : ranked.begin()->second;
 }
 
 std::string choose_gguf(const std::vector<std::string>& files, const std::string& variant,
@@ -77,6 +87,10 @@ std::string choose_gguf(const std::vector<std::string>& files, const std::string
   if (lower(preferred) == "f32") words.insert(words.end(), {"BF16", "F16"});
   for (const std::string& word : variant.empty() ? words : std::vector{variant}) {
     if (std::string file = with_word(models, word); !file.empty()) return file;
+  }
+  // Any file can be had by its whole name.
+  for (const std::string& file : files) {
+    if (file.ends_with(".gguf") && (file == variant || file == variant + ".gguf")) return file;
   }
   throw InputError("{} has {}; name one of: {}", source,
                    variant.empty() && preferred.empty()

@@ -5,7 +5,8 @@
 
 namespace millrace::import {
 
-// The GGUF models among `files`; of one that is split, the first file.
+// The GGUF models among `files`; of one that is split, the first file. Files that are named as a model's
+// companions count only if there is nothing else, so that opening one can say what it is.
 std::vector<std::string> gguf_models(const std::vector<std::string>& files);
 
 // The model among `files` whose name has the word `variant` ("Q4_K_M", in any letter case). Without a

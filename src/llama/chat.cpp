@@ -142,8 +142,15 @@ Chat::~Chat() = default;
 AppliedChat Chat::apply(const ChatInput& input) const {
   const auto& templates =
       input.continues && templates_->continuing ? templates_->continuing : templates_->usual;
-  const common_chat_params applied =
-      with_complaints([&] { return common_chat_templates_apply(templates.get(), inputs_of(input)); });
+  common_chat_templates_inputs inputs = inputs_of(input);
+  const auto run = [&] { return common_chat_templates_apply(templates.get(), inputs); };
+  common_chat_params applied = with_complaints(run);
+  if (!input.unlisted_tools.empty()) {
+    // One call makes both the prompt and the parser. The parser needs no more than the names of these tools.
+    for (const Tool& tool : input.unlisted_tools)
+      inputs.tools.push_back({tool.name, "", R"({"type": "object", "properties": {}})"});
+    applied.parser = with_complaints(run).parser;
+  }
   return {applied.prompt.str(), applied.generation_prompt, applied.additional_stops, applied.preserved_tokens,
           std::make_shared<ChatParser>(applied)};
 }

@@ -25,6 +25,7 @@ struct ChatInput {
   bool thinks = true;
   bool continues = false;                        // The reply goes on from the last message.
   std::map<std::string, std::string> variables;  // As JSON.
+  std::vector<Tool> unlisted_tools;              // The parser knows them, but the prompt does not show them.
 };
 
 struct AppliedChat {

@@ -14,7 +14,8 @@ constexpr std::string_view kAnyName = "any name";
 
 bool is_stand_in_name(const Arena& arena, ParserId id) {
   const auto* atomic = std::get_if<common_peg_atomic_parser>(&arena.get(id));
-  const auto* tag = atomic != nullptr ? std::get_if<common_peg_tag_parser>(&arena.get(atomic->child)) : nullptr;
+  const auto* tag =
+      atomic != nullptr ? std::get_if<common_peg_tag_parser>(&arena.get(atomic->child)) : nullptr;
   if (tag == nullptr || tag->tag != Tags::TOOL_ARG_NAME) return false;
   const auto* name = std::get_if<common_peg_literal_parser>(&arena.get(tag->child));
   return name != nullptr && name->literal.starts_with(kAnyName);
@@ -33,7 +34,8 @@ class ArgumentMapper final : public common_chat_peg_mapper {
       : common_chat_peg_mapper(message), context_(context) {}
 
   void map(const common_peg_ast_node& node) override {
-    if (!node.tag.starts_with(Tags::TOOL_ARG) || node.tag == Tags::TOOL_ARGS) common_chat_peg_mapper::map(node);
+    if (!node.tag.starts_with(Tags::TOOL_ARG) || node.tag == Tags::TOOL_ARGS)
+      common_chat_peg_mapper::map(node);
     calls.resize(result.tool_calls.size());
     if (calls.empty()) return;
     if (node.tag == Tags::TOOL_CLOSE) calls.back().is_whole = true;
@@ -49,7 +51,8 @@ class ArgumentMapper final : public common_chat_peg_mapper {
   void add_argument(const common_peg_ast_node& node, std::vector<WrittenArgument>& arguments) {
     Reading reading{{.is_whole = !node.is_partial}};
     for (const common_peg_ast_id child : node.children) read_part(context_.ast.get(child), reading);
-    if (reading.has_value || !reading.argument.members.empty()) arguments.push_back(std::move(reading.argument));
+    if (reading.has_value || !reading.argument.members.empty())
+      arguments.push_back(std::move(reading.argument));
   }
 
   struct Reading {
@@ -134,15 +137,17 @@ std::string python_as_json(std::string_view literal) {
 
 }  // namespace millrace::llama
 
-// Replaces llama.cpp's function; see cmake/llama.cmake. The stand-in has one argument that is text and one that
-// is JSON. Arrays and objects keep their names, so that a closing tag inside one of their strings ends nothing.
+// Replaces llama.cpp's function; see cmake/llama.cmake. The stand-in has one argument that is text and one
+// that is JSON. Arrays and objects keep their names, so that a closing tag inside one of their strings ends
+// nothing.
 common_json common_chat_tool_parameters(const common_json& function) {
   using millrace::llama::kAnyName;
   const auto member = [](const common_json& object, const char* key) {
     return object.is_object() && object.contains(key) ? object.at(key) : common_json();
   };
   common_json properties = common_json::object();
-  if (const common_json declared = member(member(function, "parameters"), "properties"); declared.is_object()) {
+  if (const common_json declared = member(member(function, "parameters"), "properties");
+      declared.is_object()) {
     for (const auto& property : declared.items()) {
       const common_json type = member(property.value(), "type");
       if (type == "array" || type == "object") properties[property.key()] = common_json{{"type", type}};

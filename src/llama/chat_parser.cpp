@@ -42,7 +42,8 @@ std::vector<ReplyText> texts_that_end(Arena& arena, std::string_view tag) {
     for (const Delimiter& delimiter : delimiters_of(until)) {
       ReplyText& text = texts.emplace_back();
       for (const common_trie::symbol symbol : delimiter)
-        text.append(spelling_of(arena, symbol), symbol.is_token() ? static_cast<Token>(symbol.value) : kSomeText);
+        text.append(spelling_of(arena, symbol),
+                    symbol.is_token() ? static_cast<Token>(symbol.value) : kSomeText);
     }
   });
   return texts;
@@ -110,7 +111,8 @@ ChatParser::Parsed ChatParser::parse(const ReplyText& text, bool complete, bool 
       if (node.tag == Tags::CONTENT || node.tag == Tags::REASONING) last_text = &node;
     });
     const bool ends_in_thought = last_text != nullptr && last_text->tag == Tags::REASONING;
-    if (ends_in_thought && parsed.message.calls.empty()) parsed.last_thought = {last_text->start, last_text->end};
+    if (ends_in_thought && parsed.message.calls.empty())
+      parsed.last_thought = {last_text->start, last_text->end};
     std::size_t used = result.end;
     if (complete && result.need_more_input() && parsed.message.calls.empty()) {
       // It may have ended in what could have become a call.

@@ -6,8 +6,8 @@
 #include "chat-peg-parser.h"
 #include "llama/chat_parser.h"
 
-// What this folder's files share about llama.cpp's reply parsers, which are parsing expression grammars (PEGs).
-// Other folders cannot include it, since they do not see llama.cpp's own headers.
+// What this folder's files share about llama.cpp's reply parsers, which are parsing expression grammars
+// (PEGs). Other folders cannot include it, since they do not see llama.cpp's own headers.
 namespace millrace::llama {
 
 using Arena = common_peg_arena;

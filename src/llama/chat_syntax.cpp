@@ -137,14 +137,10 @@ class Describer {
 
   Node describe(const common_peg_tag_parser& p) {
     static const std::map<std::string_view, Role> kRoles = {
-        {Tags::REASONING, Role::kThought},
-        {Tags::CONTENT, Role::kContent},
-        {Tags::TOOL_NAME, Role::kToolName},
-        {Tags::TOOL_ARGS, Role::kArguments},
-        {Tags::TOOL_ARG, Role::kArgument},
-        {Tags::TOOL_ARG_NAME, Role::kArgumentName},
-        {Tags::TOOL_ARG_VALUE, Role::kValue},
-        {Tags::TOOL_ARG_STRING_VALUE, Role::kStringValue},
+        {Tags::REASONING, Role::kThought},    {Tags::CONTENT, Role::kContent},
+        {Tags::TOOL_NAME, Role::kToolName},   {Tags::TOOL_ARGS, Role::kArguments},
+        {Tags::TOOL_ARG, Role::kArgument},    {Tags::TOOL_ARG_NAME, Role::kArgumentName},
+        {Tags::TOOL_ARG_VALUE, Role::kValue}, {Tags::TOOL_ARG_STRING_VALUE, Role::kStringValue},
         {"tolerated", Role::kTolerated}};  // From cmake/llama/tool_arguments.patch.
     Node node = of(Kind::kSequence, {p.child});
     if (const auto role = kRoles.find(p.tag); role != kRoles.end()) node.role = role->second;

@@ -10,6 +10,10 @@
 namespace millrace::llama {
 namespace {
 
+// Flash attention rounds values to 16 bits, which some models' values overflow. It only pays on long
+// passages.
+constexpr int kLongestExactAttention = 512;
+
 void add_row(const ggml_tensor* table, int row, float factor, std::span<float> sum) {
   std::vector<char> stored(table->nb[1]);
   ggml_backend_tensor_get(table, stored.data(), row * table->nb[1], stored.size());
@@ -37,6 +41,7 @@ Embedder::Embedder(const std::filesystem::path& gguf, const Settings& settings)
   std::array<ggml_backend_dev_t, 2> devices{settings.gpu};
   llama_model_params model_params = llama_model_default_params();
   model_params.devices = devices.data();
+  model_params.load_mode = LLAMA_LOAD_MODE_NONE;  // Mapped weights would change with the file.
   model_params.progress_callback = [](float, void*) { return true; };
   parts_->model.reset(llama_model_load_from_file(gguf.c_str(), model_params));
   if (!parts_->model)
@@ -45,6 +50,7 @@ Embedder::Embedder(const std::filesystem::path& gguf, const Settings& settings)
   params.n_ctx = params.n_batch = params.n_ubatch = settings.context;
   params.n_threads = params.n_threads_batch = settings.threads;
   params.embeddings = true;
+  if (settings.context <= kLongestExactAttention) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (settings.ranks) params.pooling_type = LLAMA_POOLING_TYPE_RANK;
   parts_->context.reset(llama_init_from_model(parts_->model.get(), params));
   if (!parts_->context)

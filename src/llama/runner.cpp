@@ -98,7 +98,7 @@ class Runner::Parts {
       mtp_cache_ = model_.make_cache(
           {settings.cells + kMostGuessedRows, settings.slots, anatomy.batch_tokens, true}, placed_.get());
     }
-    model_.configure(cache_shape(), settings.context);
+    model_.configure(cache_shape(), std::max(settings.context, settings.rope_context));
     weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
   }
 

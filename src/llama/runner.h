@@ -29,7 +29,10 @@ struct Settings {
   int cells = 0;           // and in all together.
   int slots = 1;           // Sequences, up to kMaxStageSequences.
   Group* group = nullptr;  // If it holds only a share of each layer. It must outlive the runner.
-  bool mtp = false;        // It runs the model's MTP layer too. Only for a last stage, and not in a group.
+  // Some models choose their RoPE factors by the context, and all stages must choose alike. So this is the
+  // one that the server was asked for, whatever the memory allows. 0 means `context`.
+  int rope_context = 0;
+  bool mtp = false;  // It runs the model's MTP layer too. Only for a last stage, and not in a group.
 };
 
 // The MTP layer's cache has room for this many guessed tokens.

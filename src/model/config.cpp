@@ -9,16 +9,33 @@
 
 namespace millrace::model {
 
+namespace {
+
+// The value is never copied or printed, so any depth is safe.
+std::shared_ptr<const nlohmann::json> parsed(std::string_view json, const std::string& file) try {
+  return std::make_shared<nlohmann::json>(nlohmann::json::parse(json));
+} catch (const nlohmann::json::exception& error) {
+  const std::string_view cause = error.what();
+  throw InputError("{}: not valid JSON: {}", file, printable(cause.substr(cause.find("] ") + 2, 200)));
+}
+
+}  // namespace
+
 Config::Config(const fs::path& path) : Config(read_text(path), path.string()) {}
 
-Config::Config(std::string_view json, std::string file) : file_(std::move(file)) {
-  try {
-    object_ = std::make_shared<Json>(Json::parse(json));  // Never copied or printed, so any depth is safe.
-  } catch (const Json::exception& error) {
-    const std::string_view cause = error.what();
-    throw InputError("{}: not valid JSON: {}", file_, printable(cause.substr(cause.find("] ") + 2, 200)));
-  }
+Config::Config(std::string_view json, std::string file)
+    : object_(parsed(json, file)), file_(std::move(file)) {
   if (!object_->is_object()) throw InputError("{}: expected a JSON object", file_);
+}
+
+std::vector<Config> Config::listed_in(const fs::path& path) {
+  const std::shared_ptr<const Json> list = parsed(read_text(path), path.string());
+  if (!list->is_array() || !std::ranges::all_of(*list, &Json::is_object))
+    throw InputError("{}: expected a list of JSON objects", path.string());
+  std::vector<Config> items;
+  for (const Json& item : *list)
+    items.push_back(Config({list, &item}, path.string(), std::format("[{}].", items.size())));
+  return items;
 }
 
 Config::Config(std::shared_ptr<const Json> object, std::string file, std::string prefix)
@@ -43,6 +60,8 @@ std::vector<const Config::Json*> Config::list(std::string_view key) const {
 }
 
 bool Config::has(std::string_view key) const { return find(key) != nullptr; }
+
+bool Config::is_empty(std::string_view key) const { return !has(key) || find(key)->empty(); }
 
 bool Config::has_text(std::string_view key) const { return has(key) && find(key)->is_string(); }
 

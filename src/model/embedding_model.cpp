@@ -29,8 +29,7 @@ std::optional<EmbeddingKind> embedding_kind(const fs::path& gguf) {
   return embedding_kind(read_gguf_header(InputFile(gguf)).metadata);
 }
 
-EmbeddingModel::EmbeddingModel(const fs::path& gguf) : path(gguf) {
-  const InputFile file(gguf);
+EmbeddingModel::EmbeddingModel(const fs::path& gguf) : file(gguf) {
   GgufHeader header = read_gguf_header(file);
   metadata = std::move(header.metadata);
   const std::optional<EmbeddingKind> found = embedding_kind(metadata);
@@ -48,11 +47,14 @@ EmbeddingModel::EmbeddingModel(const fs::path& gguf) : path(gguf) {
   if (context < 4) metadata.refuse(prefix + "context_length", "is too small");
   const int hidden = metadata.integer(prefix + "embedding_length");
   width = llama::examine_embedder(gguf, kind == EmbeddingKind::kReranking);
-  file_bytes = file.size();
+  habits = {.dimensions = std::clamp(metadata.integer("millrace.embedding.dimensions", width), 1, width),
+            .keeps_length = metadata.flag("millrace.embedding.keeps_length", false),
+            .cuts_start = metadata.flag("millrace.embedding.cuts_start", false),
+            .gives_probabilities = prefix.starts_with("qwen3")};
   // Attention's scores, some activations, and KV where the model has it.
   const std::uint64_t token_bytes =
       8ULL * context + 128ULL * hidden + 4ULL * hidden * metadata.integer(prefix + "block_count");
-  memory_bytes = file_bytes + context * token_bytes;
+  memory_bytes = file.size() + context * token_bytes;
 }
 
 }  // namespace millrace::model

@@ -4,6 +4,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 
@@ -29,14 +30,25 @@ class InputFile {
   // Differs once the file has been replaced or written to.
   [[nodiscard]] const std::string& identity() const { return identity_; }
 
+  // Whether its path now leads to a file of another identity. A file that is gone has not changed.
+  [[nodiscard]] bool has_changed() const;
+
   [[nodiscard]] bool is_remote() const { return remote_ != nullptr; }
 
+  // Throws if the file has been written to since it was opened, so no reader mixes two versions of it.
   void read(std::uint64_t offset, std::span<char> out) const;
+  // Of a file that is elsewhere, pieces that lie close together are fetched as one.
+  struct Piece {
+    std::uint64_t offset;
+    std::span<char> out;
+  };
+  void read_pieces(std::vector<Piece> pieces) const;
 
  private:
   fs::path path_;
   int descriptor_;
   std::uint64_t size_ = 0;
+  std::int64_t written_ns_ = 0;
   std::string identity_;
   Read remote_;
 };

@@ -84,6 +84,22 @@ Shape read_metadata_part(const Metadata& part) {
   return examine_again(part, std::move(tensors), part.integer("millrace.part.vocabulary"));
 }
 
+// Repositories hold other GGUF files beside a model's.
+void require_whole_model(const Metadata& metadata) {
+  const std::map<std::string, std::string_view> others = {
+      {"adapter", "a LoRA adapter, which must first be merged into its model, as llama-export-lora does"},
+      {"controlvector", "a control vector"},
+      {"imatrix", "an importance matrix for quantizing a model"},
+      {"clip", "the projector (mmproj) through which a model sees images or hears sound"},
+      {"eagle3", "an EAGLE-3 head that drafts tokens for a model"},
+      {"dflash", "a DFlash head that drafts tokens for a model"}};
+  for (const char* key : {"general.type", "general.architecture"}) {
+    if (const auto other = others.find(metadata.text(key, "")); other != others.end())
+      throw InputError("{} is not a model: it is {}. Name the model's own file", metadata.file(),
+                       other->second);
+  }
+}
+
 }  // namespace
 
 struct ModelFile::Contents {
@@ -180,6 +196,7 @@ ModelFile::ModelFile(const fs::path& gguf, const std::function<InputFile(const f
   contents->add_splits(gguf, open);
   contents->sort_tensors();
   const Metadata& metadata = contents->metadata;
+  require_whole_model(metadata);
   const int vocabulary = contents->vocabulary();
   check_tokenizer(metadata, vocabulary);
   if (expected != nullptr &&
@@ -240,10 +257,7 @@ std::string ModelFile::identity() const {
 
 std::optional<fs::path> ModelFile::changed_file() const {
   for (const InputFile& file : contents_->files) {
-    std::error_code gone;
-    if (!file.is_remote() && fs::is_regular_file(file.path(), gone) &&
-        InputFile(file.path()).identity() != file.identity())
-      return file.path();
+    if (file.has_changed()) return file.path();
   }
   return std::nullopt;
 }
@@ -288,13 +302,21 @@ std::size_t ModelFile::read_part(Part part, std::uint64_t offset, std::span<char
   out = out.first(std::min<std::uint64_t>(out.size(), layout.bytes - offset));
   std::ranges::fill(out, 0);
   if (offset < layout.header.size()) layout.header.copy(out.data(), out.size(), offset);
+  std::map<std::size_t, std::vector<InputFile::Piece>> pieces;  // By file.
   for (std::size_t i = 0; i < layout.tensors.size(); ++i) {
     const std::uint64_t begin = std::max(offset, layout.offsets[i]);
     const std::uint64_t end =
         std::min<std::uint64_t>(offset + out.size(), layout.offsets[i] + layout.tensors[i]->bytes);
-    if (begin < end)
-      read(*layout.tensors[i], begin - layout.offsets[i], out.subspan(begin - offset, end - begin));
+    if (begin >= end) continue;
+    const Tensor& tensor = *layout.tensors[i];
+    const std::span<char> bytes = out.subspan(begin - offset, end - begin);
+    if (contents_->whole) {
+      read(tensor, begin - layout.offsets[i], bytes);
+    } else {
+      pieces[tensor.file].push_back({tensor.offset + begin - layout.offsets[i], bytes});
+    }
   }
+  for (auto& [file, of_file] : pieces) contents_->files.at(file).read_pieces(std::move(of_file));
   return out.size();
 }
 

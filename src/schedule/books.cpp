@@ -36,7 +36,7 @@ void Lane::allot() {
 }
 
 void Books::enqueue(const Request& request) {
-  if (blocks_for(request.max_length) > network.longest_blocks()) return;
+  if (request.awaits_resume || blocks_for(request.max_length) > network.longest_blocks()) return;
   waiting.push(request, request.id, request.length);
 }
 

@@ -25,9 +25,12 @@ struct Request : Standing {
   std::vector<Token> tokens;  // Empty if only counted.
   int prompt_length = 0;
   int length = 0;  // With the tokens emitted.
-  int max_length = 0;
+  int wanted_length = 0;
+  int max_length = 0;  // The same, unless the context is shorter.
   std::vector<Token> stop_tokens;
   bool lockstep = false;
+  std::function<bool(Token)> screen;
+  bool awaits_resume = false;
   std::optional<std::string> cache_group;
   int cached_tokens = 0;
   int undrafted = 0;  // Tokens since the last pass with drafts.

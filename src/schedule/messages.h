@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -76,6 +77,14 @@ struct Submit {
   // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
   std::optional<std::string> cache_group = std::string();
   Claim claim;
+  // If set, it is asked about each token just before that is emitted, until it refuses one; see Redraw. It
+  // must not call the scheduler.
+  std::function<bool(Token)> screen;
+};
+
+// Answers a Redraw, once the driver is ready to take part in each step.
+struct Resume {
+  RequestId request = 0;
 };
 
 struct Cancel {
@@ -115,7 +124,7 @@ struct StageSpeed {
   double speed = 1;
 };
 
-using Event = std::variant<Submit, Cancel, PassDone, Drafted, SetTopology, StageReset, StageSpeed>;
+using Event = std::variant<Submit, Resume, Cancel, PassDone, Drafted, SetTopology, StageReset, StageSpeed>;
 
 // Actions.
 
@@ -140,7 +149,18 @@ struct Emit {
   int index = 0;  // In the PassDone that brought it.
 };
 
-enum class Ending { kStopToken, kLength, kCancelled };
+// The request's screen refused a token. The request keeps its tokens and its turn, but waits for a Resume,
+// and then goes on in lockstep.
+struct Redraw {
+  RequestId request = 0;
+};
+
+enum class Ending {
+  kStopToken,
+  kLength,        // It has all the tokens that it asked for.
+  kOutOfContext,  // It has fewer, since the topology's context ends there.
+  kCancelled,
+};
 
 // Comes exactly once for every request.
 struct Finish {
@@ -158,6 +178,6 @@ struct Release {
   bool abandoned = false;
 };
 
-using Action = std::variant<Dispatch, Draft, Emit, Finish, Release>;
+using Action = std::variant<Dispatch, Draft, Emit, Redraw, Finish, Release>;
 
 }  // namespace millrace::schedule

@@ -16,6 +16,7 @@ struct Scheduler::State {
   explicit State(Options options) : books(options) {}
 
   void on(Submit& event);
+  void on(const Resume& event);
   void on(const Cancel& event);
   void on(const PassDone& event);
   void on(const Drafted& event) { drafts.on(event); }
@@ -23,7 +24,9 @@ struct Scheduler::State {
   void on(const StageReset& event);
   void on(const StageSpeed& event);
   void take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done);
+  void redraw(Request& request);
   void finish(Request& request, Ending ending);
+  void finish_at_limit(Request& request);
 
   Books books;
   Sequences sequences{books};
@@ -99,13 +102,21 @@ void Scheduler::State::on(Submit& event) {
   books.waiting.open(request.claim);
   request.tokens = std::move(event.prompt);
   request.prompt_length = request.length = length;
-  request.max_length = length + std::min(event.max_tokens, 1 << 30);
+  request.max_length = request.wanted_length = length + std::min(event.max_tokens, 1 << 30);
   request.stop_tokens = std::move(event.stop_tokens);
   request.lockstep = event.lockstep;
+  request.screen = std::move(event.screen);
   if (books.options.prefix_cache && !request.tokens.empty())
     request.cache_group = std::move(event.cache_group);
-  if (context > 0) request.max_length = std::max(length + 1, std::min(request.max_length, context));
+  if (context > 0) request.max_length = std::min(request.max_length, context);
+  if (length >= request.max_length) return finish_at_limit(request);
   books.enqueue(request);
+}
+
+void Scheduler::State::on(const Resume& event) {
+  const auto found = books.requests.find(event.request);
+  if (found != books.requests.end() && std::exchange(found->second.awaits_resume, false))
+    books.enqueue(found->second);
 }
 
 void Scheduler::State::on(const Cancel& event) {
@@ -167,6 +178,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pendin
     }
     sequence.overshot = books.needs_snapshots && i < pending.drafts.size();
     const Token token = done.tokens[i];
+    if (request.screen && !request.screen(token)) return redraw(request);
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
     ++request.undrafted;
@@ -175,16 +187,25 @@ void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pendin
     drafts.record().count_token();
     ++lane.context;
     books.actions.emplace_back(Emit{request.id, token, static_cast<int>(i)});
-    const bool stops = std::ranges::find(request.stop_tokens, token) != request.stop_tokens.end();
-    if (stops || request.length == request.max_length) {
-      finish(request, stops ? Ending::kStopToken : Ending::kLength);
-      return;
-    }
+    if (std::ranges::count(request.stop_tokens, token) > 0) return finish(request, Ending::kStopToken);
+    if (request.length == request.max_length) return finish_at_limit(request);
   }
   if (!sequence.pending_passes.empty()) return;
   drafts.record().learn_time(done.guess_s);
   if (!done.guesses.empty()) request.guesses.replace(done.guesses, false);
   lane.ready.push_back(&sequence);
+}
+
+void Scheduler::State::redraw(Request& request) {
+  request.screen = nullptr;
+  request.lockstep = true;
+  request.awaits_resume = true;
+  books.actions.emplace_back(Redraw{request.id});
+  sequences.restart(*request.sequence);
+}
+
+void Scheduler::State::finish_at_limit(Request& request) {
+  finish(request, request.length == request.wanted_length ? Ending::kLength : Ending::kOutOfContext);
 }
 
 void Scheduler::State::finish(Request& request, Ending ending) {
@@ -216,8 +237,9 @@ void Scheduler::State::on(SetTopology& event) {
   sequences.rebuild_lanes();
   for (auto next = books.requests.begin(); next != books.requests.end() && context > 0;) {
     Request& request = (next++)->second;
-    request.max_length = std::min(request.max_length, context);
-    if (request.length >= request.max_length) finish(request, Ending::kLength);
+    // One that is running may be on a route that could not hold a longer context.
+    request.max_length = std::min(request.sequence ? request.max_length : request.wanted_length, context);
+    if (request.length >= request.max_length) finish_at_limit(request);
   }
 
   std::vector<SequenceId> draining;

@@ -64,8 +64,8 @@ class Scheduler {
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
 
-  // Gives Emit, Finish and Release. Throws Error, changing nothing, for a topology with an impossible edge,
-  // and for a request that is empty or already known.
+  // Gives Emit, Redraw, Finish and Release. Throws Error, changing nothing, for a topology with an impossible
+  // edge, and for a request that is empty or already known.
   [[nodiscard]] std::vector<Action> step(Event event);
   // Gives Dispatch, Draft and Release. Cheap when there is nothing to do.
   [[nodiscard]] std::vector<Action> dispatch();

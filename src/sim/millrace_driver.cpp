@@ -214,6 +214,7 @@ class MillracePolicy final : public Driver<Message> {
     recorder_.completed();
   }
 
+  void perform(const schedule::Redraw& /*no simulated request has a screen*/) {}
   void perform(const schedule::Release& /*takes no time*/) {}
 
   // A pass may outlive its request, if it was preempted and then finished elsewhere.

@@ -102,7 +102,8 @@ std::string ArgumentTyper::whole_value(const Argument& argument) {
   if (!validator_.admits(path_, argument.text)) return literal;
 
   // A template pads no value with spaces, and writes Python's words only if it is of that kind.
-  const bool may_be_python = (value->is_null() && python_.of_null) || (value->is_boolean() && python_.of_booleans) ||
+  const bool may_be_python = (value->is_null() && python_.of_null) ||
+                             (value->is_boolean() && python_.of_booleans) ||
                              (value->is_structured() && python_.of_structures);
   const bool is_foreign = literal != text && !may_be_python;
   const bool seems_string = argument.form == Form::kString || text != argument.text || is_foreign;

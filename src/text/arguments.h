@@ -8,8 +8,8 @@
 
 namespace millrace::text {
 
-// Many formats write each argument of a call as bare text between tags, so that 5 may be a number or a string.
-// This makes JSON of such arguments, with the types that the tool's schema gives them.
+// Many formats write each argument of a call as bare text between tags, so that 5 may be a number or a
+// string. This makes JSON of such arguments, with the types that the tool's schema gives them.
 class ArgumentTyper {
  public:
   ArgumentTyper(const Json& schema, grammar::PythonSpellings python);  // The schema must outlive it.

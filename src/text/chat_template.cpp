@@ -47,6 +47,30 @@ std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Jso
   return std::make_shared<const Json>(std::move(closed));
 }
 
+// A template may refuse a conversation that is valid for its protocol. It is then given ever plainer forms of
+// it, and only if it takes none does its first complaint reach the client.
+llama::AppliedChat apply_with_repairs(const llama::Chat& chat, const llama::ChatInput& input,
+                                      const std::string& template_name) {
+  std::string complaint;
+  for (const bool simplifies_tools : {false, true}) {
+    enum History { kAsItIs, kAlternating, kWithoutCalls };
+    for (const History history : {kAsItIs, kAlternating, kWithoutCalls}) {
+      try {
+        if (complaint.empty()) return chat.apply(input);
+        llama::ChatInput repaired = input;
+        if (simplifies_tools) simplify_tools(repaired);
+        if (history != kAsItIs) alternate_turns(repaired, history == kAlternating);
+        return chat.apply(repaired);
+      } catch (const OverBudget&) {
+        throw;
+      } catch (const InputError& error) {
+        if (complaint.empty()) complaint = std::format("{}: {}", template_name, error.what());
+      }
+    }
+  }
+  throw InputError("{}", complaint);
+}
+
 bool has_plain_replies(const llama::Chat& chat) {
   const llama::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
   if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought,
@@ -119,8 +143,12 @@ llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const 
     for (const ToolCall& call : message.calls)
       turn.calls.push_back({safe(call.id), safe(call.name), dump_json(shielded(arguments_of(call)))});
   }
-  for (const Tool& tool : conversation.tools)
-    input.tools.push_back({tool.name, safe(tool.description), dump_json(shielded(*tool.parameters))});
+  // A template explains how to call tools only if it has one to list.
+  const bool lists_all = std::ranges::all_of(conversation.tools, &Tool::is_deferred);
+  for (const Tool& tool : conversation.tools) {
+    (lists_all || !tool.is_deferred ? input.tools : input.unlisted_tools)
+        .push_back({tool.name, safe(tool.description), dump_json(shielded(*tool.parameters))});
+  }
 
   Json variables = conversation.variables ? shielded(*conversation.variables) : Json::object();
   for (const char* own : {"messages", "tools", "add_generation_prompt"}) variables.erase(own);
@@ -153,15 +181,7 @@ void ChatTemplate::reveal_markers(const llama::AppliedChat& applied, ReplyFormat
 ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::size_t most_tokens) const {
   const Variant& variant = with_tools_ && !conversation.tools.empty() ? *with_tools_ : *usual_;
   llama::ChatInput input = input_of(conversation, variant.habits);
-  const auto apply = [&] {
-    try {
-      return variant.chat.apply(input);
-    } catch (const OverBudget&) {
-      throw;
-    } catch (const InputError& error) {
-      throw InputError("{}: {}", format_.name, error.what());
-    }
-  };
+  const auto apply = [&] { return apply_with_repairs(variant.chat, input, format_.name); };
   ReplyFormat reply{.forms = {},
                     .stops = format_.stops,
                     .drop_leading_space = format_.reply_follows_space || tokenizer_.adds_leading_space()};
@@ -169,12 +189,7 @@ ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::
   if (!conversation.tools.empty()) {
     reply.ends_with_first_call = !conversation.several_calls;
     input.must_call = conversation.must_call || conversation.answer;
-    try {
-      applied = apply();
-    } catch (const InputError&) {
-      simplify_tools(input);
-      applied = apply();
-    }
+    applied = apply();
     ReplyFormat::Form& form = reply.forms.emplace_back(applied.parser);
     form.shape.content = input.must_call ? Content::kNone : Content::kText;
     form.shape.python = variant.habits.python;

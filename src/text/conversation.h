@@ -20,6 +20,9 @@ struct Tool {
   std::shared_ptr<const Json> parameters;
   bool strict = false;
   bool callable = true;  // Otherwise the model is only told of it.
+  // It is left out of the prompt's list of tools, and the model learns of it from a message.
+  bool is_deferred = false;
+  bool is_announced = false;
 };
 
 // A chat request, whichever protocol it came in. Roles are system, user, assistant and tool.

@@ -197,11 +197,32 @@ void simplify_tools(llama::ChatInput& input) {
       simple["properties"][name] = {{"type", is_scalar ? type : "string"},
                                     {"description", description.is_string() ? description : ""}};
       const Json& required = grammar::member(schema, "required");
-      if (std::find(required.begin(), required.end(), name) != required.end()) simple["required"].push_back(name);
+      if (std::find(required.begin(), required.end(), name) != required.end())
+        simple["required"].push_back(name);
     }
-    tool.description = paragraphs(tool.description, "The exact schema of its arguments is: " + spaced_json(schema));
+    tool.description =
+        paragraphs(tool.description, "The exact schema of its arguments is: " + spaced_json(schema));
     tool.parameters = dump_json(simple);
   }
+}
+
+void alternate_turns(llama::ChatInput& input, bool with_calls) {
+  Messages turns;
+  if (!with_calls) input.messages = with_calls_as_text(std::move(input.messages));
+  for (Message& message : with_fewer_system_turns(std::move(input.messages), true)) {
+    const std::string before = turns.empty() ? "system" : turns.back().role;
+    if (before == "system" && message.role == "assistant") turns.push_back({"user", "Go on."});
+    if (before == "tool" && message.role == "user") turns.push_back({"assistant", "I have the results."});
+    if (turns.empty() || before != message.role || before == "tool" || !turns.back().calls.empty()) {
+      turns.push_back(std::move(message));
+    } else {
+      turns.back().content = paragraphs(turns.back().content, message.content);
+      turns.back().calls = std::move(message.calls);
+    }
+  }
+  if (turns.back().role != "user" && turns.back().role != "tool" && !input.continues)
+    turns.push_back({"user", "Go on."});
+  input.messages = std::move(turns);
 }
 
 void suit_to_habits(llama::ChatInput& input, const Habits& habits) {

@@ -28,6 +28,10 @@ Habits learn_habits(const llama::Chat& chat, const std::string& source);
 // text.
 void suit_to_habits(llama::ChatInput& input, const Habits& habits);
 
+// Some templates refuse a history unless the user and the assistant take turns, or unless each result follows
+// its call. This joins turns and adds short ones. Without `with_calls`, calls and results become plain text.
+void alternate_turns(llama::ChatInput& input, bool with_calls);
+
 // Some templates fail on a valid schema, such as one with a list of types. This gives each tool a flat schema
 // that they can all print, and moves the real one into its description.
 void simplify_tools(llama::ChatInput& input);

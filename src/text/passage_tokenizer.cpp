@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/budget.h"
 #include "base/error.h"
 #include "llama/runtime.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 // Some of llama.cpp's splitters take stack for each letter of a word.
 constexpr std::size_t kPieceBytes = 4096;
+constexpr Token kBertUnknownToken = 100;
 
 llama_model* load_whole_vocabulary(const fs::path& gguf) {
   llama::start();
@@ -39,9 +41,13 @@ std::size_t piece_end(std::string_view text) {
 }  // namespace
 
 PassageTokenizer::PassageTokenizer(const model::EmbeddingModel& model)
-    : model_(load_whole_vocabulary(model.path), llama_model_free) {
+    : model_(load_whole_vocabulary(model.file.path()), llama_model_free),
+      prompt_(model.metadata.text("millrace.embedding.prompt", "")) {
   const llama_vocab* vocab = llama_model_get_vocab(model_.get());
   const bool is_wordpiece = llama_vocab_type(vocab) == LLAMA_VOCAB_TYPE_WPM;
+  if (is_wordpiece)
+    wordpiece_.emplace(model.metadata,
+                       model.metadata.integer("tokenizer.ggml.unknown_token_id", kBertUnknownToken));
   const auto add = [](std::vector<Token>& to, bool wanted, Token token) {
     if (wanted && token != LLAMA_TOKEN_NULL) to.push_back(token);
   };
@@ -78,8 +84,11 @@ std::vector<Token> PassageTokenizer::tokenize(std::string_view text, bool is_own
 }
 
 std::vector<Token> PassageTokenizer::encode(std::string_view text, std::size_t most) const {
+  const std::string prompted = prompt_ + std::string(text);
+  if (wordpiece_) return wordpiece_->encode(prompted, most);
   std::vector<Token> tokens;
-  while (!text.empty() && tokens.size() <= most) {
+  for (text = prompted; !text.empty() && tokens.size() <= most;) {
+    Budget::check();
     const std::size_t end = piece_end(text);
     std::ranges::copy(tokenize(text.substr(0, end), false), std::back_inserter(tokens));
     text.remove_prefix(end);

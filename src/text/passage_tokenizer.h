@@ -6,6 +6,7 @@
 
 #include "base/types.h"
 #include "model/embedding_model.h"
+#include "text/wordpiece.h"
 
 struct llama_model;
 
@@ -19,6 +20,9 @@ class PassageTokenizer {
 
   [[nodiscard]] int size() const;
   [[nodiscard]] std::vector<Token> encode(std::string_view text, std::size_t most) const;
+  // What the model expects before and after one text.
+  [[nodiscard]] const std::vector<Token>& before() const { return before_; }
+  [[nodiscard]] const std::vector<Token>& after() const { return after_; }
   // These add what the model expects around a text, and around a query and a document.
   [[nodiscard]] Passage frame(const std::vector<Token>& text) const;
   [[nodiscard]] Passage frame(const std::vector<Token>& query, const std::vector<Token>& document) const;
@@ -27,7 +31,9 @@ class PassageTokenizer {
   [[nodiscard]] std::vector<Token> tokenize(std::string_view text, bool is_own) const;
 
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
-  std::vector<Token> before_;  // Of one text.
+  std::optional<WordPiece> wordpiece_;
+  std::string prompt_;  // It goes before every text.
+  std::vector<Token> before_;
   std::vector<Token> after_;
   std::vector<Token> before_pair_;
   std::vector<Token> between_;

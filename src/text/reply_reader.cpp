@@ -246,10 +246,11 @@ int ReplyReader::thought_tokens() const {
   return count;
 }
 
-ReplyReader::Place ReplyReader::place_of(Token next) const {
+ReplyReader::Place ReplyReader::place_of(std::span<const Token> coming, Token next) const {
   const llama::ChatParser& parser = *format_.forms[0].parser;
-  const llama::ChatParser::Parsed before = parser.parse(reply_, false, false);
   llama::ReplyText longer = reply_;
+  for (const Token token : coming) longer.append(piece_of(token), token);
+  const llama::ChatParser::Parsed before = parser.parse(longer, false, false);
   longer.append(piece_of(next), next);
   if (!given_.calls.empty() || !before.message.calls.empty() ||
       !parser.parse(longer, false, false).message.calls.empty())

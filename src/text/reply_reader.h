@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,8 +38,8 @@ class ReplyReader {
   // Adds what is now certain to `delta`.
   void read(Delta& delta, End end);
 
-  // Where the reply is, with or without one more token.
-  [[nodiscard]] Place place_of(Token next) const;
+  // Where the reply is once `coming` has been pushed, with or without one more token.
+  [[nodiscard]] Place place_of(std::span<const Token> coming, Token next) const;
   [[nodiscard]] const std::string& stop() const {
     return detokenizer_.stop();
   }  // The stop string that has come.
@@ -63,10 +64,10 @@ class ReplyReader {
   Detokenizer detokenizer_;
   llama::ReplyText reply_;  // Without a parser, only what has not been read.
   std::size_t opening_bytes_ = 0;
-  std::size_t whole_bytes_ = 0;   // Those that are known to be UTF-8.
-  std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
-  std::size_t unfit_bytes_ = 0;   // Its length when it was last found not to fit for good.
-  std::size_t mere_thought_bytes_ = 0;  // No calls that could end the reply begin before this.
+  std::size_t whole_bytes_ = 0;                  // Those that are known to be UTF-8.
+  std::size_t fitted_bytes_ = 0;                 // The reply's length when the parser last took all of it.
+  std::size_t unfit_bytes_ = 0;                  // Its length when it was last found not to fit for good.
+  std::size_t mere_thought_bytes_ = 0;           // No calls that could end the reply begin before this.
   std::map<std::string, ArgumentTyper> typers_;  // By tool.
   llama::Message given_;
   bool has_spare_call_ = false;

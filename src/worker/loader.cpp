@@ -194,11 +194,14 @@ void Loader::assign_embedder(wire::AssignT assign) {
   pending_ = {.assign = assign};
   start([this, assign = std::move(assign)](const auto& cancelled) -> wire::Task {
     const auto [path, fetched_bytes] = obtain_whole_file(assign, errand_for(assign.stage, cancelled));
-    const auto load = [this, path, context = assign.context]() -> wire::Task {
+    const auto load = [this, path, sha256 = assign.parts[0]->sha256,
+                       context = assign.context]() -> wire::Task {
       const auto embedder = std::make_shared<llama::Embedder>(
           path, llama::Embedder::Settings{model::embedding_kind(path) == model::EmbeddingKind::kReranking,
                                           context, options_.device.gpu ? options_.device.handle : nullptr,
                                           options_.threads});
+      if (model::remembered_sha256(path) != sha256)
+        throw Error("{} changed while it was loaded", path.string());
       return [this, embedder] {
         const Pending done = *std::exchange(pending_, {});
         embedder_ = embedder;
@@ -321,7 +324,7 @@ Loaded Loader::load(const Model& model, const Weights& weights, const wire::Assi
       options_.timed_profile.empty()
           ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
                                          model.kv_type, assign.context, assign.sequences,
-                                         assign.host_expert_layers, group.get(), assign.mtp})
+                                         assign.host_expert_layers, group.get(), assign.mtp, model.context})
           : timed_engine(loaded, shape, assign, options_.timed_width);
   return loaded;
 }

@@ -78,6 +78,17 @@ std::vector<wire::PartT> own_parts(const wire::AssignT& assign, const Options& o
   return parts;
 }
 
+void check_against_hub(const model::ModelFile& model, const import::HubModel& origin) {
+  try {
+    if (import::has_published_hashes(model, origin)) return;
+  } catch (const Error& error) {
+    return log::warning("the weights were not checked against the hub's hash: {}", error.what());
+  }
+  for (const fs::path& part : model.files()) fs::remove(part);
+  throw Error("the weights of {} arrived corrupt: their checksum is not the hub's. Nothing was kept",
+              origin.repository);
+}
+
 }  // namespace
 
 model::ModelFile open_metadata(const std::vector<std::uint8_t>& bytes) {
@@ -105,7 +116,10 @@ Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, c
   };
   const std::uint64_t fetched_bytes =
       Fetcher(errand, assign.hub ? open_hub : nullptr).fetch(std::move(wanted));
-  return {model::ModelFile::from_parts(paths), fetched_bytes};
+  const model::ModelFile model = model::ModelFile::from_parts(paths);
+  if (assign.hub && fetched_bytes > 0 && share.is_whole() && model.holds({0, shape.layers}))
+    check_against_hub(model, origin_of(*assign.hub));
+  return {model, fetched_bytes};
 }
 
 std::pair<fs::path, std::uint64_t> obtain_whole_file(const wire::AssignT& assign, const Errand& errand) {

@@ -24,10 +24,12 @@ gguf = cache(checkpoints.gguf)
 class Scripted:
     """Raises ValueError, with the server's message, if it does not start."""
 
-    def __init__(self, model="qwen3", **options):
+    def __init__(self, model="qwen3", prefix=(), **options):
         options["gguf"] = str(model if isinstance(model, Path) else gguf(model))
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        self.process = subprocess.Popen([PROGRAM, json.dumps(options, default=str)], text=True, **pipes)
+        self.process = subprocess.Popen(
+            [*prefix, PROGRAM, json.dumps(options, default=str)], text=True, **pipes
+        )
         self.url = self.process.stdout.readline().strip()
         if not self.url:
             raise ValueError(self.process.communicate()[1])
@@ -82,6 +84,14 @@ class Scripted:
         assert response.status_code == 200, response.text
         return self.seen()["generations"][-1]["prompt"]
 
+    def last_prompt(self):
+        """As text, with each added token between « and ». It needs `ids`, as write_model gives them."""
+        spellings = {
+            index: token if isinstance(token, bytes) else f"«{token}»".encode()
+            for token, index in self.ids.items()
+        }
+        return b"".join(spellings[token] for token in self.seen()["generations"][-1]["prompt"]).decode()
+
     def connect(self, request=b""):
         address = urlsplit(self.url)
         connection = socket.create_connection((address.hostname, address.port), timeout=30)
@@ -90,7 +100,7 @@ class Scripted:
 
 
 def raw_post(path="/v1/completions", **body):
-    content = json.dumps(body if "messages" in body else {"prompt": "Hello"} | body).encode()
+    content = json.dumps(body if {"messages", "input"} & set(body) else {"prompt": "Hello"} | body).encode()
     return b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (
         path.encode(),
         len(content),

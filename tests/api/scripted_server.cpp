@@ -11,7 +11,6 @@
 #include <map>
 #include <thread>
 
-#include "api/keys.h"
 #include "api/server.h"
 #include "base/random.h"
 #include "text/tokenizer.h"
@@ -29,6 +28,7 @@ class ScriptedService final : public coordinator::Service {
 
   Json load(Json script) {
     Json seen = {{"generations", std::exchange(seen_, Json::array())},
+                 {"redraws", std::exchange(redraws_, 0)},
                  {"running", jobs_.size()},
                  {"cancelled", cancelled_}};
     if (!script.is_null()) script_ = std::move(script);
@@ -54,14 +54,9 @@ class ScriptedService final : public coordinator::Service {
                      {"priority", generation.turn.priority},
                      {"is_batch", generation.turn.is_batch},
                      {"logit_bias", bias},
-                     {"constrained", generation.constraint != nullptr},
+                     {"constrained", generation.constraint && !generation.screen},
                      {"cache_group", generation.cache_group ? Json(*generation.cache_group) : Json()}});
-    // A reply that is drawn again goes on from where its prompt ends.
-    const bool resumes = generation.constraint && script_.value("resumes", false);
     Job job{.random = Random(p.seed), .words = words()};
-    if (resumes)
-      job.words.erase(job.words.begin(), job.words.begin() + (std::ssize(generation.prompt) - first_prompt_));
-    if (!generation.constraint) first_prompt_ = std::ssize(generation.prompt);
     job.generation = std::move(generation);
     jobs_.emplace(++last_id_, std::make_shared<Job>(std::move(job)));
     wake();
@@ -72,6 +67,7 @@ class ScriptedService final : public coordinator::Service {
     cancelled_ += jobs_.erase(id);
     return {.route = {"upper", "lower"}};
   }
+  [[nodiscard]] int cached_tokens(GenerationId /*id*/) const override { return script_.value("cached", 0); }
   [[nodiscard]] int context_tokens() const override { return script_.value("context", 4096); }
   [[nodiscard]] coordinator::Health health() const override {
     return {script_.value("ready", true), "layers are missing"};
@@ -118,7 +114,7 @@ class ScriptedService final : public coordinator::Service {
   // closes whatever is open.
   Token choose(Job& job) const {
     const Token scripted = job.words[job.made % job.words.size()];
-    if (!job.generation.constraint) return scripted;
+    if (!job.generation.constraint || job.generation.screen) return scripted;
     const std::vector<std::uint32_t> mask = job.generation.constraint->allowed();
     const auto allows = [&](Token token) { return ((mask[token / 32] >> (token % 32)) & 1) != 0; };
     if ((script_.contains("reply") || script_.contains("replies")) && job.made < std::ssize(job.words) &&
@@ -140,20 +136,25 @@ class ScriptedService final : public coordinator::Service {
   }
 
   void step(GenerationId id, Job& job) {
-    const coordinator::Generation& generation = job.generation;
+    coordinator::Generation& generation = job.generation;
     const auto end = [&](Ending ending) {
-      if (jobs_.erase(id) > 0) generation.on_end({ending, "the model no longer fits", 0, {"upper", "lower"}});
+      if (jobs_.erase(id) > 0) generation.on_end({ending, "the model no longer fits", {"upper", "lower"}});
     };
     if (job.made == script_.value("fail_after", -1)) return end(Ending::kUnavailable);
     sample::Choice choice{choose(job), -0.5F};
-    for (int i = 0; i < generation.sampling.logprobs; ++i)
-      choice.alternatives.push_back({i == 0 ? choice.token : 300 + i, -0.5F - static_cast<float>(i)});
     try {
-      if (generation.constraint) generation.constraint->accept(choice.token);
+      if (generation.screen && !generation.screen(choice.token)) {
+        generation.screen = nullptr;
+        ++redraws_;
+        return generation.constraint->take_over();
+      }
+      if (generation.constraint && !generation.screen) generation.constraint->accept(choice.token);
     } catch (const std::exception& error) {
       jobs_.erase(id);
       return generation.on_end({Ending::kUnfollowable, error.what()});
     }
+    for (int i = 0; i < generation.sampling.logprobs; ++i)
+      choice.alternatives.push_back({i == 0 ? choice.token : 300 + i, -0.5F - static_cast<float>(i)});
     generation.on_token(choice);
     if (std::ranges::count(generation.stop_tokens, choice.token) > 0) return end(Ending::kStopToken);
     if (++job.made == generation.max_tokens) end(Ending::kLength);
@@ -167,7 +168,7 @@ class ScriptedService final : public coordinator::Service {
   std::map<GenerationId, std::shared_ptr<Job>> jobs_;
   GenerationId last_id_ = 0;
   std::size_t cancelled_ = 0;
-  std::ptrdiff_t first_prompt_ = 0;
+  int redraws_ = 0;
 };
 
 class OneModel final : public api::Models {
@@ -175,7 +176,7 @@ class OneModel final : public api::Models {
   explicit OneModel(std::shared_ptr<api::Model> model) : list_{std::move(model)} {}
 
   [[nodiscard]] const api::ModelList& list() const override { return list_; }
-  void add(const std::string& /*name*/, const std::string& /*quantize*/,
+  void add(const std::string& /*name*/, const std::string& /*quantize*/, api::PassageSettings /*passages*/,
            std::function<void(const std::string&)> done) override {
     done("this server has a script");
   }
@@ -194,8 +195,9 @@ api::Options read_options(const Json& given) {
                        .tls_certificate = given.value("tls_certificate", ""),
                        .tls_key = given.value("tls_key", ""),
                        .keep_alive = given.value("keep_alive", true)};
-  if (given.contains("api_keys")) options.keys = api::read_api_keys(given["api_keys"].get<std::string>());
-  if (given.contains("api_key")) options.keys.push_back({"", given["api_key"]});
+  options.api_keys = given.value("api_keys", "");
+  options.api_key = given.value("api_key", "");
+  options.admins = given.value("admins", std::vector<std::string>());
   api::Limits& limits = options.limits;
   limits.connections = given.value("connections", limits.connections);
   limits.buffered_body_bytes = given.value("buffered_body_bytes", limits.buffered_body_bytes);

@@ -84,7 +84,9 @@ def written_out(calls):
         + "]```",
         "HuggingFaceTB-SmolLM3": f"<think>\n{thought_end}{tagged}",
         "Kimi-K2": f"<think>{THOUGHT}</think>{TEXT}<|tool_calls_section_begin|>"
-        + each("<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>")
+        + each(
+            "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>"
+        )
         + "<|tool_calls_section_end|>",
         "LFM2-8B": pythonic,
         "LFM2.5-8B": f"<think>{THOUGHT}</think>{pythonic}",  # Its template escapes no quote.

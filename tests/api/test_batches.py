@@ -1,6 +1,8 @@
 """/v1/files and /v1/batches, driven by OpenAI's SDK."""
 
+import contextlib
 import json
+import sqlite3
 import stat
 import subprocess
 
@@ -8,7 +10,8 @@ import openai
 import pytest
 
 from tests.api.scripted import HELLO, MODEL, Scripted
-from tests.serving.cluster import wait_until
+from tests.serving import network
+from tests.serving.cluster import Process, wait_until
 
 CHAT = "/v1/chat/completions"
 
@@ -76,9 +79,10 @@ def test_a_batch_from_upload_to_results(own, tmp_path):
     assert own.ann.files.delete(batch.input_file_id).deleted
     assert len(own.ann.files.list(purpose="batch").data) == 0
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("batches.*")} == {0o600}
-    [used] = own.http.get("/cluster", headers={"x-api-key": "key-of-bob"}).json()["keys"]
+    assert batch.usage.total_tokens == sum(row["response"]["body"]["usage"]["total_tokens"] for row in good)
+    [used] = own.http.get("/cluster", headers={"x-api-key": "key-of-ann"}).json()["keys"]
     assert (used["name"], used["requests"]) == ("ann", 2)
-    assert used["batch_tokens"] == sum(row["response"]["body"]["usage"]["total_tokens"] for row in good)
+    assert used["batch_tokens"] == batch.usage.total_tokens
 
 
 def test_files_and_batches_belong_to_their_key(own):
@@ -157,13 +161,73 @@ def test_an_upload_may_be_larger_than_a_request(own):
     )
 
 
-def test_a_second_server_leaves_the_file_alone(own, tmp_path):
-    own.ann.files.list()
-    with (
-        Scripted(batches=tmp_path / "batches.sqlite") as second,
-        pytest.raises(openai.APIError, match="another server"),
-    ):
-        second.openai.files.list()
+def test_two_servers_share_a_store_and_nothing_in_it(own, tmp_path):
+    file = own.openai.files.create(file=b"private", purpose="batch")
+    with Scripted(batches=tmp_path / "batches.sqlite") as keyless:
+        assert not keyless.openai.files.list().data
+        assert ended(keyless.openai, submit(keyless.openai, jsonl([line(1)]).encode())).status == "completed"
+        assert [one.id for one in own.openai.files.list()] == [file.id] and not own.seen()["generations"]
+
+
+def test_a_deleted_file_gives_its_room_back_and_a_download_is_streamed(own, tmp_path):
+    file = own.ann.files.create(file=b"x" * 40_000_000, purpose="batch")
+    server = Process(own.process, None)
+    before = server.memory_bytes()
+    request = f"GET /v1/files/{file.id}/content HTTP/1.1\r\nx-api-key: key-of-ann\r\n\r\n".encode()
+    with contextlib.ExitStack() as readers:
+        for _ in range(8):
+            assert readers.enter_context(own.connect(request)).recv(12) == b"HTTP/1.1 200"
+        assert server.memory_bytes() - before < 40_000_000
+    own.ann.files.delete(file.id)
+    wait_until(lambda: (tmp_path / "batches.sqlite").stat().st_size < 1_000_000, "the file to shrink")
+
+
+def test_files_can_be_deleted_page_by_page(own):
+    for _ in range(7):
+        own.ann.files.create(file=b"x", purpose="batch")
+    assert sum(own.ann.files.delete(file.id).deleted for file in own.ann.files.list(limit=2)) == 7
+
+
+def test_a_file_expires(tmp_path):
+    store = tmp_path / "batches.sqlite"
+    with Scripted(batches=store) as server:
+        kept = server.openai.files.create(file=b"x", purpose="batch")
+        file = server.openai.files.create(
+            file=b"x", purpose="batch", expires_after={"anchor": "created_at", "seconds": 3600}
+        )
+        assert (kept.expires_at, file.expires_at) == (None, file.created_at + 3600)
+    with contextlib.closing(sqlite3.connect(store)) as database, database:
+        database.execute("UPDATE objects SET expires = expires - 3601 WHERE expires > 0")  # An hour passes.
+    with Scripted(batches=store) as server:
+        wait_until(lambda: [one.id for one in server.openai.files.list()] == [kept.id], "the file to go")
+
+
+def test_a_full_disk_leaves_a_way_out(tmp_path):
+    if not network.available():
+        pytest.skip("mounting a small disk needs root")
+    on_small_disk = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=12m none "$0" && exec "$@"',
+        tmp_path,
+    ]
+    with Scripted(batches=tmp_path / "batches.sqlite", prefix=on_small_disk) as server:
+        client = server.openai
+        server.script(reply="word " * 500)
+        old = client.files.create(file=b"x" * 1_000_000, purpose="batch")
+        batch = submit(client, jsonl(map(line, range(4000))).encode())
+        stuck = wait_until(
+            lambda: (now := client.batches.retrieve(batch.id)).errors and now, "the disk to fill"
+        )
+        assert stuck.status == "in_progress" and "full" in stuck.errors.data[0].message
+        assert client.files.delete(old.id).deleted
+        client.batches.cancel(batch.id)
+        batch = wait_until(
+            lambda: (now := client.batches.retrieve(batch.id)).output_file_id and now, "its results"
+        )
+        assert len(results(client, batch.output_file_id)) >= stuck.request_counts.completed > 0
 
 
 def test_every_line_is_answered_once_through_three_kills(tmp_path):
@@ -211,3 +275,11 @@ def test_the_batch_command(own, millrace, tmp_path):
     )
     assert run(jsonl(map(line, range(5)))).returncode == 0
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 5
+
+    (tmp_path / "out.jsonl").unlink()
+    (tmp_path / "out.jsonl").symlink_to("elsewhere.jsonl")
+    assert run(jsonl([line(1)])).returncode == 0
+    assert (tmp_path / "out.jsonl").is_symlink() and "r1" in (tmp_path / "elsewhere.jsonl").read_text()
+    (tmp_path / "out.jsonl").unlink()
+    (tmp_path / "out.jsonl").symlink_to("/dev/stdout")
+    assert "r2" in run(jsonl([line(2)])).stdout

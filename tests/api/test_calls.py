@@ -20,7 +20,9 @@ TEXT = {"type": "string"}
 
 def serve(name, folder):
     source = (replies.FOLDER / f"{name}.jinja").read_text() + "{# <|flush|> #}" * ("Solar" in name)
-    write_model(folder / "model.gguf", source, *(sorted(set(kind.findall(source))) for kind in (CONTROL, ADDED)))
+    write_model(
+        folder / "model.gguf", source, *(sorted(set(kind.findall(source))) for kind in (CONTROL, ADDED))
+    )
     return Scripted(folder / "model.gguf")
 
 
@@ -48,7 +50,7 @@ def test_generated_calls_come_back_unchanged(name, tmp_path):
             protocol = chat if strict else PROTOCOLS[number // 3 % 3]
             came = protocol(server, [function(schema, strict=strict)], number % 2 == 0).calls
             assert exactly(came) == exactly(calls), (number, reply)
-            assert not any(generation["constrained"] for generation in server.seen()["generations"])
+            assert server.seen()["redraws"] == 0
 
 
 def calls_in(server, reply, schema, **more):
@@ -109,7 +111,9 @@ def test_line_breaks_around_a_value_may_be_missing(qwen, first, strict):
 )
 def test_a_text_gets_the_type_that_its_schema_gives_it(qwen, text, schema, value):
     reply = in_qwen(f"<parameter=a>\n{text}\n</parameter>\n")
-    assert exactly(calls_in(qwen, reply, {"type": "object", "properties": {"a": schema}})) == exactly([{"a": value}])
+    assert exactly(calls_in(qwen, reply, {"type": "object", "properties": {"a": schema}})) == exactly(
+        [{"a": value}]
+    )
 
 
 @pytest.mark.parametrize(("kind", "value"), [("label", "5"), ("count", 5)])
@@ -124,7 +128,10 @@ def test_a_later_argument_can_decide_the_type_of_an_earlier_one(qwen, kind, valu
 
 def test_a_long_string_is_streamed_as_it_is_written(qwen):
     qwen.script(reply=in_qwen(f"<parameter=content>\n{'[1, 2] ' * 40}\n</parameter>\n"))
-    assert chat(qwen, [function({"type": "object", "properties": {"content": TEXT}})], True).argument_pieces > 100
+    assert (
+        chat(qwen, [function({"type": "object", "properties": {"content": TEXT}})], True).argument_pieces
+        > 100
+    )
 
 
 @pytest.mark.parametrize("name", ["deepseek-ai-DeepSeek-V3.2", "Kimi-K3", "LFM2.5-Instruct"])
@@ -132,7 +139,9 @@ def test_a_long_string_is_streamed_as_it_is_written(qwen):
 def test_markup_that_names_the_type_decides_between_two_that_fit(name, value, tmp_path):
     schema = {"type": "object", "properties": {"a": {"type": ["string", "integer"]}}}
     with serve(name, tmp_path) as server:
-        assert calls_in(server, replies.reply_of(name, [function(schema)], [("act", {"a": value})]), schema) == [{"a": value}]
+        assert calls_in(
+            server, replies.reply_of(name, [function(schema)], [("act", {"a": value})]), schema
+        ) == [{"a": value}]
 
 
 def test_a_call_in_python_may_have_line_breaks_inside_its_quotes(tmp_path):
@@ -144,11 +153,19 @@ def test_a_call_in_python_may_have_line_breaks_inside_its_quotes(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "written"),
-    [("ByteDance-Seed-OSS", b">['x', None]<"), ("openbmb-MiniCPM5-1B", b">['x', None]<"), ("google-gemma-4-31B-it", b",None]")],
+    [
+        ("ByteDance-Seed-OSS", b">['x', None]<"),
+        ("openbmb-MiniCPM5-1B", b">['x', None]<"),
+        ("google-gemma-4-31B-it", b",None]"),
+    ],
 )
 def test_a_call_goes_back_into_the_prompt_as_transformers_writes_it(name, written, tmp_path):
     call = {"id": "1", "type": "function", "function": {"name": "act", "arguments": '{"a": ["x", null]}'}}
-    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": ""}]
+    history = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": ""},
+    ]
     with serve(name, tmp_path) as server:
         prompt = server.prompt_of(server.chat(messages=history, max_tokens=1))
     assert written in bytes(token for token in prompt if token < 256)
@@ -158,10 +175,14 @@ def test_a_marker_may_stand_in_a_json_string(tmp_path):
     schema, arguments = {"type": "object", "properties": {"a": TEXT}}, {"a": "It ends at </think>."}
     name = "Qwen-Qwen3-0.6B"
     with serve(name, tmp_path) as server:
-        assert calls_in(server, replies.reply_of(name, [function(schema)], [("act", arguments)]), schema) == [arguments]
+        assert calls_in(server, replies.reply_of(name, [function(schema)], [("act", arguments)]), schema) == [
+            arguments
+        ]
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "GLM-4.7-Flash", "MiniMax-M2", "deepseek-ai-DeepSeek-V3.2"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "GLM-4.7-Flash", "MiniMax-M2", "deepseek-ai-DeepSeek-V3.2"]
+)
 def test_calls_that_end_an_unclosed_thought_are_made_and_drafts_are_not(name, tmp_path):
     whole = replies.reply_of(name)
     thinking = whole[: whole.index("</think>")]

@@ -137,7 +137,7 @@ def test_content_parts_and_the_developer_role_read_as_plain_messages(server):
         ({"messages": "Hello"}, "messages"),
         ({"messages": [None]}, "messages[0].role"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": 7}]}]}, "messages[0].content[0].type"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": "1"}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),

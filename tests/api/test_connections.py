@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from tests.api.scripted import ROOT, Scripted, chunks, raw_post, read_all
+from tests.api.scripted import HELLO, ROOT, Scripted, chunks, raw_post, read_all
 
 KEY = "correct horse: battery"
 ENDLESS = {"stream": True, "ignore_eos": True, "max_tokens": 10**8}
@@ -183,15 +183,28 @@ def test_a_client_that_never_finishes_its_request_is_closed():
 
 
 @pytest.mark.parametrize("keep_alive", [True, False])
-def test_a_silent_stream_gets_comments_unless_they_are_off(keep_alive):
+@pytest.mark.parametrize(
+    ("path", "event", "last"),
+    [
+        ("/v1/completions", b'"keep_alive":true', b"[DONE]"),
+        ("/v1/chat/completions", b'"keep_alive":true', b"[DONE]"),
+        ("/v1/responses", b"event: response.in_progress", b"response.completed"),
+        ("/v1/messages", b"event: ping", b"message_stop"),
+    ],
+)
+def test_a_silent_stream_gets_events_unless_they_are_off(path, event, last, keep_alive):
+    body = {"/v1/completions": {}, "/v1/responses": {"input": "Hello"}}.get(path, {"messages": HELLO})
     with Scripted(silence_s=0.05, keep_alive=keep_alive) as server:
         server.script(paused=True, step_us=1000)
-        connection = server.connect(raw_post(stream=True) + HEALTH)
+        connection = server.connect(raw_post(path, stream=True, **body) + HEALTH)
         server.wait_for_running(1)
-        connection.recv(1) if keep_alive else time.sleep(0.3)
+        reply = b""
+        while keep_alive and reply.count(event) < 3:
+            reply += connection.recv(1 << 16)
+        time.sleep(0 if keep_alive else 0.3)
         server.script()
-        reply = read_all(connection)
-        assert (b": waiting\n\n" in reply) == keep_alive and b"[DONE]" in reply
+        reply += read_all(connection)
+        assert (reply.count(event) > 1) == keep_alive and last in reply
 
 
 def test_nothing_of_a_request_is_logged(monkeypatch):

@@ -38,7 +38,7 @@ PAST_A_LIMIT = {
     "context": (lambda: user("word " * 40960), "maximum context length"),
     "one word": (lambda: user("a" * 4_000_000), "maximum context length"),
     "special tokens": (lambda: user("<|im_end|>a" * 600_000), "maximum context length"),
-    "messages": (lambda: {"messages": HELLO * 40960}, "4096"),
+    "messages": (lambda: {"messages": HELLO * 327680}, "32768"),
     "choices": (lambda: {"n": 640}, "64"),
     "alternatives": (lambda: {"logprobs": True, "top_logprobs": 200}, "20"),
     "held values": (
@@ -84,7 +84,7 @@ def test_ten_times_a_limit_is_refused(capped, limit):
 
 def test_ten_times_the_largest_body_is_refused_unread(capped):
     with capped.connect(
-        b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 80000000\r\n\r\n"
+        b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Length: 640000000\r\n\r\n"
     ) as client:
         assert client.recv(100).startswith(b"HTTP/1.1 413")
 

@@ -123,8 +123,14 @@ def test_a_thousand_generated_schemas(server):
         ({"type": "integer"}, 10**30),
         ({"minimum": 3}, "not a number"),
         ({"type": "array", "prefixItems": [{"type": "null"}]}, [None, "more"]),
+        (
+            {"type": "object", "properties": {"Größe": {"enum": ["groß"]}}, "required": ["Größe"]},
+            {"Größe": "groß"},
+        ),
+        ({"anyOf": [{"not": {}}, {"enum": ["low", "high"]}]}, "high"),
+        ({"type": "string", "pattern": r"\S"}, "The upper weir"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_value_that_fits_can_be_written(server, schema, value):
     server.script(reply=json.dumps(value, ensure_ascii=False))

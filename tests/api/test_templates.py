@@ -64,7 +64,7 @@ def test_a_reply_reads_the_same_in_every_cut_and_protocol(name, markers_are_toke
         for tokens, protocol, stream in itertools.product(cuts, PROTOCOLS, [True, False]):
             server.script(reply=tokens, context=32000)
             assert protocol(server, functions, stream) == expected
-        assert not any(generation["constrained"] for generation in server.seen()["generations"])
+        assert server.seen()["redraws"] == 0
         server.script(reply=cuts[0], context=32000)
         assert chat(server, functions, True).argument_pieces >= 3 * len(expected.calls)
 

@@ -7,6 +7,7 @@ import pytest
 from millrace.harvest._ledger import Ledger
 
 from benchmarks.harvest.host import BUILD
+from tests.scripted_model import write_model
 
 FUNCTION = """
 import os
@@ -42,6 +43,47 @@ def test_a_function_over_lines_goes_on_after_a_failure(host, stages, tmp_path):
     assert "out.jsonl exists" in host.run(*command).stderr
 
 
+@pytest.mark.parametrize("edited", ["work.py", "helper.py"])
+def test_results_of_changed_code_are_kept_only_if_the_user_says_so(host, stages, tmp_path, edited):
+    (tmp_path / "in.txt").write_text("1\n2\nthree\n")
+    (tmp_path / "helper.py").write_text("read = int\n")
+    (tmp_path / "work.py").write_text("from helper import read\n")
+    command = ["map", "--function", "work.py:read", "--workers", 1, "-o", "out.jsonl", "in.txt"]
+    assert host.run(*command).returncode == 1
+    (tmp_path / edited).write_text("read = str.upper\n")
+    refused = host.run(*command)
+    assert refused.returncode == 2 and f"{edited} changed" in refused.stderr
+    host.output(*command, "--keep-results")
+    assert (tmp_path / "out.jsonl").read_text().split() == ["1", "2", '"THREE"']
+
+
+@pytest.mark.parametrize("has_stamps", [True, False], ids=["now", "the released progress folder"])
+def test_only_a_file_that_has_changed_is_done_again(host, stages, tmp_path, has_stamps):
+    for name, text in [("a", "same"), ("b", "old"), ("c", "bad")]:
+        (tmp_path / name).write_text(text)
+    script = 'echo "$0" >>calls; ! grep -q bad "$0" && cat "$0"'
+    command = ["map", "--workers", 1, "-o", "out", *"abc", "--", "sh", "-c", script, "{}"]
+    assert host.run(*command).returncode == 1
+    for name in () if has_stamps else ("files.json", "code.json"):
+        (tmp_path / "out.progress" / name).unlink()
+    (tmp_path / "b").write_text("new")
+    (tmp_path / "c").write_text("good")
+    host.output(*command)
+    assert [(tmp_path / "out" / f"{name}.out").read_text() for name in "abc"] == ["same", "new", "good"]
+    assert [line[-1] for line in (tmp_path / "calls").read_text().splitlines()] == list("abcbc")
+
+
+def test_an_empty_answer_is_no_result(host, stages, tmp_path):
+    host.environment["PATH"] = f"{BUILD / 'bin'}:{host.environment['PATH']}"
+    write_model(tmp_path / "silent.gguf")
+    (tmp_path / "in.txt").write_text("Hello\n")
+    assert (
+        host.run("map", "--generate", "silent.gguf", "--workers", 1, "-o", "out.jsonl", "in.txt").returncode
+        == 1
+    )
+    assert "empty answer" in host.output("logs", 1) and not (tmp_path / "out.jsonl").exists()
+
+
 def test_a_command_over_files(host, stages, tmp_path):
     names = ["two words", "-dash", "$(x)", "{}"]
     for name in names:
@@ -62,7 +104,11 @@ def test_a_command_over_files(host, stages, tmp_path):
 def test_a_model_over_lines(host, stages, tmp_path, flag, model):
     host.environment["PATH"] = f"{BUILD / 'bin'}:{host.environment['PATH']}"
     (tmp_path / "in.txt").write_text("What is the capital of France?\nWhat is the capital of Italy?\n")
-    host.output("map", flag, model, "--max-tokens", 12, "--workers", 1, "-o", "out.jsonl", "in.txt")
+    command = ["map", flag, model, "--workers", 1, "-o", "out.jsonl", "in.txt"]
+    if flag == "--generate":
+        assert host.run(*command, "--max-tokens", 2).returncode == 1
+        assert "cut short" in host.output("logs", 1)
+    host.output(*command)
     first, second = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     if flag == "--generate":
         assert "Paris" in first and "Rome" in second

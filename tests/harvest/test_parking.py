@@ -1,10 +1,10 @@
 """No work is lost or done twice, whatever happens to a task's stage or manager."""
 
+import contextlib
+import itertools
 import os
 import shlex
-import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from millrace import harvest
 
-from benchmarks.harvest.host import BUILT_EXAMPLES, PROGRAM, ROOT, Host, until
+from benchmarks.harvest.host import BUILT_EXAMPLES, PROGRAM, Host, until
 from tests.harvest.toys import printed, processes, state_of, toy
 
 
@@ -94,6 +94,49 @@ def test_only_a_task_that_can_resume_or_may_retry_is_started_again(host, pipelin
     assert ended["lost_s"] == ended["worked_s"] > 0
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("order", list(itertools.permutations(["task", "keeper", "manager"])), ids="-".join)
+def test_a_task_saves_whichever_process_of_its_job_is_signalled_first(host, pipeline, order, wrapped):
+    pipeline()
+    command = toy("SlowSaver")
+    number = host.submit(*(["sh", "-c", shlex.join(command) + " && echo published"] if wrapped else command))
+    await_more(host, number)
+    task = processes(host, number)[:1]
+    task += [keeper_of(task[0])] if wrapped else []
+    job = {"task": task, "keeper": [keeper_of(task[-1])], "manager": [host.manager.pid]}
+    for name in order:
+        for process in job[name]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGCONT)
+                os.kill(process, signal.SIGTERM)
+        time.sleep(0.03)
+    host.manager.wait()
+    host.start_manager("--budget=100%")
+    until(lambda: len(processes(host, number)) == 2, "a second process")
+    await_more(host, number)
+    done = steps_of(host, number)
+    assert done == list(range(1, len(done) + 1))
+
+
+def test_a_tasks_forked_helper_still_dies_of_sigterm(host, pipeline):
+    pipeline()
+    assert host.await_end(host.submit(*toy("HelperEnder", 0.005, 1)))["result"] == "finished"
+
+
+def test_a_killed_task_resumes_from_its_save_until_that_proves_fruitless(host, pipeline):
+    pipeline()
+    number = host.submit(*toy("Saver"))
+    await_more(host, number)
+    with harvest.suspend():
+        saved = steps_of(host, number)[-1]
+    for run in range(4):
+        until(lambda run=run: len(processes(host, number)) > run, "the next process")
+        await_more(host, number)
+        os.kill(processes(host, number)[-1], signal.SIGKILL)
+    assert "signal 9" in host.await_end(number)["reason"]
+    assert steps_of(host, number).count(1) == 1 and steps_of(host, number).count(saved + 1) == 4
+
+
 def test_a_command_that_completes_while_it_is_ended_is_not_run_again(host, pipeline):
     pipeline()
     number = host.submit(
@@ -142,21 +185,6 @@ def test_a_command_that_sleeps_is_credited_with_nothing(host, pipeline):
     host.await_task(host.submit("sleep", 1000, mode="imperative"), lambda task: task["state"] == "running")
     stage.await_steps(20)
     assert host.json("report")["stages"][0]["filled_share"] < 0.05
-
-
-def test_the_released_queue_opens_with_its_tasks():
-    released = ROOT.parent / "shared" / "released" / "queue.sqlite"
-    if not released.exists():
-        pytest.skip(f"{released} is absent")
-    with Host(manager=False) as host:
-        folder = host.home / "state" / "harvest" / socket.gethostname()
-        folder.mkdir(parents=True)
-        shutil.copyfile(released, folder / "queue.sqlite")
-        before = [(task["id"], task["command"], task["result"]) for task in host.json("list")["tasks"]]
-        host.start_manager()
-        assert before and before == [
-            (task["id"], task["command"], task["result"]) for task in host.json("list")["tasks"]
-        ]
 
 
 STAGE = """

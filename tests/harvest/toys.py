@@ -64,6 +64,21 @@ class Saver(Sleeper):
         self.done = int((folder / "done").read_text())
 
 
+class SlowSaver(Saver):
+    def save(self, folder):
+        time.sleep(0.3)
+        super().save(folder)
+
+
+class HelperEnder(Sleeper):
+    def work(self):
+        if (helper := os.fork()) == 0:
+            time.sleep(300)
+        time.sleep(0.05)
+        os.kill(helper, signal.SIGTERM)
+        os.waitpid(helper, 0)
+
+
 class FailingSaver(Sleeper):
     def save(self, folder):
         raise OSError("no space left")

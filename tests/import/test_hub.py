@@ -3,6 +3,7 @@ import threading
 from pathlib import Path
 
 import checkpoints
+import gguf
 import pytest
 from huggingface_hub import hf_hub_download
 from mock_hub import COMMIT, MockHub
@@ -87,6 +88,89 @@ def test_the_token_goes_to_the_hub_alone(user, hub):
     assert WEIGHTS in hub.served and hub.tokens_at_storage == []
 
 
+def test_an_expired_token_does_not_hide_a_public_model(user, hub):
+    hub.expired_token = user.env["HF_TOKEN"] = "made-up-and-expired"
+    hub.token = "made-up-for-this-test"
+    assert "User Access Token is expired" in user.error("import", "acme/tiny")
+    hub.token = None
+    user.imports("acme/tiny")
+
+
+def test_the_token_can_be_held_back(user, hub):
+    hub.token = user.env["HF_TOKEN"] = "made-up-for-this-test"
+    user.env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"
+    assert "HTTP status 401" in user.error("import", "acme/tiny")
+
+
+def test_a_refused_connection_is_tried_again(user, hub):
+    del user.env["MILLRACE_OUTAGE_S"]
+    hub.close()
+    run = user.start("import", "acme/tiny")
+    assert "trying again" in run.stderr.readline()
+    back = MockHub(int(hub.url.rpartition(":")[2]))
+    back.files = hub.files
+    run.communicate(timeout=120)
+    back.close()
+    assert run.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["hf.co/acme/tiny:Q4_0", "https://huggingface.co/acme/tiny", "hf.co/acme/tiny:latest"]
+)
+def test_a_name_as_other_programs_write_it(name, user, hub):
+    hub.files = {"tiny-Q4_0.gguf": checkpoints.gguf("gpt2", "q4_0").read_bytes()}
+    assert user.imports(name).endswith("tiny-Q4_0.gguf")
+
+
+@pytest.mark.parametrize(
+    "companion",
+    [
+        "eagle3-tiny-Q8_0",
+        "mtp-tiny-Q4_K_M",
+        "dflash-tiny-Q8_0",
+        "MTP/tiny-Q8_0-MTP",
+        "mmproj-Q8_0",
+        "tiny-lora-Q8_0",
+    ],
+)
+def test_a_models_companion_is_not_taken_for_it(companion, user, hub):
+    hub.files = dict.fromkeys(
+        [f"{companion}.gguf", "tiny-MXFP4.gguf"], checkpoints.gguf("gpt2", "q4_0").read_bytes()
+    )
+    assert user.imports("acme/tiny").endswith("tiny-MXFP4.gguf")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "named"),
+    [
+        ("clip", "mmproj", "projector"),
+        ("llama", "adapter", "LoRA adapter"),
+        ("eagle3", "model", "drafts tokens"),
+    ],
+)
+def test_a_file_that_is_no_model_is_called_what_it_is(architecture, kind, named, user, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "file.gguf", architecture)
+    writer.add_type(kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert named in user.error("import", tmp_path / "file.gguf")
+
+
+@pytest.mark.parametrize("beside_base", [False, True])
+def test_an_adapter_is_refused_by_name(beside_base, user, hub, tmp_path):
+    hub.files = (hub.files if beside_base else {}) | {
+        "adapter_config.json": b"{}",
+        "adapter_model.safetensors": b"",
+    }
+    (tmp_path / "tuned").mkdir()
+    for name, content in hub.files.items():
+        (tmp_path / "tuned" / name).write_bytes(content)
+    for model in ("acme/tiny", tmp_path / "tuned"):
+        assert "PEFT adapter" in user.error("import", model)
+    assert hub.served == {}
+
+
 def test_broken_connections_cost_no_byte_twice(user, hub):
     hub.break_every = 1_000_000
     user.imports("acme/tiny")
@@ -109,9 +193,10 @@ def test_a_later_run_goes_on_where_one_gave_up(trouble, user, hub):
 
 
 @pytest.mark.parametrize("before", [0, 1, 2, 3])
-def test_retry_after_is_honoured_at_each_step(before, user, hub):
+@pytest.mark.parametrize("headers", [{"Retry-After": 2}, {"RateLimit": '"resolvers";r=0;t=2'}])
+def test_a_rate_limit_is_waited_out_at_each_step(before, headers, user, hub):
     del user.env["MILLRACE_OUTAGE_S"]
-    hub.refusals = [None] * before + [(429, {"Retry-After": 2})]
+    hub.refusals = [None] * before + [(429, headers)]
     user.imports("acme/tiny")
     assert hub.times[before + 1] - hub.times[before] >= 2
 

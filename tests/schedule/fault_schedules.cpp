@@ -19,7 +19,7 @@ constexpr int kLongestRequest = 112;
 constexpr int kLeastBlocks = kLongestRequest / kKvBlockTokens;
 constexpr int kMaxSteps = 3'000'000;
 
-using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release, Drafted>;
+using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release, Drafted, Resume>;
 using Tally = std::map<std::string, std::uint64_t>;
 
 class Schedule {
@@ -137,6 +137,10 @@ class Schedule {
     ++tally_["requests"];
     Submit event{clients_.size() - 1, std::move(prompt), 0, max_tokens, {kStopToken}, client.lockstep};
     if (is_shared_) event.claim = {one_in(5) ? 1U : 0U, one_in(4) ? between(-1, 1) : 0, one_in(3)};
+    if (!client.lockstep && one_in(4)) {
+      // The model is greedy, so the token that is drawn again is the same one.
+      event.screen = [passes = between(0, 12)](Token) mutable { return passes-- > 0; };
+    }
     apply(std::move(event));
   }
 
@@ -207,6 +211,8 @@ class Schedule {
     const auto worker = workers_.find(way.to);
     if (auto* results = std::get_if<std::vector<PassDone>>(&message)) {
       for (PassDone& done : *results) apply(std::move(done));
+    } else if (auto* resume = std::get_if<Resume>(&message)) {
+      apply(*resume);
     } else if (auto* drafted = std::get_if<Drafted>(&message)) {
       apply(std::move(*drafted));
     } else if (worker == workers_.end()) {
@@ -268,6 +274,12 @@ class Schedule {
                 client.expected[client.received] == emit.token,
             "a reply equals the undisturbed one");
     ++client.received;
+  }
+
+  void perform(const Redraw& redraw) {
+    ++tally_["redraws"];
+    clients_.at(redraw.request).lockstep = true;
+    post({kCoordinator, kCoordinator, true}, Resume{redraw.request});
   }
 
   void perform(const Finish& finish) {

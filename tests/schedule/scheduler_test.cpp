@@ -100,7 +100,7 @@ class Driver {
       std::visit(Overloaded{[&](Dispatch& batch) { in_flight.push_back(std::move(batch)); },
                             [&](Emit& emit) { replies[emit.request].push_back(emit.token); },
                             [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {},
-                            [&](Draft& draft) { orders.push_back(std::move(draft)); }},
+                            [](Redraw&) {}, [&](Draft& draft) { orders.push_back(std::move(draft)); }},
                  action);
     }
   }

@@ -72,6 +72,28 @@ def test_workers_fetch_their_own_parts_once(cluster, text, hub, tmp_path):
     assert not any("hashing" in process.log for process in cluster.processes[-3:])
 
 
+def test_a_model_takes_few_requests_and_connections(cluster, hub):
+    start(cluster, {"a": (0, 6)})
+    cluster.wait_healthy()
+    assert hub.hub_requests < 15 and len(hub.times) < 60 and hub.connections < 10
+    assert hub.tokens_at_storage == []
+
+
+def test_a_new_commit_does_not_fetch_an_unchanged_file_again(cluster, text, hub):
+    assert cluster.start("a", "import", "acme/tiny").wait() == 0
+    before = sent(hub)
+    hub.commit = "f" * 40
+    start(cluster)
+    assert cluster.complete("The mill", 8) == text and sent(hub) == before
+
+
+def test_a_whole_model_is_checked_against_the_published_hash(cluster, hub):
+    hub.corrupt = True
+    start(cluster, {"a": (0, 6)})
+    wait_until(lambda: "checksum is not the hub's" in cluster.workers["a"].log, "the refusal")
+    assert not cluster.healthy() and stored(cluster.home("a") / "cache" / "parts") < 1e6
+
+
 def test_a_worker_without_the_token_is_served_through_the_coordinator(cluster, text, hub):
     cluster.serve("acme/tiny")
     cluster.variables["HF_TOKEN"] = ""
@@ -93,7 +115,7 @@ def test_a_newcomer_fetches_from_a_peer_and_a_copy_is_read_in_place(cluster, tex
     cluster.worker("c", "--model", quick_model)
     wait_until(lambda: len(cluster.layout()) == 3, "the newcomers to serve")
     assert (
-        sent(hub) == before
+        sent(hub) - before < 10e6  # The header, to check the whole file's hash.
         and cluster.nodes()["b"]["fetched_bytes"] > 0 == cluster.nodes()["c"]["fetched_bytes"]
     )
     cluster.workers["a"].kill()

@@ -1,5 +1,6 @@
 """Several models on the same workers, changed while they serve."""
 
+import http.client
 import json
 import signal
 
@@ -7,6 +8,7 @@ import numpy
 import pytest
 
 from benchmarks.pool.batches import client_of
+from tests.scripted_model import write_model
 from tests.serving.cluster import wait_until
 from tests.serving.encoders import (
     DOCUMENTS,
@@ -141,3 +143,64 @@ def test_health_names_a_model_file_that_has_changed(cluster, quick_model, tmp_pa
         file.write(b"rust")
     assert cluster.worker("a").wait() != 0
     assert "copy.gguf has changed" in post(cluster, "/health", None)["detail"]
+
+
+def submit(cluster, model, count, **body):
+    line = {"method": "POST", "url": "/v1/completions", "body": {"model": str(model), "prompt": "a"} | body}
+    content = "".join(json.dumps(line | {"custom_id": str(number)}) + "\n" for number in range(count))
+    client = client_of(cluster)
+    file = client.files.create(file=content.encode(), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+    return lambda: client.batches.retrieve(batch.id)
+
+
+def test_batches_of_a_model_that_is_gone_hold_up_no_other(cluster, tmp_path):
+    kept, removed, forgotten = (tmp_path / f"{name}.gguf" for name in ("kept", "removed", "forgotten"))
+    for model in (kept, removed, forgotten):
+        write_model(model)
+    cluster.serve(kept, removed, forgotten, "--context", 256)
+    of_removed = submit(cluster, removed, 1)
+    for _ in range(20):
+        submit(cluster, forgotten, 1)
+    assert models_command(cluster, "remove", removed)[0] == 0
+    wait_until(lambda: of_removed().status == "failed", "the batch to fail")
+    cluster.interrupt()
+
+    cluster.serve(kept, "--workers", 1, "--threads", 1, "--port", cluster.url.rpartition(":")[2])
+    fresh = submit(cluster, kept, 1)
+    wait_until(lambda: fresh().status == "completed", "the new batch")
+    assert "forgotten.gguf' is not served" in client_of(cluster).batches.list().data[1].errors.data[0].message
+
+
+def test_embeddings_wait_in_a_bounded_queue(cluster):
+    cluster.serve(EMBEDDER, "--max-requests", 2)
+    body = json.dumps({"input": "mill"})
+    waiting = [http.client.HTTPConnection(cluster.url.removeprefix("http://")) for _ in range(2)]
+    for connection in waiting:
+        connection.request("POST", "/v1/embeddings", body)
+    wait_until(lambda: cluster.describe()["requests"]["waiting"] == 2, "a full queue")
+    assert post(cluster, "/v1/embeddings", {"input": "mill"})["error"]["code"] == "queue_full"
+    cluster.worker("a")
+    assert [connection.getresponse().status for connection in waiting] == [200, 200]
+
+
+def test_a_reply_that_the_cluster_cuts_is_an_error_and_a_batch_line_is_tried_again(cluster, tmp_path):
+    write_model(tmp_path / "model.gguf")
+    cluster.serve(tmp_path / "model.gguf", "--wait-for", 2, "--no-speculation")
+    for name in "ab":
+        cluster.worker(name, "--memory", "40MB")
+    cluster.wait_healthy()
+    context = cluster.describe()["context"]
+    stream = Stream(cluster, "a", context - 10)
+    wait_until(lambda: stream.arrivals_s or cluster.describe()["requests"]["running"], "the reply to begin")
+    cluster.workers["b"].kill()
+    wait_until(lambda: cluster.describe()["context"] < context and cluster.healthy(), "a shorter context")
+    batch = submit(
+        cluster, tmp_path / "model.gguf", 1, prompt=[5] * (cluster.describe()["context"] + 5), max_tokens=1
+    )
+    with pytest.raises(RuntimeError, match=r"\bb\b.*[Tt]ry again"):
+        stream.result()
+    assert batch().status == "in_progress"
+    cluster.worker("b", "--memory", "40MB")
+    wait_until(lambda: batch().status == "completed", "the batch")
+    assert batch().request_counts.completed == 1

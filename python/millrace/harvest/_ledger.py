@@ -10,6 +10,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -49,6 +50,20 @@ class Ledger:
                 yield True
             os.fsync(results.fileno())
             chunk.with_suffix(".done").touch()
+
+    @contextmanager
+    def reopened(self, chunk: Path) -> Iterator[None]:
+        """Forgets a chunk's results, and keeps workers off it meanwhile."""
+        with chunk.with_suffix(".results").open("ab") as results:
+            try:
+                fcntl.flock(results, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(
+                    f"an earlier run's task is at work in {self.folder}; cancel it first"
+                ) from None
+            chunk.with_suffix(".done").unlink(missing_ok=True)
+            results.truncate(0)
+            yield
 
     def publish(self, output: Path) -> None:
         """Several workers may do this at once, since all write the same bytes."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ._ledger import Ledger
+from ._map_versions import redo_changed_files
 from ._run import ask
 
 MOST_CHUNKS = 256
@@ -46,6 +47,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-tokens", type=int, default=256, help="in each answer of --generate")
     parser.add_argument(
         "--workers", type=int, help="how many side tasks share the work (default: one a stage)"
+    )
+    parser.add_argument(
+        "--keep-results",
+        action="store_true",
+        help="go on from results that an earlier version of the code made",
     )
     parser.add_argument("--detach", action="store_true", help="return once they are queued")
     return parser
@@ -80,8 +86,13 @@ def read_items(options: argparse.Namespace, command: list[str]) -> list[str]:
 def prepare(folder: Path, job: dict[str, Any], items: list[str]) -> None:
     """An earlier folder for the same job is carried on from."""
     if folder.exists():
-        if json.loads((folder / "job.json").read_text()) != job:
+        earlier = json.loads((folder / "job.json").read_text())
+        if earlier | {"max_tokens": job["max_tokens"]} != job:
             raise ValueError(f"{folder} holds another map's progress; remove it, or choose another output")
+        if job["generate"]:  # Only whole answers were kept, and those do not depend on the limit.
+            (folder / "job.draft").write_text(json.dumps(job))
+            (folder / "job.draft").replace(folder / "job.json")
+        (folder / "refusal").unlink(missing_ok=True)
         return
     output = Path(job["output"])
     if output.exists() and not (output.is_dir() and job["command"] and not any(output.glob("*.out"))):
@@ -126,6 +137,9 @@ def follow(program: str, numbers: list[int], ledger: Ledger, total: int) -> int:
         time.sleep(max(0.5, 20 * (time.monotonic() - began_s)))
     if ledger.is_whole():
         return 0
+    if (ledger.folder / "refusal").exists():
+        print("error:", (ledger.folder / "refusal").read_text(), file=sys.stderr)
+        return 2
     for task in tasks:
         print(
             f"task {task['id']}: {task['reason']}; see `millrace harvest logs {task['id']}`", file=sys.stderr
@@ -150,6 +164,11 @@ def main(program: str, arguments: list[str]) -> int:
         prepare(
             folder, job | {"version": 1, "command": command, "output": str(output), "items": digest}, items
         )
+        ledger = Ledger(folder)
+        if options.keep_results:
+            (folder / "code.json").unlink(missing_ok=True)
+        if command:
+            redo_changed_files(ledger, items, output)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     numbers = submit(program, folder, options)
@@ -157,7 +176,7 @@ def main(program: str, arguments: list[str]) -> int:
         print(*numbers)
         return 0
     try:
-        status = follow(program, numbers, ledger := Ledger(folder), len(items))
+        status = follow(program, numbers, ledger, len(items))
     except KeyboardInterrupt:
         print("\nIts tasks go on:", *numbers, file=sys.stderr)
         return 130

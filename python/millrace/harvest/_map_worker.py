@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ._ledger import Ledger
+from ._map_versions import hashes_of, own_modules, pin_code, result_of, scripts_in
 from ._model_server import ModelServer
 from ._task import IterativeTask, run
 
@@ -27,7 +28,7 @@ def load_function(name: str) -> Any:
 
 def run_command(words: list[str], file: str, output: Path) -> str:
     """Its standard output appears under its final name only once it has succeeded."""
-    result = output / (Path(file).name + ".out")
+    result = result_of(file, output)
     if not result.exists():
         draft = result.with_name(f".{result.name}.draft")
         with draft.open("wb") as stream:
@@ -37,13 +38,17 @@ def run_command(words: list[str], file: str, output: Path) -> str:
     return result.name
 
 
-def function_of(job: dict[str, Any], cleanup: ExitStack) -> Callable[[str], object]:
+def function_of(job: dict[str, Any], ledger: Ledger, cleanup: ExitStack) -> Callable[[str], object]:
     if job["command"]:
+        pin_code(ledger, hashes_of(scripts_in(job["command"])))
         return lambda file: run_command(job["command"], file, Path(job["output"]))
     if job["function"]:
         function: Callable[[str], object] = load_function(job["function"])
+        pin_code(ledger, hashes_of([*own_modules(), *scripts_in([job["function"].rpartition(":")[0]])]))
         return function
-    server = cleanup.enter_context(ModelServer(job["generate"] or job["embed"]))
+    model = job["generate"] or job["embed"]
+    server = cleanup.enter_context(ModelServer(model))
+    pin_code(ledger, {model: server.model_hash()})
     return server.embed if job["embed"] else lambda prompt: server.generate(prompt, job["max_tokens"])
 
 
@@ -53,7 +58,7 @@ class MapTask(IterativeTask):
         self.cleanup = ExitStack()
 
     def create(self) -> None:
-        self.function = function_of(self.job, self.cleanup)
+        self.function = function_of(self.job, self.ledger, self.cleanup)
         self.items = self.ledger.work(self.answer)
 
     def answer(self, line: bytes) -> bytes:

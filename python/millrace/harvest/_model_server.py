@@ -50,7 +50,7 @@ class ModelServer:
         found = re.search(r" at http://(\S+);", self._log.read_text(errors="replace"))
         return found[1] if found else None
 
-    def _post(self, path: str, body: object) -> Any:
+    def _ask(self, path: str, body: object = None) -> Any:
         """After a long freeze the server takes its worker for lost, and refuses until it is back."""
         for _ in range(ATTEMPTS):
             if self._process.poll() is not None:
@@ -59,7 +59,9 @@ class ModelServer:
             if self._address:
                 connection = http.client.HTTPConnection(self._address)
                 headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
-                connection.request("POST", path, json.dumps(body).encode(), headers)
+                connection.request(
+                    "POST" if body else "GET", path, json.dumps(body) if body else None, headers
+                )
                 response = connection.getresponse()
                 reply = json.load(response)
                 connection.close()
@@ -70,9 +72,19 @@ class ModelServer:
             time.sleep(0.5)
         raise RuntimeError(f"the model is not being served:\n{self._log.read_text(errors='replace')}")
 
+    def model_hash(self) -> str:
+        return str(self._ask("/cluster")["model_hash"])
+
     def generate(self, prompt: str, max_tokens: int) -> str:
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
-        return str(self._post("/v1/chat/completions", body)["choices"][0]["message"]["content"])
+        choice = self._ask("/v1/chat/completions", body)["choices"][0]
+        if choice["finish_reason"] == "length":
+            raise RuntimeError(
+                f"the answer was cut short; run the map again with more --max-tokens than {max_tokens}"
+            )
+        if not (choice["message"]["content"] or "").strip():
+            raise RuntimeError("the model gave an empty answer")
+        return str(choice["message"]["content"])
 
     def embed(self, text: str) -> list[float]:
-        return list(self._post("/v1/embeddings", {"input": text})["data"][0]["embedding"])
+        return list(self._ask("/v1/embeddings", {"input": text})["data"][0]["embedding"])

@@ -14,7 +14,8 @@ struct BatchCall {
   HttpHead head;
   std::string body;
   std::shared_ptr<void> reservation;
-  std::string user;
+  Caller caller;
+  std::size_t largest_input = 0;  // In bytes. A file of results may be larger than any upload.
   // The own name of the model that a line names, for that endpoint. Any thread may call it; it throws
   // Refusal.
   std::function<std::string(const std::string& endpoint, const std::string& model)> resolve;

@@ -79,6 +79,14 @@ std::map<std::string, FormPart> read_form(std::string_view content_type, std::st
   return parts;
 }
 
+void add_error(Json& batch, const BatchFault& fault) {
+  batch["errors"]["object"] = "list";
+  batch["errors"]["data"].push_back({{"code", fault.code},
+                                     {"line", fault.line > 0 ? Json(fault.line) : Json()},
+                                     {"message", fault.message},
+                                     {"param", nullptr}});
+}
+
 BatchInput read_batch_input(std::string bytes, const std::string& endpoint,
                             const std::function<std::string(const std::string&)>& resolve) {
   std::string text;

@@ -28,6 +28,8 @@ struct BatchFault {
   std::string message;
 };
 
+void add_error(Json& batch, const BatchFault& fault);  // To the batch's list of errors.
+
 // A batch runs only if it has no fault.
 struct BatchInput {
   std::string model;

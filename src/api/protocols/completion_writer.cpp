@@ -54,6 +54,13 @@ class CompletionWriter final : public ReplyWriter {
                            std::time(nullptr), text::json_string(request.model));
   }
 
+  // A token may add no text either, so one more member tells those who time tokens that this is none.
+  void keep_alive(std::string& out) override {
+    const std::size_t start = out.size();
+    write({}, out);
+    out.insert(out.find('{', start) + 1, R"("keep_alive":true,)");
+  }
+
   void write(const Update& update, std::string& out) override {
     out += request_.stream || update.choice == 0 ? std::string_view(opening_) : ",";
     out += R"({"index":)";
@@ -98,7 +105,7 @@ class CompletionWriter final : public ReplyWriter {
   static std::string ending(const Finish& finish) {
     std::string names;
     for (const std::string& name : finish.route) next(names) += token_json(name);
-    const char* reason = finish.reason == Finish::Reason::kLength  ? "length"
+    const char* reason = finish.is_cut_off()                       ? "length"
                          : finish.reason == Finish::Reason::kCalls ? "tool_calls"
                                                                    : "stop";
     return std::format(R"("{}","route":[{}])", reason, names);

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "api/content.h"
 #include "api/protocols/protocols.h"
 #include "text/utf8.h"
 
@@ -72,24 +73,28 @@ std::shared_ptr<const Json> read_response_format(const Field& format, const Sett
   return type == "json_object" && !schema ? any_object_schema() : read_schema(schema, setting);
 }
 
+text::ToolCall read_call(const std::string& id, const Field& function) {
+  const Field arguments = function["arguments"];
+  if (function["input"])
+    return {id, function["name"].text(), dump_json({{"input", function["input"].json()}})};
+  const bool is_json = arguments && !arguments.json().is_string();
+  return {id, function["name"].text(), is_json ? dump_json(arguments.json()) : arguments.text_or("")};
+}
+
 text::Message read_chat_message(const Field& message) {
   std::string role = message["role"].text();
   if (role == "developer") role = "system";
+  if (role == "function") role = "tool";  // With `function_call`, it is OpenAI's older form.
   if (role != "system" && role != "user" && role != "assistant" && role != "tool")
     message["role"].refuse("must be system, developer, user, assistant or tool");
-  if (role != "assistant" && !message["content"]) message["content"].refuse("is required");
-  text::Message turn{
-      .role = role,
-      .content = read_text_parts(message[message["content"] ? "content" : "refusal"], {"text", "refusal"}),
-      .thought = message["reasoning_content"].text_or(message["reasoning"].text_or("")),
-      .name = message["name"].text_or(""),
-      .call_id = message["tool_call_id"].text_or("")};
-  for (const Field& call : message["tool_calls"].items(kMaxMessages)) {
-    const Field arguments = call["function"]["arguments"];
-    turn.calls.push_back(
-        {call["id"].text_or(""), call["function"]["name"].text(),
-         arguments && arguments.json().is_object() ? dump_json(arguments.json()) : arguments.text_or("")});
-  }
+  if (role == "user") std::ignore = message["content"].json();
+  text::Message turn{role, read_content(message[message["content"] ? "content" : "refusal"])};
+  turn.thought = read_content(message[message["reasoning_content"] ? "reasoning_content" : "reasoning"]);
+  turn.name = message["name"].text_or("");
+  turn.call_id = message["tool_call_id"].text_or("");
+  for (const Field& call : message["tool_calls"].items(kMaxMessages))
+    turn.calls.push_back(read_call(call["id"].text_or(""), call[call["custom"] ? "custom" : "function"]));
+  if (message["function_call"]) turn.calls.push_back(read_call("", message["function_call"]));
   return turn;
 }
 
@@ -174,7 +179,8 @@ Request read_completion(const Field& body, const Setting& setting) {
     std::vector<Token> tokens;
     std::string bytes;
     if (one.json().is_array()) {
-      if (std::ssize(one.json()) > setting.context_tokens) refuse_length(one, setting);
+      if (std::ssize(one.json()) > setting.context_tokens)
+        throw too_long(std::ssize(one.json()), setting.context_tokens, one.path());
       for (const Field& id : one.items(setting.context_tokens)) {
         tokens.push_back(read_token(id, setting));
         if (echo) bytes += tokenizer.piece(tokens.back());

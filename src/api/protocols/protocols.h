@@ -25,6 +25,7 @@ std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const tex
                                                bool chat, bool include_usage);
 // With its "type" as the event's name.
 void append_event(std::string& out, const Json& event);
+Request answered(const Json& answer);  // For a request that needs no model.
 // For a request that is only counted, however long it is.
 Setting without_context(const Setting& setting);
 

@@ -10,6 +10,12 @@ Setting without_context(const Setting& setting) {
           setting.key_name, setting.model_name};
 }
 
+Request answered(const Json& answer) {
+  Request request;
+  request.answer = dump_json(answer);
+  return request;
+}
+
 Request tokenize(const Field& body, const Setting& setting) {
   Request request = begin_request(body, setting, body["stop"]);
   const Setting roomy = without_context(setting);
@@ -23,10 +29,10 @@ Request tokenize(const Field& body, const Setting& setting) {
         body["content"] ? body["add_special"].flag() : body["add_special_tokens"].flag(true);
     tokens = setting.text.tokenizer().encode(
         text.text(), {.add_special = add_special, .most = setting.options.limits.counted_tokens});
-    if (std::ssize(tokens) >= roomy.context_tokens) refuse_length(text, roomy);
+    if (std::ssize(tokens) >= roomy.context_tokens)
+      throw too_long(std::ssize(tokens), roomy.context_tokens, text.path());
   }
-  return {.answer = dump_json(
-              {{"count", tokens.size()}, {"max_model_len", setting.context_tokens}, {"tokens", tokens}})};
+  return answered({{"count", tokens.size()}, {"max_model_len", setting.context_tokens}, {"tokens", tokens}});
 }
 
 Request detokenize(const Field& body, const Setting& setting) {
@@ -36,7 +42,7 @@ Request detokenize(const Field& body, const Setting& setting) {
   for (const Field& id : body["tokens"].items(setting.options.limits.counted_tokens))
     tokens.push_back(read_token(id, setting));
   const std::string text = setting.text.tokenizer().decode(tokens);
-  return {.answer = dump_json({{"prompt", text}, {"content", text}})};
+  return answered({{"prompt", text}, {"content", text}});
 }
 
 }  // namespace millrace::api

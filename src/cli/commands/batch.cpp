@@ -69,10 +69,15 @@ Json await_end(bench::Client& client, Json batch) {
   const double first_done = done();
   const double start_s = monotonic_seconds();
   Progress progress("Batch");
+  std::string obstacle;
   while (batch.at("status") != "completed" && batch.at("status") != "cancelled" &&
          batch.at("status") != "failed") {
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
     batch = parse_json(get_patiently(client, "/v1/batches/" + batch.value("id", "")), "/v1/batches");
+    const Json errors = batch.value("errors", Json());
+    const std::string latest = errors.is_object() ? bench::error_message(errors.at("data").at(0)) : "";
+    if (latest != obstacle && !latest.empty()) log::warning("{}", latest);
+    obstacle = latest;
     const double total = batch.at("request_counts").value("total", 0.0);
     const double left_s = (total - done()) * (monotonic_seconds() - start_s) / (done() - first_done);
     progress.update(done() / total,
@@ -89,7 +94,7 @@ void run_batch(const BatchFlags& flags) {
       flags.output.empty() ? fs::path(flags.input).replace_extension(".results.jsonl") : flags.output;
   if (std::error_code absent; fs::equivalent(flags.input, output, absent))
     throw InputError("-o names the input, {}", output.string());
-  std::ignore = AtomicFile(output);  // Before hours of work, not after.
+  check_writable(output);  // Before hours of work, not after.
   bench::Client client(flags.address);
   Json batch = flags.resume.empty() ? submit_batch(client, flags.input)
                                     : parse_json(client.get("/v1/batches/" + flags.resume), "/v1/batches");

@@ -27,7 +27,7 @@ void run_import(const ImportFlags& flags) {
                             {"family", model.metadata.text("general.architecture")},
                             {"width", model.width},
                             {"context", model.context},
-                            {"weight_bytes", model.file_bytes}}) +
+                            {"weight_bytes", model.file.size()}}) +
                  '\n');
   }
   const model::Shape shape = model::ModelFile(path).shape();

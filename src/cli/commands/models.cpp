@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "cli/command.h"
+#include "cli/passage_flags.h"
 #include "cli/server_flags.h"
 #include "cli/table.h"
 
@@ -12,6 +13,7 @@ struct ModelsFlags {
   bench::ServerAddress address;
   std::string model;
   std::string quantize;
+  api::PassageSettings passages;
   bool json = false;
 };
 
@@ -31,8 +33,11 @@ void list_models(const ModelsFlags& flags) {
 void change_models(const ModelsFlags& flags, const char* path, const char* outcome) {
   bench::ServerAddress address = flags.address;
   address.timeout_s = 86'400;  // The server is silent while it downloads.
-  const std::string answer =
-      bench::Client(address).post(path, dump_json({{"model", flags.model}, {"quantize", flags.quantize}}));
+  const std::string answer = bench::Client(address).post(
+      path, dump_json({{"model", flags.model},
+                       {"quantize", flags.quantize},
+                       {"truncate_embeddings", flags.passages.truncates},
+                       {"allow_raw_token_ids", flags.passages.takes_raw_tokens}}));
   print(flags.json ? answer + '\n' : std::format("{}: {}\n", printable(flags.model), outcome));
 }
 
@@ -46,6 +51,7 @@ const Command kModels(32, [](CLI::App& app) {
       *models.add_subcommand("remove", "Stop serving a model once its open replies have ended");
   add.add_option("MODEL", flags->model, "As for `serve`; a path is on the server's machine")->required();
   add.add_option("--quantize", flags->quantize, "As for `serve`");
+  add_passage_flags(add, flags->passages);
   remove.add_option("MODEL", flags->model, "As `list` shows it")->required();
   for (CLI::App* command : {&list, &add, &remove}) {
     add_server_flags(*command, flags->address);

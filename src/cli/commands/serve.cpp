@@ -5,7 +5,7 @@
 #include <csignal>
 #include <regex>
 
-#include "api/keys.h"
+#include "api/gate.h"
 #include "api/server.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -14,6 +14,7 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/group_flag.h"
+#include "cli/passage_flags.h"
 #include "cli/remembered.h"
 #include "cli/served_models.h"
 #include "wire/local_workers.h"
@@ -31,8 +32,6 @@ struct ServeFlags {
   std::string memory;
   std::string objective = "balanced";
   std::string activations = "32";
-  std::string api_key;
-  fs::path api_keys;
   bool no_speculation = false;
   api::Options api;
 };
@@ -106,16 +105,13 @@ std::string checked_origin(const std::string& typed) {
 
 void serve(ServeFlags flags) {
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
-  if (!flags.api_keys.empty()) flags.api.keys = api::read_api_keys(flags.api_keys);
-  if (flags.api_key.empty()) flags.api_key = environment("MILLRACE_API_KEY").value_or("");
-  if (!flags.api_key.empty()) flags.api.keys.push_back({"", flags.api_key});
+  if (flags.api.api_key.empty()) flags.api.api_key = environment("MILLRACE_API_KEY").value_or("");
+  // A mistake in the keys is reported before a model is downloaded. A pipe must be left for the server to
+  // read.
+  if (!fs::is_fifo(flags.api.api_keys)) api::Gate(flags.api).check_at_start();
   for (std::string& origin : flags.api.cors_origins) origin = checked_origin(origin);
   const std::optional<std::string> known_token = wire::find_token();
   if (flags.api.batches.empty()) flags.api.batches = state_directory() / "batches.sqlite";
-  for (const std::string& name : flags.api.admins) {
-    if (std::ranges::count(flags.api.keys, name, &api::ApiKey::name) == 0)
-      throw InputError("--admin: no line of --api-keys has the name '{}'", printable(name));
-  }
   const ModelFlags first = first_model(flags);
   std::vector<OpenedModel> opened;
   for (const std::string& name : flags.models) {
@@ -146,7 +142,10 @@ void serve(ServeFlags flags) {
     farewell.after(0.1, [&] { loop.stop(); });  // Time for open streams to be told.
   };
   bool draining = false;
-  loop.on_signals({SIGINT, SIGTERM}, [&](int) {
+  const bool had_terminal = isatty(STDERR_FILENO) != 0;
+  loop.on_signals({SIGINT, SIGTERM, SIGHUP}, [&](int signal) {
+    const bool terminal_has_closed = had_terminal && isatty(STDERR_FILENO) == 0;
+    if (signal == SIGHUP && !terminal_has_closed) return server.read_keys_again();
     if (std::exchange(draining, true)) return stop();
     log::info("stopping once the open replies have ended; a second signal stops at once");
     server.drain(stop);
@@ -211,12 +210,12 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--port", flags.api.port, "0 takes any free port")
       ->check(CLI::Range(0, 65535))
       ->capture_default_str();
-  app.add_option("--api-key", flags.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
+  app.add_option("--api-key", flags.api.api_key, "Guards every route but /health (or set MILLRACE_API_KEY)")
       ->type_name("KEY");
-  app.add_option("--api-keys", flags.api_keys, "The same for several users: a line 'NAME KEY' for each")
+  app.add_option("--api-keys", flags.api.api_keys, "The same for several users: a line 'NAME KEY' for each")
       ->type_name("FILE");
   app.add_option("--admin", flags.api.admins,
-                 "Let the key of this name add and remove models; may be repeated")
+                 "Let the key of this name change the models and see all usage; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
   app.add_option("--batches", flags.api.batches,
@@ -237,7 +236,7 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--max-requests", flags.first.cluster.max_requests, "Running and waiting; past it, 429")
       ->check(CLI::Range(1, 1'000'000))
       ->capture_default_str();
-  app.add_flag("!--no-keep-alive", flags.api.keep_alive, "Send no comments in a silent stream");
+  app.add_flag("!--no-keep-alive", flags.api.keep_alive, "Send no empty events in a silent stream");
 }
 
 const Command kServe(10, [](CLI::App& millrace) {
@@ -255,6 +254,7 @@ const Command kServe(10, [](CLI::App& millrace) {
       ->capture_default_str();
   app.add_option("--chat-template", flags->first.chat_template,
                  "A built-in chat format or a Jinja file (default: the model's)");
+  add_passage_flags(app, flags->first.passages);
   add_cluster_flags(app, *flags);
   add_draft_flags(app, *flags);
   add_api_flags(app, *flags);

@@ -4,6 +4,7 @@
 
 #include <sysexits.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <limits>
 
@@ -23,6 +24,42 @@ constexpr double kLeastOverrunS = 20e-6;  // Less is the cost of reading the clo
 
 constexpr double kStarvedS = 1;  // Of bubble time without a step.
 constexpr double kLookAgainS = 0.02;
+
+// Slurm ends a job by sending SIGTERM to each of its processes, in no fixed order. While this exists, the
+// signal asks the task to save and leave, unless the program has a handler of its own.
+class Termination {
+ public:
+  Termination() {
+    sigaction(SIGTERM, nullptr, &before_);
+    if (before_.sa_handler != SIG_DFL) return;
+    owner = getpid();
+    struct sigaction action{};
+    action.sa_handler = on_signal;
+    action.sa_flags = SA_RESTART;
+    sigaction(SIGTERM, &action, nullptr);
+  }
+  Termination(const Termination&) = delete;
+  ~Termination() {
+    struct sigaction now{};
+    sigaction(SIGTERM, nullptr, &now);
+    if (now.sa_handler == on_signal) sigaction(SIGTERM, &before_, nullptr);
+  }
+
+  static bool is_asked() { return asked; }
+
+ private:
+  static void on_signal(int number) {
+    asked = true;
+    if (getpid() == owner) return;
+    // A forked helper has inherited the handler, and must die as usual.
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  }
+
+  static inline std::atomic<bool> asked = false;
+  static inline std::atomic<pid_t> owner = 0;
+  struct sigaction before_{};
+};
 
 struct Seat {
   std::unique_ptr<SharedBoard> board;
@@ -52,10 +89,11 @@ class Runner {
   bool run() {
     slot().steps = checkpoint_.steps();
     task_.create();
+    const Termination termination;
     slot().need.store({.trial = true});
     slot().phase = Phase::kCreated;
     board().wake(kOrders);
-    while (!finished_ && slot().order <= Order::kPark) {
+    while (!finished_ && order() <= Order::kPark) {
       if (is_adrift_ || (slot().too_slow && slot().order == Order::kRun)) {
         step_without_turn();
       } else {
@@ -64,7 +102,7 @@ class Runner {
     }
     if (finished_) checkpoint_.withdraw();
     const Phase was = stand_aside(finished_ ? Phase::kFinished : Phase::kLeaving);
-    if (!finished_ && was != Phase::kCreated && slot().order == Order::kEnd) save();
+    if (!finished_ && was != Phase::kCreated && order() == Order::kEnd) save();
     task_.stop();
     return finished_;
   }
@@ -72,6 +110,12 @@ class Runner {
  private:
   [[nodiscard]] Board& board() const { return **seat_.board; }
   [[nodiscard]] Slot& slot() const { return board().slots[seat_.index]; }
+
+  // The keeper learns of a SIGTERM here too.
+  Order order() {
+    if (Termination::is_asked() && slot().order < Order::kEnd) slot().order = Order::kEnd;
+    return slot().order;
+  }
 
   // Returns the phase to come back to.
   Phase stand_aside(Phase next) {
@@ -91,7 +135,7 @@ class Runner {
     if (was != Phase::kCreated) save();
     slot().phase = Phase::kParked;
     board().wake(kOrders);
-    while (slot().order == Order::kPark && !(slot().moved && move()))
+    while (order() == Order::kPark && !(slot().moved && move()))
       board().wait(board().signal, kOrders, monotonic_seconds() + kLookAgainS);
     slot().phase = was;
     board().wake(~0U);

@@ -128,7 +128,8 @@ void Dispatcher::reap() {
       continue;
     }
     std::optional<Outcome> outcome = read_outcome(folder);
-    if (outcome && outcome->reason.empty()) outcome->reason = entry.why_leaving;
+    if (outcome && outcome->reason.empty())
+      outcome->reason = entry.why_leaving.empty() ? "it was told to stop" : entry.why_leaving;
     if (!outcome) kill_run(entry.task.status.run);
     conclude(entry, outcome);
   }

@@ -1,6 +1,7 @@
 #include "harvest/manager/fate.h"
 
 #include <format>
+#include <utility>
 
 #include "base/units.h"
 
@@ -9,6 +10,7 @@ namespace millrace::harvest {
 TaskStatus fate_of(const Task& task, const std::optional<Outcome>& outcome,
                    std::optional<std::uint64_t> saved_steps) {
   constexpr int kMostLostKeepers = 3;
+  constexpr int kMostFruitlessKills = 3;
   TaskStatus status = task.status;
   status.lost_keepers += outcome ? 0 : 1;
   Outcome end =
@@ -32,6 +34,15 @@ TaskStatus fate_of(const Task& task, const std::optional<Outcome>& outcome,
     status.reason = status.evicted = std::move(reason);
     return status;
   };
+  // A task that is killed again and again at the same place probably brings that on itself.
+  if (end.was_killed && (saved_steps || status.retried < task.spec.retries)) {
+    const std::uint64_t progress = saved_steps.value_or(end.steps);
+    status.kills = std::exchange(status.killed_at_step, progress) == progress ? status.kills + 1 : 1;
+    if (status.kills <= kMostFruitlessKills) {
+      end.result = "evicted";
+      end.reason = "its process was killed";
+    }
+  }
   const bool is_cut_short = end.result == "evicted" || end.result == "unstarted";
   if (is_cut_short && task.cancelled) return stop("cancelled", "cancelled");
   if (end.result == "unstarted") return queue("");

@@ -18,7 +18,8 @@ namespace {
 
 constexpr double kDrainS = 0.5;
 constexpr double kSaveUnderSuspendS =
-    0.5;  // The trainer waits for it. What is left of the save is done later.
+    0.5;                                // The trainer waits for it. What is left of the save is done later.
+constexpr double kSignalsApartS = 0.3;  // Between those that end the processes of one job.
 constexpr double kGlanceS = 0.05;
 constexpr int kParkedPollMs = 100;
 
@@ -60,6 +61,7 @@ class Keeper {
     while (await_slot() && supervise() && park()) continue;
     if (root_ == 0)
       return {.result = order_ == Order::kCancel ? "cancelled" : "unstarted", .reason = reason_};
+    if (status_ && order_ == Order::kRun) look_for_cause();
     end();
     Outcome outcome = judge();
     outcome.steps = slot().steps;
@@ -142,7 +144,7 @@ class Keeper {
       enforcer_->thaw();
       wait_until([&](double now_s) {
         const bool is_awaited = board().suspended && !board().ended;
-        return !is_in(Phase::kCreated, Phase::kSaving) ||
+        return reap() || !is_in(Phase::kCreated, Phase::kSaving) ||
                now_s - since_s > (is_awaited ? kSaveUnderSuspendS : launch_.save_s);
       });
     }
@@ -212,8 +214,35 @@ class Keeper {
     return true;
   }
 
+  // Whether the command was ended by that signal, or is a shell whose child was.
+  [[nodiscard]] bool died_of(int number) const {
+    const int status = status_.value_or(0);
+    return WIFSIGNALED(status) ? WTERMSIG(status) == number : WEXITSTATUS(status) == 128 + number;
+  }
+
+  // The command has ended with no order from the keeper. The whole job may be ending, with its signal here
+  // first.
+  void look_for_cause() {
+    const double until_s = monotonic_seconds() + kSignalsApartS;
+    if (status_ != 0 && !died_of(SIGTERM))
+      wait_until([&](double now_s) { return told_to_leave != 0 || now_s > until_s; });
+    if (slot().order == Order::kEnd) {
+      must_end(Order::kEnd, "");
+    } else if (told_to_leave != 0 || died_of(SIGTERM)) {
+      asked_by_signal_ = slot().imperative;
+      must_end(Order::kEnd, "it was told to stop");
+    }
+  }
+
+  // The task itself may outlive a shell that started it, and still save.
+  bool is_gone() {
+    const bool takes_turns =
+        is_in(Phase::kCreated, Phase::kMoving) || is_in(Phase::kLeaving, Phase::kLeaving);
+    return reap() && !(takes_turns && slot().pid != 0 && kill(slot().pid, 0) == 0);
+  }
+
   void wait_until(const auto& is_over) {
-    while (!is_over(monotonic_seconds()) && !reap() && slot().order != Order::kKill) {
+    while (!is_over(monotonic_seconds()) && slot().order != Order::kKill) {
       const double now_s = monotonic_seconds();
       slot().heartbeat_s = now_s;
       board().wait(board().signal, kOrders, now_s + 0.01);
@@ -229,11 +258,12 @@ class Keeper {
 
   void end() {
     enforcer_->stand_down();
-    if (!status_) {
+    const bool runs = order_ == Order::kRun ? !status_ : !is_gone();
+    if (runs) {
       for (const Held& one : held_) one.slot().order = order_;
       board().wake(kOrders);
     }
-    if (!status_ && order_ != Order::kKill && moved_to_host_.empty()) {
+    if (runs && order_ != Order::kKill && moved_to_host_.empty()) {
       // A task that has not begun taking turns cannot see the order.
       asked_by_signal_ = !is_in(Phase::kCreated, Phase::kLeaving);
       if (asked_by_signal_) {
@@ -242,7 +272,7 @@ class Keeper {
       }
       enforcer_->thaw();
       const double until_s = monotonic_seconds() + launch_.save_s;
-      wait_until([&](double now_s) { return now_s > until_s; });
+      wait_until([&](double now_s) { return is_gone() || now_s > until_s; });
     }
     if (!status_) drain();
     kill_all();
@@ -281,7 +311,8 @@ class Keeper {
     return {.result = "failed",
             .reason = WIFSIGNALED(status) ? std::format("crashed with signal {} ({})", WTERMSIG(status),
                                                         strsignal(WTERMSIG(status)))
-                                          : std::format("exited with status {}", WEXITSTATUS(status))};
+                                          : std::format("exited with status {}", WEXITSTATUS(status)),
+            .was_killed = died_of(SIGKILL) && !is_in(Phase::kFinished, Phase::kFinished)};
   }
 
   static constexpr const char* kImmovable =

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 
+#include "base/system_files.h"
 #include "base/text.h"
 #include "harvest/client/board.h"
 
@@ -38,22 +39,6 @@ std::multimap<pid_t, pid_t> children_by_parent() {
 }
 
 }  // namespace
-
-std::string read_system_file(const std::string& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::string text;
-  char chunk[4096];
-  for (ssize_t size = 0; file && (size = read(file.get(), chunk, sizeof chunk)) > 0;)
-    text.append(chunk, size);
-  return text;
-}
-
-double system_field(std::string_view text, std::string_view key) {
-  for (const std::string_view line : split(text, '\n')) {
-    if (line.starts_with(key)) return std::strtod(std::string(line.substr(key.size())).c_str(), nullptr);
-  }
-  return 0;
-}
 
 std::vector<pid_t> descendants(pid_t root) {
   static const bool listed = access("/proc/thread-self/children", R_OK) == 0;

@@ -10,11 +10,6 @@
 // What /proc says about processes. A process may vanish at any moment, and then counts as empty.
 namespace millrace::harvest {
 
-// Empty if it cannot be read.
-std::string read_system_file(const std::string& path);
-// The number after the line that starts with `key`, as in /proc/meminfo; zero if there is none.
-double system_field(std::string_view text, std::string_view key);
-
 // Parents come before their children.
 std::vector<pid_t> descendants(pid_t root);
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "base/system_files.h"
 #include "harvest/client/describe.h"
 #include "harvest/client/recorder.h"
 #include "harvest/manager/keepers.h"

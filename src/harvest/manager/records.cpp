@@ -11,13 +11,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moments, count, mean, squares)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LabelRecord, name, count, total_s, expected_s, free_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SpanRecord, start_s, end_s, name)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Profile, step_s, memory_bytes)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, version, result, reason, may_have_finished, steps,
-                                                worked_s, step_s)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outcome, version, result, reason, may_have_finished,
+                                                was_killed, steps, worked_s, step_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TaskSpec, retries, name, imperative, priority, stage,
                                                 memory_bytes, host_memory_bytes, step_limit_s)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TaskStatus, retried, keeper, gpu, earlier_worked_s, lost_s,
                                                 state, reason, result, place, run, evicted, runs,
-                                                lost_keepers, steps, worked_s, step_s, memory_bytes)
+                                                lost_keepers, kills, killed_at_step, steps, worked_s, step_s,
+                                                memory_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageRecord, id, job, device, index, attached, start_s, seconds, bubble_s,
                                    harvested_s, budget, delay_s, held_s, overruns, delay_share, steps_alone,
                                    steps_harvested, labels, bubbles, work)

@@ -40,6 +40,8 @@ struct TaskStatus {
   int keeper = 0;   // The process that keeps this run,
   std::string gpu;  // and the GPU that the run is tied to, if any.
   int lost_keepers = 0;
+  int kills = 0;                     // How often in a row its process was killed
+  std::uint64_t killed_at_step = 0;  // with just this much progress.
   std::uint64_t steps = 0;
   double worked_s = 0;
   double earlier_worked_s = 0;  // Of that, in earlier runs;
@@ -64,6 +66,7 @@ struct Outcome {
   std::string result;  // As in TaskStatus, or "evicted" or "unstarted".
   std::string reason;
   bool may_have_finished = false;
+  bool was_killed = false;  // By another program, or by the kernel for lack of memory.
   std::uint64_t steps = 0;
   double worked_s = 0;
   double step_s = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/system.h"
+#include "base/system_files.h"
 #include "base/text.h"
 #include "harvest/manager/processes.h"
 

@@ -13,7 +13,6 @@ namespace {
 
 using database::Statement;
 
-constexpr int kSchemaVersion = 1;
 constexpr const char* kSchema = R"(
   CREATE TABLE tasks(id INTEGER PRIMARY KEY AUTOINCREMENT, spec TEXT, words BLOB, environment BLOB,
                      directory BLOB, status TEXT, stopped INTEGER DEFAULT 0, cancelled INTEGER DEFAULT 0);
@@ -38,7 +37,7 @@ database::Database open_queue(const fs::path& directory) {
   // SQLite does not wait its turn when two first users change the journal mode at once.
   const Descriptor first_use(open((directory / "queue.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   flock(first_use.get(), LOCK_EX);
-  return {directory / "queue.sqlite", kSchemaVersion, kSchema};
+  return {directory / "queue.sqlite", {kSchema}, "PRAGMA journal_mode = WAL;"};
 }
 
 }  // namespace
