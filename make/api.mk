@@ -10,16 +10,22 @@ test-tools: llama
 	@scripts/llama.sh $(BUILD)/llama $(LLAMA_SOURCE) $(GPU) llama-quantize llama-gguf-split
 	@scripts/test_tools.sh $(BUILD)/deps
 
-# The latest clients, in an environment that borrows the rest from build/env.
+CLIENTS := $(BUILD)/deps/clients
+TRAINERS := $(BUILD)/deps/trainers
+
+# The latest clients and trainers, each in an environment that borrows the rest from build/env.
 check-clients: test-environment build
-	$(PYTHON) -m venv --system-site-packages $(BUILD)/deps/clients
-	$(BUILD)/deps/clients/bin/pip install --quiet --requirement benchmarks/api/requirements.txt
-	$(BUILD)/deps/clients/bin/python -m benchmarks.api.clients
-	$(BUILD)/deps/clients/bin/python -m benchmarks.api.agents
-	$(BUILD)/deps/clients/bin/python -m benchmarks.api.evaluation
-	$(BUILD)/deps/clients/bin/python -m benchmarks.pool.models
-	$(BUILD)/deps/clients/bin/python -m benchmarks.harvest.megatron_core
-	$(BUILD)/deps/clients/bin/python -m benchmarks.harvest.torchtitan_llama
+	$(PYTHON) -m venv --system-site-packages $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement benchmarks/api/requirements.txt
+	$(CLIENTS)/bin/python -m benchmarks.api.clients
+	$(CLIENTS)/bin/python -m benchmarks.api.agents
+	$(CLIENTS)/bin/python -m benchmarks.api.coding_agents
+	$(CLIENTS)/bin/python -m benchmarks.api.evaluation
+	$(CLIENTS)/bin/python -m benchmarks.pool.models
+	$(PYTHON) -m venv --system-site-packages $(TRAINERS)
+	$(TRAINERS)/bin/pip install --quiet --requirement benchmarks/harvest/requirements.txt
+	$(TRAINERS)/bin/python -m benchmarks.harvest.megatron_core
+	$(TRAINERS)/bin/python -m benchmarks.harvest.torchtitan_llama
 
 bench-api: test-environment build
 	$(PYTHON) -m benchmarks.api.overload

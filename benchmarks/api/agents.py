@@ -166,11 +166,21 @@ def lite_llm(url: str) -> str:
 
 
 def codex(url: str) -> str:
-    """With the settings in docs/agents.md. Its sandbox is off, since containers often cannot make one."""
+    """With the settings of `millrace agent-config`. It has no sandbox, which containers often forbid."""
     import codex_cli_bin
 
-    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
-    settings = page.split("```toml\n")[1].split("```")[0].replace("http://127.0.0.1:8080", url)
+    asking: list[str | Path] = [
+        MILLRACE,
+        "agent-config",
+        "codex",
+        "--url",
+        url,
+        "--model",
+        MODEL,
+        "--api-key",
+        KEY,
+    ]
+    settings = subprocess.check_output(asking, text=True)
     offline = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "config.toml").write_text(offline + settings)
@@ -204,7 +214,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, Cluster(folder := Path(name)) as cluster:
         write_agent_model(folder / "model.gguf")
         (folder / "keys").write_text(f"agents {KEY}\n")
-        flags = ["--alias", MODEL, "--alias", "local", "--api-keys", folder / "keys", "--workers", 1]
+        flags = ["--alias", MODEL, "--api-keys", folder / "keys", "--workers", 1]
         cluster.serve(folder / "model.gguf", *flags)
         cluster.wait_healthy()
         for package, protocol, run in CLIENTS:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <format>
 #include <numeric>
 
 namespace millrace {
@@ -56,6 +57,21 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
     result += part;
   }
   return result;
+}
+
+std::string shell_quoted(std::string_view text) {
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + '\'';
+}
+
+std::string percent_encoded(std::string_view text, bool keep_slashes) {
+  std::string encoded;
+  for (const unsigned char c : text) {
+    const bool plain = std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || (c == '/' && keep_slashes);
+    encoded += plain ? std::string(1, static_cast<char>(c)) : std::format("%{:02X}", c);
+  }
+  return encoded;
 }
 
 std::string percent_decoded(std::string_view text) {

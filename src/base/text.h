@@ -12,6 +12,11 @@ std::string lower(std::string_view text);  // ASCII letters only.
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
+// As one word for a POSIX shell.
+std::string shell_quoted(std::string_view text);
+
+// As part of a URL; slashes stay only if `keep_slashes`.
+std::string percent_encoded(std::string_view text, bool keep_slashes);
 // With the %XX escapes of a URL undone.
 std::string percent_decoded(std::string_view text);
 

@@ -20,14 +20,6 @@ namespace {
 constexpr std::size_t kMaxUnreadBytes = 64'000'000;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
-std::string root_url(std::string_view url) {
-  url = trim(url);
-  for (const std::string_view suffix : {"/", "/completions", "/chat", "/v1"}) {
-    if (url.ends_with(suffix)) url.remove_suffix(suffix.size());
-  }
-  return (url.find("://") == std::string_view::npos ? "http://" : "") + std::string(url);
-}
-
 struct Transfer {
   std::unique_ptr<curl_mime, void (*)(curl_mime*)> form{nullptr, curl_mime_free};
   std::unique_ptr<CURL, void (*)(CURL*)> easy{curl_easy_init(), curl_easy_cleanup};
@@ -89,10 +81,18 @@ struct Transfer {
 
 }  // namespace
 
+std::string ServerAddress::root() const {
+  std::string_view text = trim(url);
+  for (const std::string_view suffix : {"/", "/completions", "/chat", "/v1"}) {
+    if (text.ends_with(suffix)) text.remove_suffix(suffix.size());
+  }
+  return (text.find("://") == std::string_view::npos ? "http://" : "") + std::string(text);
+}
+
 // Uses libcurl's socket interface: its simple one visits every transfer for each token.
 class Client::Transfers {
  public:
-  explicit Transfers(const ServerAddress& address) : address_(address), root_(root_url(address.url)) {
+  explicit Transfers(const ServerAddress& address) : address_(address), root_(address.root()) {
     const std::string key =
         address.api_key.empty() ? environment("MILLRACE_API_KEY").value_or("") : address.api_key;
     if (printable(key) != key) throw InputError("the API key has a control character in it");

@@ -15,6 +15,8 @@ struct ServerAddress {
   std::string api_key;                        // If empty, $MILLRACE_API_KEY.
   std::string ca_file;                        // Trusted in place of the system's authorities.
   double timeout_s = 600;                     // For a server that sends nothing.
+
+  [[nodiscard]] std::string root() const;  // With a scheme, and without /v1.
 };
 
 class Unreachable : public Error {

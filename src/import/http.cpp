@@ -31,11 +31,7 @@ struct Transfer {
 };
 
 std::size_t on_header(char* data, std::size_t, std::size_t size, void* context) {
-  const std::string_view line(data, size);
-  if (const std::size_t colon = line.find(':'); colon != std::string_view::npos) {
-    static_cast<Transfer*>(context)->response.headers[lower(line.substr(0, colon))] =
-        trim(line.substr(colon + 1));
-  }
+  static_cast<Transfer*>(context)->response.add_header({data, size});
   return size;
 }
 
@@ -63,15 +59,21 @@ std::optional<std::string> certificate_bundle() {
   return std::nullopt;
 }
 
-// How long the server asks us to wait. The hub's own header reads: RateLimit: "resolvers";r=0;t=SECONDS
-double asked_wait_s(const HttpResponse& response) {
+}  // namespace
+
+void HttpResponse::add_header(std::string_view line) {
+  if (const std::size_t colon = line.find(':'); colon != std::string_view::npos)
+    headers[lower(line.substr(0, colon))] = trim(line.substr(colon + 1));
+}
+
+// The hub's own header reads: RateLimit: "resolvers";r=0;t=SECONDS
+double HttpResponse::asked_wait_s() const {
   double wait_s = 0;
-  if (const auto after = response.headers.find("retry-after"); after != response.headers.end()) {
+  if (const auto after = headers.find("retry-after"); after != headers.end()) {
     wait_s = parse_number(after->second)
                  .value_or(std::difftime(curl_getdate(after->second.c_str(), nullptr), std::time(nullptr)));
   }
-  if (const auto limit = response.headers.find("ratelimit");
-      limit != response.headers.end() && response.status == 429) {
+  if (const auto limit = headers.find("ratelimit"); limit != headers.end() && status == 429) {
     for (const std::string_view part : split(limit->second, ';')) {
       if (trim(part).starts_with("t="))
         wait_s = std::max(wait_s, parse_number(trim(part).substr(2)).value_or(0));
@@ -79,8 +81,6 @@ double asked_wait_s(const HttpResponse& response) {
   }
   return std::max(wait_s, 0.0);
 }
-
-}  // namespace
 
 bool HttpResponse::may_pass() const {
   return !failure.empty() || status / 100 == 5 || status == 408 || status == 429;
@@ -97,7 +97,7 @@ std::string HttpResponse::trouble() const {
 bool Patience::waits_after(const HttpResponse& response, std::string_view label) {
   const double outage_s = parse_number(environment("MILLRACE_OUTAGE_S").value_or("")).value_or(kOutageS);
   if (!response.may_pass() && response.status / 100 != 2) return false;
-  const double asked_s = asked_wait_s(response);
+  const double asked_s = response.asked_wait_s();
   const double own_s = std::clamp(waited_s_, kFirstWaitS, kLongestWaitS);
   asked_s_ += asked_s;
   if (waited_s_ >= outage_s || asked_s_ > kMostAskedS) return false;
@@ -155,15 +155,6 @@ HttpResponse perform(const HttpRequest& request) {
     transfer.response.failure = printable(cause[0] != '\0' ? cause.data() : curl_easy_strerror(code));
   }
   return std::move(transfer.response);
-}
-
-std::string url_encode(std::string_view text, bool keep_slashes) {
-  std::string encoded;
-  for (const unsigned char c : text) {
-    const bool plain = std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || (c == '/' && keep_slashes);
-    encoded += plain ? std::string(1, static_cast<char>(c)) : std::format("%{:02X}", c);
-  }
-  return encoded;
 }
 
 }  // namespace millrace::import

@@ -25,7 +25,9 @@ struct HttpResponse {
   bool is_misdirected = false;                 // The failure is of the host's name or its certificate.
   std::string url;                             // Where redirects led.
 
-  [[nodiscard]] bool may_pass() const;  // Whether the same request could do better later.
+  void add_header(std::string_view line);
+  [[nodiscard]] double asked_wait_s() const;  // Before the next try.
+  [[nodiscard]] bool may_pass() const;        // Whether the same request could do better later.
   [[nodiscard]] std::string trouble() const;
 };
 
@@ -43,8 +45,5 @@ class Patience {
 // Follows redirects. Each thread keeps its connections open. Honours the usual proxy variables, and
 // CURL_CA_BUNDLE, SSL_CERT_FILE or REQUESTS_CA_BUNDLE.
 HttpResponse perform(const HttpRequest& request);
-
-// `text` as part of a URL's path; slashes stay only if `keep_slashes`.
-std::string url_encode(std::string_view text, bool keep_slashes);
 
 }  // namespace millrace::import

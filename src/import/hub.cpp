@@ -9,7 +9,7 @@
 #include "import/cache.h"
 #include "import/disk.h"
 #include "import/http.h"
-#include "model/config.h"
+#include "import/hub_replies.h"
 #include "model/digest.h"
 
 namespace millrace::import {
@@ -17,16 +17,7 @@ namespace {
 
 constexpr std::size_t kMaxListingBytes = 32'000'000;
 
-// Names from the user and from the hub become paths under the cache, which they must not leave.
-bool stays_inside(std::string_view path) {
-  return printable(path) == path &&
-         std::ranges::none_of(
-             split(path, '/'),
-             [](std::string_view step) { return step.empty() || step == "." || step == ".."; }) &&
-         !path.empty();
-}
-
-bool is_plain(std::string_view text) { return stays_inside(text) && url_encode(text, true) == text; }
+bool is_plain(std::string_view text) { return stays_inside(text) && percent_encoded(text, true) == text; }
 
 fs::path expand_home(const std::string& path) {
   return path.starts_with("~/") ? home_directory() / path.substr(2) : fs::absolute(path);
@@ -137,7 +128,7 @@ void HubRepository::check_access(const HttpResponse& response, const std::string
 
 std::string HubRepository::list_from_hub() {
   const std::string url = std::format("{}/api/models/{}/revision/{}", endpoint_, name_.repository,
-                                      url_encode(name_.revision, false));
+                                      percent_encoded(name_.revision, false));
   std::string body;
   const auto receive = [&](long, std::string_view bytes) {
     return (body += bytes).size() < kMaxListingBytes;
@@ -161,12 +152,9 @@ std::string HubRepository::list_from_hub() {
   if (!token_trouble_.empty())
     log::warning("going on without your token, which the hub refused ({})", token_trouble_);
 
-  const model::Config listing(body, url);
-  commit_ = listing.text("sha");
-  if (!model::is_hex(commit_, 40)) listing.refuse("sha", "is not a commit");
-  for (const model::Config& sibling : listing.sections("siblings")) {
-    if (std::string file = sibling.text("rfilename"); stays_inside(file)) files_.push_back(std::move(file));
-  }
+  HubListing listing = read_listing(body, url);
+  commit_ = std::move(listing.commit);
+  files_ = std::move(listing.files);
   return {};
 }
 
@@ -189,30 +177,16 @@ RemoteFile HubRepository::locate(const std::string& file) const {
   if (!offline_because_.empty())
     throw Error("{} is not in the cache, and {}", remote.label, offline_because_);
   remote.url =
-      std::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, commit_, url_encode(file, true));
+      std::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, commit_, percent_encoded(file, true));
   HttpResponse response;
   for (Patience patience;;) {
     response = perform({.url = remote.url, .token = token_});
-    if (!response.may_pass() || response.headers.contains("x-linked-size") ||
+    if (!response.may_pass() || describes_large_file(response) ||
         !patience.waits_after(response, remote.label))
       break;
   }
-
-  // The hub describes a large file itself, then redirects to where it is stored.
-  const bool linked =
-      response.headers.contains("x-linked-etag") && response.headers.contains("x-linked-size");
-  if (!linked) check_access(response, remote.label);
-  const double bytes =
-      parse_number(response.headers[linked ? "x-linked-size" : "content-length"]).value_or(-1);
-  if ((!linked && response.status != 200) || bytes < 0 || bytes > 1e15) {
-    throw Error(
-        "cannot download {}: {}", remote.label,
-        response.status == 200 && response.failure.empty() ? "the hub gives no size" : response.trouble());
-  }
-  remote.bytes = static_cast<std::uint64_t>(bytes);
-  remote.hash = response.headers[response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag"];
-  if (remote.hash.starts_with("W/")) remote.hash.erase(0, 2);
-  std::erase(remote.hash, '"');
+  if (!describes_large_file(response)) check_access(response, remote.label);
+  read_file_head(std::move(response), remote);
   return remote;
 }
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+import tomllib
 
 from tests import checkpoints
 from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
@@ -72,6 +73,26 @@ def test_chat_keeps_the_conversation_and_disarms_escapes(run, server):
     prompts = [checkpoints.tokenizer("qwen3").decode(one["prompt"]) for one in server.seen()["generations"]]
     assert ["first" in prompt for prompt in prompts] == [True, True, False]
     assert all("Be brief." in prompt for prompt in prompts) and "two" in prompts[1]
+
+
+def test_agent_config_gives_each_agent_the_servers_context(run, server):
+    server.script(cluster={"state": "serving", "context": 40_000})
+    codex = tomllib.loads(run("agent-config", "codex", "--api-key", "a-secret"))
+    provider = codex["model_providers"][codex["model_provider"]]
+    assert (codex["model"], codex["model_context_window"]) == (MODEL, 40_000)
+    assert (provider["base_url"], provider["env_key"]) == (f"{server.url}/v1", "MILLRACE_API_KEY")
+
+    exports = run("agent-config", "claude", "--api-key", "a-secret", url=f"{server.url}/v1")
+    script = exports + "echo $ANTHROPIC_BASE_URL $CLAUDE_CODE_MAX_CONTEXT_TOKENS $ANTHROPIC_AUTH_TOKEN"
+    shown = subprocess.check_output(["/bin/sh", "-c", script], env={"MILLRACE_API_KEY": "own"}, text=True)
+    assert shown.split() == [server.url, "40000", "own"] and "a-secret" not in exports
+
+    opencode = run("agent-config", "opencode", "--json")["provider"]["millrace"]
+    assert opencode["models"][MODEL]["limit"]["context"] == 40_000 and "apiKey" not in opencode["options"]
+
+    assert "does not exist" in run("agent-config", "codex", "--model", "a&b", status=1)
+    server.script(cluster={"state": "waiting"})
+    assert "context is not known" in run("agent-config", "codex", status=1)
 
 
 def test_status(run, server):

@@ -35,9 +35,26 @@ def document(**source):
 HISTORIES = [
     (CHAT, [says("user", IMAGE_URL)], LEFT_OUT),
     (CHAT, [says("user", {"type": "input_audio", "input_audio": {"data": ""}})], LEFT_OUT),
-    (CHAT, [says("user", {"type": "file", "file": {"file_data": f"data:text/plain;base64,{NOTES}"}})], "weir"),
-    (CHAT, [{"role": "assistant", "tool_calls": [CALL]}, says("tool", IMAGE_URL) | {"tool_call_id": "1"}], LEFT_OUT),
-    (CHAT, [{"role": "assistant", "tool_calls": [CALL | {"function": {"name": "look", "arguments": '{"a": "cu'}}]}], "look"),
+    (
+        CHAT,
+        [says("user", {"type": "file", "file": {"file_data": f"data:text/plain;base64,{NOTES}"}})],
+        "weir",
+    ),
+    (
+        CHAT,
+        [{"role": "assistant", "tool_calls": [CALL]}, says("tool", IMAGE_URL) | {"tool_call_id": "1"}],
+        LEFT_OUT,
+    ),
+    (
+        CHAT,
+        [
+            {
+                "role": "assistant",
+                "tool_calls": [CALL | {"function": {"name": "look", "arguments": '{"a": "cu'}}],
+            }
+        ],
+        "look",
+    ),
     (CHAT, [{"role": "tool", "tool_call_id": "lost", "content": "An orphan"}], "An orphan"),
     (CHAT, [{"role": "user", "content": "Half \ud83d of a pair"}], "Half \ufffd of"),
     (CHAT, [{"role": "assistant", "content": ""}, {"role": "system", "content": "Late rule"}], "Late rule"),
@@ -45,14 +62,22 @@ HISTORIES = [
     (RESPONSES, [says("user", {"type": "input_file", "file_id": "file-1"})], LEFT_OUT),
     (RESPONSES, [{"type": "web_search_call", "id": "1", "status": "completed"}], LEFT_OUT),
     (RESPONSES, [{"type": "compaction", "encrypted_content": "x"}, {"id": "msg_1"}], LEFT_OUT),
-    (RESPONSES, [{"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}], LEFT_OUT),
+    (
+        RESPONSES,
+        [{"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}],
+        LEFT_OUT,
+    ),
     (MESSAGES, [says("user", IMAGE)], LEFT_OUT),
     (MESSAGES, [document(type="text", media_type="text/plain", data="The weir is open.")], "weir"),
     (MESSAGES, [document(type="base64", media_type="application/pdf", data=NOTES)], LEFT_OUT),
     (MESSAGES, [says("assistant", USE), result(IMAGE)], LEFT_OUT),
     (MESSAGES, [says("assistant", USE), result(is_error=True)], "The call failed."),
-    (MESSAGES, [says("assistant", {"type": "server_tool_use", "id": "1"}, {"type": "of_next_year"})], LEFT_OUT),
-]  # fmt: skip
+    (
+        MESSAGES,
+        [says("assistant", {"type": "server_tool_use", "id": "1"}, {"type": "of_next_year"})],
+        LEFT_OUT,
+    ),
+]
 
 
 def send(server, path, history, **more):

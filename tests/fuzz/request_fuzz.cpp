@@ -32,6 +32,14 @@ std::vector<std::string> seeds() {
           {"type":"function_call_output","call_id":"1","output":"b"}],"tools":[{"type":"custom","name":"f"}]})",
       R"({"system":"a","messages":[{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":"b"}]}],
           "tools":[{"name":"f","strict":true,"input_schema":{"properties":{"a":{"minimum":0.5}}}}],"tool_choice":{"type":"any"}})",
+      R"({"system":[{"type":"text","text":"a"}],"messages":[{"role":"user","content":[{"type":"image"},{"type":"document",
+          "source":{"type":"base64","media_type":"text/plain","data":"YQ=="}}]},{"role":"assistant","content":[{"type":"tool_use",
+          "id":"1","name":"f","input":{}}]},{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","is_error":true,
+          "content":[{"type":"tool_reference","tool_name":"g"}]}]}],"tools":[{"name":"f","input_schema":{}},{"name":"g",
+          "defer_loading":true,"input_schema":{"properties":{"a":{"type":["string","null"]}}}}]})",
+      R"({"input":[{"role":"user","content":[{"type":"input_file","file_data":"data:text/plain;base64,YQ=="}]},
+          {"type":"tool_search_call","call_id":"1","arguments":{}},{"type":"tool_search_output","call_id":"1","tools":[{"type":
+          "namespace","name":"n","tools":[{"type":"function","name":"g"}]}]}],"tools":[{"type":"tool_search","execution":"client"}]})",
   };
 }
 
@@ -43,9 +51,11 @@ void feed(std::string_view bytes) {
                     : has("messages")    ? api::read_chat_completion
                                          : api::read_completion;
   const Budget budget({1, 256'000'000});
-  const Json body = parse_request_json(bytes, "body");
   try {
-    api::Request request = read(api::Field(&body, ""), {kText, {}, 4096, "", "tiny"});
+    const Json body = api::parse_body(bytes);
+    const api::Setting setting{kText, {}, 4096, "", "tiny"};
+    if (read == api::read_message) api::count_message_tokens(api::Field(&body, ""), setting);
+    api::Request request = read(api::Field(&body, ""), setting);
     if (request.format.enforcement != text::ReplyFormat::Enforcement::kNone)
       api::compile_grammar(request, kText);
   } catch (const api::Refusal& refusal) {

@@ -90,7 +90,7 @@ def test_a_reply_is_the_same_whatever_context_the_memory_allows(cluster, tmp_pat
 
 
 def test_penalties_remember_the_tokens_from_before_a_call_went_wrong(cluster, tmp_path):
-    """The model says 1, and then spoils a call. Under the grammar it prefers 1 as the value too, but only just."""
+    """The model says 1 and then spoils a call. Under the grammar it just prefers 1 as the value too."""
     opening = b'\n{"name": "f", "arguments": {"x": '
     follows = {b"\n": b"1", b"1": "<tool_call>", "<tool_call>": opening, opening: b"!"}
     template = (FOLDER / "Qwen-Qwen3-0.6B.jinja").read_text()

@@ -30,9 +30,8 @@ def test_no_request_crashes_fails_or_hangs_the_server(cluster, tmp_path, monkeyp
     statuses = Counter()
     for (_, status), count in sweep.answers.items():
         statuses[status] += count
-    print(
-        f"{REQUESTS} requests, by status: {dict(statuses)}; peak memory {coordinator.memory_bytes('VmHWM') / 1e6:.0f} MB"
-    )
+    peak_mb = coordinator.memory_bytes("VmHWM") / 1e6
+    print(f"{REQUESTS} requests, by status: {dict(statuses)}; peak memory {peak_mb:.0f} MB")
 
     refused = {route for route, status in sweep.answers if status != 200}
     served = {route for route, status in sweep.answers if status == 200}

@@ -1,9 +1,14 @@
 """A busy life of a cluster on a tiny model, across every thread boundary. `make tsan` runs it too."""
 
 import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from tests import checkpoints
+from tests.scripted_model import write_model
 from tests.serving.cluster import import_model, wait_until
+from tests.serving.encoders import write_bert
+from tests.serving.malformed import Sweep
 from tests.serving.streams import Stream, prompts, results, stream_all
 
 
@@ -33,3 +38,25 @@ def test_joins_losses_drains_and_a_restart_under_load(cluster):
     assert cluster.interrupt() == 0
     cluster.serve(model, "--cluster-port", cluster.address.rsplit(":", 1)[1], "--workers", 2, "--threads", 1)
     survives(cluster.wait_healthy)
+
+
+def test_every_route_at_once_with_batches_and_embeddings(cluster, tmp_path):
+    encoders = [write_bert(tmp_path / name, ranks=name == "reranker") for name in ("embedder", "reranker")]
+    write_model(tmp_path / "model.gguf")
+    cluster.variables["HF_HUB_OFFLINE"] = "1"
+    coordinator = cluster.serve(
+        tmp_path / "model.gguf", *encoders, "--workers", 1, "--threads", 1, "--context", 2048
+    )
+    cluster.wait_healthy()
+
+    def sweep(seed):
+        sender = Sweep(cluster.url.removeprefix("http://"), seed)
+        for _ in range(400):
+            sender.send_one()
+        coordinator.signal(signal.SIGHUP)
+        return sender.answers
+
+    with ThreadPoolExecutor() as pool:
+        answers = sum(pool.map(sweep, range(4)), Counter())
+    assert answers["POST /v1/batches", 200] and answers["POST /v1/embeddings", 200]
+    assert cluster.interrupt() == 0

@@ -70,10 +70,8 @@ std::string default_name(const std::vector<std::string>& words) {
 
 // `launcher` is the user's own shell command line; `program` is added to it as one word.
 std::string list_through(const std::string& launcher, const std::string& program) {
-  std::string quoted = "'";
-  for (const char letter : program) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
   // NOLINTNEXTLINE(bugprone-command-processor)
-  FILE* pipe = popen(std::format("{} {}' list --json", launcher, quoted).c_str(), "re");
+  FILE* pipe = popen(std::format("{} {} list --json", launcher, shell_quoted(program)).c_str(), "re");
   if (pipe == nullptr) throw Error("cannot run the launcher: {}", std::strerror(errno));
   std::string output;
   for (int byte; (byte = std::fgetc(pipe)) != EOF;) output += static_cast<char>(byte);
