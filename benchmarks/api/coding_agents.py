@@ -22,14 +22,12 @@ import claude_agent_sdk
 import codex_cli_bin
 from PIL import Image
 
+from benchmarks.api.agents import ANSWER, KEY, TEMPLATES
 from benchmarks.api.common import conclude
 from benchmarks.api.recorder import Exchange, Recorder
-from tests.api.template_replies import FOLDER
 from tests.scripted_model import write_model
 from tests.serving.cluster import MILLRACE, Cluster
 
-KEY = "a-key-that-only-this-check-uses"
-ANSWER = "It is sunny."
 CONTEXT = 120_000
 SLOW_PROMPT_S = float(os.environ.get("SLOW_PROMPT_S", "360"))
 SEARCHING_MODEL = "gpt-5.5"  # Codex defers tools only for a model whose name it knows.
@@ -65,7 +63,7 @@ def write_agent_model(path: Path) -> None:
         replies.append(
             [cue.encode(), f"I look.\n</think>\n\n<tool_call>\n{json.dumps(call)}\n</tool_call>".encode()]
         )
-    template = (FOLDER / "Qwen-Qwen3-0.6B.jinja").read_text() + CUE
+    template = (TEMPLATES / "Qwen-Qwen3-0.6B.jinja").read_text() + CUE
     write_model(
         path, template, pieces=[text for _, text in replies], follows={cue: text for cue, text in replies}
     )
@@ -237,7 +235,7 @@ def main() -> None:
         )
         cluster.worker("only")
         cluster.wait_healthy()
-        agents = [kind(cluster, folder / kind.name) for kind in (ClaudeCode, Codex)]
+        agents: list[Agent] = [kind(cluster, folder / kind.name) for kind in (ClaudeCode, Codex)]
         for agent in agents:
             check_turns(agent, figures, checks)
         check_slow_prompts(cluster, agents, figures, checks)

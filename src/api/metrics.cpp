@@ -59,9 +59,11 @@ class MetricsPage {
   }
 
   void add_links(const Json& links, const char* key) {
-    for (const Json& link : links)
-      add(number(member(link, key)),
-          {{"from", worker_name(member(link, "from"))}, {"to", worker_name(member(link, "to"))}});
+    for (const Json& link : links) {
+      const std::string from = worker_name(member(link, "from"));
+      const std::string to = worker_name(member(link, "to"));
+      add(number(member(link, key)), {{"from", from}, {"to", to}});
+    }
   }
 
   void add_histogram(const Timings& timings) {

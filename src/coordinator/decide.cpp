@@ -98,13 +98,13 @@ plan::Outcome decide(const Question& question) {
   plan::Outcome current = score_remains(problem, question.view.held);
   const bool is_routed = std::holds_alternative<plan::Plan>(current);
   // A repair does not wait for simulations, and a lone worker has no choice to make.
-  plan::Outcome proposed = tune::best_plan(
-      problem, {.search = {.objective = question.objective,
-                           .time_limit_s = kPlanningS,
-                           .current = question.view.held,
-                           .one_pipeline = question.one_pipeline},
-                .group_size = question.group_size,
-                .simulates = problem.cluster.size() > 1 && (is_routed || !question.has_served)});
+  const bool simulates = problem.cluster.size() > 1 && (is_routed || !question.has_served);
+  plan::Outcome proposed = tune::best_plan(problem, {.search = {.objective = question.objective,
+                                                                .time_limit_s = kPlanningS,
+                                                                .current = question.view.held,
+                                                                .one_pipeline = question.one_pipeline},
+                                                     .group_size = question.group_size,
+                                                     .simulates = simulates});
   if (!is_routed) return proposed;
   if (!std::holds_alternative<plan::Plan>(proposed)) return current;
   const plan::Layout layout = std::get<plan::Plan>(proposed).layout();

@@ -16,7 +16,7 @@ constexpr int kMaxValueDepth = 200;
 std::string python_literal(const Json& value) {
   if (value.is_null()) return "None";
   if (value.is_boolean()) return value == true ? "True" : "False";
-  const std::string json = dump_json(value);
+  std::string json = dump_json(value);
   if (!value.is_string()) return json;
   std::string quoted = "'";
   for (std::size_t at = 1; at + 1 < json.size(); ++at) {

@@ -173,12 +173,13 @@ int Layer::crossing_values() const {
 Anatomy inspect(const Outline& outline) {
   WeightlessModel model(outline, nullptr, GGML_TYPE_F16, true);
   const llama_hparams& hparams = model.model().hparams;
-  Anatomy anatomy{.architecture = model.model().arch_name(),
-                  .width = static_cast<int>(hparams.n_embd),
-                  .context = static_cast<int>(std::min<std::uint32_t>(hparams.n_ctx_train, 1 << 30)),
-                  .shares_batches = model.model().arch != LLM_ARCH_PLAMO2,
-                  .batch_tokens = hparams.n_expert > 0 ? kExpertBatchTokens : kBatchTokens,
-                  .layers = std::vector<Layer>(model.layers())};
+  Anatomy anatomy;
+  anatomy.architecture = model.model().arch_name();
+  anatomy.width = static_cast<int>(hparams.n_embd);
+  anatomy.context = static_cast<int>(std::min<std::uint32_t>(hparams.n_ctx_train, 1 << 30));
+  anatomy.shares_batches = model.model().arch != LLM_ARCH_PLAMO2;
+  anatomy.batch_tokens = hparams.n_expert > 0 ? kExpertBatchTokens : kBatchTokens;
+  anatomy.layers.resize(model.layers());
   const Probe few(model, {1536, kSequences, 64}, kSequences, kFewTokens);
   const Probe more(model, {1536, kSequences, 64}, kSequences, kMoreTokens);
   const Probe longer(model, {3072, kSequences, 64}, kSequences, kFewTokens);

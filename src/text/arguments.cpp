@@ -91,9 +91,9 @@ std::string ArgumentTyper::whole_value(const Argument& argument) {
     }
   }
   // The number or structure goes on as it was spelled, since reading it could round it.
-  const std::string literal = llama::python_as_json(text);
+  std::string literal = llama::python_as_json(text);
   const std::optional<Json> value = try_parse_json(literal);
-  const std::string string = json_string(argument.text);
+  std::string string = json_string(argument.text);
   if (!value) return string;
   if (is_literal) return literal;
   if (value->is_string()) return string;  // Its quotes are a part of the text.

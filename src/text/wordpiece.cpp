@@ -147,16 +147,18 @@ void WordPiece::add_word(std::string_view word, std::vector<Token>& tokens) cons
 
 // Spaces end a word, and each punctuation mark is one.
 void WordPiece::add_words(std::string_view text, std::size_t most, std::vector<Token>& tokens) const {
-  const char* word = text.data();
-  while (!text.empty() && tokens.size() <= most) {
-    const char* here = text.data();
-    const Character character = take_character(text);
+  std::size_t word_start = 0;
+  std::size_t end = 0;
+  for (std::string_view rest = text; !rest.empty() && tokens.size() <= most;) {
+    const std::size_t here = end;
+    const Character character = take_character(rest);
+    end = text.size() - rest.size();
     if (character != ' ' && !is_punctuation(character)) continue;
-    add_word({word, here}, tokens);
-    if (character != ' ') add_word({here, text.data()}, tokens);
-    word = text.data();
+    add_word(text.substr(word_start, here - word_start), tokens);
+    if (character != ' ') add_word(text.substr(here, end - here), tokens);
+    word_start = end;
   }
-  add_word({word, text.data()}, tokens);
+  add_word(text.substr(word_start, end - word_start), tokens);
 }
 
 std::vector<Token> WordPiece::encode(std::string_view text, std::size_t most) const {

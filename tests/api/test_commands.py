@@ -90,7 +90,7 @@ def test_agent_config_gives_each_agent_the_servers_context(run, server):
     opencode = run("agent-config", "opencode", "--json")["provider"]["millrace"]
     assert opencode["models"][MODEL]["limit"]["context"] == 40_000 and "apiKey" not in opencode["options"]
 
-    assert "does not exist" in run("agent-config", "codex", "--model", "a&b", status=1)
+    assert "'a&b' is not served" in run("agent-config", "codex", "--model", "a&b", status=1)
     server.script(cluster={"state": "waiting"})
     assert "context is not known" in run("agent-config", "codex", status=1)
 

@@ -189,23 +189,21 @@ class Schedule final : World {
            }});
       return;
     }
-    dynamic_cast<Service&>(*host).submit(
-        {.prompt = client->tokens,
-         .max_tokens = client->max_tokens,
-         .cache_group = "",
-         .turn = client->turn,
-         .on_token =
-             [client](const sample::Choice& choice) {
-               require(choice.token == next_token(client->tokens), "a reply equals the undisturbed one");
-               client->tokens.push_back(choice.token);
-             },
-         .on_end =
-             [=](const Outcome& outcome) {
-               require(outcome.ending == Ending::kLength, "no request fails: " + outcome.message);
-               require(client->tokens.size() == client->prompt_tokens + client->max_tokens,
-                       "a reply is whole");
-               end();
-             }});
+    Generation generation;
+    generation.prompt = client->tokens;
+    generation.max_tokens = client->max_tokens;
+    generation.cache_group = "";
+    generation.turn = client->turn;
+    generation.on_token = [client](const sample::Choice& choice) {
+      require(choice.token == next_token(client->tokens), "a reply equals the undisturbed one");
+      client->tokens.push_back(choice.token);
+    };
+    generation.on_end = [=](const Outcome& outcome) {
+      require(outcome.ending == Ending::kLength, "no request fails: " + outcome.message);
+      require(client->tokens.size() == client->prompt_tokens + client->max_tokens, "a reply is whole");
+      end();
+    };
+    dynamic_cast<Service&>(*host).submit(std::move(generation));
   }
 
   // A replacement comes first, and has had time to join.

@@ -38,15 +38,15 @@ TEST(Division, GivesTheMemoryToTheModelThatKvRoomHoldsBack) {
 
 TEST(Division, GivesEachModelTheMachinesThatSuitIt) {
   const auto division = divide(std::vector(2, 10 * kGigabyte),
-                               {{.batch_s = at_rates({10, 1})}, {.batch_s = at_rates({1, 10})}});
+                               {Need{.batch_s = at_rates({10, 1})}, Need{.batch_s = at_rates({1, 10})}});
   EXPECT_EQ(division[0][0], (Allotment{1, 10 * kGigabyte}));
   EXPECT_EQ(division[1][1], (Allotment{1, 10 * kGigabyte}));
 }
 
 TEST(Division, FollowsDemandButNotEverySmallShift) {
   const std::vector memory(4, 10 * kGigabyte);
-  std::vector<Need> needs = {{.batch_s = at_rates({1, 1, 1, 1}), .demand = 3},
-                             {.batch_s = at_rates({1, 1, 1, 1}), .demand = 1}};
+  std::vector<Need> needs = {Need{.batch_s = at_rates({1, 1, 1, 1}), .demand = 3},
+                             Need{.batch_s = at_rates({1, 1, 1, 1}), .demand = 1}};
   const auto first = divide(memory, needs);
   EXPECT_EQ(time_of(first[0]), 3);
   for (const int m : {0, 1}) needs[m].current = first[m];
@@ -85,8 +85,8 @@ TEST(Division, AnIdleModelKeepsItsMemoryAndNoneIsGivenTwice) {
 
 TEST(Division, TheEarlierModelWinsIfOnlyOneFits) {
   const auto division =
-      divide({10 * kGigabyte}, {{.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 0},
-                                {.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 5}});
+      divide({10 * kGigabyte}, {Need{.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 0},
+                                Need{.batch_s = at_rates({1}), .least_bytes = 7 * kGigabyte, .demand = 5}});
   EXPECT_GE(division[0][0].memory_bytes, 7 * kGigabyte);
 }
 

@@ -1,14 +1,9 @@
-"""Embedding and reranking models, real and tiny, and texts to try them on."""
+"""Real embedding and reranking models, texts to try them on, and the reference's results."""
 
-import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
-import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import BertConfig, BertForSequenceClassification, BertModel, BertTokenizer
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -70,47 +65,3 @@ def reference_embeddings(texts: list[str], model: str | Path = EMBEDDER) -> tupl
 
 def reference_scores(query: str, documents: list[str], **settings: Any) -> Any:
     return CrossEncoder(RERANKER, **settings).predict([(query, document) for document in documents])
-
-
-def module(kind: str, path: str) -> dict[str, str]:
-    return {"name": path or "0", "path": path, "type": f"sentence_transformers.models.{kind}"}
-
-
-USUAL_MODULES = [module("Transformer", ""), module("Pooling", "1_Pooling")]
-
-
-def write_bert(
-    folder: Path,
-    texts: Sequence[str] = (),
-    files: Mapping[str, Any] | None = None,
-    added: Sequence[Any] = (),
-    seed: int = 0,
-    ranks: bool = False,
-    **tokenizer_settings: Any,
-) -> Path:
-    """A BERT of random weights that can spell `texts`, in either case, composed or not.
-
-    An object in `files` is merged into the JSON file of that name.
-    """
-    letters = {
-        letter for text in texts for form in ("NFC", "NFD") for letter in normalize(form, text + text.lower())
-    }
-    pieces = [start + letter for letter in sorted(letters) if letter.isprintable() for start in ("", "##")]
-    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "mill", "##race", *pieces]
-    tokenizer = BertTokenizer({piece: index for index, piece in enumerate(vocabulary)}, **tokenizer_settings)
-    tokenizer.add_tokens(list(added))
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(seed)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = BertConfig(vocab_size=len(tokenizer), initializer_range=0.2, num_labels=1, **sizes)
-    (BertForSequenceClassification if ranks else BertModel)(config).save_pretrained(folder)
-    usual = {
-        "modules.json": USUAL_MODULES,
-        "1_Pooling/config.json": {"embedding_dimension": 32, "pooling_mode": "mean"},
-    }
-    for name, content in [*({} if ranks else usual).items(), *(files or {}).items()]:
-        path = folder / name
-        path.parent.mkdir(exist_ok=True)
-        merges = path.exists() and isinstance(content, dict)
-        path.write_text(json.dumps(json.loads(path.read_text()) | content if merges else content))
-    return folder

@@ -18,12 +18,10 @@ from tests.serving.encoders import (
     QUERY,
     RERANKER,
     SCRIPTS,
-    USUAL_MODULES,
-    module,
     reference_embeddings,
     reference_scores,
-    write_bert,
 )
+from tests.tiny_bert import USUAL_MODULES, module, write_bert
 
 SETTINGS = "config_sentence_transformers.json"
 SENTENCES = [*SCRIPTS.values(), "The Millrace, the SPILLWAY and a spillways [Q] or [q]"]

@@ -6,8 +6,8 @@ from collections import Counter
 
 from tests.api.template_replies import FOLDER
 from tests.scripted_model import write_model
-from tests.serving.encoders import write_bert
 from tests.serving.malformed import Sweep
+from tests.tiny_bert import write_bert
 
 REQUESTS = int(os.environ.get("MILLRACE_SWEEP_REQUESTS", "8000"))
 SEED = int(os.environ.get("MILLRACE_SWEEP_SEED", "0"))

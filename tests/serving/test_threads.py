@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from tests import checkpoints
 from tests.scripted_model import write_model
 from tests.serving.cluster import import_model, wait_until
-from tests.serving.encoders import write_bert
 from tests.serving.malformed import Sweep
 from tests.serving.streams import Stream, prompts, results, stream_all
+from tests.tiny_bert import write_bert
 
 
 def test_joins_losses_drains_and_a_restart_under_load(cluster):

@@ -21,7 +21,7 @@ def hashes_of(files: Iterable[Path]) -> dict[str, str]:
 
 def own_modules() -> list[Path]:
     """The source files that this process has imported, other than Python's own and installed packages."""
-    installed = [sys.prefix, sys.base_prefix, Path(__file__).parents[1]]
+    installed = [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[1]]
     names = [
         vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
     ]

@@ -270,7 +270,7 @@ void BatchStore::close(const std::string& batch_id) {
 }
 
 Json BatchStore::cancel(const Owner& owner, const std::string& id) {
-  const Json batch = find(Kind::kBatch, owner, id);
+  Json batch = find(Kind::kBatch, owner, id);
   if (batch["status"] == "cancelled" || batch["status"] == "cancelling") return batch;
   if (batch["status"] != "in_progress") throw Refusal(409, "batch_has_ended", "The batch has already ended.");
   begin_closing(id, std::nullopt);

@@ -37,10 +37,9 @@ void Dispatcher::read_store() {
   for (Task& task : store_.unfinished_tasks([&](TaskId id) { return !entries_.contains(id); })) {
     const TaskId id = task.id;
     const Profile hint = store_.profile(task.command).value_or(Profile{});
-    entries_[id] = {.task = std::move(task),
-                    .hint = hint,
-                    .seen_s = monotonic_seconds(),
-                    .is_ours = store_.is_claimed(id) && store_.claim(id)};
+    const bool is_ours = store_.is_claimed(id) && store_.claim(id);
+    const double seen_s = monotonic_seconds();
+    entries_[id] = {.task = std::move(task), .hint = hint, .seen_s = seen_s, .is_ours = is_ours};
   }
   for (auto& [id, entry] : entries_) {
     if (entry.task.status.state == "stopped" || !store_.is_cancelled(id) || !claim(entry)) continue;

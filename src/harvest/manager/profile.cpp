@@ -29,9 +29,11 @@ ProfileRun profile_command(Store& store, const Command& command, const std::stri
   if (device_id.empty()) throw InputError("--device: the CUDA driver does not show {}", device);
   recorder.apply({.kind = Mark::Kind::kOpenEnded, .label = recorder.label("profile")});
 
-  const Launch launch{.task = {.command = command, .status = {.run = board.info.id.str()}},
-                      .folder = store.directory() / "profiling" / board.info.id.str(),
-                      .alone = true};
+  Launch launch;
+  launch.task.command = command;
+  launch.task.status.run = board.info.id.str();
+  launch.folder = store.directory() / "profiling" / board.info.id.str();
+  launch.alone = true;
   const pid_t keeper = start_keeper(launch);
   const std::optional<Lease> lease = offer_slot(recorder.board(), 0, launch, keeper);
   Slot& slot = board.slots[0];

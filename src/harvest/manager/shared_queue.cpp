@@ -29,7 +29,7 @@ std::optional<Task> SharedQueue::task(TaskId id) const {
   const auto bytes = [&](const char* name) { return read_system_file(folder / name); };
   Task task{.id = id,
             .spec = decode<TaskSpec>(bytes("spec.json"), (folder / "spec.json").string()),
-            .command = {unpack(bytes("words")), unpack(bytes("environment")), bytes("directory")},
+            .command = Command{unpack(bytes("words")), unpack(bytes("environment")), bytes("directory")},
             .status = decode<TaskStatus>(bytes("status.json"), (folder / "status.json").string()),
             .cancelled = is_cancelled(id)};
   if (!owner(id) && task.status.reason.empty()) task.status.reason = "no host has a stage for it yet";

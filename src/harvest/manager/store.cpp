@@ -86,11 +86,12 @@ std::vector<Task> Store::select_tasks(const char* condition, std::int64_t value)
                  value);
   std::vector<Task> tasks;
   while (rows.next()) {
-    tasks.push_back({.id = rows.integer(0),
-                     .spec = decode<TaskSpec>(rows.bytes(1), database_.name()),
-                     .command = {unpack(rows.bytes(2)), unpack(rows.bytes(3)), std::string(rows.bytes(4))},
-                     .status = decode<TaskStatus>(rows.bytes(5), database_.name()),
-                     .cancelled = rows.integer(6) != 0});
+    tasks.push_back(
+        {.id = rows.integer(0),
+         .spec = decode<TaskSpec>(rows.bytes(1), database_.name()),
+         .command = Command{unpack(rows.bytes(2)), unpack(rows.bytes(3)), std::string(rows.bytes(4))},
+         .status = decode<TaskStatus>(rows.bytes(5), database_.name()),
+         .cancelled = rows.integer(6) != 0});
   }
   return tasks;
 }
