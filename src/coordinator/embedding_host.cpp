@@ -84,6 +84,7 @@ void EmbeddingHost::dispatch() {
     }
     if (holder == nullptr) return;
     wire::EmbedT embed;
+    embed.is_batch = request.embedding.turn.is_batch;
     embed.job = last_turns_[request.embedding.turn.user] = ++last_number_;
     Job& job = jobs_[embed.job] = {holder->id, *id};
     for (std::size_t tokens = 0; tokens < kJobTokens && !request.unsent.empty(); request.unsent.pop_front()) {

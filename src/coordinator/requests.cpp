@@ -273,6 +273,7 @@ std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) co
   for (const auto& [token, bias] : sampling.logit_bias) opening->logit_bias.emplace_back(token, bias);
   opening->stop_tokens = generation.stop_tokens;
   opening->prompt_tokens = static_cast<int>(generation.prompt.size());
+  opening->is_batch = generation.turn.is_batch;
   opening->scores_prompt = generation.on_prompt && active->second->emitted == 0;
   if (sample::needs_history(sampling) || opening->scores_prompt) {
     const auto tokens = scheduler_.tokens(pass.request);

@@ -83,7 +83,9 @@ void Compute::set_routed(Account& account, bool routed) {
 
 void Compute::embed(Account& account, std::shared_ptr<llama::Embedder> embedder, wire::EmbedT job,
                     std::function<void(wire::EmbeddedT)> then) {
-  post([this, &account, embedder = std::move(embedder), job = std::move(job), then = std::move(then)] {
+  const bool is_batch = job.is_batch;
+  std::function<void()> task = [this, &account, embedder = std::move(embedder), job = std::move(job),
+                                then = std::move(then)] {
     const double start_s = monotonic_seconds();
     wire::EmbeddedT embedded{.job = job.job};
     Run run;
@@ -99,7 +101,25 @@ void Compute::embed(Account& account, std::shared_ptr<llama::Embedder> embedder,
     run.expected_s = monotonic_seconds() - start_s;
     record(account, run, run.expected_s);
     then(std::move(embedded));
-  });
+  };
+  if (!is_batch) return post(std::move(task));
+  post([this, &account, task = std::move(task)] { batch_jobs_.emplace_back(&account, task); });
+}
+
+bool Compute::may_run_batch_work(const Account& account) {
+  const double turn_s = batch_share_.turn_s(&account);
+  if (monotonic_seconds() >= turn_s) return true;
+  batch_turn_s_ = std::min(turn_s, batch_turn_s_.value_or(turn_s));
+  return false;
+}
+
+bool Compute::run_batch_job() {
+  if (batch_jobs_.empty() || !may_run_batch_work(*batch_jobs_.front().first)) return false;
+  const double start_s = monotonic_seconds();
+  batch_jobs_.front().second();
+  batch_jobs_.pop_front();
+  batch_share_.note_batch_run(start_s, monotonic_seconds());
+  return true;
 }
 
 void Compute::work() {
@@ -118,7 +138,9 @@ void Compute::work() {
     bool starved = false;
     if (!ran && !woken()) {
       idle_.begin();
-      if (awaits_blocks) {
+      if (batch_turn_s_) {
+        wake_.wait_for(lock, std::chrono::duration<double>(*batch_turn_s_ - monotonic_seconds()), woken);
+      } else if (awaits_blocks) {
         starved = !wake_.wait_for(lock, kBlockWait, woken);
       } else {
         wake_.wait(lock, woken);
@@ -131,7 +153,8 @@ void Compute::work() {
     lock.unlock();
 
     for (const auto& task : tasks) task();
-    ran = false;
+    batch_turn_s_.reset();
+    ran = run_batch_job();
     for (auto& [id, held] : stages_) {
       if (starved && held.stage.awaits_blocks()) {
         held.stage.drop_next_run();
@@ -145,6 +168,8 @@ void Compute::work() {
 bool Compute::run_stage(StageId id, Held& held) {
   Account& account = *held.account;
   StageRunner& stage = held.stage;
+  const bool is_awaited = stage.is_awaited();
+  if (!stage.has_work() || (!is_awaited && !may_run_batch_work(account))) return false;
   try {
     const double start_s = monotonic_seconds();
     std::optional<Run> run = stage.run(account.activation_bits_);
@@ -153,6 +178,11 @@ bool Compute::run_stage(StageId id, Held& held) {
     log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}",
                run->tokens, start_s, 1e3 * seconds, 1e3 * run->waited_s, 1e3 * run->expected_s);
     record(account, *run, seconds);
+    if (is_awaited) {
+      batch_share_.note_awaited_run(&account, start_s + seconds, run->away_s.value_or(0));
+    } else {
+      batch_share_.note_batch_run(start_s, start_s + seconds);
+    }
     if (run->away_s) idle_.expect_return(*run->away_s);
     for (auto& [to, batch] : run->batches) {
       if (to == id) {

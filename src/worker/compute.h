@@ -7,13 +7,15 @@
 #include <thread>
 
 #include "llama/embedder.h"
+#include "worker/batch_share.h"
 #include "worker/idle.h"
 #include "worker/stage_runner.h"
 
 namespace millrace::worker {
 
 // The thread that runs a worker's stages, of all its models in turn, so that the network loop never waits for
-// a batch. Every method may be called from any thread, and takes effect in the order called.
+// a batch. Every method may be called from any thread, and takes effect in the order called, except
+// that batch work gives way.
 class Compute {
  public:
   // Called on the compute thread. `to` is a stage or schedule::kCoordinator.
@@ -76,6 +78,9 @@ class Compute {
 
   void post(std::function<void()> task);
   void work();
+  // False if it must rest; the thread then wakes for its turn.
+  bool may_run_batch_work(const Account& account);
+  bool run_batch_job();
   bool run_stage(StageId id, Held& held);
   static void fail(const Account& account, StageId id, const std::string& error);
 
@@ -83,6 +88,9 @@ class Compute {
   IdleTime idle_;
   std::map<StageId, Held> stages_;
   std::set<Account*> accounts_;  // That have ever had a stage.
+  BatchShare batch_share_;
+  std::optional<double> batch_turn_s_;
+  std::deque<std::pair<const Account*, std::function<void()>>> batch_jobs_;  // Of embedders.
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable wake_;

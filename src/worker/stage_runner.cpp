@@ -74,6 +74,8 @@ void StageRunner::receive(wire::BatchT batch) {
                                .count = pass->count,
                                .drafts = static_cast<int>(pass->drafts.size())};
     item.pass = std::move(pass);
+    item.is_awaited = !sequence->second.is_batch;
+    awaited_in_queue_ += item.is_awaited ? 1 : 0;
     queue_.push(shape, std::exchange(starts_piece, false), std::move(item));
   }
 }
@@ -91,7 +93,8 @@ void StageRunner::open(const wire::PassT& pass) {
               .entry_layer = hop->entry_layer(),
               .first = opening.route[0].stage(),
               .received = pass.position,
-              .era = sequence.era};
+              .era = sequence.era,
+              .is_batch = opening.is_batch};
   if (!is_last()) {
     sequence.next = hop[1].stage();
     return;
@@ -131,10 +134,15 @@ void StageRunner::drop_void_passes() {
   next_run_ = std::move(kept);
 }
 
+bool StageRunner::is_awaited() const {
+  return awaited_in_queue_ > 0 || std::ranges::any_of(next_run_, &Item::is_awaited);
+}
+
 std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bits) {
   drop_void_passes();
   while (next_run_.empty() && !queue_.empty()) {
     next_run_ = queue_.pop();
+    awaited_in_queue_ -= std::ranges::count_if(next_run_, &Item::is_awaited);
     drop_void_passes();
   }
   if (next_run_.empty()) return std::nullopt;

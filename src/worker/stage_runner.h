@@ -53,6 +53,9 @@ class StageRunner {
   // Empty if nothing is queued, or if the next run needs room whose release is still on its way.
   std::optional<Run> run(const std::map<StageId, int>& activation_bits);
   [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty(); }
+  // Whether anything that is queued is more than batch work.
+  [[nodiscard]] bool is_awaited() const;
+  [[nodiscard]] bool has_work() const { return !queue_.empty() || !next_run_.empty(); }
   void drop_next_run() { next_run_.clear(); }
 
   [[nodiscard]] int used_blocks() const { return loaded_.kv_blocks - loaded_.engine->free_blocks(); }
@@ -68,6 +71,7 @@ class StageRunner {
     StageId next = schedule::kCoordinator;
     int received = 0;  // Where its latest pass ends.
     int era = 0;       // Rises with each pass that is not guessed, which voids the guessed ones before it.
+    bool is_batch = false;
     std::optional<double> left_s;
     std::optional<double> away_s;
     // On the last stage only.
@@ -87,6 +91,7 @@ class StageRunner {
     std::vector<sample::Choice> prompt_scores;
     std::vector<wire::Weighted> guesses;
     int era = 0;
+    bool is_awaited = false;
     bool failed = false;
   };
 
@@ -102,6 +107,7 @@ class StageRunner {
   StageId id_;
   Loaded loaded_;
   schedule::StageQueue<Item> queue_;
+  std::ptrdiff_t awaited_in_queue_ = 0;
   std::vector<Item> next_run_;
   std::unordered_map<engine::SequenceId, Sequence> sequences_;
   // Abandoned sequences, whose first pass may yet arrive. The oldest are forgotten.

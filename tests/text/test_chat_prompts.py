@@ -163,10 +163,17 @@ def test_a_model_whose_template_cannot_run_still_completes(tmp_path):
         assert "--chat-template and one of plain, chatml" in server.chat().json()["error"]["message"]
 
 
-def test_a_conversation_that_the_template_refuses_is_400():
+def test_two_turns_of_the_user_are_joined_for_a_template_that_refuses_them(tokenizer):
     path = TEMPLATES / "mistral.jinja"
-    with pytest.raises(jinja2.TemplateError) as refusal:
+    with pytest.raises(jinja2.TemplateError):
         expected(path.read_text(), HELLO * 2)
     with Scripted(chat_template=path) as server:
-        response = server.chat(messages=HELLO * 2)
-    assert response.status_code == 400 and str(refusal.value) in response.json()["error"]["message"]
+        assert rendered(server, tokenizer, HELLO * 2).count(HELLO[0]["content"]) == 2
+
+
+def test_a_conversation_that_the_template_refuses_is_400(tmp_path):
+    path = tmp_path / "fussy.jinja"
+    path.write_text("{% if draft %}{{ raise_exception('No drafts') }}{% endif %}" + checkpoints.CHAT_TEMPLATE)
+    with Scripted(chat_template=path) as server:
+        response = server.chat(chat_template_kwargs={"draft": True})
+    assert response.status_code == 400 and "No drafts" in response.json()["error"]["message"]

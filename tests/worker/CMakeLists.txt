@@ -1,0 +1,1 @@
+millrace_test(worker_test worker)
