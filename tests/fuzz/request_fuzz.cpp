@@ -46,10 +46,10 @@ std::vector<std::string> seeds() {
 void feed(std::string_view bytes) {
   static const text::TextModel kText{model::ModelFile(tiny_gguf())};
   const auto has = [&](std::string_view word) { return bytes.find(word) != std::string_view::npos; };
-  const auto read = has("\"input\"")     ? api::read_response
-                    : has("\"system\":") ? api::read_message
-                    : has("messages")    ? api::read_chat_completion
-                                         : api::read_completion;
+  const auto read = has("\"system\":") ? api::read_message
+                    : has("\"input\"") ? api::read_response
+                    : has("messages")  ? api::read_chat_completion
+                                       : api::read_completion;
   const Budget budget({1, 256'000'000});
   try {
     const Json body = api::parse_body(bytes);

@@ -13,7 +13,7 @@ std::vector<std::string> seeds() {
       "* 3 % 4 %}"
       "{{ m.content.split('l')[-1] if m.content is string else none }}{% else %}{# empty #}{% endfor %}{{ "
       "n.i }}",
-      "{% macro show(x, y=1) %}{{ x | tojson(indent=y) }}{% endmacro %}{{ show(messages) }}"
+      "{% macro show(x, y=1) %}{{ x | tojson(indent=y) }}{% endmacro %}{{ show([messages[0].role]) }}"
       "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join(', ') }}{{ "
       "range(3) | length }}"};
 }
