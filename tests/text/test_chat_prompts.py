@@ -144,8 +144,9 @@ def test_a_template_saved_on_windows(tmp_path, tokenizer):
         ("{{ " + "(" * 900 + " }}", "nested more than"),
         ("{{ 'x' * 1000000000000 }}", "more than"),
         ("{{ range(1000000000000) }}", "more than"),
+        ("{{ range(a % b=1) }}", "wrong kind"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_template_that_cannot_run_is_a_clear_error(tmp_path, source, cause):
     path = tmp_path / "bad.jinja"
