@@ -6,6 +6,22 @@
 #include "base/error.h"
 
 namespace millrace::wire {
+namespace {
+
+// The verifier checks the alignment of a vector's length, which has four bytes, but not of its elements.
+// These are the vectors whose elements need eight.
+bool has_aligned_vectors(const Envelope& envelope) {
+  const auto is_aligned = [](const auto* vector) {
+    return vector == nullptr || vector->size() == 0 ||
+           reinterpret_cast<std::uintptr_t>(vector->Data()) % 8 == 0;
+  };
+  if (const Status* status = envelope.body_as_Status()) return is_aligned(status->sent());
+  if (const Release* release = envelope.body_as_Release()) return is_aligned(release->sequences());
+  if (const Step* step = envelope.body_as_Step()) return is_aligned(step->released());
+  return true;
+}
+
+}  // namespace
 
 Frame encode_message(Message message) {
   const BatchT* batch = message.AsBatch();
@@ -41,7 +57,8 @@ bool FrameReader::next(Message& message) {
     flatbuffers::Verifier::Options limits;
     limits.max_tables = length / 4;  // More would mean that one table is referred to many times.
     flatbuffers::Verifier verifier(bytes, length, limits);
-    if (!VerifyEnvelopeBuffer(verifier)) throw Error("a frame is malformed");
+    if (!VerifyEnvelopeBuffer(verifier) || !has_aligned_vectors(*GetEnvelope(bytes)))
+      throw Error("a frame is malformed");
     EnvelopeT envelope;
     GetEnvelope(bytes)->UnPackTo(&envelope);
     if (envelope.body.value == nullptr) throw Error("a frame holds an unknown message");

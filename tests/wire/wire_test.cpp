@@ -91,6 +91,23 @@ TEST(Frames, AreRefusedWhenOversizedOrMalformed) {
   }
 }
 
+TEST(Frames, AreRefusedWhenAVectorIsMisaligned) {
+  flatbuffers::FlatBufferBuilder builder;
+  // Three elements of four bytes, whose length claims one of eight.
+  const auto halves = builder.CreateVector(std::vector<std::uint32_t>{1, 2, 3});
+  flatbuffers::WriteScalar<flatbuffers::uoffset_t>(builder.GetCurrentBufferPointer(), 1);
+  builder.TrackMinAlign(8);
+  builder.Finish(CreateEnvelope(builder, Body::Step, CreateStep(builder, halves.o).Union()));
+
+  FrameReader reader;
+  const std::span<std::uint8_t> space = reader.space();
+  flatbuffers::WriteScalar<std::uint64_t>(space.data(), builder.GetSize());
+  std::ranges::copy(builder.GetBufferSpan(), space.begin() + kFrameHeaderBytes);
+  reader.received(kFrameHeaderBytes + builder.GetSize());
+  Message message;
+  EXPECT_THAT([&] { reader.next(message); }, ThrowsMessage<Error>(HasSubstr("malformed")));
+}
+
 TEST(Activations, StayWithinHalfAStepOfEachGroup) {
   constexpr int kWidth = 72;  // Not a whole number of groups.
   Random random(1);
