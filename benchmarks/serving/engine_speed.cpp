@@ -42,7 +42,7 @@ std::vector<double> step_seconds(llama::Runner& runner, Load load, int vocabular
       const auto batch = rows(load.depth + done, load.tokens);
       const double start = monotonic_seconds();
       runner.run(batch, 0, {}, {},
-                 [](int, std::span<float> logits) { sample::choose(logits, {.temperature = 0}, {}); });
+                 [](int, const Logits& logits) { sample::choose(logits, {.temperature = 0}, {}); });
       seconds.push_back(monotonic_seconds() - start);
     }
   }

@@ -20,6 +20,10 @@ inline double context_seconds(const Profile& profile, double decode_context, dou
   return profile.context_s_per_token * decode_context + profile.prompt_context_s * prompt_context;
 }
 
+// A thread multiplies an expert by about this many tokens in the time that unpacking it and sending it to the
+// GPU takes. With more tokens for each thread, experts in a GPU's host are sent.
+inline constexpr int kSentTokensPerThread = 6;
+
 // What each byte of experts in a GPU's host adds to a batch. The host multiplies a small batch itself, at the
 // speed of its memory. For a larger one, ggml sends the chosen experts to the GPU.
 inline double host_expert_seconds(const Host& host, const Arithmetic& model, double tokens) {

@@ -1,5 +1,6 @@
 #include "cluster/device.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <format>
@@ -56,6 +57,14 @@ std::optional<Device> find_single(const std::string& plain, const std::vector<De
 }
 
 }  // namespace
+
+std::uint64_t gpu_working_bytes(std::uint64_t memory_bytes) {
+  return std::min(std::clamp<std::uint64_t>(memory_bytes / 36, 400'000'000, 2'400'000'000), memory_bytes / 8);
+}
+
+std::uint64_t gpu_usable_bytes(std::uint64_t free_bytes, std::uint64_t memory_bytes) {
+  return free_bytes - std::min(free_bytes, gpu_working_bytes(memory_bytes) * 7 / 5);
+}
 
 const std::vector<Device>& catalogue() {
   // Apple's memory is that of the smallest configuration, and a CPU's is a usual one. The arithmetic rates of

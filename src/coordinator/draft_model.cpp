@@ -58,9 +58,9 @@ class DraftModel final : public Drafter {
       const auto slice = rest.first(std::min<std::size_t>(rest.size(), kCatchUpTokens));
       const bool is_one_step = slice.size() <= 2;
       run(slot, slice, order.certain - 1, slice.size() == rest.size(),
-          [&](std::size_t, int, std::span<float> logits) {
+          [&](std::size_t, int, const Logits& logits) {
             const sample::Choice choice =
-                sample::guess(logits.first(vocabulary_), order.sampling, static_cast<int>(tokens.size()));
+                sample::guess(Logits(logits.whole().first(vocabulary_)), order.sampling, static_cast<int>(tokens.size()));
             drafted.guesses.push_back({choice.token, std::exp(choice.logprob)});
           });
       if (slot.tokens.size() == tokens.size()) tokens.push_back(drafted.guesses.back().token);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/system_files.h"
 #include "base/text.h"
+#include "cluster/device.h"
 #include "engine/cpu/choice.h"
 #include "llama/runtime.h"
 
@@ -103,8 +104,7 @@ Device find_device(std::string_view name) {
     device.free_bytes = std::min<std::uint64_t>(device.free_bytes, host.free_bytes());
     device.total_bytes = std::min<std::uint64_t>(device.total_bytes, host.total_bytes);
   }
-  if (device.gpu)
-    device.free_bytes -= std::min<std::uint64_t>(device.free_bytes / 6, 1'500'000'000);  // Working memory.
+  if (device.gpu) device.working_bytes = cluster::gpu_working_bytes(device.total_bytes);
   return device;
 }
 

@@ -12,14 +12,14 @@
 namespace millrace::engine {
 namespace {
 
-constexpr int kMostLogitRows = 256;  // At once.
+constexpr int kMostBatchTokens = 2048;
 
-CountingEngine::Limits limits_of(const model::Shape& shape, const Options& options, int context) {
+CountingEngine::Limits limits_of(const model::Shape& shape, const Options& options, const llama::Settings& settings) {
   std::vector<int> row_values;
   for (int layer = options.layers.begin; layer <= options.layers.end; ++layer)
     row_values.push_back(layer < shape.layers ? shape.anatomy.layers[layer].crossing_values() : 0);
-  return {options.layers,          row_values,        shape.vocabulary,  context,
-          max_batch_tokens(shape), options.kv_blocks, options.sequences, shape.anatomy.needs_snapshots};
+  return {options.layers,          row_values,        shape.vocabulary,  settings.context,
+          max_batch_tokens(shape, settings.gpu != nullptr), options.kv_blocks, options.sequences, shape.anatomy.needs_snapshots};
 }
 
 llama::ReadWeight reader_of(const model::ModelFile& model) {
@@ -31,57 +31,80 @@ llama::ReadWeight reader_of(const model::ModelFile& model) {
   };
 }
 
-// Cuts a batch into the runs that llama.cpp's graph takes, and keeps the sequences' snapshots.
+// Cuts a batch where its layers or its snapshots demand, and keeps the sequences' snapshots.
 class ModelEngine final : public CountingEngine {
  public:
   ModelEngine(const model::ModelFile& model, const Options& options, const llama::Settings& settings)
-      : CountingEngine(limits_of(model.shape(), options, settings.context)),
+      : CountingEngine(limits_of(model.shape(), options, settings)),
         anatomy_(model.shape().anatomy),
         kernels_(find_device(options.device).kernels),
         is_last_(options.layers.end == model.shape().layers),
-        out_width_(settings.mtp ? anatomy_.width : row_values(options.layers.end)),
+        on_gpu_(settings.gpu != nullptr),
+        has_mtp_(settings.mtp_states > 0),
+        out_width_(row_values(options.layers.end)),
         runner_(model.shape().outline, anatomy_, settings, reader_of(model)),
         snapshots_(options.sequences) {}
 
-  std::vector<std::span<const float>> run(std::span<const Entry> batch,
-                                          const LogitsHandler& on_logits) override {
+  Outputs run(std::span<const Entry> batch, const LogitsHandler& on_logits) override {
+    Outputs outputs;
+    start(batch, on_logits, [&](const Outputs& own) { outputs = own; });
+    finish();
+    return outputs;
+  }
+
+  void start(std::span<const Entry> batch, const LogitsHandler& on_logits,
+             const std::function<void(const Outputs&)>& then) override {
     check(batch);
     std::vector<Piece> pieces = begin(batch);
     std::ranges::stable_sort(pieces, {}, [&](const Piece& piece) {
       return std::tuple(piece.round, batch[piece.entry].layer, piece.slot);
     });
-
-    const std::size_t width = out_width_;
-    std::vector<std::size_t> starts{0};
-    for (const Entry& entry : batch) starts.push_back(starts.back() + entry.tokens * width);
-    outputs_.resize(std::max(outputs_.size(), starts.back()));
-    for (std::span<const Piece> left = pieces; !left.empty();) {
-      const std::vector<Piece> together = arranged(left.first(count_together(batch, left)));
-      left = left.subspan(together.size());
-      const float* row = compute(batch, together, on_logits);
-      for (const Piece& piece : together) {
-        std::copy_n(row, piece.tokens * width, outputs_.data() + starts[piece.entry] + piece.first * width);
-        row += piece.tokens * width;
+    // The batch before this one may still need its own memory.
+    Started& earlier = started_[latest_];
+    Started& own = started_[latest_ ^= 1];
+    own.batch = batch;
+    own.then = then;
+    own.pieces.clear();
+    own.rows.resize(std::max(own.rows.size(), first_rows(batch).back() * out_width_));
+    try {
+      std::span<float> out = own.rows;
+      for (std::span<const Piece> left = pieces; !left.empty();) {
+        const std::vector<Piece> together = arranged(left.first(count_together(batch, left)));
+        left = left.subspan(together.size());
+        out = out.subspan(compute(batch, together, out, on_logits) * out_width_);
+        std::ranges::copy(together, std::back_inserter(own.pieces));
       }
+      if (pieces.empty()) runner_.finish();
+    } catch (...) {
+      earlier.then = own.then = nullptr;
+      throw;
     }
-    std::vector<std::span<const float>> outputs;
-    outputs.reserve(batch.size());
-    for (std::size_t i = 0; i < batch.size(); ++i)
-      outputs.emplace_back(outputs_.data() + starts[i], is_last_ ? 0 : starts[i + 1] - starts[i]);
-    return outputs;
+    deliver(earlier);
+  }
+
+  void finish() override {
+    Started& own = started_[latest_];
+    try {
+      runner_.finish();
+    } catch (...) {
+      own.then = nullptr;
+      throw;
+    }
+    deliver(own);
   }
 
   void guess(std::span<const Entry> batch, std::span<const Sequel> sequels,
              const GuessHandler& choose) override {
-    if (!is_last_ || out_width_ == 0) return;
+    if (!has_mtp_) return;
+    const std::vector<std::size_t> firsts = first_rows(batch);
     std::vector<Finished> finished;
-    std::span<const float> states = outputs_;
-    for (const Entry& entry : batch) {
-      finished.push_back({&entry, sequels[finished.size()], find(entry.sequence)->slot, states});
-      states = states.subspan(entry.tokens * out_width_);
-    }
-    guess_with_mtp(runner_, anatomy_, finished, choose);
+    finished.reserve(batch.size());
+    for (std::size_t i = 0; i < batch.size(); ++i)
+      finished.push_back({&batch[i], sequels[i], find(batch[i].sequence)->slot, static_cast<int>(firsts[i])});
+    guess_with_mtp(runner_, finished, choose);
   }
+
+  [[nodiscard]] bool works_ahead() const override { return on_gpu_ && !has_mtp_; }
 
   void release(SequenceId id) override {
     if (const Sequence* sequence = find(id)) {
@@ -102,6 +125,36 @@ class ModelEngine final : public CountingEngine {
     int slot;
     int round;  // It runs after the pieces of earlier rounds.
   };
+
+  struct Started {
+    std::span<const Entry> batch;
+    std::function<void(const Outputs&)> then;  // Empty once it has been called.
+    std::vector<Piece> pieces;                 // In the order in which they ran,
+    std::vector<float> rows;                   // and what came out of them.
+  };
+
+  // Of each entry, among all of the batch's, and then their number.
+  static std::vector<std::size_t> first_rows(std::span<const Entry> batch) {
+    std::vector<std::size_t> firsts{0};
+    for (const Entry& entry : batch) firsts.push_back(firsts.back() + entry.tokens);
+    return firsts;
+  }
+
+  void deliver(Started& started) {
+    if (!started.then) return;
+    const std::vector<std::size_t> firsts = first_rows(started.batch);
+    outputs_.resize(std::max(outputs_.size(), firsts.back() * out_width_));
+    const float* row = started.rows.data();
+    for (const Piece& piece : started.pieces) {
+      std::copy_n(row, piece.tokens * out_width_, outputs_.data() + (firsts[piece.entry] + piece.first) * out_width_);
+      row += piece.tokens * out_width_;
+    }
+    Outputs outputs;
+    outputs.reserve(started.batch.size());
+    for (std::size_t i = 0; i < started.batch.size(); ++i)
+      outputs.emplace_back(outputs_.data() + firsts[i] * out_width_, started.batch[i].tokens * out_width_);
+    std::exchange(started.then, {})(outputs);
+  }
 
   [[nodiscard]] int first_logit(const Entry& entry) const {
     return entry.tokens - (is_last_ ? entry.logit_rows : 0);
@@ -134,8 +187,7 @@ class ModelEngine final : public CountingEngine {
         slots[i] = count(entry).slot;
       }
       for (int first = 0; first < entry.tokens; first += pieces.back().tokens) {
-        int end = std::min({entry.tokens, first + anatomy_.batch_tokens,
-                            std::max(first, first_logit(entry)) + kMostLogitRows});
+        int end = entry.tokens;
         const auto [round, is_first] = rounds.try_emplace(slots[i], 0);
         bool waits = false;
         for (const int position : anatomy_.needs_snapshots ? entry.snapshots : Snapshots{}) {
@@ -148,17 +200,9 @@ class ModelEngine final : public CountingEngine {
     return pieces;
   }
 
-  [[nodiscard]] std::size_t count_together(std::span<const Entry> batch,
-                                           std::span<const Piece> pieces) const {
-    int tokens = 0;
-    int logit_rows = 0;
+  static std::size_t count_together(std::span<const Entry> batch, std::span<const Piece> pieces) {
     const auto apart = std::ranges::find_if(pieces, [&](const Piece& piece) {
-      const Entry& entry = batch[piece.entry];
-      tokens += piece.tokens;
-      logit_rows += std::clamp(piece.first + piece.tokens - first_logit(entry), 0, piece.tokens);
-      return tokens > anatomy_.batch_tokens || logit_rows > kMostLogitRows ||
-             piece.round != pieces[0].round || entry.layer != batch[pieces[0].entry].layer ||
-             (!anatomy_.shares_batches && piece.slot != pieces[0].slot);
+      return piece.round != pieces[0].round || batch[piece.entry].layer != batch[pieces[0].entry].layer;
     });
     return apart - pieces.begin();
   }
@@ -174,13 +218,14 @@ class ModelEngine final : public CountingEngine {
     return arranged;
   }
 
-  // Returns the rows that come out.
-  const float* compute(std::span<const Entry> batch, std::span<const Piece> pieces,
+  // Returns how many rows it started.
+  std::size_t compute(std::span<const Entry> batch, std::span<const Piece> pieces, std::span<float> out,
                        const LogitsHandler& on_logits) {
     const int layer = batch[pieces[0].entry].layer;
     const std::size_t width = row_values(layer);
     std::vector<llama::Row> rows;
     std::vector<std::pair<std::size_t, int>> owners;  // Each row's entry and logit row.
+    const std::vector<std::size_t> firsts = first_rows(batch);
     in_.clear();
     for (const Piece& piece : pieces) {
       const Entry& entry = batch[piece.entry];
@@ -189,34 +234,38 @@ class ModelEngine final : public CountingEngine {
           snapshots_[piece.slot][kind] = runner_.snapshot(piece.slot);
       }
       for (int i = piece.first; i < piece.first + piece.tokens; ++i) {
-        rows.push_back({entry.token_ids[i], entry.position + i, piece.slot, i >= first_logit(entry)});
+        rows.push_back({entry.token_ids[i], entry.position + i, piece.slot, i >= first_logit(entry), entry.shortlist_temperature(),
+ static_cast<int>(firsts[piece.entry]) + i});
         owners.emplace_back(piece.entry, i - first_logit(entry));
       }
       const auto values = entry.activations.subspan(piece.first * width, piece.tokens * width);
       in_.insert(in_.end(), values.begin(), values.end());
     }
-    out_.resize(std::max(out_.size(), rows.size() * out_width_));
-    runner_.run(rows, layer, in_, out_, [&](int row, std::span<float> logits) {
+    runner_.start(rows, layer, in_, out, [owners = std::move(owners), on_logits](int row, const Logits& logits) {
       on_logits(owners[row].first, owners[row].second, logits);
     });
-    return out_.data();
+    return rows.size();
   }
 
   llama::Anatomy anatomy_;
   std::string kernels_;
   bool is_last_;
-  std::size_t out_width_;  // For the next stage, or for the MTP layer.
+  bool on_gpu_;
+  bool has_mtp_;
+  std::size_t out_width_;
   llama::Runner runner_;
   std::vector<std::array<llama::Snapshot, kSnapshotKinds>> snapshots_;  // By slot.
   std::vector<float> in_;
-  std::vector<float> out_;
+  std::array<Started, 2> started_;
+  std::size_t latest_ = 0;
   std::vector<float> outputs_;
 };
 
 }  // namespace
 
-int max_batch_tokens(const model::Shape& shape) {
-  return std::clamp((1 << 21) / shape.anatomy.width, shape.anatomy.batch_tokens, 2048);
+int max_batch_tokens(const model::Shape& shape, bool on_gpu) {
+  if (on_gpu) return kMostBatchTokens;
+  return std::clamp((1 << 21) / shape.anatomy.width, shape.anatomy.batch_tokens, kMostBatchTokens);
 }
 
 std::unique_ptr<Engine> load(const model::ModelFile& model, const Options& options) {

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/logits.h"
 #include "base/types.h"
 #include "llama/group.h"
 #include "model/kv_type.h"
@@ -21,7 +22,7 @@ using SequenceId = std::uint64_t;
 using model::KvType;
 
 // The most tokens, of all entries together, that one run() takes.
-int max_batch_tokens(const model::Shape& shape);
+int max_batch_tokens(const model::Shape& shape, bool on_gpu);
 
 // Consecutive tokens of one sequence.
 struct Entry {
@@ -38,11 +39,14 @@ struct Entry {
   // back.
   SequenceId parent = 0;
   Snapshots snapshots{};  // To take, each just before the token of this entry that has its position.
+  float temperature = 0;  // At which its logits will be sampled. A wrong one costs only time.
+
+  [[nodiscard]] float shortlist_temperature() const { return temperature > 1e-3F ? temperature : 1; }
 };
 
 // Gets the logits of `batch[entry]`'s `row`th logit row, each entry's in order. It may change them;
 // they are gone when it returns. It must not call the engine.
-using LogitsHandler = std::function<void(std::size_t entry, int row, std::span<float> logits)>;
+using LogitsHandler = std::function<void(std::size_t entry, int row, const Logits& logits)>;
 
 // What became of an entry once its logits were sampled.
 struct Sequel {
@@ -52,7 +56,7 @@ struct Sequel {
 };
 
 // Chooses `batch[entry]`'s next guess from the MTP layer's logits.
-using GuessHandler = std::function<Token(std::size_t entry, std::span<float> logits)>;
+using GuessHandler = std::function<Token(std::size_t entry, const Logits& logits)>;
 
 // Runs one range of a model's layers and keeps its KV. Not thread-safe: one thread owns it.
 class Engine {
@@ -66,6 +70,18 @@ class Engine {
   // fails, after which the batch's sequences must be released.
   virtual std::vector<std::span<const float>> run(std::span<const Entry> batch,
                                                   const LogitsHandler& on_logits) = 0;
+
+  // As run(), but a GPU may still be at work when it returns, so that the caller can get the next batch ready.
+  // What run() would return goes to `then`. That and `on_logits` are called in order, during this call or a
+  // later one of the engine, at the latest in finish(). The batch must be good until then, and its sequences
+  // must not be released. Throws as run(), and an Error also loses the batches that were started before.
+  using Outputs = std::vector<std::span<const float>>;
+  virtual void start(std::span<const Entry> batch, const LogitsHandler& on_logits, const std::function<void(const Outputs&)>& then) {
+    then(run(batch, on_logits));
+  }
+  virtual void finish() {}
+  // Whether a batch may be started before the last one is finished.
+  [[nodiscard]] virtual bool works_ahead() const { return false; }
 
   // Call it after every run(), with the same batch and a sequel for each entry. Without an MTP layer it does
   // nothing. It may make fewer guesses than were wanted.
@@ -98,7 +114,10 @@ struct Options {
   llama::Group* group = nullptr;
   // Use the model's MTP layer, if it has one, this is its last stage and there is no group.
   bool mtp = false;
-  int rope_context = 0;  // As in llama::Settings. All stages of a route must agree on it.
+  // As in llama::Settings. All stages of a route must agree on the first.
+  int rope_context = 0;
+  std::uint64_t working_bytes = 0;
+  std::uint64_t expert_cache_bytes = 0;
 };
 
 // Copies the range's weights into memory, with the embedding if it starts at layer 0 and the head if it ends

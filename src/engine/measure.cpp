@@ -193,7 +193,7 @@ class Trial {
   double timed(llama::Runner& runner, std::span<const llama::Row> rows, int layer) {
     const double start = monotonic_seconds();
     runner.run(rows, layer, in_, out_,
-               [](int row, std::span<float> logits) { sample::choose(logits, {}, {.position = row}); });
+               [](int row, const Logits& logits) { sample::choose(logits, {}, {.position = row}); });
     return monotonic_seconds() - start;
   }
 

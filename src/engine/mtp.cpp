@@ -1,71 +1,76 @@
 #include "engine/mtp.h"
 
 #include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
 
 namespace millrace::engine {
 namespace {
 
-// An entry's latest token, with the state that goes with it.
+// An entry that wants so many more guesses after a row.
 struct Guesser {
   std::size_t entry = 0;
-  llama::Row row;
   int left = 0;
-  std::vector<float> state;
 };
+
+// Rows for the MTP layer, each with its guesser.
+struct Round {
+  std::vector<llama::Row> rows;
+  std::vector<Guesser> guessers;
+
+  void add(llama::Row row, Guesser guesser) {
+    rows.push_back(row);
+    guessers.push_back(guesser);
+  }
+};
+
+// Adds to `next` the rows that go on from its guesses.
+void run_round(llama::Runner& runner, const Round& round, const GuessHandler& choose, Round& next) {
+  runner.run_mtp(round.rows, [&](int index, const Logits& logits) {
+    const auto [entry, left] = round.guessers[index];
+    llama::Row row = round.rows[index];
+    row.token = choose(entry, logits);
+    ++row.position;
+    if (left > 1) next.add(row, {entry, left - 1});
+  });
+}
 
 }  // namespace
 
-void guess_with_mtp(llama::Runner& runner, const llama::Anatomy& anatomy, std::span<const Finished> batch,
-                    const GuessHandler& choose) {
-  const std::size_t width = anatomy.width;
-  std::vector<llama::Row> rows;
-  std::vector<float> in;
-  std::vector<float> out;
-  std::vector<Guesser> guessers;
-  std::vector<Guesser> asking;  // By row, for the rows that have logits.
-  const auto run = [&] {
-    out.resize(in.size());
-    asking.resize(rows.size());
-    if (!rows.empty()) {
-      runner.run_mtp(rows, in, out, [&](int row, std::span<float> logits) {
-        Guesser& guesser = asking[row];
-        guesser.row = {choose(guesser.entry, logits), rows[row].position + 1, rows[row].slot, true};
-        const auto state = std::span(out).subspan(row * width, width);
-        guesser.state.assign(state.begin(), state.end());
-        if (--guesser.left > 0) guessers.push_back(std::move(guesser));
-      });
-    }
-    rows.clear();
-    in.clear();
-    asking.clear();
-  };
-  const auto add = [&](llama::Row row, std::span<const float> state, Guesser guesser) {
-    if (std::ssize(rows) == anatomy.batch_tokens) run();
-    rows.push_back(row);
-    in.insert(in.end(), state.begin(), state.end());
-    asking.push_back(std::move(guesser));
-  };
+void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch, const GuessHandler& choose) {
+  std::unordered_map<int, std::size_t> latest;  // Each slot's last entry.
+  for (std::size_t index = 0; index < batch.size(); ++index) latest[batch[index].slot] = index;
 
+  Round round;
+  Round next;
+  std::unordered_set<int> slots;  // In the round.
   int spare_rows = llama::kMostGuessedRows;
   for (std::size_t index = 0; index < batch.size(); ++index) {
-    const auto& [entry, sequel, slot, states] = batch[index];
-    if (std::ranges::count(rows, slot, &llama::Row::slot) > 0) run();
+    const auto& [entry, sequel, slot, first_state] = batch[index];
+    if (!slots.insert(slot).second) {
+      run_round(runner, std::exchange(round, {}), choose, next);
+      slots = {slot};
+    }
     // An entry after one whose drafts were rejected follows tokens that the cache never got.
     if (runner.mtp_length(slot) < entry->position) continue;
-    const bool is_latest = std::ranges::count(batch.subspan(index + 1), slot, &Finished::slot) == 0;
-    const int guesses = is_latest ? std::min(sequel.guesses, spare_rows) : 0;
+    const int guesses = latest[slot] == index ? std::min(sequel.guesses, spare_rows) : 0;
     spare_rows -= guesses;
     for (int i = 0; i < sequel.kept; ++i) {
       const bool last = i + 1 == sequel.kept;
-      add({last ? sequel.next : entry->token_ids[i + 1], entry->position + i, slot, last && guesses > 0},
-          states.subspan(i * width, width), {.entry = index, .left = guesses});
+      round.add({.token = last ? sequel.next : entry->token_ids[i + 1],
+                 .position = entry->position + i,
+                 .slot = slot,
+                 .logits = last && guesses > 0,
+                 .temperature = entry->shortlist_temperature(),
+                 .state = first_state + i},
+                {index, guesses});
     }
   }
-  for (run(); !guessers.empty(); run()) {
-    for (const Guesser& guesser : std::exchange(guessers, {}))
-      add(guesser.row, guesser.state, {.entry = guesser.entry, .left = guesser.left});
-  }
-  for (const auto& [entry, sequel, slot, states] : batch) {
+  do {
+    run_round(runner, round, choose, next);
+    round = std::exchange(next, {});
+  } while (!round.rows.empty());
+  for (const auto& [entry, sequel, slot, first_state] : batch) {
     if (sequel.guesses > 1) runner.shorten_mtp(slot, entry->position + entry->tokens);
   }
 }

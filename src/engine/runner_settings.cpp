@@ -38,19 +38,23 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
   const int context = options.context > 0 ? std::min(options.context, shape.context) : shape.context;
   const std::int64_t cells =
       std::min(std::int64_t{options.kv_blocks} * kKvBlockTokens, std::int64_t{options.sequences} * context);
+  const bool runs_mtp = options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr;
   return {
       .layers = layers,
       .gpu = device.gpu ? device.handle : nullptr,
       .host_expert_layers = options.host_expert_layers,
+      .expert_cache_bytes = options.expert_cache_bytes,
+      .working_bytes = device.gpu ? options.working_bytes : 0,
       .threads = options.threads,
-      .tuning = device.gpu ? nullptr : chosen_tuning(),
+      // llama.cpp's cache of experts takes them only in ggml's own layout.
+      .tuning = options.expert_cache_bytes > 0 ? nullptr : chosen_tuning(),
       .kv_type = static_cast<ggml_type>(stored_kv_type(options.kv_type, shape)),
       .context = context,
       .cells = static_cast<int>(std::min<std::int64_t>(cells, 1 << 30)),
       .slots = options.sequences,
       .group = options.group,
       .rope_context = options.rope_context,
-      .mtp = options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr};
+      .mtp_states = runs_mtp ? max_batch_tokens(shape, device.gpu) : 0};
 }
 
 }  // namespace millrace::engine

@@ -53,7 +53,7 @@ class TimedEngine final : public CountingEngine {
     for (int row = 0; row < entry.logit_rows; ++row) {
       std::ranges::fill(logits_, 0.0F);
       logits_[mix(entry.position + entry.tokens - entry.logit_rows + row + 1) % logits_.size()] = 100;
-      on_logits(index, row, logits_);
+      on_logits(index, row, Logits(logits_));
     }
   }
 

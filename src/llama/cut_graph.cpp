@@ -36,25 +36,48 @@ void keep_until_read(ggml_tensor* tensor) {
   ggml_set_output(storage_of(tensor));
 }
 
+int added_tensors(const BatchShape& shape, int layers) {
+  int most = 0;
+  for (const Bands& bands : shape.attention) most = std::max(most, BandedAttention::added_tensors(bands));
+  return most * layers;
+}
+
 }  // namespace
 
-CutGraph::CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRange held, int entry,
-                   const llama_ubatch& batch, const llama_memory_context_i& cache, const Tuning* tuning)
-    : entry_(entry), graph_(model.build(batch, cache, entry == model.layers())), masks_(*graph_) {
+CutGraph::CutGraph(const GraphSetup& setup, int entry, BatchShape shape, const llama_ubatch& batch,
+                   const llama_memory_context_i& cache)
+    : setup_(setup),
+      entry_(entry),
+      shape_(std::move(shape)),
+      graph_(setup.model.build(batch, cache, entry == setup.model.layers(), added_tensors(shape_, setup.model.layers()))),
+      masks_(*graph_) {
+  std::vector<ggml_tensor*> kept;
+  cut(kept);
+  if (Group* group = setup.model.group()) add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.cutouts(), *group);
+  if (setup.settings.gpu != nullptr) {
+    adapt_to_gpu(kept, cache);
+  } else if (setup.settings.tuning != nullptr) {
+    tuned_ = setup.settings.tuning->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
+  }
+  replace_nodes(kept);
+}
+
+void CutGraph::cut(std::vector<ggml_tensor*>& kept) {
+  const WeightlessModel& model = setup_.model;
+  const LayerRange held = setup_.settings.layers;
   const Liveness liveness(*graph_, model);
   const int to = liveness.point(held.end);
-  std::vector<ggml_tensor*> kept = liveness.nodes();
-  if (entry < model.layers()) {
-    const int from = liveness.point(entry);
+  kept = liveness.nodes();
+  if (entry_ < model.layers()) {
+    const int from = liveness.point(entry_);
     kept = liveness.nodes_between(liveness.point(held.begin), from, to);
-    inputs_ = ports(liveness.crossing(from), anatomy, entry, batch.n_tokens);
+    inputs_ = ports(liveness.crossing(from), setup_.anatomy, entry_, shape_.tokens);
   }
   if (held.end < model.layers()) {
-    outputs_ = ports(liveness.crossing(to), anatomy, held.end, batch.n_tokens);
+    outputs_ = ports(liveness.crossing(to), setup_.anatomy, held.end, shape_.tokens);
   } else {
     logits_ = graph_->get_logits();
     keep_until_read(logits_);
-    if (model.feeds_mtp()) outputs_ = {{graph_->get_h_nextn(), {anatomy.width, 1}, 0, anatomy.width}};
   }
   // llama.cpp marks tensors for readers that a stage does not have, which would stop them from being fused.
   for (ggml_tensor* node : kept) {
@@ -63,13 +86,49 @@ CutGraph::CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRa
   }
   for (const Port& port : inputs_) turn_into_input(port.tensor, liveness);
   for (const Port& port : outputs_) keep_until_read(port.tensor);
-  if (Group* group = model.group()) {
-    std::vector<ggml_tensor*> leaving(outputs_.size());
-    std::ranges::transform(outputs_, leaving.begin(), &Port::tensor);
-    add_all_reduces(graph_->get_ctx(), kept, leaving, model.cutouts(), *group);
+}
+
+void CutGraph::adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_context_i& cache) {
+  ggml_context* const arena = graph_->get_ctx();
+  const Settings& settings = setup_.settings;
+  const llama_context& context = setup_.model.context();
+  // llama.cpp's cache of experts fetches its misses when the map of its slots is sent to the GPU.
+  for (ggml_tensor* node : kept) {
+    if (node->op == GGML_OP_GET_ROWS && std::string_view(node->src[0]->name).starts_with("moe_cache.slot_map"))
+      pins_.emplace_back(node, context.backend_ptrs[0]);
   }
-  if (tuning != nullptr) tuned_ = tuning->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
-  replace_nodes(kept);
+  if (settings.tuning != nullptr && settings.host_expert_layers > 0) {
+    HostProducts products = settings.tuning->rewrite_products(arena, kept, settings.threads);
+    tuned_ = std::move(products.operators);
+    for (ggml_tensor* node : products.on_cpu) pins_.emplace_back(node, context.backend_cpu);
+    for (ggml_tensor* node : products.on_gpu) pins_.emplace_back(node, context.backend_ptrs[0]);
+  }
+
+  const std::vector<llama_kv_cache_context*> caches = plain_caches(cache);
+  for (const Bands& bands : shape_.attention) {
+    const llama_kv_cache* own = caches[attention_.size()]->kv;
+    BandedAttention& attention = attention_.emplace_back(arena, bands, shape_.tokens, *setup_.reach);
+    for (ggml_tensor* node : kept) {
+      if (node->op == GGML_OP_FLASH_ATTN_EXT && masks_.cache_of(node->src[3]) == own) attention.replace(node);
+    }
+  }
+
+  // A group's members have only a part of the vocabulary each, and some heads have rows that are no token.
+  if (logits_ == nullptr || std::cmp_not_equal(logits_->ne[0], setup_.model.model().vocab.n_tokens()) ||
+      logits_->ne[1] != shape_.outputs) {
+    return;
+  }
+  shortlists_ = shortlists_of(arena, logits_, settings.gpu);
+  if (!shortlists_) return;
+  for (ggml_tensor* result : results()) keep_until_read(kept.emplace_back(result));
+}
+
+std::vector<ggml_tensor*> CutGraph::results() const {
+  if (shortlists_) return {shortlists_->tokens, shortlists_->logits, shortlists_->shares};
+  if (logits_ != nullptr) return {logits_};
+  std::vector<ggml_tensor*> leaving(outputs_.size());
+  std::ranges::transform(outputs_, leaving.begin(), &Port::tensor);
+  return leaving;
 }
 
 std::vector<CutGraph::Port> CutGraph::ports(const std::vector<ggml_tensor*>& tensors, const Anatomy& anatomy,
@@ -115,47 +174,61 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
   }
 }
 
-bool CutGraph::fits(const WeightlessModel& model, int entry, const llama_ubatch& batch,
-                    const llama_memory_context_i& cache) {
-  return entry == entry_ &&
-         graph_->can_reuse(model.parameters(*graph_, batch, cache, entry == model.layers()));
+bool CutGraph::fits(int entry, Microbatch& batch) {
+  if (entry != entry_ || !batch.take_shape(shape_)) return false;
+  if (!attention_.empty()) {
+    // llama.cpp wants the same sequences as before, but only its own masks depend on them.
+    graph_->params.ubatch.n_seqs_unq = batch.padded().n_seqs_unq;
+    graph_->params.ubatch.seq_id_unq = batch.padded().seq_id_unq;
+  }
+  const WeightlessModel& model = setup_.model;
+  return graph_->can_reuse(model.parameters(*graph_, batch.padded(), batch.context(), entry == model.layers()));
 }
 
 // Calls copy(place in the rows, place in the tensor, floats).
 template <typename Copy>
-void CutGraph::for_each_piece(const Port& port, const llama_ubatch& batch, const Copy& copy) {
+void CutGraph::for_each_piece(const Port& port, std::span<const std::int32_t> places, const Copy& copy) const {
   const auto [inner, outer] = port.layout;
-  std::int64_t inside = 0;
   for (std::int64_t piece = 0; piece < outer; ++piece) {
-    for (const std::int64_t row : batch.data->batch_idxs) {
-      copy(row * port.row_values + port.offset + piece * inner, inside, inner);
-      inside += inner;
-    }
+    for (std::int64_t token = 0; token < std::ssize(places); ++token)
+      copy(places[token] * port.row_values + port.offset + piece * inner, (piece * shape_.tokens + token) * inner, inner);
   }
 }
 
-void CutGraph::set_inputs(const llama_ubatch& batch, std::span<const float> rows) {
-  graph_->set_inputs(&batch);
-  if (tuned_) masks_.list_cells(batch);
+void CutGraph::set_inputs(Microbatch& batch, std::span<const Row> rows, std::span<const float> activations,
+                          CellLists& lists) {
+  llama_ubatch& padded = batch.padded();
+  std::vector<std::int32_t>& places = padded.data->batch_idxs;
   for (const Port& port : inputs_) {
     // Inputs are always in main memory.
     auto* values = static_cast<float*>(port.tensor->data);
-    for_each_piece(port, batch, [&](auto row, auto inside, auto count) {
-      std::copy_n(&rows[row], count, values + inside);
+    for_each_piece(port, places, [&](auto row, auto inside, auto count) {
+      std::copy_n(&activations[row], count, values + inside);
     });
   }
+  if (shortlists_) {
+    auto* inverse = static_cast<float*>(shortlists_->inverse_temperatures->data);
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      if (padded.output[i] != 0) *inverse++ = 1 / rows[places[i]].temperature;
+    }
+  }
+  if (const ggml_tensor* states = setup_.model.mtp_states()) {
+    // llama.cpp reads and writes the states at these indices. Padding writes to the last, which nobody reads.
+    for (std::int32_t& place : places) place = rows[place].state;
+    if (entry_ == setup_.model.layers()) padded.data->embd_state_row = places;
+    std::fill(places.begin() + std::ssize(batch.rows()), places.end(), states->ne[1] - 1);
+  }
+  graph_->set_inputs(&padded);
+  if (setup_.settings.gpu == nullptr && tuned_) masks_.list_cells(padded, lists);
+  for (std::size_t i = 0; i < attention_.size(); ++i) attention_[i].set_inputs(batch.seatings()[i]);
 }
 
-void CutGraph::get_outputs(const llama_ubatch& batch, std::span<float> rows) {
+void CutGraph::get_outputs(std::span<const std::int32_t> places, std::span<float> activations,
+                           const std::function<const float*(const ggml_tensor*)>& values_of) const {
   for (const Port& port : outputs_) {
-    const auto* values = static_cast<const float*>(port.tensor->data);
-    if (!ggml_backend_buffer_is_host(storage_of(port.tensor)->buffer)) {
-      staging_.resize(ggml_nelements(port.tensor));
-      ggml_backend_tensor_get(port.tensor, staging_.data(), 0, ggml_nbytes(port.tensor));
-      values = staging_.data();
-    }
-    for_each_piece(port, batch, [&](auto row, auto inside, auto count) {
-      std::copy_n(values + inside, count, &rows[row]);
+    const float* values = values_of(port.tensor);
+    for_each_piece(port, places, [&](auto row, auto inside, auto count) {
+      std::copy_n(values + inside, count, &activations[row]);
     });
   }
 }

@@ -4,29 +4,45 @@
 #include <span>
 #include <vector>
 
-#include "base/types.h"
-#include "llama/masks.h"
+#include "llama/banded_attention.h"
+#include "llama/runner.h"
+#include "llama/shortlists.h"
 #include "llama/weightless_model.h"
 
 namespace millrace::llama {
 
+// What all of a runner's graphs over one cache have in common.
+struct GraphSetup {
+  const WeightlessModel& model;
+  const Anatomy& anatomy;
+  const Settings& settings;
+  std::optional<Reach> reach;  // Only on a GPU, and only if the model can attend in bands.
+};
+
 // One batch shape's graph, with only the nodes of some layers. It can run any batch that fits() it.
 class CutGraph {
  public:
-  // Runs from `entry` to the end of `held`. An `entry` of the model's end is its MTP layer. `tuning` may be
-  // null. Throws Error.
-  CutGraph(const WeightlessModel& model, const Anatomy& anatomy, LayerRange held, int entry,
-           const llama_ubatch& batch, const llama_memory_context_i& cache, const Tuning* tuning);
+  // Runs from `entry` to the end of the stage. An `entry` of the model's end is its MTP layer. Throws Error.
+  CutGraph(const GraphSetup& setup, int entry, BatchShape shape, const llama_ubatch& batch,
+           const llama_memory_context_i& cache);
 
-  [[nodiscard]] bool fits(const WeightlessModel& model, int entry, const llama_ubatch& batch,
-                          const llama_memory_context_i& cache);
+  // If so, the batch has taken its shape.
+  [[nodiscard]] bool fits(int entry, Microbatch& batch);
+  [[nodiscard]] const BatchShape& shape() const { return shape_; }
   [[nodiscard]] ggml_cgraph* nodes() const { return graph_->get_gf(); }
-  [[nodiscard]] ggml_tensor* logits() const { return logits_; }  // Null before the last stage.
+  // The nodes that must run on a given back end, whatever ggml's scheduler would choose.
+  [[nodiscard]] const std::vector<std::pair<ggml_tensor*, ggml_backend_t>>& pins() const { return pins_; }
 
-  // Once the graph has memory. `rows` has one for each token of the caller's batch, of which `batch` is a
-  // part.
-  void set_inputs(const llama_ubatch& batch, std::span<const float> rows);
-  void get_outputs(const llama_ubatch& batch, std::span<float> rows);
+  [[nodiscard]] ggml_tensor* logits() const { return logits_; }  // Null before the last stage.
+  [[nodiscard]] const std::optional<Shortlists>& shortlists() const { return shortlists_; }
+  // All that the host reads after every run.
+  [[nodiscard]] std::vector<ggml_tensor*> results() const;
+
+  // Once the graph has memory. `activations` has a row for each of `rows`, of which `batch` is a part.
+  void set_inputs(Microbatch& batch, std::span<const Row> rows, std::span<const float> activations, CellLists& lists);
+  // `places` has the row of `activations` for each real token, and `values_of` gives one of results().
+  void get_outputs(std::span<const std::int32_t> places, std::span<float> activations,
+                   const std::function<const float*(const ggml_tensor*)>& values_of) const;
 
  private:
   struct Port {
@@ -39,17 +55,23 @@ class CutGraph {
   static std::vector<Port> ports(const std::vector<ggml_tensor*>& tensors, const Anatomy& anatomy, int layer,
                                  std::int64_t tokens);
   template <typename Copy>
-  static void for_each_piece(const Port& port, const llama_ubatch& batch, const Copy& copy);
+  void for_each_piece(const Port& port, std::span<const std::int32_t> places, const Copy& copy) const;
+  void cut(std::vector<ggml_tensor*>& kept);
+  void adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_context_i& cache);
   void replace_nodes(const std::vector<ggml_tensor*>& kept);
 
+  const GraphSetup& setup_;
   int entry_;
+  BatchShape shape_;
   std::unique_ptr<llm_graph_result> graph_;
   Masks masks_;
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
   ggml_tensor* logits_ = nullptr;
   std::shared_ptr<void> tuned_;
-  std::vector<float> staging_;
+  std::vector<BandedAttention> attention_;  // As in the shape.
+  std::optional<Shortlists> shortlists_;
+  std::vector<std::pair<ggml_tensor*, ggml_backend_t>> pins_;
 };
 
 }  // namespace millrace::llama

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/units.h"
-#include "llama/liveness.h"
 #include "llama/memory_kinds.h"
 #include "llama/runtime.h"
 
@@ -14,76 +12,82 @@ namespace {
 // The batches in flight round a pipeline differ a little in size, and take turns.
 constexpr std::size_t kCpuGraphs = 8;
 
+class CpuExecutor final : public Executor {
+ public:
+  // Its idle threads sleep at once, so that the network thread and side tasks can use their cores.
+  CpuExecutor(llama_context& context, int threads)
+      : Executor(context, threads, false, kCpuGraphs),
+        backend_(context.backend_cpu),
+        allocator_(ggml_gallocr_new(ggml_backend_dev_buffer_type(lazy_host_device()))) {}
+
+  void launch(const CutGraph& graph) override { check(ggml_backend_graph_compute(backend_, graph.nodes())); }
+  void wait() override {}
+  [[nodiscard]] bool has_taken_inputs() const override { return false; }
+  [[nodiscard]] void* result(const ggml_tensor* tensor) const override { return tensor->data; }
+  std::span<float> row(const ggml_tensor* tensor, std::int64_t index) override {
+    return {static_cast<float*>(tensor->data) + index * tensor->ne[0], static_cast<std::size_t>(tensor->ne[0])};
+  }
+
+ private:
+  bool place(Kept& kept) override {
+    const std::size_t before = ggml_gallocr_get_buffer_size(allocator_.get(), 0);
+    if (!ggml_gallocr_reserve(allocator_.get(), kept.graph->nodes()) ||
+        !ggml_gallocr_alloc_graph(allocator_.get(), kept.graph->nodes())) {
+      drop_graphs();
+      report_no_room();
+    }
+    return ggml_gallocr_get_buffer_size(allocator_.get(), 0) == before;
+  }
+
+  ggml_backend_t backend_;
+  ggml_gallocr_ptr allocator_;
+};
+
 }  // namespace
 
-Executor::Executor(llama_context& context, ggml_backend_dev_t gpu, int threads)
-    : context_(context), gpu_(gpu) {
+Executor::Executor(llama_context& context, int threads, bool spins, std::size_t most_graphs) : most_graphs_(most_graphs) {
   ggml_backend_dev_t cpu = ggml_backend_get_device(context.backend_cpu);
   ggml_threadpool_params params = ggml_threadpool_params_default(threads);
-  params.poll = 0;  // Idle threads sleep at once: the network thread and side tasks can use their cores.
+  if (!spins) params.poll = 0;
   const auto start =
       backend_function<ggml_threadpool* (*)(ggml_threadpool_params*)>(cpu, "ggml_threadpool_new");
   threads_.reset(start(&params), backend_function<void (*)(ggml_threadpool*)>(cpu, "ggml_threadpool_free"));
-  context.attach_threadpool(threads_.get(), threads_.get());
-  context.set_n_threads(threads, threads);
-  if (gpu != nullptr) return;
-  allocator_.reset(ggml_gallocr_new(ggml_backend_dev_buffer_type(lazy_host_device())));
   backend_function<ggml_backend_set_n_threads_t>(cpu, "ggml_backend_set_n_threads")(context.backend_cpu,
                                                                                     threads);
   backend_function<void (*)(ggml_backend_t, ggml_threadpool*)>(cpu, "ggml_backend_cpu_set_threadpool")(
       context.backend_cpu, threads_.get());
 }
 
-CutGraph& Executor::prepare(const std::function<bool(CutGraph&)>& fits,
-                            const std::function<std::unique_ptr<CutGraph>()>& make) {
-  const auto known = std::ranges::find_if(graphs_, [&](const auto& graph) { return fits(*graph); });
-  if (known != graphs_.end()) {
-    graphs_.splice(graphs_.begin(), graphs_, known);
-    return *graphs_.front();
+CutGraph* Executor::find(int entry, Microbatch& batch) {
+  std::vector<std::list<Kept>::iterator> candidates;
+  for (auto kept = graphs_.begin(); kept != graphs_.end(); ++kept) {
+    if (kept->graph->shape().tokens >= std::ssize(batch.rows())) candidates.push_back(kept);
   }
-  std::unique_ptr<CutGraph> graph;
-  bool placed = false;
-  if (gpu_ != nullptr) {
-    ggml_backend_sched_reset(context_.get_sched());
-    graphs_.clear();
-    graph = make();
-    placed = ggml_backend_sched_alloc_graph(context_.get_sched(), graph->nodes());
-  } else {
-    // The graphs share one buffer. When it grows it moves, and the others' addresses are no good.
-    graph = make();
-    const std::size_t before = ggml_gallocr_get_buffer_size(allocator_.get(), 0);
-    placed = ggml_gallocr_reserve(allocator_.get(), graph->nodes()) &&
-             ggml_gallocr_alloc_graph(allocator_.get(), graph->nodes());
-    if (!placed || ggml_gallocr_get_buffer_size(allocator_.get(), 0) != before) graphs_.clear();
-    if (graphs_.size() == kCpuGraphs) graphs_.pop_back();
-  }
-  if (!placed) throw Error("there is no room for a batch's working memory: {}", take_logged_error());
-  return *graphs_.emplace_front(std::move(graph));
+  std::ranges::stable_sort(candidates, {}, [](auto kept) {
+    const BatchShape& shape = kept->graph->shape();
+    return std::tuple(shape.tokens, shape.pairs(), shape.outputs);
+  });
+  const auto found = std::ranges::find_if(candidates, [&](auto kept) { return kept->graph->fits(entry, batch); });
+  if (found == candidates.end()) return nullptr;
+  graphs_.splice(graphs_.begin(), graphs_, *found);
+  return graphs_.front().graph.get();
 }
 
-void Executor::compute(const CutGraph& graph, bool many_tokens) {
-  const ggml_status status = gpu_ != nullptr
-                                 ? context_.graph_compute(graph.nodes(), many_tokens)
-                                 : ggml_backend_graph_compute(context_.backend_cpu, graph.nodes());
-  if (gpu_ != nullptr) ggml_backend_sched_synchronize(context_.get_sched());
-  if (status != GGML_STATUS_SUCCESS)
-    throw Error("{}: {}", ggml_status_to_string(status), take_logged_error());
+CutGraph& Executor::keep(std::unique_ptr<CutGraph> graph) {
+  if (graphs_.size() == most_graphs_) graphs_.pop_back();
+  Kept kept{std::move(graph)};
+  if (!place(kept)) graphs_.clear();
+  return *graphs_.emplace_front(std::move(kept)).graph;
 }
 
-std::span<float> Executor::logits(const CutGraph& graph) {
-  ggml_tensor* tensor = graph.logits();
-  const std::size_t values = ggml_nelements(tensor);
-  if (values == 0 || ggml_backend_buffer_is_host(storage_of(tensor)->buffer))
-    return {static_cast<float*>(tensor->data), values};
-  const std::size_t bytes = ggml_nbytes(tensor);
-  if (!logits_ || ggml_backend_buffer_get_size(logits_.get()) < bytes) {
-    ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(gpu_);
-    logits_.reset(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), bytes));
-    if (!logits_) throw Error("there is no room for {} of logits", format_bytes(bytes));
-  }
-  auto* copy = static_cast<float*>(ggml_backend_buffer_get_base(logits_.get()));
-  ggml_backend_tensor_get(tensor, copy, 0, bytes);
-  return {copy, values};
+void Executor::report_no_room() { throw Error("there is no room for a batch's working memory: {}", take_logged_error()); }
+
+void Executor::check(ggml_status status) {
+  if (status != GGML_STATUS_SUCCESS) throw Error("{}: {}", ggml_status_to_string(status), take_logged_error());
+}
+
+std::unique_ptr<Executor> cpu_executor(llama_context& context, int threads) {
+  return std::make_unique<CpuExecutor>(context, threads);
 }
 
 }  // namespace millrace::llama

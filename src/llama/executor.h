@@ -11,25 +11,51 @@
 
 namespace millrace::llama {
 
-// Keeps graphs for reuse, gives them working memory and computes them. Calls throw Error if the device fails.
+// Keeps graphs for reuse, in one working memory, and computes them. Calls throw Error if the device fails.
 class Executor {
  public:
-  Executor(llama_context& context, ggml_backend_dev_t gpu, int threads);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  virtual ~Executor() = default;
 
-  // The latest graph that `fits`, or else a new one.
-  CutGraph& prepare(const std::function<bool(CutGraph&)>& fits,
-                    const std::function<std::unique_ptr<CutGraph>()>& make);
-  void compute(const CutGraph& graph, bool many_tokens);
-  // In main memory, until the next call.
-  std::span<float> logits(const CutGraph& graph);
+  // Of the graphs that the batch fits, the one with the least padding. Null if there is none.
+  CutGraph* find(int entry, Microbatch& batch);
+  // Gives the graph memory. That may drop others, so none may be running.
+  CutGraph& keep(std::unique_ptr<CutGraph> graph);
+
+  // It may return before the graph is computed. Call wait() before the next.
+  virtual void launch(const CutGraph& graph) = 0;
+  virtual void wait() = 0;
+  // Whether another graph's inputs may be set while the last one launched is running.
+  [[nodiscard]] virtual bool has_taken_inputs() const = 0;
+
+  // These two are in main memory, and good from wait() until the next launch. The first takes one of the graph's
+  // results. A row is also gone with the next.
+  [[nodiscard]] virtual void* result(const ggml_tensor* tensor) const = 0;
+  virtual std::span<float> row(const ggml_tensor* tensor, std::int64_t index) = 0;
+
+ protected:
+  struct Kept {
+    std::unique_ptr<CutGraph> graph;
+    ggml_backend_sched_ptr schedule;  // On a GPU.
+  };
+
+  // `spins` keeps idle threads awake for a moment.
+  Executor(llama_context& context, int threads, bool spins, std::size_t most_graphs);
+
+  // Returns whether the working memory stayed where it was.
+  virtual bool place(Kept& kept) = 0;
+  [[noreturn]] static void report_no_room();
+  static void check(ggml_status status);
+  [[nodiscard]] const Kept& latest() const { return graphs_.front(); }
+  void drop_graphs() { graphs_.clear(); }
 
  private:
-  llama_context& context_;
-  ggml_backend_dev_t gpu_;
   std::shared_ptr<ggml_threadpool> threads_;
-  ggml_gallocr_ptr allocator_;                   // On the CPU. A GPU needs llama.cpp's scheduler.
-  std::list<std::unique_ptr<CutGraph>> graphs_;  // The latest first.
-  ggml_backend_buffer_ptr logits_;
+  std::size_t most_graphs_;
+  std::list<Kept> graphs_;  // The latest first.
 };
+
+std::unique_ptr<Executor> cpu_executor(llama_context& context, int threads);
 
 }  // namespace millrace::llama

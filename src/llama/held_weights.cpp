@@ -62,11 +62,26 @@ void place_on_cpu(Held& held, const Tuning* tuning) {
   }
 }
 
+bool looks_up(ggml_backend_dev_t gpu, ggml_tensor* table) {
+  const ggml_context_ptr scratch(ggml_init({2 * ggml_tensor_overhead(), nullptr, true}));
+  return ggml_is_matrix(table) &&
+         ggml_backend_dev_supports_op(gpu, ggml_get_rows(scratch.get(), table, ggml_new_tensor_1d(scratch.get(), GGML_TYPE_I32, 1)));
+}
+
 void place_beside_gpu(Held& held, int layer, const Settings& settings) {
   held.type = ggml_backend_buffer_get_type(held.tensor->buffer);  // llama.cpp's choice.
-  if (!held.use.experts || layer < settings.layers.end - settings.host_expert_layers) return;
-  // Large batches are sent to the GPU even so, which is faster from pinned memory.
-  held.type = ggml_backend_dev_host_buffer_type(settings.gpu);
+  // It would leave the embedding in main memory, and the host would look up and send every token's row.
+  if (held.use.looked_up && looks_up(settings.gpu, held.tensor)) held.type = ggml_backend_dev_buffer_type(settings.gpu);
+  // The experts' biases go with them.
+  if (held.name->find("_exps.") == std::string::npos || layer < settings.layers.end - settings.host_expert_layers ||
+      layer >= settings.layers.end) {
+    return;
+  }
+  if (settings.tuning != nullptr && held.use.experts && !held.use.viewed && !held.use.otherwise)
+    held.bytes = settings.tuning->packed_bytes(*held.tensor);
+  if (held.bytes > 0) held.layout = Held::Layout::kTuned;
+  // ggml sends plain experts to the GPU as they lie, which is faster from pinned memory.
+  held.type = held.bytes > 0 ? nullptr : ggml_backend_dev_host_buffer_type(settings.gpu);
   if (held.type == nullptr) held.type = ggml_backend_dev_buffer_type(lazy_host_device());
 }
 
@@ -87,6 +102,19 @@ std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, c
   }
   std::ranges::stable_sort(all, {}, [](const Held& held) { return held.use.first; });
   return all;
+}
+
+// Beside a GPU, llama.cpp has a tied embedding twice, since it would keep one in main memory. This removes each
+// such twin, and returns it with the tensor whose memory it can share.
+std::vector<std::pair<ggml_tensor*, ggml_tensor*>> take_twins(std::vector<Held>& all) {
+  std::vector<std::pair<ggml_tensor*, ggml_tensor*>> twins;
+  std::map<std::pair<std::string_view, ggml_backend_buffer_type_t>, ggml_tensor*> originals;
+  std::erase_if(all, [&](const Held& held) {
+    const auto [original, is_new] = originals.try_emplace({*held.name, held.type}, held.tensor);
+    if (!is_new) twins.emplace_back(held.tensor, original->second);
+    return !is_new;
+  });
+  return twins;
 }
 
 ggml_backend_buffer_ptr allocate(std::span<const Held* const> group, std::size_t bytes) {
@@ -134,6 +162,7 @@ std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, 
                                                   const WeightUses& uses, const Settings& settings,
                                                   const ReadWeight& read) {
   std::vector<Held> all = choose(model, anatomy, uses, settings);
+  const std::vector<std::pair<ggml_tensor*, ggml_tensor*>> twins = take_twins(all);
   std::map<ggml_backend_buffer_type_t, std::vector<const Held*>> by_type;
   for (const Held& held : all) by_type[held.type].push_back(&held);
   std::vector<ggml_backend_buffer_ptr> buffers;
@@ -144,6 +173,11 @@ std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, 
         bytes += (*end++)->bytes;
       buffers.push_back(allocate({begin, end}, bytes));
     }
+  }
+
+  for (const auto& [twin, original] : twins) {
+    twin->buffer = original->buffer;
+    twin->data = original->data;
   }
 
   // The largest temporary copies come while the least is resident.

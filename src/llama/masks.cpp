@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "ggml-impl.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-memory-hybrid-iswa.h"
@@ -15,12 +14,6 @@ namespace {
 template <typename Input>
 const Input* exactly(const llm_graph_input_i& input) {
   return typeid(input) == typeid(Input) ? static_cast<const Input*>(&input) : nullptr;
-}
-
-int first_visible(const llama_kv_cache& cache, int position) {
-  const auto window = static_cast<int>(cache.n_swa);
-  if (cache.swa_type == LLAMA_SWA_TYPE_STANDARD) return std::max(0, position + 1 - window);
-  return cache.swa_type == LLAMA_SWA_TYPE_CHUNKED ? position / window * window : 0;
 }
 
 // Each slice of the batch has as many rows in the mask, so those with fewer outputs repeat their last.
@@ -94,37 +87,15 @@ std::vector<Masks::Inputs> Masks::optional_inputs() const {
   return inputs;
 }
 
-void Masks::list_cells(const llama_ubatch& batch) {
-  const auto tokens = static_cast<int>(batch.n_tokens);
-  for (Mask& mask : masks_) {
-    const llama_kv_cells& cache = mask.cache->get_cells(0);
-    std::size_t most = 0;
-    for (const llama_seq_id sequence : std::span(batch.seq_id_unq, batch.n_seqs_unq))
-      most += cache.seq_n_cells(sequence);
-    mask.cells.clear();
-    mask.cells.reserve(most);  // So that pointers into it stay good.
+const llama_kv_cache* Masks::cache_of(const ggml_tensor* mask) const {
+  const auto found = std::ranges::find(masks_, mask, [](const Mask& one) { return one.tensors.raw; });
+  return found == masks_.end() ? nullptr : found->cache;
+}
 
-    std::vector<Visibility::Token>& seen = visibilities_[mask.tensors.raw].tokens;
-    seen.resize(tokens);
-    std::vector<Visibility::Token> lists(batch.n_seqs_unq);
-    for (int i = 0; i < tokens; ++i) {
-      const llama_seq_id sequence = batch.seq_id[i][0];
-      const int begin = first_visible(*mask.cache, batch.pos[i]);
-      Visibility::Token& list = lists[batch.seq_idx[sequence]];
-      if (list.cells == nullptr) {
-        list = {mask.cells.data() + mask.cells.size(), begin, begin, begin};
-        const auto& held = cache.seq_pos_get(sequence);
-        for (auto cell = held.lower_bound({begin, 0}); cell != held.end() && cell->first == list.end;
-             ++cell) {
-          mask.cells.push_back(static_cast<std::int32_t>(cell->second));
-          ++list.end;
-        }
-      }
-      if (batch.pos[i] >= list.end) throw Error("the cache has lost position {} of a sequence", list.end);
-      seen[i] = {list.cells, list.first, begin, batch.pos[i] + 1};
-    }
-    if (mask.for_outputs != nullptr)
-      visibilities_[mask.for_outputs] = outputs_of(visibilities_[mask.tensors.raw], batch, *mask.for_outputs);
+void Masks::list_cells(const llama_ubatch& batch, CellLists& lists) {
+  for (const Mask& mask : masks_) {
+    const Visibility& all = visibilities_[mask.tensors.raw] = lists.visible(*mask.cache, batch);
+    if (mask.for_outputs != nullptr) visibilities_[mask.for_outputs] = outputs_of(all, batch, *mask.for_outputs);
   }
 }
 

@@ -4,8 +4,7 @@
 #include <vector>
 
 #include "llama-graph.h"
-#include "llama-kv-cache.h"
-#include "llama/tuning.h"
+#include "llama/cell_lists.h"
 
 namespace millrace::llama {
 
@@ -20,14 +19,16 @@ class Masks {
   using Inputs = std::array<ggml_tensor*, 3>;
   [[nodiscard]] std::vector<Inputs> optional_inputs() const;
 
+  // Null unless it is one of these masks.
+  [[nodiscard]] const llama_kv_cache* cache_of(const ggml_tensor* mask) const;
+
   // Fills the visibilities. The cache must already hold the batch's cells.
-  void list_cells(const llama_ubatch& batch);
+  void list_cells(const llama_ubatch& batch, CellLists& lists);
 
  private:
   struct Mask {
     llm_attn_mask tensors;
     const llama_kv_cache* cache;
-    std::vector<std::int32_t> cells;
     ggml_tensor* for_outputs = nullptr;  // Its rows for the tokens that have logits, if the graph has that.
   };
 

@@ -1,63 +1,23 @@
 #include "llama/runner.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
 #include "ggml-impl.h"
-#include "llama-io.h"
 #include "llama-memory-hybrid.h"
-#include "llama/executor.h"
+#include "llama-moe-cache.h"
 #include "llama/held_weights.h"
+#include "llama/logit_reader.h"
 #include "llama/memory_kinds.h"
+#include "llama/run_limits.h"
 #include "llama/runtime.h"
+#include "llama/snapshots.h"
 
 namespace millrace::llama {
 namespace {
 
 static_assert(kMaxStageSequences == LLAMA_MAX_SEQ);
-
-// Both leave out the layers of other stages.
-class SnapshotWriter final : public llama_io_write_i {
- public:
-  explicit SnapshotWriter(Snapshot* to) : to_(to) {}  // With null, it only counts.
-
-  void write(const void* from, std::size_t count) override {
-    if (to_ != nullptr) std::memcpy(to_->data() + bytes_, from, count);
-    bytes_ += count;
-  }
-  void write_tensor(ggml_tensor* tensor, std::size_t offset, std::size_t count) override {
-    if (is_absent(tensor)) return;
-    if (to_ != nullptr) ggml_backend_tensor_get(tensor, to_->data() + bytes_, offset, count);
-    bytes_ += count;
-  }
-  std::size_t n_bytes() override { return bytes_; }
-
- private:
-  Snapshot* to_;
-  std::size_t bytes_ = 0;
-};
-
-class SnapshotReader final : public llama_io_read_i {
- public:
-  explicit SnapshotReader(const Snapshot& from) : from_(from) {}
-
-  void read(void* to, std::size_t count) override { std::memcpy(to, take(count), count); }
-  void read_tensor(ggml_tensor* tensor, std::size_t offset, std::size_t count) override {
-    if (!is_absent(tensor)) ggml_backend_tensor_set(tensor, take(count), offset, count);
-  }
-  std::size_t n_bytes() override { return bytes_; }
-
- private:
-  const char* take(std::size_t count) {
-    MILLRACE_CHECK(count <= from_.size() - bytes_);
-    return from_.data() + std::exchange(bytes_, bytes_ + count);
-  }
-
-  const Snapshot& from_;
-  std::size_t bytes_ = 0;
-};
 
 // llama.cpp's exceptions, as ours.
 template <typename Work>
@@ -79,58 +39,69 @@ class Runner::Parts {
       : anatomy_(anatomy),
         settings_(settings),
         // ggml's flash attention would round an F32 cache to F16.
-        model_(outline, settings.gpu, settings.kv_type, settings.tuning || settings.kv_type != GGML_TYPE_F32),
+        model_(outline, settings.gpu, settings.kv_type,
+               (settings.tuning != nullptr && settings.gpu == nullptr) || settings.kv_type != GGML_TYPE_F32),
         placed_(load_without_weights(outline, cache_placement())),
         batches_(model_.model().hparams.n_pos_per_embd()),
         // Told of the cache, llama.cpp would check every pair of slots for each batch.
-        batch_(anatomy.batch_tokens, model_.model().hparams.n_embd_inp(),
-               model_.model().hparams.n_embd_inp_enc(), settings.slots, nullptr, outline.vocabulary,
-               model_.model().hparams.n_pos_per_embd()),
-        executor_(model_.context(), settings.gpu, settings.threads) {
+        batch_(most_tokens(), model_.model().hparams.n_embd_inp(), model_.model().hparams.n_embd_inp_enc(),
+               settings.slots, nullptr, outline.vocabulary, model_.model().hparams.n_pos_per_embd()),
+        logits_(model_, outline.vocabulary) {
     MILLRACE_CHECK(llama_max_parallel_sequences() == kMaxStageSequences);
     if (settings.group != nullptr) {
       model_.join(*settings.group, anatomy);
       shrink_to_share(*placed_, anatomy, settings.group->share());
     }
     cache_ = model_.make_cache(cache_shape(), placed_.get());
-    if (settings.mtp) {
-      model_.feed_mtp();
-      mtp_cache_ = model_.make_cache(
-          {settings.cells + kMostGuessedRows, settings.slots, anatomy.batch_tokens, true}, placed_.get());
+    if (settings.mtp_states > 0) {
+      model_.feed_mtp(settings.mtp_states, ggml_backend_dev_buffer_type(cache_device()));
+      CacheShape shape = cache_shape();
+      shape.cells += kMostGuessedRows;
+      shape.mtp = true;
+      mtp_cache_ = model_.make_cache(shape, placed_.get());
     }
     model_.configure(cache_shape(), std::max(settings.context, settings.rope_context));
     weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
+    if (settings.gpu != nullptr) {
+      prepare_gpu();
+    } else {
+      executor_ = cpu_executor(model_.context(), settings.threads);
+    }
   }
 
-  void run(std::span<const Row> rows, int entry, std::span<const float> in, std::span<float> out,
-           const std::function<void(int, std::span<float>)>& on_logits) {
+  void start(std::span<const Row> rows, int entry, std::span<const float> in, std::span<float> out,
+             const RowHandler& on_logits) try {
     const bool is_mtp = entry == model_.layers();
-    const llama_memory_context_ptr pieces = divide(rows, is_mtp ? *mtp_cache_ : *cache_);
-    do {
-      if (!pieces->apply()) throw Error("the cache has no room for a batch");
-      llama_ubatch piece = pieces->get_ubatch();
-      if (is_mtp) piece.embd_state = states_of(piece, in);
-      CutGraph& graph =
-          executor_.prepare([&](CutGraph& known) { return known.fits(model_, entry, piece, *pieces); },
-                            [&] { return cut(entry, piece, *pieces); });
-      graph.set_inputs(piece, in);
-      executor_.compute(graph, piece.n_tokens > 1);
-      if (settings_.group != nullptr) settings_.group->check();
-      graph.get_outputs(piece, out);
-      if (graph.logits() == nullptr) continue;
-      std::span<float> logits = executor_.logits(graph);
-      const auto width = static_cast<std::size_t>(graph.logits()->ne[0]);
-      if (settings_.group != nullptr && !gather_logits(logits, width)) continue;
-      const bool has_every_row =
-          graph.logits()->ne[1] == piece.n_tokens;  // Some graphs do, whatever is asked.
-      std::size_t taken = 0;
-      for (const int row : piece.data->batch_idxs) {
-        if (rows[row].logits) on_logits(row, whole_row(logits.first(width), taken));
-        if (!rows[row].logits && !has_every_row) continue;
-        logits = logits.subspan(width);
-        ++taken;
-      }
-    } while (pieces->next());
+    for (std::size_t first = 0, count = 0; first < rows.size(); first += count) {
+      count = limits_.count_within(rows.subspan(first), setup_);
+      const llama_memory_context_ptr pieces = divide(rows.subspan(first, count), is_mtp ? *mtp_cache_ : *cache_);
+      do {
+        if (!pieces->apply()) throw Error("the cache has no room for a batch");
+        // So that they count among all the caller's rows.
+        for (std::int32_t& row : pieces->get_ubatch().data->batch_idxs) row += static_cast<std::int32_t>(first);
+        Microbatch batch(*pieces, lists_, setup_.reach);
+        if (!executor_->has_taken_inputs()) finish();
+        CutGraph& graph = graph_for(entry, batch);
+        graph.set_inputs(batch, rows, in, lists_);
+        finish();
+        executor_->launch(graph);
+        running_ = describe_run(graph, batch, rows, out, on_logits);
+      } while (pieces->next());
+    }
+  } catch (...) {
+    if (std::exchange(running_, {})) executor_->wait();
+    throw;
+  }
+
+  void finish() {
+    const std::optional<Run> run = std::exchange(running_, {});
+    if (!run) return;
+    executor_->wait();
+    if (settings_.group != nullptr) settings_.group->check();
+    run->graph->get_outputs(run->rows, run->out, [&](const ggml_tensor* tensor) {
+      return static_cast<const float*>(executor_->result(tensor));
+    });
+    if (run->graph->logits() != nullptr) logits_.read(*run->graph, *executor_, run->wanted, run->temperatures, run->on_logits);
   }
 
   // Only a hybrid cache takes its sequences in any order.
@@ -139,7 +110,12 @@ class Runner::Parts {
     return hybrid != nullptr ? hybrid->get_mem_recr() : nullptr;
   }
   [[nodiscard]] int layers() const { return model_.layers(); }
-  [[nodiscard]] llama_memory_i& mtp_cache() const { return *mtp_cache_; }
+  [[nodiscard]] int mtp_length(int slot) const { return mtp_cache_->seq_pos_max(slot) + 1; }
+
+  void shorten_mtp(int slot, int tokens) {
+    mtp_cache_->seq_rm(slot, tokens, -1);
+    lists_.forget(slot, tokens);
+  }
 
   void pretend(std::span<const Row> rows) {
     const llama_memory_context_ptr pieces = divide(rows, *cache_);
@@ -156,15 +132,12 @@ class Runner::Parts {
   void clear(int slot) {
     cache_->seq_rm(slot, -1, -1);
     if (mtp_cache_) mtp_cache_->seq_rm(slot, -1, -1);
+    lists_.forget(slot);
   }
 
-  [[nodiscard]] Snapshot snapshot(int slot) const {
-    SnapshotWriter counter(nullptr);
-    cache_->state_write(counter, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
-    Snapshot snapshot(counter.n_bytes());
-    SnapshotWriter writer(&snapshot);
-    cache_->state_write(writer, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
-    return snapshot;
+  [[nodiscard]] Snapshot snapshot(int slot) {
+    finish();
+    return take_snapshot(*cache_, slot);
   }
 
   void branch(int from, int to, int tokens, const Snapshot* snapshot) {
@@ -174,6 +147,9 @@ class Runner::Parts {
       const Snapshot end = this->snapshot(from);
       return branch(from, to, tokens, &end);
     }
+    // Otherwise only the records of cells change, which a batch that is running no longer needs.
+    if (anatomy_.needs_snapshots) finish();
+    lists_.forget(to, from == to && snapshot == nullptr ? tokens : 0);
     if (mtp_cache_ && from != to) mtp_cache_->seq_cp(from, to, -1, tokens);
     if (mtp_cache_) mtp_cache_->seq_rm(to, tokens, -1);
     if (from != to) {
@@ -182,46 +158,69 @@ class Runner::Parts {
       if (copies->get_status() == LLAMA_MEMORY_STATUS_SUCCESS && !copies->apply())
         throw Error("cannot copy a cache");
     }
-    if (snapshot != nullptr) {
-      SnapshotReader reader(*snapshot);
-      cache_->state_read(reader, to, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
-    }
+    if (snapshot != nullptr) restore_snapshot(*cache_, to, *snapshot);
     if (!cache_->seq_rm(to, tokens, -1)) throw Error("the cache cannot go back to token {}", tokens);
   }
 
  private:
-  float* states_of(const llama_ubatch& piece, std::span<const float> in) {
-    const std::size_t width = anatomy_.width;
-    states_.clear();
-    for (const int row : piece.data->batch_idxs)
-      std::ranges::copy(in.subspan(row * width, width), std::back_inserter(states_));
-    return states_.data();
-  }
+  // A graph that has been launched, and where its results go.
+  struct Run {
+    const CutGraph* graph;
+    std::vector<std::int32_t> rows;
+    std::vector<int> wanted;  // As LogitReader takes these two.
+    std::vector<float> temperatures;
+    std::span<float> out;
+    RowHandler on_logits;
+  };
 
-  // Whether this is the leader, which then has the other members' parts of the vocabulary.
-  bool gather_logits(std::span<const float> own, std::size_t width) {
-    GroupShare share = settings_.group->share();
-    const bool leads = share.member == 0;
-    const Split& vocabulary = *model_.cutouts().at(model_.model().output).first;
-    logit_rows_ = own.size() / width;
-    other_logits_.resize(leads ? share.members() : 0);
-    for (share.member = 1; share.member < std::ssize(other_logits_); ++share.member)
-      other_logits_[share.member].resize(logit_rows_ * cutout_of(vocabulary, share, 1).size());
-    settings_.group->gather(own, other_logits_);
-    settings_.group->check();
-    return leads;
-  }
-
-  std::span<float> whole_row(std::span<float> own, std::size_t row) {
-    if (settings_.group != nullptr) {
-      row_.assign(own.begin(), own.end());
-      for (const std::span<const float> part : other_logits_) {
-        const auto piece = part.subspan(row * part.size() / logit_rows_, part.size() / logit_rows_);
-        row_.insert(row_.end(), piece.begin(), piece.end());
-      }
-      own = row_;
+  static Run describe_run(const CutGraph& graph, Microbatch& batch, std::span<const Row> rows, std::span<float> out,
+                          const RowHandler& on_logits) {
+    Run run{.graph = &graph, .rows = batch.rows(), .out = out, .on_logits = on_logits};
+    // Some graphs have logits for every token, whatever is asked.
+    const bool has_every_row = graph.logits() != nullptr && graph.logits()->ne[1] == graph.shape().tokens;
+    for (std::size_t i = 0; i < run.rows.size(); ++i) {
+      if (batch.padded().output[i] == 0 && !has_every_row) continue;
+      const Row& row = rows[run.rows[i]];
+      run.wanted.push_back(row.logits ? run.rows[i] : -1);
+      run.temperatures.push_back(row.temperature);
     }
-    return own.first(std::min<std::size_t>(own.size(), batch_.n_vocab));
+    return run;
+  }
+
+  void prepare_gpu() {
+    llama_context& context = model_.context();
+    if (settings_.expert_cache_bytes > 0) {
+      context.moe_cache = std::make_unique<llama_moe_cache>(model_.model(), false, context.backend_ptrs,
+                                                            context.backend_buft, settings_.expert_cache_bytes, 0.0F);
+    }
+    // Bands take the place of llama.cpp's own lists of cells, if the model and its MTP layer both allow them.
+    const bool lists_cells = std::exchange(context.cparams.fused_kv_rows, false);
+    const auto reach_in = [&](llama_memory_i& cache, bool is_mtp) {
+      if (plain_caches(*cache.init_full()).empty()) return std::optional<Reach>();
+      return reach_for(*model_.sample(cache, 1, 2, is_mtp).graph, lists_cells);
+    };
+    setup_.reach = reach_in(*cache_, false);
+    if (mtp_cache_ && reach_in(*mtp_cache_, true) != setup_.reach) setup_.reach.reset();
+    context.cparams.fused_kv_rows = lists_cells && !setup_.reach;
+    if (setup_.reach) set_aside_spare_cells(*cache_);
+    if (setup_.reach && mtp_cache_) set_aside_spare_cells(*mtp_cache_);
+
+    auto executor = std::make_unique<GpuExecutor>(context, settings_);
+    if (settings_.working_bytes > 0) limits_ = reserve_working_memory(setup_, *cache_, *executor);
+    executor_ = std::move(executor);
+  }
+
+  CutGraph& graph_for(int entry, Microbatch& batch) {
+    if (CutGraph* known = executor_->find(entry, batch)) return *known;
+    const bool is_seated = batch.take_shape(batch.tightest_shape());
+    MILLRACE_CHECK(is_seated);
+    auto graph = std::make_unique<CutGraph>(setup_, entry, batch.tightest_shape(), batch.padded(), batch.context());
+    for (const ggml_tensor* leaf : std::span(graph->nodes()->leafs, graph->nodes()->n_leafs)) {
+      if (is_absent(leaf) || (leaf->buffer != nullptr && leaf->data == nullptr))
+        throw Error("the batch needs {}, which is not on this stage", leaf->name);
+    }
+    finish();
+    return executor_->keep(std::move(graph));
   }
 
   // Into the pieces that the cache wants computed together.
@@ -236,17 +235,23 @@ class Runner::Parts {
     }
     if (!batches_.init(batch_, model_.model().vocab, false))
       throw Error("a bad batch: {}", take_logged_error());
-    llama_memory_context_ptr pieces = cache.init_batch(batches_, anatomy_.batch_tokens, false);
+    llama_memory_context_ptr pieces = cache.init_batch(batches_, most_tokens(), false);
     if (!pieces || pieces->get_status() != LLAMA_MEMORY_STATUS_SUCCESS)
       throw Error("the cache has no room for a batch");
     return pieces;
   }
 
+  [[nodiscard]] int most_tokens() const {
+    return settings_.working_bytes > 0 ? most_gpu_tokens(anatomy_) : anatomy_.batch_tokens;
+  }
+
+  [[nodiscard]] ggml_backend_dev_t cache_device() const { return settings_.gpu != nullptr ? settings_.gpu : lazy_host_device(); }
+
   [[nodiscard]] Placement cache_placement() const {
     const int all = static_cast<int>(model_.model().hparams.n_layer_all) + 1;  // With the head.
     const int end = settings_.layers.end == model_.layers() ? all : settings_.layers.end;
     const auto share = [](int layers) { return static_cast<float>(layers); };
-    return {{absent_device(), settings_.gpu != nullptr ? settings_.gpu : lazy_host_device(), absent_device()},
+    return {{absent_device(), cache_device(), absent_device()},
             {share(settings_.layers.begin), share(end - settings_.layers.begin), share(all - end)}};
   }
 
@@ -254,7 +259,8 @@ class Runner::Parts {
     const bool apart = std::ranges::any_of(anatomy_.layers, [](const Layer& layer) {
       return layer.per_sequence_token.kv_values + layer.per_sequence_token.other_bytes > 0;
     });
-    return {apart ? settings_.context : settings_.cells, settings_.slots, anatomy_.batch_tokens};
+    const int spare = settings_.gpu != nullptr && !apart ? 1 : 0;  // A cell for padding.
+    return {(apart ? settings_.context : settings_.cells) + spare, settings_.slots, most_tokens() + spare};
   }
 
   [[nodiscard]] WeightUses weight_uses() const {
@@ -273,17 +279,6 @@ class Runner::Parts {
     return uses;
   }
 
-  [[nodiscard]] std::unique_ptr<CutGraph> cut(int entry, const llama_ubatch& batch,
-                                              const llama_memory_context_i& cache) const {
-    auto graph =
-        std::make_unique<CutGraph>(model_, anatomy_, settings_.layers, entry, batch, cache, settings_.tuning);
-    for (const ggml_tensor* leaf : std::span(graph->nodes()->leafs, graph->nodes()->n_leafs)) {
-      if (is_absent(leaf) || (leaf->buffer != nullptr && leaf->data == nullptr))
-        throw Error("the batch needs {}, which is not on this stage", leaf->name);
-    }
-    return graph;
-  }
-
   const Anatomy& anatomy_;
   Settings settings_;
   WeightlessModel model_;
@@ -293,11 +288,12 @@ class Runner::Parts {
   llama_batch_allocr batches_;
   llama_batch_ext batch_;
   std::vector<ggml_backend_buffer_ptr> weights_;
-  Executor executor_;
-  std::vector<float> states_;
-  std::vector<std::vector<float>> other_logits_;
-  std::size_t logit_rows_ = 0;
-  std::vector<float> row_;
+  GraphSetup setup_{model_, anatomy_, settings_};
+  RunLimits limits_ = usual_limits(anatomy_);
+  CellLists lists_;
+  LogitReader logits_;
+  std::unique_ptr<Executor> executor_;
+  std::optional<Run> running_;
 };
 
 Runner::Runner(const Outline& outline, const Anatomy& anatomy, const Settings& settings,
@@ -307,21 +303,30 @@ Runner::Runner(const Outline& outline, const Anatomy& anatomy, const Settings& s
 Runner::~Runner() = default;
 
 void Runner::run(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
-                 const std::function<void(int, std::span<float>)>& on_logits) {
-  guarded([&] { parts_->run(rows, entry_layer, in, out, on_logits); });
+                 const RowHandler& on_logits) {
+  start(rows, entry_layer, in, out, on_logits);
+  finish();
 }
 
-void Runner::run_mtp(std::span<const Row> rows, std::span<const float> in, std::span<float> out,
-                     const std::function<void(int, std::span<float>)>& on_logits) {
+void Runner::start(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
+                   const RowHandler& on_logits) {
+  guarded([&] { parts_->start(rows, entry_layer, in, out, on_logits); });
+}
+
+void Runner::finish() {
+  guarded([&] { parts_->finish(); });
+}
+
+void Runner::run_mtp(std::span<const Row> rows, const RowHandler& on_logits) {
   for (std::size_t i = 0; i < rows.size(); ++i) {
     if (i == 0 || rows[i - 1].slot != rows[i].slot) shorten_mtp(rows[i].slot, rows[i].position);
   }
-  run(rows, parts_->layers(), in, out, on_logits);
+  run(rows, parts_->layers(), {}, {}, on_logits);
 }
 
-int Runner::mtp_length(int slot) const { return parts_->mtp_cache().seq_pos_max(slot) + 1; }
+int Runner::mtp_length(int slot) const { return parts_->mtp_length(slot); }
 
-void Runner::shorten_mtp(int slot, int tokens) { parts_->mtp_cache().seq_rm(slot, tokens, -1); }
+void Runner::shorten_mtp(int slot, int tokens) { parts_->shorten_mtp(slot, tokens); }
 
 std::vector<std::size_t> Runner::cheapest_order(std::span<const int> slots) const {
   std::vector<std::size_t> order(slots.size());

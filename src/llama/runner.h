@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/logits.h"
 #include "base/types.h"
 #include "llama/anatomy.h"
 #include "llama/group.h"
@@ -22,8 +23,10 @@ struct Settings {
   LayerRange layers;
   ggml_backend_dev_t gpu = nullptr;  // Null for the CPU.
   int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
+  std::uint64_t expert_cache_bytes = 0;  // Of the GPU's memory, for those of them that were used last.
+  std::uint64_t working_bytes = 0;       // The most to reserve on a GPU. With 0, it is allocated as batches need it.
   int threads = 1;
-  const Tuning* tuning = nullptr;  // On the CPU. It must outlive the runner.
+  const Tuning* tuning = nullptr;  // For whatever the CPU computes. It must outlive the runner.
   ggml_type kv_type = GGML_TYPE_F16;
   int context = 0;         // Tokens in one sequence,
   int cells = 0;           // and in all together.
@@ -32,7 +35,9 @@ struct Settings {
   // Some models choose their RoPE factors by the context, and all stages must choose alike. So this is the
   // one that the server was asked for, whatever the memory allows. 0 means `context`.
   int rope_context = 0;
-  bool mtp = false;  // It runs the model's MTP layer too. Only for a last stage, and not in a group.
+  // If not 0, it runs the model's MTP layer too, and keeps so many states for it. Only for a last stage, and not
+  // in a group.
+  int mtp_states = 0;
 };
 
 // The MTP layer's cache has room for this many guessed tokens.
@@ -43,7 +48,12 @@ struct Row {
   int position = 0;  // The next of its slot.
   int slot = 0;
   bool logits = false;
+  float temperature = 1;  // For their shortlist; above 0.
+  int state = 0;          // Where its state for the MTP layer is kept.
 };
+
+// Gets the logits of one of the rows, which are gone when it returns.
+using RowHandler = std::function<void(int row, const Logits& logits)>;
 
 // The parts of a sequence's caches that cannot be cut back, in main memory.
 using Snapshot = std::vector<char>;
@@ -60,14 +70,18 @@ class Runner {
 
   // `in` and `out` have Layer::crossing_values() for each row, of the entry layer and of the layer after the
   // last. The last stage calls `on_logits` instead: for the rows of any one slot, in their order. Of a group,
-  // only the leader does. With MTP, the last stage's `out` has Anatomy::width for each row.
+  // only the leader does.
   void run(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
-           const std::function<void(int row, std::span<float> logits)>& on_logits);
+           const RowHandler& on_logits);
+  // The same, but a GPU may still be at work when it returns. Then `out` is filled and `on_logits` is called
+  // during some later call, at the latest in finish().
+  void start(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
+             const RowHandler& on_logits);
+  void finish();
 
-  // Runs the MTP layer. A row has the token that follows its position, and `in` the state that was computed
-  // at that position. What a slot had from its first row on is dropped.
-  void run_mtp(std::span<const Row> rows, std::span<const float> in, std::span<float> out,
-               const std::function<void(int row, std::span<float> logits)>& on_logits);
+  // Runs the MTP layer. A row has the token that follows its position, and the state that was computed at that
+  // position, which the layer's own replaces. What a slot had from its first row on is dropped.
+  void run_mtp(std::span<const Row> rows, const RowHandler& on_logits);
   [[nodiscard]] int mtp_length(int slot) const;
   void shorten_mtp(int slot, int tokens);
 

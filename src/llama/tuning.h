@@ -26,6 +26,13 @@ struct Visibility {
 // By the mask that each stands for. They are filled before every run of their graph.
 using Visibilities = std::map<const ggml_tensor*, Visibility>;
 
+// The products of a GPU's graph whose matrices are packed in main memory.
+struct HostProducts {
+  std::shared_ptr<void> operators;  // They must live as long as the graph.
+  std::vector<ggml_tensor*> on_cpu;
+  std::vector<ggml_tensor*> on_gpu;
+};
+
 // Faster CPU kernels, which take the place of some of a graph's nodes.
 class Tuning {
  public:
@@ -40,6 +47,9 @@ class Tuning {
   // reads is not filled. What it returns must live as long as the graph.
   [[nodiscard]] virtual std::shared_ptr<void> rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
                                                       const Visibilities& visibilities) const = 0;
+  // Takes over only the products with packed experts. Where so many threads would take longer over the batch
+  // than sending the experts to the GPU, it unpacks them for that instead.
+  [[nodiscard]] virtual HostProducts rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes, int threads) const = 0;
 };
 
 }  // namespace millrace::llama

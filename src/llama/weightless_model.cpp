@@ -141,6 +141,14 @@ bool WeightlessModel::has_mtp() const {
          (sizes.is_mla() && sizes.n_lora_q > 0 && sizes.f_attn_temp_scale == 0);
 }
 
+void WeightlessModel::feed_mtp(int rows, ggml_backend_buffer_type_t memory) {
+  context_->cparams.embeddings_nextn = true;
+  mtp_arena_.reset(ggml_init({ggml_tensor_overhead(), nullptr, true}));
+  mtp_states_ = ggml_new_tensor_2d(mtp_arena_.get(), GGML_TYPE_F32, model_->hparams.n_embd_out(), rows + 1);
+  mtp_buffer_.reset(ggml_backend_alloc_ctx_tensors_from_buft(mtp_arena_.get(), memory));
+  if (!mtp_buffer_) throw Error("{} has no room for the MTP layer's states", ggml_backend_buft_name(memory));
+}
+
 void WeightlessModel::join(Group& group, const Anatomy& anatomy) {
   group_ = &group;
   cutouts_ = shrink_to_share(*model_, anatomy, group.share());
@@ -177,13 +185,14 @@ void WeightlessModel::configure(CacheShape shape, int context) {
 
 std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& batch,
                                                          const llama_memory_context_i& cache,
-                                                         bool mtp) const {
+                                                         bool mtp, int added) const {
   // A matrix with some of its neighbours' columns hides them meanwhile. Its input is padded afterwards.
   const auto widen = [&](int sign) {
     for (const auto& [tensor, held] : cutouts_)
       tensor->ne[0] += sign * (held.second.before + held.second.after);
   };
-  auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes());
+  auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes() + added);
+  ggml_backend_sched_reset(context_->get_sched());  // The builder tells it where some nodes must run.
   widen(-1);
   const std::shared_ptr<void> restore(nullptr, [&](void*) { widen(1); });
   model_->build_graph(parameters(*graph, batch, cache, mtp));
@@ -195,6 +204,9 @@ llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llam
   llm_graph_params params = context_->graph_params(&graph, batch, &cache,
                                                    mtp ? LLM_GRAPH_TYPE_DECODER_MTP : LLM_GRAPH_TYPE_DEFAULT);
   params.n_outputs = std::count(batch.output, batch.output + batch.n_tokens, 1);
+  params.h_nextn_dev = params.h_nextn_src = mtp_states_;
+  // Any rows will do to tell the graph that it reads its states from there.
+  if (mtp && mtp_states_ != nullptr) batch.data->embd_state_row.resize(batch.n_tokens);
   // llama.cpp's own callback names tensors, which takes time, and spreads norms over several devices.
   params.cb = [scales = scales_experts_](const llama_ubatch&, ggml_tensor* tensor, const char* name, int) {
     if (scales || std::string_view(name) != "ffn_moe_weights_norm") return;

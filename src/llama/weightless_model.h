@@ -41,9 +41,9 @@ class WeightlessModel {
   [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
 
   [[nodiscard]] bool has_mtp() const;
-  // Graphs from now on also give what the MTP layer takes from each token.
-  void feed_mtp() { context_->cparams.embeddings_nextn = true; }
-  [[nodiscard]] bool feeds_mtp() const { return context_->cparams.embeddings_nextn; }
+  // Graphs from now on keep what the MTP layer takes from each token, in so many rows of that memory and a spare.
+  void feed_mtp(int rows, ggml_backend_buffer_type_t memory);
+  [[nodiscard]] const ggml_tensor* mtp_states() const { return mtp_states_; }  // Null until then.
 
   // From now on it is one member's share. Both must outlive it.
   void join(Group& group, const Anatomy& anatomy);
@@ -58,9 +58,9 @@ class WeightlessModel {
   // Graphs from now on are for such a cache, and for sequences of up to `context` tokens.
   void configure(CacheShape shape, int context);
 
-  // The model's graph, or its MTP layer's.
+  // The model's graph, or its MTP layer's, with room for so many more tensors.
   [[nodiscard]] std::unique_ptr<llm_graph_result> build(const llama_ubatch& batch,
-                                                        const llama_memory_context_i& cache, bool mtp) const;
+                                                        const llama_memory_context_i& cache, bool mtp, int added = 0) const;
   [[nodiscard]] llm_graph_params parameters(llm_graph_result& graph, const llama_ubatch& batch,
                                             const llama_memory_context_i& cache, bool mtp) const;
 
@@ -79,6 +79,9 @@ class WeightlessModel {
   bool scales_experts_ = true;
   Group* group_ = nullptr;
   Cutouts cutouts_;
+  ggml_context_ptr mtp_arena_;
+  ggml_backend_buffer_ptr mtp_buffer_;
+  ggml_tensor* mtp_states_ = nullptr;
   std::unordered_map<const ggml_tensor*, int> weight_layers_;
 };
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -21,8 +22,10 @@ namespace millrace::sample {
 namespace {
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
-constexpr std::size_t kChunk =
-    512;  // Each pass keeps one figure a chunk, so that later ones skip most chunks.
+constexpr float kGreedyTemperature = 1e-6F;
+// Each pass keeps one figure a chunk, so that later ones skip most chunks.
+constexpr std::size_t kChunk = 512;
+constexpr std::size_t kSmallChunk = 64;
 
 // NaNs are passed over.
 VECTORISED float largest(const float* values, std::size_t count) {
@@ -81,6 +84,14 @@ bool ranks_before(const Candidate& a, const Candidate& b) {
   return a.value != b.value ? a.value > b.value : a.token < b.token;
 }
 
+void keep_best(std::vector<Candidate>& candidates, std::size_t count) {
+  if (count < candidates.size()) {
+    std::ranges::nth_element(candidates, candidates.begin() + count, ranks_before);
+    candidates.resize(count);
+  }
+  std::ranges::sort(candidates, ranks_before);
+}
+
 // The first of the largest. Throws if all are banned.
 Candidate best_of(std::span<const float> logits) {
   float top = kBanned;
@@ -97,25 +108,28 @@ Candidate best_of(std::span<const float> logits) {
   return {static_cast<Token>(&*place - logits.data()), top};
 }
 
-// The `count` largest values above `floor`, best first.
-std::vector<Candidate> top_values(std::span<const float> values, std::size_t count, float floor) {
-  std::vector<Candidate> kept;
-  const auto trim = [&] {
-    if (kept.size() <= count) return;
-    std::nth_element(kept.begin(), kept.begin() + count, kept.end(), ranks_before);
-    floor = kept[count].value;
-    kept.resize(count);
+// The `count` largest logits that are not banned, best first.
+std::vector<Candidate> likeliest(std::span<const float> logits, std::size_t count) {
+  if (count == 0) return {};
+  const auto part = [&](std::size_t index) {
+    return logits.subspan(index * kSmallChunk, std::min(kSmallChunk, logits.size() - index * kSmallChunk));
   };
-  for (std::size_t start = 0; start < values.size(); start += kChunk) {
-    const auto part = chunk(values, start);
-    if (!(largest(part.data(), part.size()) > floor)) continue;
-    for (std::size_t i = 0; i < part.size(); ++i) {
-      if (part[i] > floor) kept.push_back({static_cast<Token>(start + i), part[i]});
-    }
-    if (kept.size() > 2 * count) trim();
+  std::vector<float> tops((logits.size() + kSmallChunk - 1) / kSmallChunk);
+  for (std::size_t i = 0; i < tops.size(); ++i) tops[i] = largest(part(i).data(), part(i).size());
+  // At least `count` logits reach the top of the chunk that ranks so far down.
+  float floor = std::numeric_limits<float>::lowest();
+  if (std::vector<float> ranked = tops; count <= ranked.size()) {
+    std::ranges::nth_element(ranked, ranked.begin() + (count - 1), std::greater{});
+    floor = std::max(floor, ranked[count - 1]);
   }
-  trim();
-  std::ranges::sort(kept, ranks_before);
+  std::vector<Candidate> kept;
+  for (std::size_t i = 0; i < tops.size(); ++i) {
+    if (tops[i] < floor) continue;
+    for (const float& logit : part(i)) {
+      if (logit >= floor) kept.push_back({static_cast<Token>(&logit - logits.data()), logit});
+    }
+  }
+  keep_best(kept, count);
   return kept;
 }
 
@@ -134,8 +148,8 @@ bool in_vocabulary(Token token, std::span<const float> logits) {
 }
 
 void penalise(std::span<float> logits, const Params& params, const Context& context) {
-  thread_local std::vector<int>
-      uses;  // 1 for being seen, plus 1 for each time generated; all 0 between calls.
+  // 1 for being seen, plus 1 for each time generated. All are 0 between calls.
+  thread_local std::vector<int> uses;
   uses.resize(std::max(uses.size(), logits.size()));
   for (std::size_t i = 0; i < context.history.size(); ++i) {
     const Token token = context.history[i];
@@ -148,6 +162,13 @@ void penalise(std::span<float> logits, const Params& params, const Context& cont
     float& logit = logits[token];
     logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
     if (generated > 0) logit -= params.presence_penalty + params.frequency_penalty * generated;
+  }
+}
+
+void apply_penalties_and_bias(std::span<float> logits, const Params& params, const Context& context) {
+  if (needs_history(params)) penalise(logits, params, context);
+  for (const Bias& bias : params.logit_bias) {
+    if (in_vocabulary(bias.token, logits)) logits[bias.token] += bias.bias;
   }
 }
 
@@ -165,50 +186,73 @@ void mask(std::span<float> logits, std::span<const std::uint32_t> allowed) {
   }
 }
 
-// Unnormalised probabilities, with the sum of each chunk.
-class Weights {
+// The index at which the running sum passes `left`, which is reduced by what came before it.
+std::size_t pass(std::span<const float> weights, double& left) {
+  std::size_t last = 0;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    last = i;
+    if (left < weights[i]) break;
+    left -= weights[i];
+  }
+  return last;
+}
+
+// A weight is an unnormalised probability: 1 for the likeliest token, and 0 for any below min-p. A draw goes
+// through the head, which is the likeliest tokens in order of rank, and only then through the tail.
+class Head {
+ public:
+  Head(std::vector<Candidate> ranked, const Params& params) : ranked_(std::move(ranked)), weights_(ranked_.size()) {
+    std::ranges::transform(ranked_, weights_.begin(), &Candidate::value);
+    total_ = exponentiate(weights_.data(), weights_.data(), weights_.size(), ranked_[0].value, 1 / params.temperature,
+                          std::min(params.min_p, 1.0F));
+  }
+
+  [[nodiscard]] std::span<const Candidate> ranked() const { return ranked_; }
+  [[nodiscard]] double total() const { return total_; }
+  [[nodiscard]] bool has_tail() const { return weights_.back() > 0; }
+
+  // `point` is from 0 to 1. A token is in the nucleus if those that rank before it weigh less than `limit`.
+  // Empty if the draw falls in the tail.
+  [[nodiscard]] std::optional<Token> draw(double point, double tail, double limit) const {
+    double nucleus = 0;
+    std::size_t count = 0;
+    while (count < weights_.size() && (count == 0 || nucleus < limit)) nucleus += weights_[count++];
+    const bool reaches_tail = nucleus < limit && tail > 0;
+    double left = point * (reaches_tail ? total_ + tail : nucleus);
+    if (reaches_tail && left >= total_) return std::nullopt;
+    return ranked_[pass(std::span(weights_).first(count), left)].token;
+  }
+
+ private:
+  std::vector<Candidate> ranked_;
+  std::vector<float> weights_;
+  double total_;
+};
+
+// The weights of all other tokens, with the sum of each chunk.
+class Tail {
  public:
   // Takes over the memory of `logits`.
-  Weights(std::span<float> logits, float top, const Params& params) : values_(logits) {
-    const float floor = std::min(params.min_p, 1.0F);
+  Tail(std::span<float> logits, const Head& head, const Params& params) : values_(logits) {
+    for (const Candidate& candidate : head.ranked()) logits[candidate.token] = kBanned;
     for (std::size_t start = 0; start < logits.size(); start += kChunk) {
       const auto part = chunk(logits, start);
-      sums_.push_back(
-          exponentiate(part.data(), part.data(), part.size(), top, 1 / params.temperature, floor));
+      sums_.push_back(exponentiate(part.data(), part.data(), part.size(), head.ranked()[0].value,
+                                   1 / params.temperature, std::min(params.min_p, 1.0F)));
       total_ += sums_.back();
     }
   }
 
-  [[nodiscard]] Token draw(Random& random) const {
-    double left = random.uniform() * total_;
+  [[nodiscard]] double total() const { return total_; }
+
+  [[nodiscard]] Token draw(double point) const {
+    double left = point * total_;
     const std::size_t start = kChunk * pass(sums_, left);
     return static_cast<Token>(start + pass(chunk(values_, start), left));
   }
 
-  // A token is in the nucleus if those that rank before it weigh less than `top_p` of the whole. Drawing
-  // until one is in needs no sort. Each miss rules out everything after it, so the draws are few.
-  Token draw_from_nucleus(Random& random, double top_p) {
-    const double limit = top_p * total_;
-    while (true) {
-      const Token token = draw(random);
-      keep_before(token);
-      if (total_ < limit || total_ == 0) return token;
-    }
-  }
-
- private:
-  // The index at which the running sum passes `left`, which is reduced by what came before it.
-  static std::size_t pass(std::span<const float> weights, double& left) {
-    std::size_t last = 0;
-    for (std::size_t i = 0; i < weights.size(); ++i) {
-      if (weights[i] == 0) continue;
-      last = i;
-      if (left < weights[i]) break;
-      left -= weights[i];
-    }
-    return last;
-  }
-
+  // Drops the token and all that rank after it.
   void keep_before(Token token) {
     const float weight = values_[token];
     const float above = std::nextafter(weight, 2.0F);
@@ -224,26 +268,83 @@ class Weights {
     }
   }
 
+ private:
   std::span<float> values_;
   std::vector<float> sums_;
   double total_ = 0;
 };
 
-Token draw(std::span<float> logits, float top, const Params& params, Random& random) {
-  Weights weights(logits, top, params);
-  return params.top_p < 1 ? weights.draw_from_nucleus(random, params.top_p) : weights.draw(random);
+Random randomness_for(const Params& params, int position) {
+  return Random(mix(params.seed) + static_cast<std::uint64_t>(position));
+}
+
+// Among candidates that are all there is to choose from.
+Token pick_among(std::vector<Candidate> ranked, const Params& params, int position) {
+  if (ranked.size() == 1) return ranked[0].token;
+  const Head head(std::move(ranked), params);
+  return *head.draw(randomness_for(params, position).uniform(), 0, params.top_p * head.total());
 }
 
 Token pick(std::span<float> logits, const Params& params, int position) {
   const Candidate best = best_of(logits);
-  if (params.temperature < 1e-6F || std::isinf(best.value)) return best.token;
-  Random random(mix(params.seed) + static_cast<std::uint64_t>(position));
-  if (params.top_k <= 0 || std::cmp_greater_equal(params.top_k, logits.size())) {
-    return draw(logits, best.value, params, random);
+  if (params.temperature < kGreedyTemperature || std::isinf(best.value)) return best.token;
+  if (params.top_k > 0 && std::cmp_less(params.top_k, logits.size()))
+    return pick_among(likeliest(logits, params.top_k), params, position);
+  const Head head(likeliest(logits, kShortlistTokens), params);
+  Tail tail(logits, head, params);
+  const double limit = params.top_p * (head.total() + tail.total());
+  // Drawing until a token is in the nucleus needs no sort. Each miss rules out everything after it, so the
+  // draws are few.
+  for (Random random = randomness_for(params, position);;) {
+    if (const std::optional<Token> token = head.draw(random.uniform(), tail.total(), limit)) return *token;
+    const Token token = tail.draw(random.uniform());
+    if (params.top_p >= 1) return token;
+    tail.keep_before(token);
+    if (head.total() + tail.total() < limit) return token;
   }
-  const std::vector<Candidate> kept = top_values(logits, params.top_k, kBanned);
-  std::ranges::transform(kept, logits.begin(), &Candidate::value);
-  return kept[draw(logits.first(kept.size()), best.value, params, random)].token;
+}
+
+bool raises_any_logit(const Params& params) {
+  return params.presence_penalty < 0 || params.frequency_penalty < 0 || params.repetition_penalty < 1 ||
+         std::ranges::any_of(params.logit_bias, [](const Bias& bias) { return bias.bias > 0; });
+}
+
+// The shortlist's tokens that still outrank all others after the penalties, the bias and the mask.
+std::vector<Candidate> sure_candidates(const Shortlist& shortlist, const Params& params, const Context& context) {
+  thread_local std::vector<float> row;  // Only the shortlist's places in it mean anything.
+  row.resize(std::max<std::size_t>(row.size(), std::ranges::max(shortlist.tokens) + 1));
+  for (std::size_t i = 0; i < shortlist.tokens.size(); ++i) row[shortlist.tokens[i]] = shortlist.logits[i];
+  apply_penalties_and_bias(row, params, context);
+  const float floor = std::ranges::min(shortlist.logits);
+  std::vector<Candidate> sure;
+  sure.reserve(shortlist.tokens.size());
+  for (const Token token : shortlist.tokens) {
+    const std::size_t word = token / 32;
+    const bool is_allowed =
+        context.allowed.empty() || (word < context.allowed.size() && (context.allowed[word] >> token % 32 & 1) != 0);
+    if (is_allowed && row[token] >= floor) sure.push_back({token, row[token]});
+  }
+  return sure;
+}
+
+// What pick() would give for the whole row, if the shortlist is enough to tell.
+std::optional<Token> pick_from(const Shortlist& shortlist, const Params& params, const Context& context) {
+  const auto is_finite = [](float logit) { return std::isfinite(logit); };
+  if (raises_any_logit(params) || !std::ranges::all_of(shortlist.logits, is_finite)) return std::nullopt;
+  std::vector<Candidate> ranked = sure_candidates(shortlist, params, context);
+  if (const int top_k = params.temperature < kGreedyTemperature ? 1 : params.top_k; top_k > 0) {
+    if (std::ssize(ranked) < top_k) return std::nullopt;
+    keep_best(ranked, top_k);
+    return pick_among(std::move(ranked), params, context.position);
+  }
+  // The tail's weight is known only as the model gave it.
+  if (needs_history(params) || !params.logit_bias.empty() || !context.allowed.empty()) return std::nullopt;
+  keep_best(ranked, kShortlistTokens);
+  const Head head(std::move(ranked), params);
+  const bool knows_tail = params.min_p <= 0 && shortlist.temperature == params.temperature && shortlist.share > 0;
+  if (head.has_tail() && !knows_tail) return std::nullopt;
+  const double tail = head.has_tail() ? head.total() * std::max(0.0, 1.0 / shortlist.share - 1) : 0;
+  return head.draw(randomness_for(params, context.position).uniform(), tail, params.top_p * (head.total() + tail));
 }
 
 }  // namespace
@@ -252,34 +353,40 @@ bool needs_history(const Params& params) {
   return params.presence_penalty != 0 || params.frequency_penalty != 0 || params.repetition_penalty != 1;
 }
 
-Choice choose(std::span<float> logits, const Params& params, const Context& context) {
+Choice choose(const Logits& row, const Params& params, const Context& context) {
   for (const float value : {params.temperature, params.top_p, params.min_p, params.presence_penalty,
                             params.frequency_penalty, params.repetition_penalty}) {
     if (!std::isfinite(value)) throw InputError("a sampling parameter is {}, not a finite number", value);
   }
+  if (row.shortlist() && params.logprobs < 0) {
+    if (const std::optional<Token> token = pick_from(*row.shortlist(), params, context)) return {*token};
+  }
+  const std::span<float> logits = row.whole();
   thread_local std::vector<float> original;
   if (params.logprobs >= 0) original.assign(logits.begin(), logits.end());
 
-  if (needs_history(params)) penalise(logits, params, context);
-  for (const Bias& bias : params.logit_bias) {
-    if (in_vocabulary(bias.token, logits)) logits[bias.token] += bias.bias;
-  }
+  apply_penalties_and_bias(logits, params, context);
   if (!context.allowed.empty()) mask(logits, context.allowed);
   const Token token = pick(logits, params, context.position);
   return params.logprobs >= 0 ? score(original, token, params.logprobs) : Choice{token};
 }
 
-Choice guess(std::span<float> logits, Params params, int position) {
+Choice guess(const Logits& logits, Params params, int position) {
   params.presence_penalty = params.frequency_penalty = 0;
   params.repetition_penalty = 1;
-  params.logprobs = 0;
-  return choose(logits, params, {.position = position});
+  const std::optional<Shortlist>& shortlist = logits.shortlist();
+  params.logprobs = shortlist ? -1 : 0;
+  Choice choice = choose(logits, params, {.position = position});
+  if (!shortlist) return choice;
+  const auto place = std::ranges::find(shortlist->tokens, choice.token) - shortlist->tokens.begin();
+  choice.logprob = score(shortlist->logits, static_cast<Token>(place), 0).logprob;
+  return choice;
 }
 
 Choice score(std::span<const float> logits, Token token, int alternatives) {
   const float normaliser = log_normaliser(logits);
   Choice choice{token, in_vocabulary(token, logits) ? logits[token] - normaliser : kBanned};
-  for (const Candidate& candidate : top_values(logits, alternatives, kBanned))
+  for (const Candidate& candidate : likeliest(logits, alternatives))
     choice.alternatives.push_back({candidate.token, candidate.value - normaliser});
   return choice;
 }

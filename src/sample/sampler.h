@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "base/logits.h"
 #include "sample/params.h"
 
 namespace millrace::sample {
@@ -21,12 +22,14 @@ bool needs_history(const Params& params);
 // Applies, in this order, the penalties, logit_bias, the mask, temperature, min-p, top-k and top-p, and
 // draws. Logprobs are those of the model's own distribution, before any of these. Overwrites `logits`. Tokens
 // outside the vocabulary in `history` and logit_bias are skipped. Throws InputError if no token is left to
-// choose, or a parameter is not a finite number.
-Choice choose(std::span<float> logits, const Params& params, const Context& context);
+// choose, or a parameter is not a finite number. It reads the whole row only if the shortlist does not settle
+// the choice, which is the same either way.
+Choice choose(const Logits& logits, const Params& params, const Context& context);
 
 // A drafter's guess at what choose() will give for the model that it drafts for. It draws with the same
-// randomness, so that models which nearly agree mostly draw the same token. Its logprob is set.
-Choice guess(std::span<float> logits, Params params, int position);
+// randomness, so that models which nearly agree mostly draw the same token. Its logprob is set, and may
+// leave out the tokens that are not on a shortlist.
+Choice guess(const Logits& logits, Params params, int position);
 
 // The model's own logprob of `token`, and of its likeliest `alternatives`.
 Choice score(std::span<const float> logits, Token token, int alternatives);

@@ -65,7 +65,11 @@ void Compute::release(wire::ReleaseT release) {
   post([this, sequences = std::move(release.sequences)] {
     for (const wire::Released& released : sequences) {
       const auto found = stages_.find(released.stage());
-      if (found != stages_.end()) found->second.stage.release(released.sequence(), released.abandoned());
+      try {
+        if (found != stages_.end()) found->second.stage.release(released.sequence(), released.abandoned());
+      } catch (const Error& error) {
+        fail(*found->second.account, found->first, error.what());
+      }
     }
   });
 }
@@ -169,7 +173,7 @@ bool Compute::run_stage(StageId id, Held& held) {
   Account& account = *held.account;
   StageRunner& stage = held.stage;
   const bool is_awaited = stage.is_awaited();
-  if (!stage.has_work() || (!is_awaited && !may_run_batch_work(account))) return false;
+  if (!stage.has_work() || (!is_awaited && !stage.is_running() && !may_run_batch_work(account))) return false;
   try {
     const double start_s = monotonic_seconds();
     std::optional<Run> run = stage.run(account.activation_bits_);

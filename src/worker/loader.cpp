@@ -18,10 +18,16 @@ namespace {
 constexpr double kShareOfFreeMemory = 0.85;
 constexpr int kTimedVocabulary = 256;
 
+std::uint64_t memory_on_offer(const engine::Device& device) {
+  const std::uint64_t usable = device.gpu ? cluster::gpu_usable_bytes(device.free_bytes, device.total_bytes) : device.free_bytes;
+  // Other programs need main memory too.
+  return device.gpu && !device.unified ? usable : kShareOfFreeMemory * usable;
+}
+
 std::uint64_t host_memory_on_offer(const Options& options) {
   if (!options.device.gpu || options.device.unified) return 0;
   return options.host_memory_bytes.value_or(
-      options.memory_bytes ? 0 : kShareOfFreeMemory * engine::find_device("cpu").free_bytes);
+      options.memory_bytes ? 0 : memory_on_offer(engine::find_device("cpu")));
 }
 
 // Timing a large model's layers would be much of a restart, so the result is kept for a day.
@@ -96,7 +102,7 @@ Loader::Loader(Premises& premises, Compute::Account& account, Reply reply)
     : premises_(premises),
       account_(account),
       reply_(std::move(reply)),
-      memory_bytes_(options_.memory_bytes.value_or(kShareOfFreeMemory * options_.device.free_bytes)),
+      memory_bytes_(options_.memory_bytes.value_or(memory_on_offer(options_.device))),
       host_memory_bytes_(host_memory_on_offer(options_)) {
   premises.loaders.push_back(this);
 }
@@ -178,7 +184,7 @@ void Loader::report_profile() {
   reply_(wire::encode(
       wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(costs.profile)),
                       .host_bytes_per_s = costs.host.memory_bytes > 0 ? costs.host.bytes_per_s : 0,
-                      .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape())}));
+                      .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape(), options_.device.gpu)}));
 }
 
 Errand Loader::errand_for(StageId stage, const std::atomic<bool>& cancelled) const {
@@ -316,7 +322,7 @@ Loaded Loader::load(const Model& model, const Weights& weights, const wire::Assi
       .group = group,
       .model_layers = shape.layers,
       .kv_blocks = assign.kv_blocks,
-      .max_batch_tokens = engine::max_batch_tokens(shape),
+      .max_batch_tokens = engine::max_batch_tokens(shape, options_.device.gpu),
       .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
         return part * batch_seconds(*costs, layers, in_host, batch);
       }};
@@ -324,7 +330,7 @@ Loaded Loader::load(const Model& model, const Weights& weights, const wire::Assi
       options_.timed_profile.empty()
           ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
                                          model.kv_type, assign.context, assign.sequences,
-                                         assign.host_expert_layers, group.get(), assign.mtp, model.context})
+                                         assign.host_expert_layers, group.get(), assign.mtp, model.context, options_.device.working_bytes})
           : timed_engine(loaded, shape, assign, options_.timed_width);
   return loaded;
 }

@@ -107,6 +107,10 @@ void StageRunner::open(const wire::PassT& pass) {
 }
 
 void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
+  const auto runs_it = [&](const Started& started) {
+    return std::ranges::count(started.entries, sequence, &engine::Entry::sequence) > 0;
+  };
+  if (std::ranges::any_of(started_, runs_it)) loaded_.engine->finish();
   loaded_.engine->release(sequence);
   sequences_.erase(sequence);
   if (!abandoned || !tombstones_.insert(sequence).second) return;
@@ -135,17 +139,45 @@ void StageRunner::drop_void_passes() {
 }
 
 bool StageRunner::is_awaited() const {
-  return awaited_in_queue_ > 0 || std::ranges::any_of(next_run_, &Item::is_awaited);
+  const auto has_awaited = [](const std::vector<Item>& items) { return std::ranges::any_of(items, &Item::is_awaited); };
+  return awaited_in_queue_ > 0 || has_awaited(next_run_) || std::ranges::any_of(started_, has_awaited, &Started::items);
 }
 
-std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bits) {
-  drop_void_passes();
-  while (next_run_.empty() && !queue_.empty()) {
-    next_run_ = queue_.pop();
-    awaited_in_queue_ -= std::ranges::count_if(next_run_, &Item::is_awaited);
-    drop_void_passes();
+std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bits) try {
+  if (started_.empty()) start_next(activation_bits);
+  if (started_.empty()) return std::nullopt;
+  if (started_.size() == 1 && !started_.front().has_ended && loaded_.engine->works_ahead()) start_next(activation_bits);
+  if (!started_.front().has_ended) loaded_.engine->finish();
+  Run run = std::move(started_.front().run);
+  started_.pop_front();
+  return run;
+} catch (const Error&) {
+  abandon_runs();
+  throw;
+}
+
+// The engine must not be left with work that refers to them.
+void StageRunner::abandon_runs() {
+  try {
+    loaded_.engine->finish();
+  } catch (const Error& error) {
+    log::debug("a run that was no longer wanted failed: {}", error.what());
   }
-  if (next_run_.empty()) return std::nullopt;
+  started_.clear();
+}
+
+void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
+  const auto is_guessed = [](const Item& item) { return item.pass->guessed; };
+  do {
+    if (next_run_.empty()) {
+      if (queue_.empty()) return;
+      next_run_ = queue_.pop();
+      awaited_in_queue_ -= std::ranges::count_if(next_run_, &Item::is_awaited);
+    }
+    // Whether a guess was right may depend on the run before.
+    if (is_running() && is_last() && std::ranges::any_of(next_run_, is_guessed)) return;
+    drop_void_passes();
+  } while (next_run_.empty());
 
   std::vector<engine::Entry> entries;
   entries.reserve(next_run_.size());
@@ -158,17 +190,26 @@ std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bit
                        .token_ids = item.tokens,
                        .activations = item.activations,
                        .logit_rows = logit_rows(pass),
-                       .parent = pass.opening ? pass.opening->parent : 0});
+                       .parent = pass.opening ? pass.opening->parent : 0,
+                       .temperature = sequences_.at(pass.sequence).sampling.temperature});
     std::ranges::copy(pass.snapshots, entries.back().snapshots.begin());
   }
-  if (!loaded_.engine->has_room(entries)) return std::nullopt;
+  if (!loaded_.engine->has_room(entries)) return;
 
-  std::vector<Item> items = std::exchange(next_run_, {});
-  Run run{.expected_s = loaded_.expected_s(entries)};
-  const auto outputs = loaded_.engine->run(entries, [&](std::size_t entry, int row, std::span<float> logits) {
-    sample_row(items[entry], row, logits, run);
-  });
+  Started& started = started_.emplace_back(std::exchange(next_run_, {}), std::move(entries));
+  started.run.expected_s = loaded_.expected_s(started.entries);
+  loaded_.engine->start(
+      started.entries,
+      [this, &started](std::size_t entry, int row, const Logits& logits) {
+        sample_row(started.items[entry], row, logits, started.run);
+      },
+      [this, &started, activation_bits](const engine::Engine::Outputs& outputs) { conclude(started, outputs, activation_bits); });
+}
 
+void StageRunner::conclude(Started& started, const engine::Engine::Outputs& outputs,
+                           const std::map<StageId, int>& activation_bits) {
+  auto& [items, entries, run, has_ended] = started;
+  has_ended = true;
   const double guess_s = is_last() ? guess(items, entries) : 0;
   if (loaded_.group) run.waited_s = loaded_.group->take_waited_s();
 
@@ -192,7 +233,6 @@ std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bit
     wire::pack_activations(outputs[i], batch.activation_width, batch.activation_bits, batch.activations);
     batch.passes.push_back(std::move(items[i].pass));
   }
-  return run;
 }
 
 int StageRunner::logit_rows(const wire::PassT& pass) const {
@@ -201,12 +241,12 @@ int StageRunner::logit_rows(const wire::PassT& pass) const {
   return pass.samples ? 1 + static_cast<int>(pass.drafts.size()) : 0;
 }
 
-void StageRunner::sample_row(Item& item, int row, std::span<float> logits, Run& run) {
+void StageRunner::sample_row(Item& item, int row, const Logits& logits, Run& run) {
   const wire::PassT& pass = *item.pass;
   Sequence& sequence = sequences_.at(pass.sequence);
   if (const int next = pass.position + row + 1; sequence.scores_prompt && next < sequence.prompt_tokens)
     return item.prompt_scores.push_back(
-        sample::score(logits, sequence.history[next], sequence.sampling.logprobs));
+        sample::score(logits.whole(), sequence.history[next], sequence.sampling.logprobs));
   row -= static_cast<int>(item.prompt_scores.size());
   // A row counts only if every draft before it turned out to be the token sampled.
   if (std::cmp_not_equal(item.choices.size(), row)) return;
@@ -238,7 +278,7 @@ double StageRunner::guess(std::span<Item> items, std::span<const engine::Entry> 
   }
   const double start_s = monotonic_seconds();
   int guesses = 0;
-  loaded_.engine->guess(entries, sequels, [&](std::size_t entry, std::span<float> logits) {
+  loaded_.engine->guess(entries, sequels, [&](std::size_t entry, const Logits& logits) {
     Item& item = items[entry];
     const int position =
         item.pass->position + sequels[entry].kept + static_cast<int>(item.guesses.size()) + 1;
@@ -293,6 +333,7 @@ void StageRunner::report(const Item& item, double guess_s, Run& run) {
 }
 
 Loaded StageRunner::retire() && {
+  abandon_runs();
   for (const auto& [id, sequence] : sequences_) loaded_.engine->release(id);
   return std::move(loaded_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -50,12 +51,15 @@ class StageRunner {
   void receive(wire::BatchT batch);
   void release(engine::SequenceId sequence, bool abandoned);
 
-  // Empty if nothing is queued, or if the next run needs room whose release is still on its way.
+  // Starts the next run, and returns one that has ended. A GPU is given its next run before the last one's
+  // results are dealt with, so that one may be left running for the next call. Empty if none has ended: if
+  // nothing is queued, or if the next run needs room whose release is still on its way.
   std::optional<Run> run(const std::map<StageId, int>& activation_bits);
-  [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty(); }
+  [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty() && started_.empty(); }
+  [[nodiscard]] bool is_running() const { return !started_.empty(); }
   // Whether anything that is queued is more than batch work.
   [[nodiscard]] bool is_awaited() const;
-  [[nodiscard]] bool has_work() const { return !queue_.empty() || !next_run_.empty(); }
+  [[nodiscard]] bool has_work() const { return !queue_.empty() || !next_run_.empty() || is_running(); }
   void drop_next_run() { next_run_.clear(); }
 
   [[nodiscard]] int used_blocks() const { return loaded_.kv_blocks - loaded_.engine->free_blocks(); }
@@ -95,10 +99,20 @@ class StageRunner {
     bool failed = false;
   };
 
+  struct Started {
+    std::vector<Item> items;
+    std::vector<engine::Entry> entries;
+    Run run;
+    bool has_ended = false;
+  };
+
+  void abandon_runs();
+  void start_next(const std::map<StageId, int>& activation_bits);
+  void conclude(Started& started, const engine::Engine::Outputs& outputs, const std::map<StageId, int>& activation_bits);
   void open(const wire::PassT& pass);
   void drop_void_passes();
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
-  void sample_row(Item& item, int row, std::span<float> logits, Run& run);
+  void sample_row(Item& item, int row, const Logits& logits, Run& run);
   // Returns the time for each guess.
   double guess(std::span<Item> items, std::span<const engine::Entry> entries);
   void report(const Item& item, double guess_s, Run& run);
@@ -109,6 +123,7 @@ class StageRunner {
   schedule::StageQueue<Item> queue_;
   std::ptrdiff_t awaited_in_queue_ = 0;
   std::vector<Item> next_run_;
+  std::list<Started> started_;  // The oldest first.
   std::unordered_map<engine::SequenceId, Sequence> sequences_;
   // Abandoned sequences, whose first pass may yet arrive. The oldest are forgotten.
   std::unordered_set<engine::SequenceId> tombstones_;

@@ -1,6 +1,6 @@
 // Usage: compare_cuts GGUF [DEVICE [REFERENCE]]
 // Runs a model at every legal cut, and prints as JSON how far its logits are from those of plain, unsplit
-// llama.cpp. An error is the root mean square of the difference over that of the logits, in the worst row.
+// llama.cpp on the same device. An error is the root mean square of the difference over that of the logits, in the worst row.
 // With a REFERENCE, which is GGUF or its weights in F32, it instead compares one engine and groups of several
 // shapes with an engine that runs that.
 #include <llama-cpp.h>
@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/random.h"
+#include "engine/devices.h"
 #include "thread_group.h"
 
 namespace millrace {
@@ -27,6 +28,7 @@ using Rows = std::vector<std::vector<float>>;
 constexpr int kContext = 256;
 constexpr int kSequences = 4;
 constexpr int kLogitRows = 3;
+constexpr std::uint64_t kWorkingBytes = 50'000'000;
 
 // Tokens from `position` on, which depend on the sequence and the variant.
 struct Step {
@@ -130,8 +132,14 @@ struct Setup {
 // Odd sequences reach the last stage at `odd_cut`, and even ones at `even_cut`, where it begins. 0 is no cut.
 Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) {
   const auto load = [&](LayerRange layers) -> std::unique_ptr<engine::Engine> {
-    const engine::Options options{layers,        setup.device, 1,          kContext / kKvBlockTokens,
-                                  setup.kv_type, kContext,     kSequences, setup.host_expert_layers};
+    const engine::Options options{.layers = layers,
+                                  .device = setup.device,
+                                  .kv_blocks = kContext / kKvBlockTokens,
+                                  .kv_type = setup.kv_type,
+                                  .context = kContext,
+                                  .sequences = kSequences,
+                                  .host_expert_layers = setup.host_expert_layers,
+                                  .working_bytes = kWorkingBytes};
     if (setup.weights.empty()) return engine::load(setup.model, options);
     return std::make_unique<ThreadGroup>(setup.model, options, setup.weights);
   };
@@ -168,7 +176,8 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
       }
     }
     std::vector<Rows> by_entry(batch.size());
-    last->run(batch, [&](std::size_t entry, int, std::span<float> logits) {
+    last->run(batch, [&](std::size_t entry, int, const Logits& sent) {
+ const std::span<float> logits = sent.whole();
       by_entry[entry].emplace_back(logits.begin(), logits.end());
     });
     for (const Rows& own : by_entry) rows.insert(rows.end(), own.begin(), own.end());
@@ -192,22 +201,27 @@ double error_of(const Rows& actual, const Rows& expected) {
   return worst;
 }
 
+// An F32 cache would turn a GPU's flash attention off, which no user does.
+KvType most_exact_type(const std::string& device) { return engine::find_device(device).gpu ? KvType::kF16 : KvType::kF32; }
+
 Json compare(const model::ModelFile& model, const std::string& device) {
   const model::Shape& shape = model.shape();
   llama_model_params params = llama_model_default_params();
-  std::array<ggml_backend_dev_t, 1> no_gpus{};
-  params.devices = no_gpus.data();
+  const engine::Device found = engine::find_device(device);
+  std::array<ggml_backend_dev_t, 2> gpus{found.gpu ? found.handle : nullptr};
+  params.devices = gpus.data();
+  const KvType exact_type = most_exact_type(device);
   const llama_model_ptr whole(llama_model_load_from_file(model.files()[0].c_str(), params));
   if (!whole) throw Error("llama.cpp cannot load the model");
   const Rows plain = reference(whole.get(), shape, KvType::kF16, kPlain);
-  const Rows exact = reference(whole.get(), shape, KvType::kF32, kBranching);
+  const Rows exact = reference(whole.get(), shape, exact_type, kBranching);
   Script other = kBranching;
   other[0][0].variant = 1;
   // Every later row depends on that first prompt only through the caches.
-  Rows control = reference(whole.get(), shape, KvType::kF32, other);
+  Rows control = reference(whole.get(), shape, exact_type, other);
   std::copy_n(exact.begin(), kLogitRows, control.begin());
 
-  const Setup ours{model, device, KvType::kF32};
+  const Setup ours{model, device, exact_type};
   Json result = {{"architecture", shape.anatomy.architecture},
                  {"layers", shape.layers},
                  {"snapshots", shape.anatomy.needs_snapshots},
@@ -225,7 +239,7 @@ Json compare(const model::ModelFile& model, const std::string& device) {
     errors["its kernels"] = error_of(split({model, device, KvType::kF16}, cut, cut, kPlain), plain);
     unsetenv("MILLRACE_KERNELS");
     errors["our kernels"] = error_of(
-        split({model, device, KvType::kF32, 1}, cut, std::exchange(previous, cut), kBranching), exact);
+        split({model, device, exact_type, 1}, cut, std::exchange(previous, cut), kBranching), exact);
   }
   return result;
 }
@@ -234,9 +248,9 @@ Json compare_groups(const model::ModelFile& model, const model::ModelFile& refer
                     const std::string& device) {
   const llama::Division& division = model.shape().anatomy.division;
   if (!division.obstacle.empty()) throw Error("{}", division.obstacle);
-  const Rows exact = split({reference, device, KvType::kF32}, 0, 0, kBranching);
+  const Rows exact = split({reference, device, most_exact_type(device)}, 0, 0, kBranching);
   const auto error = [&](const std::vector<int>& weights, int cut) {
-    return error_of(split({model, device, KvType::kF32, 0, weights}, cut, cut, kBranching), exact);
+    return error_of(split({model, device, most_exact_type(device), 0, weights}, cut, cut, kBranching), exact);
   };
   Json errors = {{"1:1", error({1, 1}, 0)}, {"1:3, two stages", error({1, 3}, model.shape().layers / 2)}};
   if (division.most_members > 2) errors["2:1:1"] = error({2, 1, 1}, 0);

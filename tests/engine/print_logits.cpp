@@ -27,7 +27,8 @@ int main(int argc, char** argv) {
     Token best = 0;
     for (const auto& stage : stages) {
       entry.layer = stage->layers().begin;
-      entry.activations = stage->run({&entry, 1}, [&](std::size_t, int, std::span<float> logits) {
+      entry.activations = stage->run({&entry, 1}, [&](std::size_t, int, const Logits& sent) {
+ const std::span<float> logits = sent.whole();
         std::fwrite(logits.data(), sizeof(float), logits.size(), stdout);
         best = std::ranges::max_element(logits) - logits.begin();
       })[0];

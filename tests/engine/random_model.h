@@ -89,7 +89,8 @@ inline Entry entry_of(SequenceId sequence, std::span<const Token> all, int begin
 // Each entry's logit rows, end to end.
 inline std::vector<std::vector<float>> logits_of(Engine& engine, const std::vector<Entry>& batch) {
   std::vector<std::vector<float>> all(batch.size());
-  engine.run(batch, [&](std::size_t entry, int /*row*/, std::span<float> logits) {
+  engine.run(batch, [&](std::size_t entry, int /*row*/, const Logits& sent) {
+ const std::span<float> logits = sent.whole();
     all[entry].insert(all[entry].end(), logits.begin(), logits.end());
   });
   return all;

@@ -13,7 +13,7 @@ namespace millrace::sample {
 namespace {
 
 Token pick(std::vector<float> logits, const Params& params, const Context& context = {}) {
-  return choose(logits, params, context).token;
+  return choose(Logits(logits), params, context).token;
 }
 
 // The textbook way: sort, cut, normalise.
@@ -100,7 +100,7 @@ TEST(Sampler, TheMaskOutranksBias) {
 
 TEST(Sampler, LogprobsAreTheModelsOwn) {
   std::vector<float> logits{std::log(0.2F), std::log(0.5F), std::log(0.3F)};
-  const Choice choice = choose(logits, {.temperature = 0, .logit_bias = {{0, 9}}, .logprobs = 2}, {});
+  const Choice choice = choose(Logits(logits), {.temperature = 0, .logit_bias = {{0, 9}}, .logprobs = 2}, {});
   EXPECT_EQ(choice.token, 0);
   EXPECT_NEAR(choice.logprob, std::log(0.2), 1e-5);
   ASSERT_EQ(choice.alternatives.size(), 2U);

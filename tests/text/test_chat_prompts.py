@@ -145,8 +145,11 @@ def test_a_template_saved_on_windows(tmp_path, tokenizer):
         ("{{ 'x' * 1000000000000 }}", "more than"),
         ("{{ range(1000000000000) }}", "more than"),
         ("{{ range(a % b=1) }}", "wrong kind"),
+        ("{% set n = namespace() %}{% set n.i = [n] %}{{ n.i }}", "contain itself"),
+        ("{% set a = [] %}{{ a.append({'a': a}) }}", "contain itself"),
+        ("{% set n = namespace() %}{% for i in range(99999) %}{% set n.i = [n.i] %}{% endfor %}", "too deeply"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_template_that_cannot_run_is_a_clear_error(tmp_path, source, cause):
     path = tmp_path / "bad.jinja"

@@ -24,12 +24,12 @@ struct Routing {
   std::vector<Sweep> sweeps;
   std::vector<int> ends;  // By matrix.
 
-  void find(const Multiplication& work, int rows) {
+  void find(const Multiplication& work, const ggml_tensor* chosen, int rows) {
     inputs.resize(rows);
     outputs.resize(rows);
     ends.assign(work.matrices + 1, 0);
-    if (work.chosen != nullptr) {
-      sort_by_expert(*work.chosen, work.input_tokens < rows);
+    if (chosen != nullptr) {
+      sort_by_expert(*chosen, work.input_tokens < rows);
     } else {
       std::iota(inputs.begin(), inputs.end(), 0);
       outputs = inputs;
@@ -111,7 +111,7 @@ void begin_sums(const Panel& panel, int tokens, float* sums) {
 void Multiplication::operator()(const ggml_tensor* node, Share share) const {
   thread_local Routing own_routing;
   Routing& routing = own_routing;
-  routing.find(*this, static_cast<int>(ggml_nrows(node)));
+  routing.find(*this, node->src[kChosenPlace], static_cast<int>(ggml_nrows(node)));
   const int panels = panels_in(*this);
   const auto panel_of = [&](int task) {
     return panel_at(*this, routing.sweeps[task / panels].matrix, task % panels);

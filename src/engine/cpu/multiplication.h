@@ -10,6 +10,9 @@ namespace millrace::engine::cpu {
 // The operator for one or more products of the same input. Its first two sources are that input, rounded as
 // the matrices need, and perhaps a residual.
 struct Multiplication {
+  // The source that has each token's experts. Beside a GPU, it is a copy of `chosen`.
+  static constexpr int kChosenPlace = 2;
+
   struct Factor {
     PackedMatrix matrix;
     const ggml_tensor* bias;  // A row for each expert. May be null.

@@ -9,9 +9,9 @@ namespace {
 
 char packed_mark;  // A packed matrix's `extra` points here.
 
-// After the input and the residual, a Multiplication's node holds on to these.
-constexpr int kChosenPlace = 2;
-constexpr int kFactorPlaces = 2;  // Its bias, and then the next one's result.
+// After the chosen experts, a Multiplication's node holds on to each factor's bias and the next one's result.
+constexpr int kChosenPlace = Multiplication::kChosenPlace;
+constexpr int kFactorPlaces = 2;
 
 bool is_packed(const ggml_tensor* tensor) { return tensor != nullptr && tensor->extra == &packed_mark; }
 
@@ -48,6 +48,17 @@ bool ProductRewriter::replace(ggml_tensor* node) {
   return true;
 }
 
+bool ProductRewriter::unpack_matrix(ggml_tensor* node) {
+  const ggml_tensor* packed = node->src[0];
+  if (!is_packed(packed)) return false;
+  node->src[0] = ggml_dup_tensor(graph_.arena, packed);
+  graph_.become(node->src[0], {}, [matrix = *layout_of(*packed, graph_.kernels)](const ggml_tensor* plain, Share share) {
+    for (std::int64_t row = share.begin(ggml_nrows(plain)), end = share.end(ggml_nrows(plain)); row < end; ++row)
+      unpack_row(matrix, row, static_cast<std::byte*>(plain->data) + row * plain->nb[1]);
+  });
+  return true;
+}
+
 ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
   ggml_tensor*& result = rounded_[{input, rounding}];
   if (result != nullptr) return result;
@@ -61,7 +72,7 @@ ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
     for (std::int64_t i = share.begin(tokens * blocks), end = share.end(tokens * blocks); i < end; ++i) {
       const std::int64_t token = i / blocks;
       const std::int64_t column = i % blocks * kBlock;
-      kernels.round(rounding, floats(input) + token * columns + column,
+      kernels.round(rounding, floats(node->src[0]) + token * columns + column,
                     static_cast<int>(std::min<std::int64_t>(kBlock, columns - column)),
                     static_cast<RoundedBlock*>(node->data)[i % blocks * tokens + token]);
     }

@@ -17,6 +17,8 @@ class ProductRewriter {
 
   // Returns whether it did. Throws Error if the node cannot use a packed matrix that it has.
   bool replace(ggml_tensor* node);
+  // If the product's matrix is packed, it reads a copy in ggml's layout instead. Returns whether it was.
+  bool unpack_matrix(ggml_tensor* node);
 
  private:
   ggml_tensor* rounded(ggml_tensor* input, Rounding rounding);

@@ -1,5 +1,6 @@
 #include "engine/cpu/tuning.h"
 
+#include "cluster/costs.h"
 #include "engine/cpu/attention.h"
 #include "engine/cpu/packing.h"
 #include "engine/cpu/products.h"
@@ -35,6 +36,27 @@ std::shared_ptr<void> KernelTuning::rewrite(ggml_context* arena, std::vector<ggm
     rows.replace_if_known(node);
   }
   return graph.finish();
+}
+
+llama::HostProducts KernelTuning::rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes, int threads) const {
+  GraphEditor graph(kernels_, arena, nodes);
+  ProductRewriter products(graph);
+  llama::HostProducts found;
+  while (ggml_tensor* node = graph.next()) {
+    const bool is_sent = node->op == GGML_OP_MUL_MAT_ID &&
+                         ggml_nrows(node) >= cluster::kSentTokensPerThread * threads * node->src[0]->ne[2];
+    if (!is_sent) {
+      products.replace(node);
+    } else if (products.unpack_matrix(node)) {
+      found.on_gpu.push_back(node);
+    }
+  }
+  found.operators = graph.finish();
+  // Such a node only holds the memory for a product that another node computes.
+  std::ranges::copy_if(nodes, std::back_inserter(found.on_cpu), [](const ggml_tensor* node) {
+    return node->op == GGML_OP_RESHAPE && node->view_src == nullptr;
+  });
+  return found;
 }
 
 }  // namespace millrace::engine::cpu
