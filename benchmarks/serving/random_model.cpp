@@ -1,7 +1,7 @@
 // Usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]
 // Writes a built-in shape with random weights and llama.cpp's tokenizer for tests. Its text means nothing.
 // With fewer layers the vocabulary shrinks too, so that the head keeps its share of the work. A quantized
-// matrix gets the ggml type of the first pattern that is found in its name.
+// matrix gets the ggml type of the first pattern that is found in its name. SHAPE+mtp has an MTP layer too.
 #include <format>
 #include <iostream>
 #include <regex>
@@ -23,8 +23,25 @@ void keep_layers(model::Shape& shape, int layers) {
       tensor = model::make_tensor(tensor.name, tensor.type, {tensor.dims[0], vocabulary, 1, 1});
   }
   const std::string architecture = shape.keys.text("general.architecture");
-  shape.keys.set_integer(architecture + ".block_count", layers);
+  shape.keys.set_integer(architecture + ".block_count", shape.layers = layers);
   shape.keys.set_integer(architecture + ".vocab_size", shape.vocabulary = vocabulary);
+}
+
+// It is like the last layer, behind a matrix that joins a token's embedding to a state.
+void add_mtp_layer(model::Shape& shape) {
+  const std::string architecture = shape.keys.text("general.architecture");
+  const std::string last = std::format("blk.{}.", shape.layers - 1);
+  const std::string own = std::format("blk.{}.", shape.layers);
+  for (const model::Tensor& tensor : std::vector(shape.tensors)) {
+    if (tensor.name.starts_with(last))
+      shape.tensors.push_back(model::make_tensor(own + tensor.name.substr(last.size()), tensor.type, tensor.dims));
+  }
+  const std::int64_t width = shape.anatomy.width;
+  shape.tensors.push_back(model::make_tensor(own + "nextn.eh_proj.weight", GGML_TYPE_Q8_0, {2 * width, width, 1, 1}));
+  for (const char* norm : {"enorm", "hnorm", "shared_head_norm"})
+    shape.tensors.push_back(model::make_tensor(std::format("{}nextn.{}.weight", own, norm), GGML_TYPE_F32, {width, 1, 1, 1}));
+  shape.keys.set_integer(architecture + ".block_count", shape.layers + 1);
+  shape.keys.set_integer(architecture + ".nextn_predict_layers", 1);
 }
 
 void retype(model::Shape& shape, const std::string& rule) {
@@ -70,10 +87,12 @@ int main(int argc, char** argv) {
   try {
     if (argc < 3)
       throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]");
+    const std::string_view name = argv[1];
     auto shape = model::builtin_shape(
-        argv[1], argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
+        name.substr(0, name.find("+mtp")), argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
     if (!shape) throw InputError("{} is not a built-in shape", argv[1]);
     if (argc > 4) keep_layers(*shape, std::stoi(argv[4]));
+    if (name.ends_with("+mtp")) add_mtp_layer(*shape);
     for (int rule = argc - 1; rule > 4; --rule) retype(*shape, argv[rule]);
     write_model(*shape, argv[2]);
     return 0;

@@ -62,12 +62,21 @@ def borrowed_libraries(tree: Path, folder: Path = ENV / "lib") -> set[str]:
     return {name for name in needed if (folder / name).exists()} - {path.name for path in files}
 
 
+def toolkit_folders(binary: Path) -> list[str]:
+    """Where a GPU's back end was built to find its toolkit, whose libraries are too large to copy."""
+    if binary.parent.name != "gpu":
+        return []
+    named = output("patchelf", "--print-rpath", binary).strip().split(":")
+    own = (BUILD.resolve(), ENV)
+    return [path for path in named if path.startswith("/") and not any(map(Path(path).resolve().is_relative_to, own))]
+
+
 def search_in(binary: Path, *folders: Path) -> None:
     """RPATH, not RUNPATH, so that no LD_LIBRARY_PATH can put another ggml in front of ours."""
-    paths = ":".join(f"$ORIGIN/{os.path.relpath(folder, binary.parent)}" for folder in folders)
+    paths = [f"$ORIGIN/{os.path.relpath(folder, binary.parent)}" for folder in folders] + toolkit_folders(binary)
     output("patchelf", "--remove-rpath", binary)
-    if folders:
-        output("patchelf", "--force-rpath", "--set-rpath", paths, binary)
+    if paths:
+        output("patchelf", "--force-rpath", "--set-rpath", ":".join(paths), binary)
 
 
 def cut_loose(binary: Path) -> None:

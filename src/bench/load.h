@@ -18,6 +18,8 @@ struct Load {
   int requests = 1;
   std::vector<plan::Lengths> lengths = {{64, 64}};  // Taken in order, and again from the top.
   double temperature = 0;
+  double top_p = 1;
+  int top_k = 0;  // Not sent if 0, since OpenAI's own API has none.
   std::uint64_t seed = 0;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "llama/bands.h"
+
 namespace millrace::cluster {
 namespace {
 
@@ -13,7 +15,7 @@ template <typename Combine>
 Totals combined(const Totals& a, const Totals& b, Combine combine) {
   return {combine(a.weight_bytes, b.weight_bytes), combine(a.kv_bytes, b.kv_bytes),
           combine(a.state_bytes, b.state_bytes),   combine(a.fixed_bytes, b.fixed_bytes),
-          combine(a.expert_bytes, b.expert_bytes), combine(a.work, b.work),
+          combine(a.expert_bytes, b.expert_bytes), combine(a.snapshot_bytes, b.snapshot_bytes), combine(a.work, b.work),
           combine(a.attention, b.attention)};
 }
 
@@ -106,6 +108,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   const int stored = stored_kv_type(kv_type, shape);
   std::vector<LayerFootprint> each(shape.layers, {.size = {.work = 0}});
   Arithmetic arithmetic = count_weights(shape, each);
+  double gathered_per_token = 0;
   for (int i = 0; i < shape.layers; ++i) {
     const llama::Layer& layer = shape.anatomy.layers[i];
     const double token = model::cache_bytes(layer.per_token, stored);
@@ -116,6 +119,8 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
     size.kv_bytes = std::llround(token);
     size.state_bytes =
         std::llround((1 + int{kSnapshotKinds}) * state + reserved * std::min(context, shape.context));
+    size.snapshot_bytes = std::llround(int{kSnapshotKinds} * state);
+    gathered_per_token = std::max(gathered_per_token, token + 2 * layer.per_token.kv_values);
     size.fixed_bytes = std::llround(model::cache_bytes(layer.per_stage, stored));
     size.work += kTypicalTokens * state;
     size.attention = token + reserved;
@@ -131,6 +136,8 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   footprint.name = shape.name;
   footprint.weight_type = shape.weight_type;
   footprint.needs_snapshots = shape.anatomy.needs_snapshots;
+  if (stored == model::kQ8_0)
+    footprint.gathered_bytes = std::llround(gathered_per_token * llama::extra_gathered_keys(std::min(context, shape.context)));
   footprint.arithmetic = arithmetic;
   footprint.sharing = Sharing(shape);
   return footprint;

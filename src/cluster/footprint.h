@@ -17,6 +17,7 @@ struct Totals {
   std::uint64_t state_bytes = 0;   // For each sequence: windows, recurrent states and their snapshots.
   std::uint64_t fixed_bytes = 0;   // Caches of neither kind.
   std::uint64_t expert_bytes = 0;  // Among the weights.
+  std::uint64_t snapshot_bytes = 0;  // Among the state's. They lie in main memory, whatever the device.
   // A profile describes the model's mean layer. These are multiples of its time without context, and for
   // context.
   double work = 1;
@@ -64,6 +65,9 @@ class Footprint {
   int layers = 0;
   int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
+  // A GPU attends over a quantized cache through copies of one layer's keys and values. This is what the copies
+  // for the longest sequence take beyond its usual working memory.
+  std::uint64_t gathered_bytes = 0;
   Arithmetic arithmetic;
   Sharing sharing;
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cluster/costs.h"
 #include "wire/address.h"
 
 namespace millrace::coordinator {
@@ -32,14 +31,18 @@ std::vector<const wire::JoinT*> neighbours(const wire::JoinT& own, const Roster&
   return found;
 }
 
-// Main memory that a GPU may put experts in. GPUs that were not told how much share what is free.
+// Main memory that a GPU may put experts and snapshots in. GPUs that were not told how much share what is free.
 std::uint64_t host_memory_of(const wire::JoinT& join, const Roster& roster, const cluster::Footprint& model) {
   if (join.timed || join.host_memory_bytes == 0) return 0;
   const auto shares = [](const wire::JoinT& other) {
     return other.host_memory_bytes > 0 && !other.host_memory_is_chosen;
   };
   const std::uint64_t parts = join.host_memory_is_chosen ? 1 : neighbours(join, roster, shares).size();
-  return std::min(join.host_memory_bytes / parts, model.totals({0, model.layers}).expert_bytes);
+  const std::uint64_t offered = join.host_memory_bytes / parts;
+  const cluster::Totals all = model.totals({0, model.layers});
+  // Snapshots leave most of it to the machine's CPU worker, unless the GPU was told how much to take.
+  const std::uint64_t for_snapshots = join.host_memory_is_chosen ? offered : offered / 4;
+  return std::min(offered, all.expert_bytes + std::min(for_snapshots, kMaxStageSequences * all.snapshot_bytes));
 }
 
 std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::Problem& problem,
@@ -70,7 +73,7 @@ cluster::Host host_of(const Member& member, const Roster& roster, const cluster:
   if (member.host_bytes_per_s == 0) return {};
   const HeldStage stage = member.serving.value_or(HeldStage{});
   return {std::max(host_memory_of(member.join, roster, model),
-                   last_experts(model, stage.layers, stage.host_expert_layers)),
+                   stage.host_bytes),
           member.host_bytes_per_s};
 }
 

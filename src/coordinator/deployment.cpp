@@ -299,6 +299,7 @@ void Deployment::adopt(const ClusterView& view, const plan::Outcome& outcome) {
                     .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
                     .sequences = std::min(node.sequences, kMaxStageSequences),
                     .host_expert_layers = node.host_expert_layers,
+ .expert_cache_bytes = node.expert_cache_bytes, .host_bytes = node.host_bytes, .added_bytes = node.added_bytes,
                     .context_tokens = target_context_.tokens};
     const auto group = std::ranges::find_if(
         groups, [&](const plan::Group& one) { return std::ranges::count(one.machines, machine) > 0; });
@@ -376,7 +377,7 @@ void Deployment::prepare(const std::vector<MemberId>& members, HeldStage stage) 
     stage.weight_bytes = part_of(listing_.shape.weight_bytes(stage.layers), part.weights);
     stage.cache_bytes = part_of(model.cache_bytes(stage.layers, stage.kv_blocks, stage.sequences), part.kv);
     stage.device_bytes =
-        stage.weight_bytes + stage.cache_bytes - last_experts(model, stage.layers, stage.host_expert_layers);
+        stage.weight_bytes + stage.cache_bytes + stage.added_bytes - stage.host_bytes;
     wire::AssignT assign;
     assign.stage = stage.id;
     assign.begin = stage.layers.begin;
@@ -386,6 +387,9 @@ void Deployment::prepare(const std::vector<MemberId>& members, HeldStage stage) 
     assign.cache_bytes = stage.cache_bytes;
     assign.sequences = stage.sequences;
     assign.host_expert_layers = stage.host_expert_layers;
+    assign.expert_cache_bytes = stage.expert_cache_bytes;
+    assign.device_bytes = stage.device_bytes;
+    assign.host_bytes = stage.host_bytes;
     assign.context = stage.context_tokens;
     assign.mtp = options_.scheduling.drafter == schedule::Drafter::kMtp;
     assign.parts = parts_for(roster_.members().at(id), stage);

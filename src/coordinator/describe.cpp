@@ -81,6 +81,7 @@ Json describe_member(const Member& member) {
           {"kv_bytes", stage.cache_bytes},
           {"sequences", stage.sequences},
           {"host_expert_layers", stage.host_expert_layers},
+          {"expert_cache_bytes", stage.expert_cache_bytes},
           {"kv_blocks", stage.kv_blocks},
           {"kv_blocks_allocated", status.kv_blocks_used},  // The worker's own count, cached ones included.
           {"busy_s", status.busy_s},

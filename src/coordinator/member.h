@@ -23,10 +23,13 @@ struct HeldStage {
   int kv_blocks = 0;
   int sequences = 0;
   int host_expert_layers = 0;
+  std::uint64_t expert_cache_bytes = 0;  // These three are as in plan::Holding.
+  std::uint64_t host_bytes = 0;
+  std::uint64_t added_bytes = 0;
   int context_tokens = 0;
   std::uint64_t weight_bytes = 0;
   std::uint64_t cache_bytes = 0;
-  std::uint64_t device_bytes = 0;  // Of those two, what is not in a GPU's host.
+  std::uint64_t device_bytes = 0;  // All that it takes of the device's memory.
   std::vector<MemberId> group;     // All who hold it, the leader first. Empty if one worker does.
   GroupShare share;
   std::optional<wire::Readiness> readiness;  // Empty while the worker is at it.

@@ -182,10 +182,13 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
   for (LanguageHost* model : models) {
     const ClusterView& view = views.emplace_back(model->deployment().view_for_division());
     for (int machine = 0; machine < view.problem.cluster.size(); ++machine) {
-      const Instance instance = model->roster().members().at(view.members[machine]).join.instance;
+      const wire::JoinT& join = model->roster().members().at(view.members[machine]).join;
+      const Instance instance = join.instance;
       if (!places.try_emplace(instance, memory.size()).second) continue;
       const std::uint64_t bytes = view.problem.cluster.machine(machine).memory_bytes;
-      memory.push_back(bytes - std::min(bytes, reserved.contains(instance) ? reserved.at(instance) : 0));
+      // A GPU's offer allows for the working memory of only one stage.
+      const std::uint64_t taken = (models.size() - 1) * join.working_bytes + (reserved.contains(instance) ? reserved.at(instance) : 0);
+      memory.push_back(bytes - std::min(bytes, taken));
     }
   }
   std::vector<plan::Need> needs;

@@ -83,6 +83,7 @@ std::optional<Flow> install_routes(ClusterView view, int activation_bits, Roster
     stage->sequences = member.serving->sequences;
     stage->limits.tokens = std::min(stage->limits.tokens, member.max_batch_tokens);
     stage->limits.decodes = std::min(stage->limits.decodes, member.max_batch_tokens);
+    if (member.join.device != "cpu") stage->limits.slice_step = schedule::kGpuSliceStep;
   }
   tell_peers(topology, flow, activation_bits, roster);
   requests.step(schedule::SetTopology{std::move(topology)});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system_files.h"
 #include "base/text.h"
 #include "cluster/device.h"
@@ -23,7 +24,7 @@ Known cpu_device() {
 }
 
 std::vector<Known> discover() {
-  llama::start_gpus();
+  for (const std::string& failure : llama::start_gpus()) log::warning("{}", failure);
   std::vector<Known> known;
   for (std::size_t r = 0; r < ggml_backend_reg_count(); ++r) {
     ggml_backend_reg_t registry = ggml_backend_reg_get(r);

@@ -30,12 +30,22 @@ constexpr std::int64_t kKvBytes = 26'000'000;
 constexpr int kMostContext = 8192;
 constexpr int kGpuFactor = 12;
 constexpr int kContextSequences = 8;
-constexpr int kMostPromptTokens = 512;
+constexpr int kPretendedTokens = 512;
 constexpr double kTimeSliceS = 0.003;
 // As shares of the time allowed: the longest batch worth timing, and a turn of the single token.
 constexpr double kLongestBatch = 1.0 / 30;
 constexpr double kLongestLargeBatch = 1.0 / 4;
 constexpr double kTurn = 1.0 / 16;
+
+// The largest batches that are timed, and what the device needs before a run is typical.
+struct Extent {
+  int sequences;
+  int head_rows;
+  int prompt_tokens;
+  int runs;  // Of which the last is timed. The first builds the graph, and CUDA captures it in the second.
+};
+constexpr Extent kCpuExtent{128, 32, 512, 2};
+constexpr Extent kGpuExtent{256, 256, 2048, 3};
 
 // One kind of batch, and how long it took each time.
 struct Probe {
@@ -44,6 +54,7 @@ struct Probe {
   int context = 0;
   std::vector<double> layer_seconds;
   std::vector<double> head_seconds;
+  bool is_warm = false;
   double spent_s = 0;
   double layer_s = 0;  // What those samples come to.
 };
@@ -81,6 +92,15 @@ void pool_slowness(std::span<Probe* const> probes) {
   for (Probe* probe : pooled) probe->layer_s = quickest_s(probe) * slowness / samples;
 }
 
+// No other program takes turns on a GPU, so there a sample far above the median is a stall that will not recur.
+void drop_stalls(Probe* probe) {
+  for (std::vector<double>* seconds : {&probe->layer_seconds, &probe->head_seconds}) {
+    if (seconds->empty()) continue;
+    std::ranges::sort(*seconds);
+    seconds->erase(std::ranges::upper_bound(*seconds, 1.25 * (*seconds)[(seconds->size() - 1) / 2]), seconds->end());
+  }
+}
+
 double jitter_of(const std::vector<Probe>& probes) {
   double squares = 0;
   std::size_t freedom = 0;
@@ -105,20 +125,17 @@ int size_factor(const MeasureOptions& options) { return find_device(options.devi
 
 class Trial {
  public:
-  static constexpr int kMostSequences = 128;
-  static constexpr int kMostHeadRows = 32;
-
   Trial(const model::Shape& shape, const cluster::Footprint& model, LayerRange layers,
         const MeasureOptions& options)
-      : shape_(shape), layers_(layers), held_(model.totals(layers)) {
+      : shape_(shape), layers_(layers), held_(model.totals(layers)), device_(find_device(options.device)) {
     const int factor = size_factor(options);
     blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (held_.kv_bytes * kKvBlockTokens + 1), 32,
                                        kMostContext / kKvBlockTokens);
     sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
-                                          kContextSequences, std::min(kMostSequences, blocks_));
+                                          kContextSequences, std::min(extent().sequences, blocks_));
     body_.emplace(shape.outline, shape.anatomy,
-                  runner_settings(shape, {layers_, options.device, options.threads, blocks_, options.kv_type,
-                                          kMostContext, sequences_}),
+                  runner_settings(shape, {.layers = layers_, .device = options.device, .threads = options.threads, .kv_blocks = blocks_, .kv_type = options.kv_type,
+                                          .context = kMostContext, .sequences = sequences_, .working_bytes = device_.working_bytes}),
                   random_weights(shape));
     body_->touch_caches();
 
@@ -127,17 +144,19 @@ class Trial {
         shape, std::min(shape.vocabulary, (static_cast<int>(share * shape.vocabulary) / 64 + 1) * 64));
     head_.emplace(
         head_shape_.outline, head_shape_.anatomy,
-        runner_settings(head_shape_, {{0, 1}, options.device, options.threads, kMostHeadRows, KvType::kF16}),
+        runner_settings(head_shape_, {{0, 1}, options.device, options.threads, extent().head_rows, KvType::kF16}),
         random_weights(head_shape_));
 
     int widest = 0;
     for (const llama::Layer& layer : shape.anatomy.layers) widest = std::max(widest, layer.crossing_values());
-    in_.resize(std::size_t{kMostPromptTokens} * widest);
+    in_.resize(static_cast<std::size_t>(extent().prompt_tokens) * widest);
     out_.resize(in_.size());
     Random random(1);
     for (float& value : in_) value = static_cast<float>(random.uniform() - 0.5);
   }
 
+  [[nodiscard]] bool on_gpu() const { return device_.gpu; }
+  [[nodiscard]] const Extent& extent() const { return on_gpu() ? kGpuExtent : kCpuExtent; }
   [[nodiscard]] int blocks() const { return blocks_; }
   [[nodiscard]] int sequences() const { return sequences_; }
   [[nodiscard]] bool has_experts() const { return held_.expert_bytes > 0; }
@@ -152,23 +171,25 @@ class Trial {
   }
 
   void run(Probe& probe) {
-    // The first run builds the graph, which a real stage mostly has. A decode's also makes recurrent states,
-    // which costs more than going on from them.
+    // A decode's first run makes recurrent states, which costs more than going on from them.
     const bool goes_on = held_.state_bytes > 0 && probe.tokens == 1;
-    for (int runs = 2; runs > 0; --runs) {
-      const int start = probe.context - (goes_on && probe.context > 0 ? 1 : 0);
-      const bool resumed = goes_on && runs == 1;
+    const int runs = extent().runs + (goes_on && on_gpu() ? 1 : 0);
+    const int start = goes_on ? std::max(0, probe.context - (runs - 1)) : probe.context;
+    for (int run = 0; run < runs; ++run) {
+      const bool resumed = goes_on && run > 0;
       for (int slot = 0; slot < probe.sequences && !resumed; ++slot) {
         body_->clear(slot);
-        for (int done = 0; done < start; done += kMostPromptTokens)
-          body_->pretend(rows_of({slot, slot + 1}, done, std::min(kMostPromptTokens, start - done), false));
+        for (int done = 0; done < start; done += kPretendedTokens)
+          body_->pretend(rows_of({slot, slot + 1}, done, std::min(kPretendedTokens, start - done), false));
       }
-      const auto rows = rows_of({0, probe.sequences}, start + (resumed ? 1 : 0), probe.tokens, false);
+      const auto rows = rows_of({0, probe.sequences}, start + (resumed ? run : 0), probe.tokens, false);
       const double body_s = timed(*body_, rows, layers_.begin);
-      const bool samples = probe.tokens == 1 && probe.sequences <= kMostHeadRows;
+      const bool samples = probe.tokens == 1 && probe.sequences <= extent().head_rows;
       const double head_s = samples ? timed_head(probe.sequences, true) : 0;
       const double rest_s = samples ? timed_head(probe.sequences, false) : 0;
-      if (runs > 1 && (goes_on || body_s < kLongRunS)) continue;
+      // A kernel's first use can take far longer than any later one, so it never counts.
+      const bool was_warm = std::exchange(probe.is_warm, true);
+      if (run + 1 < runs && (goes_on || body_s < kLongRunS || !was_warm)) continue;
       probe.layer_seconds.push_back(body_s);
       probe.spent_s += body_s;
       if (samples) probe.head_seconds.push_back(std::max(head_s - rest_s, head_s / 10));
@@ -192,8 +213,10 @@ class Trial {
 
   double timed(llama::Runner& runner, std::span<const llama::Row> rows, int layer) {
     const double start = monotonic_seconds();
+    // Random weights make every token about as likely, so a draw would always need more than a GPU's shortlist.
+    const sample::Params sampling{.temperature = on_gpu() ? 0.0F : 1.0F};
     runner.run(rows, layer, in_, out_,
-               [](int row, const Logits& logits) { sample::choose(logits, {}, {.position = row}); });
+               [&](int row, const Logits& logits) { sample::choose(logits, sampling, {.position = row}); });
     return monotonic_seconds() - start;
   }
 
@@ -205,6 +228,7 @@ class Trial {
   const model::Shape& shape_;
   LayerRange layers_;
   cluster::Totals held_;
+  Device device_;
   int blocks_;
   int sequences_;
   model::Shape head_shape_;
@@ -239,6 +263,7 @@ void add_point(std::vector<Timing>& curve, int tokens, double seconds) {
 void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
   for (std::size_t i = 0; i < probes.size(); ++i) {
     trial.run(probes[i]);
+    if (i > 0 && probes[i].layer_seconds.back() > limit_s && trial.on_gpu()) trial.run(probes[i]);  // Was it a stall?
     if (i > 0 && probes[i].layer_seconds.back() > limit_s) probes.resize(i + 1);
   }
 }
@@ -262,14 +287,14 @@ void run_in_turns(Trial& trial, std::span<Probe* const> probes, double seconds, 
 
 Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& options) {
   const double deadline = monotonic_seconds() + options.seconds;
-  const int room = std::min({trial.blocks() * kKvBlockTokens, shape.context, kMostPromptTokens});
+  const int room = std::min({trial.blocks() * kKvBlockTokens, shape.context, trial.extent().prompt_tokens});
 
   std::vector<Probe> decodes;
-  for (const int sequences : {1, 4, 8, 16, 32, 64, 128}) {
+  for (const int sequences : {1, 4, 8, 16, 32, 64, 128, 256}) {
     if (sequences <= trial.sequences()) decodes.push_back({sequences, 1});
   }
   std::vector<Probe> prompts;
-  for (const int tokens : {8, 16, 32, 64, 128, 256, 512}) {
+  for (const int tokens : {8, 16, 32, 64, 128, 256, 512, 1024, 2048}) {
     if (tokens <= room) prompts.push_back({1, tokens});
   }
   // Where a token's cost keeps falling, only timing large batches shows the scheduler what they save.
@@ -297,6 +322,7 @@ Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& op
     for (Probe& probe : *probes) all.push_back(&probe);
   }
   run_in_turns(trial, all, options.seconds, deadline);
+  if (trial.on_gpu()) std::ranges::for_each(all, drop_stalls);
   pool_slowness(all);
 
   Costs costs{.jitter = jitter_of(decodes)};

@@ -66,6 +66,8 @@ std::int64_t Bands::pairs() const {
   return sum;
 }
 
+int extra_gathered_keys(int context) { return std::max(0, regular_keys(context) - kMostGatheredKeys); }
+
 int regular_size(int count) {
   if (count <= kExactTokens) return count;
   return round_up(count, std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(count - 1))) / 8, 4, 128));

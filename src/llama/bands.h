@@ -22,6 +22,9 @@ enum class Reach : std::uint8_t {
 // No band has more copied keys than this, unless it has only one lane.
 inline constexpr int kMostGatheredKeys = 1 << 15;
 
+// For a quantized cache and such a context, so many more than that may be copied.
+int extra_gathered_keys(int context);
+
 struct CellRange {
   int begin = 0;
   int end = 0;

@@ -13,7 +13,7 @@ extern "C" void ggml_backend_sched_borrow_memory(ggml_backend_sched_t schedule, 
 namespace millrace::llama {
 namespace {
 
-constexpr std::size_t kGpuGraphs = 64;
+constexpr std::size_t kGpuGraphs = 128;
 constexpr int kMostReservedPieces = 256;
 
 bool is_in_host(ggml_tensor* tensor) { return ggml_backend_buffer_is_host(storage_of(tensor)->buffer); }

@@ -91,7 +91,7 @@ RunLimits reserve_working_memory(const GraphSetup& setup, llama_memory_i& cache,
     memory = needed_for(limits_for(tokens /= 2, setup), setup, cache, executor);
   // The plan allows for this apart from the working memory.
   if (setup.reach == Reach::kAlwaysGathered)
-    memory.device_bytes += gathered_bytes(setup, std::max(0, std::min(settings.context, settings.cells) * 17 / 16 - kMostGatheredKeys));
+    memory.device_bytes += gathered_bytes(setup, extra_gathered_keys(std::min(settings.context, settings.cells)));
   executor.reserve(memory, setup.model.model().vocab.n_tokens() * sizeof(float));
   log::debug("runs of up to {} tokens have {} of working memory", tokens, format_bytes(static_cast<double>(memory.device_bytes)));
   return limits_for(tokens, setup);

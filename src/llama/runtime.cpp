@@ -60,10 +60,22 @@ void start() {
   });
 }
 
-void start_gpus() {
+const std::vector<std::string>& start_gpus() {
   start();
-  static std::once_flag once;
-  std::call_once(once, [] { ggml_backend_load_all_from_path((library_folder() / "gpu").c_str()); });
+  static const std::vector<std::string> failures = [] {
+    std::vector<std::string> found;
+    std::error_code no_folder;
+    for (const auto& library : std::filesystem::directory_iterator(library_folder() / "gpu", no_folder)) {
+      if (library.path().extension() != ".so") continue;
+      take_logged_error();
+      ggml_backend_reg_t back_end = ggml_backend_load(library.path().c_str());
+      if (back_end != nullptr && ggml_backend_reg_dev_count(back_end) > 0) continue;
+      const std::string cause = take_logged_error();
+      found.push_back(std::format("{} offers no GPU: {}", library.path().filename().string(), cause.empty() ? "its driver shows none" : cause));
+    }
+    return found;
+  }();
+  return failures;
 }
 
 std::string take_logged_error() { return std::exchange(logged_error, {}); }

@@ -34,7 +34,7 @@ std::uint64_t bytes_per_layer(const Problem& problem) {
 bool holds(const Problem& problem, const Room& room, LayerRange range) {
   return range.size() <= room.limit &&
          (!limited_by_memory(problem, room.machine) ||
-          bytes_needed(problem, range, problem.cluster.machine(room.machine).host) <= room.memory_bytes);
+          bytes_needed(problem, range, problem.cluster.machine(room.machine)) <= room.memory_bytes);
 }
 
 // The last cut that the machine reaches from `begin`.

@@ -28,6 +28,9 @@ struct Node {
   std::string left_out;
   int sequences = kMaxStageSequences;  // The most that it holds, running and cached.
   int host_expert_layers = 0;          // So many of its last layers keep their experts in its host's memory.
+  std::uint64_t expert_cache_bytes = 0;  // These three are as in Holding.
+  std::uint64_t host_bytes = 0;
+  std::uint64_t added_bytes = 0;
   // As in Placement. Edges name only a group's leader, and its members have the same flow and KV blocks.
   int group = 0;
   int share = 1;

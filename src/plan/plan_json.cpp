@@ -23,6 +23,7 @@ Json node_json(const cluster::Machine& machine, const Node& node) {
   json["kv_tokens"] = node.kv_blocks * kKvBlockTokens;
   if (node.sequences < kMaxStageSequences) json["sequences"] = node.sequences;
   if (node.host_expert_layers > 0) json["host_expert_layers"] = node.host_expert_layers;
+  if (node.expert_cache_bytes > 0) json["expert_cache_bytes"] = node.expert_cache_bytes;
   return json;
 }
 

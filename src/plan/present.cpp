@@ -113,8 +113,10 @@ std::string machine_table(const Problem& problem, const Plan& plan) {
   for (const std::string& line : group_lines(problem, plan)) text += printable(line) + ".\n";
   for (const int i : used) {
     if (plan.nodes[i].host_expert_layers == 0) continue;
-    text += std::format("{} keeps the experts of {} layers in its host's memory.\n",
-                        printable(problem.cluster.name(i)), plan.nodes[i].host_expert_layers);
+    const std::uint64_t cached = plan.nodes[i].expert_cache_bytes;
+    text += std::format("{} keeps the experts of {} layers in its host's memory{}.\n",
+                        printable(problem.cluster.name(i)), plan.nodes[i].host_expert_layers,
+                        cached == 0 ? "" : std::format(", and a cache of {} of them", format_bytes(cached)));
   }
   return text;
 }

@@ -60,12 +60,54 @@ int layers_to_spill(const cluster::Footprint& model, LayerRange layers, const cl
                           counts.begin());
 }
 
+// Puts experts in the host until the GPU has so many bytes to spare, if the host can hold them.
+void spill(const cluster::Footprint& model, LayerRange layers, const cluster::Host& host, std::uint64_t bytes, Holding& holding) {
+  const std::uint64_t sent = sent_expert_bytes(model, layers);
+  const int count = layers_to_spill(model, layers, host, bytes + sent);
+  const std::uint64_t spilled = last_experts(model, layers, count);
+  if (spilled <= sent) return;
+  holding.host_expert_layers = count;
+  holding.host_bytes = spilled;
+  holding.added_bytes += sent;
+
+  // What stays on the GPU can be whole layers, or a cache for all of them.
+  const std::uint64_t all = model.totals(layers).expert_bytes;
+  if (all > host.memory_bytes || all == spilled ||
+      time_left_by_cache(model, layers, host, all - spilled) >= static_cast<double>(spilled) / static_cast<double>(all))
+    return;
+  holding.host_expert_layers = layers.size();
+  holding.host_bytes = all;
+  holding.added_bytes += holding.expert_cache_bytes = all - spilled;
+}
+
+// Divides `room` between the states of further sequences and blocks of KV, and returns what is left for blocks.
+std::uint64_t add_sequences(const cluster::Totals& held, const cluster::Machine& holder, std::uint64_t context_bytes,
+                            std::uint64_t room, Holding& holding) {
+  const auto count_for = [&](std::uint64_t state_bytes) {
+    const double each = static_cast<double>(state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
+    const double count = static_cast<double>(room - std::min(room, kLeastSequences * context_bytes)) / each;
+    return static_cast<std::uint64_t>(std::min<double>(count, kMaxStageSequences - kLeastSequences));
+  };
+  // A GPU's snapshots lie in its host. Where that offers too little memory, the GPU's own still limits them.
+  const std::uint64_t host_room = holder.host.memory_bytes - std::min(holder.host.memory_bytes, holding.host_bytes);
+  const std::uint64_t alone = count_for(held.state_bytes);
+  const std::uint64_t with_host =
+      held.snapshot_bytes == 0 ? 0 : std::min(count_for(held.state_bytes - held.snapshot_bytes), host_room / held.snapshot_bytes);
+  const std::uint64_t more = std::max(alone, with_host);
+  const std::uint64_t in_host = with_host > alone ? more * held.snapshot_bytes : 0;
+  holding.sequences = kLeastSequences + static_cast<int>(more);
+  holding.host_bytes += in_host;
+  return room - (more * held.state_bytes - in_host);
+}
+
 }  // namespace
 
-std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Host& host) {
+std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Machine& holder) {
   const cluster::Footprint& model = problem.model;
-  return model.weight_bytes(layers) + model.cache_bytes(layers, context_blocks(problem), kLeastSequences) -
-         last_experts(model, layers, layers_to_spill(model, layers, host, host.memory_bytes));
+  Holding holding{.added_bytes = holder.is_gpu ? model.gathered_bytes : 0};
+  spill(model, layers, holder.host, holder.host.memory_bytes, holding);
+  return model.weight_bytes(layers) + model.cache_bytes(layers, context_blocks(problem), kLeastSequences) +
+         holding.added_bytes - holding.host_bytes;
 }
 
 Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
@@ -74,26 +116,19 @@ Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
   if (const auto helix = cluster::HelixCosts::of(holder))
     return {helix->limits(layers.size()).kv_blocks, std::numeric_limits<int>::max()};
   const cluster::Footprint& model = problem.model;
-  Holding holding{.sequences = kMaxStageSequences};
-  std::uint64_t used = model.weight_bytes(layers) + model.cache_bytes(layers, 0, kLeastSequences);
+  Holding holding{.sequences = kMaxStageSequences, .added_bytes = holder.is_gpu ? model.gathered_bytes : 0};
+  const auto used = [&, own = model.weight_bytes(layers) + model.cache_bytes(layers, 0, kLeastSequences)] {
+    return own + holding.added_bytes - holding.host_bytes;
+  };
   const cluster::Totals held = model.totals(layers);
   const std::uint64_t block_bytes = std::max<std::uint64_t>(held.kv_bytes, 1) * kKvBlockTokens;
   const std::uint64_t context_bytes = context_blocks(problem) * block_bytes;
-  if (used + context_bytes > holder.memory_bytes) {
-    holding.host_expert_layers = layers_to_spill(
-        model, layers, holder.host, used + kLeastSequences * context_bytes - holder.memory_bytes);
-    used -= last_experts(model, layers, holding.host_expert_layers);
-  }
-  if (used >= holder.memory_bytes) return {};
+  if (used() + context_bytes > holder.memory_bytes)
+    spill(model, layers, holder.host, used() + kLeastSequences * context_bytes - holder.memory_bytes, holding);
+  if (used() >= holder.memory_bytes) return {};
   auto room =
-      static_cast<std::uint64_t>(static_cast<double>(holder.memory_bytes - used) / holder.cache_factor);
-  if (held.state_bytes > 0) {
-    const double each =
-        static_cast<double>(held.state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
-    const double more = static_cast<double>(room - std::min(room, kLeastSequences * context_bytes)) / each;
-    holding.sequences = static_cast<int>(std::min<double>(kLeastSequences + more, kMaxStageSequences));
-    room -= (holding.sequences - kLeastSequences) * held.state_bytes;
-  }
+      static_cast<std::uint64_t>(static_cast<double>(holder.memory_bytes - used()) / holder.cache_factor);
+  if (held.state_bytes > 0) room = add_sequences(held, holder, context_bytes, room, holding);
   holding.kv_blocks = static_cast<std::int64_t>(std::min<std::uint64_t>(room / block_bytes, kMaxKvBlocks));
   // No sequence is longer than the context, so where states limit them, further blocks would never be used.
   if (held.state_bytes > 0)

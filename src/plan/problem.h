@@ -53,12 +53,15 @@ struct Holding {
   std::int64_t kv_blocks = 0;  // 0 if the layers do not fit.
   int sequences = 0;
   int host_expert_layers = 0;  // So many of the last layers keep their experts in the host's memory.
+  std::uint64_t expert_cache_bytes = 0;  // Of the GPU's memory, for those that were used last.
+  std::uint64_t host_bytes = 0;          // Of its weights and caches: those experts, and snapshots.
+  std::uint64_t added_bytes = 0;         // What the GPU holds besides weights, caches and its usual working memory.
 };
 Holding holding_of(const Problem& problem, int machine, LayerRange layers);
 
 // The least of a machine's own memory that the layers take, with the caches of one request as long as the
 // context.
-std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Host& host = {});
+std::uint64_t bytes_needed(const Problem& problem, LayerRange layers, const cluster::Machine& holder = {});
 
 // What `plan` and `simulate` take on the command line. Empty paths are not given.
 struct ProblemFiles {

@@ -45,7 +45,7 @@ std::optional<NoFit> find_overload(const Costs& costs, int machine, LayerRange r
                  .message = std::format("{}: its max layers is {}", holding, limit)};
   }
   const std::uint64_t memory = problem.cluster.machine(machine).memory_bytes;
-  const std::uint64_t needed = bytes_needed(problem, range, problem.cluster.machine(machine).host);
+  const std::uint64_t needed = bytes_needed(problem, range, problem.cluster.machine(machine));
   if (limited_by_memory(problem, machine) && needed > memory) {
     return NoFit{.short_bytes = needed - memory,
                  .message = std::format("{} and KV for a context of {} tokens: short by {}", holding,
@@ -180,6 +180,9 @@ Outcome score(const Costs& costs, const Layout& layout, Objective objective, dou
     node.kv_blocks = holding.kv_blocks;
     node.sequences = holding.sequences;
     node.host_expert_layers = holding.host_expert_layers;
+    node.expert_cache_bytes = holding.expert_cache_bytes;
+    node.host_bytes = holding.host_bytes;
+    node.added_bytes = holding.added_bytes;
     node.weight_bytes = costs.problem().model.weight_bytes(node.layers);
     if (node.layers.empty()) node.left_out = reason_left_out(costs, i, objective);
   }

@@ -32,6 +32,7 @@ class StageCosts {
   cluster::Host host_;
   LayerRange layers_;
   int first_host_layer_;
+  double time_left_by_cache_;
   bool last_;
   double copy_s_;  // For each token.
   double billed_slice_tokens_;

@@ -47,8 +47,10 @@ BatchSizer::BatchSizer(const Pipeline& pipeline) : pipeline_(&pipeline), largest
   for (const Node* node : pipeline.nodes) {
     tokens = std::min(tokens, node->stage.limits.tokens / node->share);
     decodes = std::min(decodes, node->stage.limits.decodes / node->share);
+    limits_.slice_step = std::max(limits_.slice_step, node->stage.limits.slice_step);
   }
-  limits_ = {static_cast<int>(std::lround(tokens)), static_cast<int>(std::lround(decodes))};
+  limits_.tokens = static_cast<int>(std::lround(tokens));
+  limits_.decodes = static_cast<int>(std::lround(decodes));
   const auto run_s = [&](int slice) { return times({{}, 0, static_cast<double>(slice)}).busiest_s; };
   while (2 * largest_slice_ <= limits_.tokens &&
          2 * run_s(largest_slice_) > kClearlyCheaper * run_s(2 * largest_slice_))

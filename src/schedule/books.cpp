@@ -1,5 +1,8 @@
 #include "schedule/books.h"
 
+#include <algorithm>
+#include <bit>
+
 namespace millrace::schedule {
 
 int Lane::allowance(const Resource& resource) const {
@@ -18,11 +21,18 @@ void Lane::allot() {
     for (Resource* resource : sequence->branches) resource->allotted = 0;
   }
   int allotted = 0;
+  const int step = std::min<int>(sizer.limits().slice_step, std::bit_floor<unsigned>(std::max(1, sizes->slice_tokens)));
   const auto give = [&](Sequence& sequence, int parts) {
-    int tokens = std::min(std::min(sequence.unsent(), sequence.most_tokens) - sequence.slice,
-                          sizes->slice_tokens / parts - allotted);
+    const int wanted = std::min(sequence.unsent(), sequence.most_tokens) - sequence.slice;
+    int tokens = std::min(wanted, sizes->slice_tokens / parts - allotted);
     for (const Resource* resource : sequence.branches) {
       tokens = std::min(tokens, allowance(*resource) / parts - resource->allotted);
+    }
+    if (step > 1 && tokens < wanted) {
+      const int from = sequence.sent + sequence.slice;
+      const int nearest = (from + tokens + step / 2) / step * step;
+      const int least = allotted == 0 && tokens > 0 ? step - from % step : 0;
+      tokens = std::min(wanted, std::max(least, tokens > 0 ? nearest - from : 0));
     }
     for (Resource* resource : sequence.branches) resource->allotted += tokens;
     sequence.slice += tokens;
@@ -32,7 +42,7 @@ void Lane::allot() {
     if (may_overtake(sequence->unsent())) give(*sequence, 2);
   }
   for (Sequence* sequence : prefilling) give(*sequence, 1);
-  spare_tokens = sizes->slice_tokens - allotted;
+  spare_tokens = std::max(0, sizes->slice_tokens - allotted);
 }
 
 void Books::enqueue(const Request& request) {

@@ -33,10 +33,15 @@ struct Load {
   }
 };
 
+inline constexpr int kGpuSliceStep = 256;  // Its attention pads each sequence's keys to a multiple of this.
+
 // The most that a stage takes in one run.
 struct BatchLimits {
   int tokens = 2048;
   int decodes = 2048;
+  // A GPU replays a graph only for a shape that recurs, so its slices of prompts end at multiples of this, or of
+  // the largest power of two that the slice allows.
+  int slice_step = 1;
 };
 
 struct Stage {

@@ -1,7 +1,5 @@
 #include "worker/loader.h"
 
-#include <chrono>
-
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
@@ -30,48 +28,6 @@ std::uint64_t host_memory_on_offer(const Options& options) {
       options.memory_bytes ? 0 : memory_on_offer(engine::find_device("cpu")));
 }
 
-// Timing a large model's layers would be much of a restart, so the result is kept for a day.
-cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type, const Options& options) {
-  constexpr std::uint64_t kLargeModelBytes = 4'000'000'000;
-  const auto fresh = [&] {
-    return profile_of(engine::measure(shape, {options.device.name, options.threads, kv_type}));
-  };
-  if (shape.weight_bytes() < kLargeModelBytes) return fresh();
-  const engine::Device& device = options.device;
-  const fs::path folder =
-      cache_directory() / "timings" /
-      model::sha256_of(std::format("{} {} {} {} {} {} {} {}", host_name(), device.name, device.description,
-                                   device.kernels, options.threads, usable_cores(), kv_type_name(kv_type),
-                                   shape.outline.header));
-  try {
-    for (const fs::directory_entry& kept : fs::directory_iterator(folder.parent_path())) {
-      if (fs::file_time_type::clock::now() - kept.last_write_time() > std::chrono::days(1))
-        fs::remove_all(kept);
-    }
-    return cluster::read_profile(folder);
-  } catch (const std::exception& error) {
-    log::debug("no recent profile: {}", error.what());
-  }
-  const cluster::Profile profile = fresh();
-  cluster::write_profile(folder, profile);
-  return profile;
-}
-
-Costs measure(const model::Shape& shape, model::KvType kv_type, int context, const Options& options,
-              std::uint64_t host_memory_bytes) {
-  Costs costs{.model = cluster::footprint_of(shape, kv_type, context)};
-  if (!options.timed_profile.empty()) {
-    costs.profile = cluster::read_profile(options.timed_profile);
-    return costs;
-  }
-  costs.profile = recent_profile(shape, kv_type, options);
-  costs.profile.model = costs.model.typed_name();
-  costs.profile.device = options.device.description;
-  if (host_memory_bytes > 0 && costs.model.arithmetic.expert_bytes > 0)
-    costs.host = {host_memory_bytes, engine::measure_main_memory(options.threads)};
-  return costs;
-}
-
 std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::Shape& shape,
                                              const wire::AssignT& assign, int width) {
   std::vector<int> row_values;
@@ -90,7 +46,7 @@ std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::
 
 bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
   const auto terms = [](const wire::AssignT& stage) {
-    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers,
+    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers, stage.expert_cache_bytes,
                       stage.context, stage.mtp, stage.share != nullptr);
   };
   return terms(a) == terms(b);
@@ -112,6 +68,7 @@ Loader::~Loader() { cancel(); }
 void Loader::introduce(wire::JoinT& join) const {
   join.memory_bytes = memory_bytes_;
   join.memory_is_chosen = options_.memory_bytes.has_value();
+  join.working_bytes = options_.memory_bytes ? 0 : options_.device.working_bytes;
   join.unified = options_.device.unified;
   join.host_memory_bytes = host_memory_bytes_;
   join.host_memory_is_chosen = options_.host_memory_bytes.has_value();
@@ -166,10 +123,9 @@ void Loader::welcome(wire::WelcomeT welcome) {
   model_.reset();
   room_was_freed();
   start([this, kv_type, welcome = std::move(welcome)](const auto&) -> wire::Task {
-    const std::lock_guard alone(premises_.measuring);
     const model::ModelFile metadata = open_metadata(welcome.metadata);
     const auto costs = std::make_shared<const Costs>(
-        measure(metadata.shape(), kv_type, welcome.context, options_, host_memory_bytes_));
+        premises_.measurer.measure(metadata.shape(), kv_type, welcome.context, options_, host_memory_bytes_));
     const auto model =
         std::make_shared<const Model>(welcome.model_hash, kv_type, metadata, welcome.context, costs);
     return [this, model] {
@@ -264,10 +220,7 @@ void Loader::assign(wire::AssignT assign) {
 std::uint64_t Loader::held_bytes() const {
   std::uint64_t bytes = embedder_bytes_;
   const auto add = [&](const wire::AssignT& stage) {
-    bytes +=
-        stage.weight_bytes + stage.cache_bytes -
-        (embeds_ ? 0
-                 : last_experts(model_->costs->model, {stage.begin, stage.end}, stage.host_expert_layers));
+    bytes += embeds_ ? stage.weight_bytes : stage.device_bytes;
   };
   for (const auto& [id, stage] : serving_) add(stage);
   if (kept_) add(kept_->assign);
@@ -288,18 +241,16 @@ bool Loader::has_room() const {
   std::uint64_t in_host = 0;
   // In main memory only the blocks that were touched take room; a GPU reserves them all.
   const auto add = [&](const wire::AssignT& stage, int touched_blocks) {
-    const LayerRange layers{stage.begin, stage.end};
-    in_host += last_experts(model, layers, stage.host_expert_layers);
-    needed += stage.weight_bytes +
-              (options_.device.gpu ? stage.cache_bytes
-                                   : std::min(stage.cache_bytes,
-                                              model.cache_bytes(layers, touched_blocks,
-                                                                std::min(touched_blocks, stage.sequences))));
+    const std::uint64_t touched = model.cache_bytes({stage.begin, stage.end}, touched_blocks, std::min(touched_blocks, stage.sequences));
+    in_host += stage.host_bytes;
+    needed += options_.device.gpu ? stage.device_bytes : stage.weight_bytes + std::min(stage.cache_bytes, touched);
   };
   add(pending_->assign, 0);
   for (const auto& [id, stage] : serving_)
     add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks(account_));
-  return needed - in_host <= memory_bytes_ && in_host <= host_memory_bytes_;
+  // Two stages of one model each have their own working memory, and nothing was set aside for the second.
+  if (!serving_.empty() && !options_.memory_bytes) needed += options_.device.working_bytes;
+  return needed <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
 void Loader::load_if_room() {
@@ -323,15 +274,26 @@ Loaded Loader::load(const Model& model, const Weights& weights, const wire::Assi
       .model_layers = shape.layers,
       .kv_blocks = assign.kv_blocks,
       .max_batch_tokens = engine::max_batch_tokens(shape, options_.device.gpu),
-      .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers](auto batch) {
-        return part * batch_seconds(*costs, layers, in_host, batch);
+      .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers,
+                     cached = assign.expert_cache_bytes](auto batch) {
+        return part * batch_seconds(*costs, layers, in_host, cached, batch);
       }};
-  loaded.engine =
-      options_.timed_profile.empty()
-          ? engine::load(weights.model, {layers, options_.device.name, options_.threads, assign.kv_blocks,
-                                         model.kv_type, assign.context, assign.sequences,
-                                         assign.host_expert_layers, group.get(), assign.mtp, model.context, options_.device.working_bytes})
-          : timed_engine(loaded, shape, assign, options_.timed_width);
+  const std::uint64_t sent_bytes = assign.host_expert_layers > 0 ? sent_expert_bytes(model.costs->model, layers) : 0;
+  const engine::Options settings{.layers = layers,
+                                 .device = options_.device.name,
+                                 .threads = options_.threads,
+                                 .kv_blocks = assign.kv_blocks,
+                                 .kv_type = model.kv_type,
+                                 .context = assign.context,
+                                 .sequences = assign.sequences,
+                                 .host_expert_layers = assign.host_expert_layers,
+                                 .group = group.get(),
+                                 .mtp = assign.mtp,
+                                 .rope_context = model.context,
+                                 .working_bytes = options_.device.working_bytes + sent_bytes,
+                                 .expert_cache_bytes = assign.expert_cache_bytes};
+  loaded.engine = options_.timed_profile.empty() ? engine::load(weights.model, settings)
+                                                 : timed_engine(loaded, shape, assign, options_.timed_width);
   return loaded;
 }
 

@@ -18,7 +18,7 @@ struct Options {
   engine::Device device;
   int threads = 1;
   std::optional<std::uint64_t> memory_bytes;  // For weights and KV; by default most of what is free.
-  // For the experts that a GPU has no room for; by default most of what is free, unless `memory_bytes` is
+  // For a GPU's snapshots, and the experts that it has no room for; by default most of what is free, unless `memory_bytes` is
   // set.
   std::optional<std::uint64_t> host_memory_bytes;
   int max_layers = 0;

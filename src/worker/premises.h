@@ -1,8 +1,8 @@
 #pragma once
 
-#include <mutex>
 
 #include "worker/compute.h"
+#include "worker/measurer.h"
 #include "worker/peer_port.h"
 
 namespace millrace::worker {
@@ -18,7 +18,7 @@ struct Premises {
   PeerPort& port;
   std::uint64_t instance = wire::random_id();
   std::vector<Loader*> loaders;  // Which share the device's memory.
-  std::mutex measuring;          // Two timings at once would spoil each other.
+  Measurer measurer;
 };
 
 }  // namespace millrace::worker

@@ -38,7 +38,7 @@ std::int64_t likeliest(std::int64_t choices) {
 
 double seconds_for(const ggml_tensor& node) {
   const auto results = static_cast<double>(ggml_nelements(&node));
-  double bytes = 2 * static_cast<double>(ggml_nbytes(&node));
+  double bytes = 2 * static_cast<double>(ggml_nbytes(node.op == GGML_OP_SET_ROWS ? node.src[0] : &node));
   double products = 0;
   if (results > 0 && (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID)) {
     const ggml_tensor& matrix = *node.src[0];

@@ -61,6 +61,8 @@ const Command kBench(45, [](CLI::App& app) {
   command.add_flag("--chat", load.chat, "Send words to the chat route, for a server that takes no token ids");
   command.add_option("--temperature", load.temperature, "For sampling (default 0)")
       ->check(CLI::Range(0.0, 2.0));
+  command.add_option("--top-p", load.top_p, "For sampling (default 1)")->check(CLI::Range(0.0, 1.0));
+  command.add_option("--top-k", load.top_k, "For sampling (default: none)")->check(count);
   command.add_option("--seed", load.seed, "Repeat a run's prompts, which a prefix cache may then remember");
   command.add_option("--timeout", flags->timeout, "Give up on a request that is silent for this long")
       ->capture_default_str();

@@ -99,11 +99,11 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--threads", flags.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 512));
   app.add_option("--memory", flags.memory,
-                 "For weights and KV, on each device (default: 85% of what is free)")
+                 "For weights and KV, on each device (default: nearly all that a GPU has free, 85% of main memory)")
       ->type_name("SIZE");
   app.add_option(
          "--host-memory", flags.host_memory,
-         "For experts that a GPU has no room for (default: 85% of what is free, or none with --memory)")
+         "For a GPU's snapshots, and experts that it has no room for (default: 85% of what is free, or none with --memory)")
       ->type_name("SIZE");
   app.add_option("--max-layers", flags.options.max_layers, "Hold at most this many layers")
       ->check(CLI::Range(1, 100000));
