@@ -52,6 +52,7 @@ def cases() -> list[Case]:
         *at_each_load("CUDA, drafts", ("--no-prefix-cache",), REPEATS),
         *at_each_load("CUDA, hybrid", PLAIN, {}, HYBRID),
         *at_each_load("CUDA, hybrid with MTP", ("--no-prefix-cache",), REPEATS, HYBRID),
+        Case("CUDA, 500 in and 750 out, 256", Arrivals(256, 2, 500, 750)),
         Case("CUDA, top-p, 256", Arrivals(256, 4, flags=TOP_P)),
         Case("CUDA, top-k, 256", Arrivals(256, 4, flags=(*TOP_P, "--top-k=40"))),
         Case("CUDA, lengths of every size, 64", Arrivals(64, 6, spread=0.8)),

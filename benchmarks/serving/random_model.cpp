@@ -2,6 +2,7 @@
 // Writes a built-in shape with random weights and llama.cpp's tokenizer for tests. Its text means nothing.
 // With fewer layers the vocabulary shrinks too, so that the head keeps its share of the work. A quantized
 // matrix gets the ggml type of the first pattern that is found in its name. SHAPE+mtp has an MTP layer too.
+#include <algorithm>
 #include <format>
 #include <iostream>
 #include <regex>
@@ -40,6 +41,7 @@ void add_mtp_layer(model::Shape& shape) {
   shape.tensors.push_back(model::make_tensor(own + "nextn.eh_proj.weight", GGML_TYPE_Q8_0, {2 * width, width, 1, 1}));
   for (const char* norm : {"enorm", "hnorm", "shared_head_norm"})
     shape.tensors.push_back(model::make_tensor(std::format("{}nextn.{}.weight", own, norm), GGML_TYPE_F32, {width, 1, 1, 1}));
+  std::ranges::sort(shape.tensors, {}, &model::Tensor::name);
   shape.keys.set_integer(architecture + ".block_count", shape.layers + 1);
   shape.keys.set_integer(architecture + ".nextn_predict_layers", 1);
 }

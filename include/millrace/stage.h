@@ -71,7 +71,7 @@ class Stage {
 
   // Parks this stage's side tasks and keeps new ones away until resume(). Waits up to `timeout_s` for them to
   // be frozen and their GPU memory to be released, and returns whether they were. Calls nest.
-  bool suspend(double timeout_s = 30) noexcept;
+  bool suspend(double timeout_s = 120) noexcept;
   void resume() noexcept;
 
   // Reads shared memory only.

@@ -58,14 +58,6 @@ std::optional<Device> find_single(const std::string& plain, const std::vector<De
 
 }  // namespace
 
-std::uint64_t gpu_working_bytes(std::uint64_t memory_bytes) {
-  return std::min(std::clamp<std::uint64_t>(memory_bytes / 36, 400'000'000, 2'400'000'000), memory_bytes / 8);
-}
-
-std::uint64_t gpu_usable_bytes(std::uint64_t free_bytes, std::uint64_t memory_bytes) {
-  return free_bytes - std::min(free_bytes, gpu_working_bytes(memory_bytes) * 7 / 5);
-}
-
 const std::vector<Device>& catalogue() {
   // Apple's memory is that of the smallest configuration, and a CPU's is a usual one. The arithmetic rates of
   // both follow from cores and clocks.
@@ -137,8 +129,10 @@ std::optional<Device> find_device(std::string_view name, const std::vector<Devic
 
 Profile roofline(const Device& device, const Footprint& footprint) {
   const Arithmetic& model = footprint.arithmetic;
-  const double bytes_per_s = device.count * device.memory_bytes_per_s * device.memory_efficiency;
-  const double flops = device.count * device.flops * device.compute_efficiency;
+  // Where they cannot share a layer, each holds some of the layers, and one of them works at a time.
+  const int count = footprint.spans_gpus ? device.count : 1;
+  const double bytes_per_s = count * device.memory_bytes_per_s * device.memory_efficiency;
+  const double flops = count * device.flops * device.compute_efficiency;
   // Reading weights and multiplying overlap, but not perfectly: the roofline's corner is rounded.
   const auto product_s = [&](double bytes, double operations) {
     return std::hypot(bytes / bytes_per_s, operations / flops);
@@ -147,7 +141,7 @@ Profile roofline(const Device& device, const Footprint& footprint) {
   const bool has_experts = model.expert_bytes > 0;
   const auto layer_s = [&](double tokens) {
     const double exchange_s =
-        2.0 * (device.count - 1) * tokens * footprint.activation_bytes() / device.interconnect_bytes_per_s;
+        2.0 * (count - 1) * tokens * footprint.activation_bytes() / device.interconnect_bytes_per_s;
     const double multiplied = std::max(tokens * (has_experts ? lost.expert_slowness : 1), lost.least_tokens);
     return product_s(model.dense_bytes + model.expert_bytes * model.read_share(tokens),
                      2 * model.parameters * multiplied) +

@@ -41,11 +41,6 @@ inline constexpr std::string_view kCatalogueErrors =
 // The share of a device's memory that weights and KV may take; the rest is working space.
 inline constexpr double kUsableMemoryShare = 0.9;
 
-// What a stage reserves of a GPU with that much memory, for the tensors of its largest batch.
-std::uint64_t gpu_working_bytes(std::uint64_t memory_bytes);
-// What a worker can offer for weights and KV, of a GPU's free memory. Some is left to the driver and the back end.
-std::uint64_t gpu_usable_bytes(std::uint64_t free_bytes, std::uint64_t memory_bytes);
-
 const std::vector<Device>& catalogue();
 
 // Looks in `added`, then in the catalogue, ignoring case, spaces and dashes. "T4x4" is four T4 in one

@@ -85,6 +85,7 @@ void attach_profiles(Cluster& cluster, const Footprint& model, const fs::path& p
       }
     }
     machine.is_gpu = device && device->is_gpu;
+    if (device) machine.cache_factor = model.cache_copies(model.spans_gpus ? device->count : 1);
     if (own->second) machine.profile = own->second;
     if (machine.profile && !is_for(*machine.profile, model) && warned.insert(machine.profile->model).second) {
       log::warning("the profile of {} was measured with {}, not {}, so its times may be far off",

@@ -136,6 +136,8 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   footprint.name = shape.name;
   footprint.weight_type = shape.weight_type;
   footprint.needs_snapshots = shape.anatomy.needs_snapshots;
+  footprint.spans_gpus = shape.anatomy.spans_gpus;
+  footprint.mirrors_cache = shape.anatomy.has_latent_cache;
   if (stored == model::kQ8_0)
     footprint.gathered_bytes = std::llround(gathered_per_token * llama::extra_gathered_keys(std::min(context, shape.context)));
   footprint.arithmetic = arithmetic;

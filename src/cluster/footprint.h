@@ -65,6 +65,8 @@ class Footprint {
   int layers = 0;
   int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
+  bool spans_gpus = true;  // The GPUs of one machine can share each of its layers.
+  bool mirrors_cache = false;  // Each of them then holds the whole cache.
   // A GPU attends over a quantized cache through copies of one layer's keys and values. This is what the copies
   // for the longest sequence take beyond its usual working memory.
   std::uint64_t gathered_bytes = 0;
@@ -73,6 +75,8 @@ class Footprint {
 
   // As a profile names its model.
   [[nodiscard]] std::string typed_name() const { return name + " " + weight_type; }
+
+  [[nodiscard]] double cache_copies(int gpus) const { return mirrors_cache && gpus > 1 ? gpus : 1; }
 
   // Its weight_bytes are the layers' own.
   [[nodiscard]] Totals totals(LayerRange range) const;

@@ -107,7 +107,8 @@ ClusterView take_view(const Roster& roster, const ViewTerms& terms,
          .host = host_of(member, roster, problem.model),
          .is_gpu = member.join.device != "cpu",
          // A side task would take a member that waits for its leader to be idle.
-         .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures});
+         .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures && member.join.gpus < 2,
+ .cache_factor = problem.model.cache_copies(member.join.gpus)});
     const auto placement = [&](const std::optional<HeldStage>& stage) {
       const auto takes_part = [&](MemberId other) {
         return roster.members().contains(other) && include(roster.members().at(other));

@@ -6,12 +6,18 @@
 #include "base/log.h"
 #include "base/system_files.h"
 #include "base/text.h"
-#include "cluster/device.h"
 #include "engine/cpu/choice.h"
 #include "llama/runtime.h"
 
 namespace millrace::engine {
 namespace {
+
+constexpr int kPercentOfMainMemory = 85;
+
+// The larger a GPU, the larger the batches that it needs to be kept busy.
+std::uint64_t working_bytes_for(std::uint64_t total_bytes) {
+  return std::min(std::clamp<std::uint64_t>(total_bytes / 36, 400'000'000, 2'400'000'000), total_bytes / 8);
+}
 
 struct Known {
   std::string name;
@@ -82,7 +88,26 @@ Device describe(const Known& known) {
           .gpu = gpu,
           .unified = ggml_backend_dev_type(known.handle) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
                      known.name.starts_with("metal"),
-          .handle = known.handle};
+          .handles = {known.handle}};
+}
+
+Device with_memory(Device device) {
+  std::size_t free_bytes = 0;
+  std::size_t total_bytes = 0;
+  ggml_backend_dev_memory(device.handles[0], &free_bytes, &total_bytes);
+  device.free_bytes = free_bytes;
+  device.total_bytes = total_bytes;
+  const bool is_main_memory = !device.gpu || device.unified;
+  if (const MemoryUse host = ControlGroups().memory(); host.total_bytes > 0 && is_main_memory) {
+    device.free_bytes = std::min<std::uint64_t>(device.free_bytes, host.free_bytes());
+    device.total_bytes = std::min<std::uint64_t>(device.total_bytes, host.total_bytes);
+  }
+  // Besides a stage's working memory, a GPU's back end has pools and graphs of its own.
+  if (device.gpu) device.working_bytes = working_bytes_for(device.total_bytes);
+  device.usable_bytes = device.free_bytes - std::min(device.free_bytes, device.working_bytes * 7 / 5);
+  // Other programs need main memory too.
+  if (is_main_memory) device.usable_bytes = device.usable_bytes / 100 * kPercentOfMainMemory;
+  return device;
 }
 
 }  // namespace
@@ -94,19 +119,23 @@ std::vector<Device> list_devices() {
 }
 
 Device find_device(std::string_view name) {
-  Device device = describe(known_device(name));
-  std::size_t free_bytes = 0;
-  std::size_t total_bytes = 0;
-  ggml_backend_dev_memory(device.handle, &free_bytes, &total_bytes);
-  device.free_bytes = free_bytes;
-  device.total_bytes = total_bytes;
-  if (const MemoryUse host = ControlGroups().memory();
-      host.total_bytes > 0 && (!device.gpu || device.unified)) {
-    device.free_bytes = std::min<std::uint64_t>(device.free_bytes, host.free_bytes());
-    device.total_bytes = std::min<std::uint64_t>(device.total_bytes, host.total_bytes);
+  const std::vector<std::string_view> parts = split(name, ',');
+  Device all = with_memory(describe(known_device(parts.empty() ? name : parts[0])));
+  if (parts.size() < 2) return all;
+  const std::string kind = all.name.substr(0, all.name.find(':') + 1);
+  for (const std::string_view part : std::span(parts).subspan(1)) {
+    const Device one = with_memory(describe(known_device(part.find(':') == part.npos ? kind + std::string(trim(part)) : part)));
+    if (!all.gpu || !one.name.starts_with(kind) || std::ranges::count(all.handles, one.handles[0]) > 0)
+      throw InputError("'{}' must name different GPUs of one kind, as in cuda:0,1", printable(name));
+    all.name += ',' + one.name.substr(kind.size());
+    all.handles.push_back(one.handles[0]);
+    for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes, &Device::working_bytes})
+      all.*bytes = std::min(all.*bytes, one.*bytes);
   }
-  if (device.gpu) device.working_bytes = cluster::gpu_working_bytes(device.total_bytes);
-  return device;
+  // Each gets an equal share, so the one with the least memory sets it.
+  for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes}) all.*bytes *= parts.size();
+  all.description = std::format("{} of {}", parts.size(), all.description);
+  return all;
 }
 
 }  // namespace millrace::engine

@@ -19,7 +19,7 @@ CountingEngine::Limits limits_of(const model::Shape& shape, const Options& optio
   for (int layer = options.layers.begin; layer <= options.layers.end; ++layer)
     row_values.push_back(layer < shape.layers ? shape.anatomy.layers[layer].crossing_values() : 0);
   return {options.layers,          row_values,        shape.vocabulary,  settings.context,
-          max_batch_tokens(shape, settings.gpu != nullptr), options.kv_blocks, options.sequences, shape.anatomy.needs_snapshots};
+          max_batch_tokens(shape, !settings.gpus.empty()), options.kv_blocks, options.sequences, shape.anatomy.needs_snapshots};
 }
 
 llama::ReadWeight reader_of(const model::ModelFile& model) {
@@ -39,7 +39,7 @@ class ModelEngine final : public CountingEngine {
         anatomy_(model.shape().anatomy),
         kernels_(find_device(options.device).kernels),
         is_last_(options.layers.end == model.shape().layers),
-        on_gpu_(settings.gpu != nullptr),
+        on_gpu_(!settings.gpus.empty()),
         has_mtp_(settings.mtp_states > 0),
         out_width_(row_values(options.layers.end)),
         runner_(model.shape().outline, anatomy_, settings, reader_of(model)),

@@ -35,13 +35,17 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
   if (options.threads < 1 || options.threads > GGML_MAX_N_THREADS)
     throw InputError("an engine takes 1 to {} threads, not {}", GGML_MAX_N_THREADS, options.threads);
   const Device device = find_device(options.device);
+  if (device.handles.size() > 1 && !shape.anatomy.spans_gpus) {
+    throw InputError("llama.cpp cannot share the layers of a {} model among GPUs; leave --device out, and each GPU holds layers of its own",
+                     shape.anatomy.architecture);
+  }
   const int context = options.context > 0 ? std::min(options.context, shape.context) : shape.context;
   const std::int64_t cells =
       std::min(std::int64_t{options.kv_blocks} * kKvBlockTokens, std::int64_t{options.sequences} * context);
   const bool runs_mtp = options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr;
   return {
       .layers = layers,
-      .gpu = device.gpu ? device.handle : nullptr,
+      .gpus = device.gpu ? device.handles : std::vector<ggml_backend_dev_t>(),
       .host_expert_layers = options.host_expert_layers,
       .expert_cache_bytes = options.expert_cache_bytes,
       .working_bytes = device.gpu ? options.working_bytes : 0,

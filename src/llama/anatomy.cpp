@@ -171,13 +171,15 @@ int Layer::crossing_values() const {
 }
 
 Anatomy inspect(const Outline& outline) {
-  WeightlessModel model(outline, nullptr, GGML_TYPE_F16, true);
+  WeightlessModel model(outline, {}, GGML_TYPE_F16, true);
   const llama_hparams& hparams = model.model().hparams;
   Anatomy anatomy;
   anatomy.architecture = model.model().arch_name();
   anatomy.width = static_cast<int>(hparams.n_embd);
   anatomy.context = static_cast<int>(std::min<std::uint32_t>(hparams.n_ctx_train, 1 << 30));
   anatomy.shares_batches = model.model().arch != LLM_ARCH_PLAMO2;
+  anatomy.spans_gpus = llm_arch_supports_sm_tensor(model.model().arch);
+  anatomy.has_latent_cache = hparams.is_mla();
   anatomy.batch_tokens = hparams.n_expert > 0 ? kExpertBatchTokens : kBatchTokens;
   anatomy.layers.resize(model.layers());
   const Probe few(model, {1536, kSequences, 64}, kSequences, kFewTokens);

@@ -9,7 +9,6 @@ namespace millrace::llama {
 namespace {
 
 constexpr int kKeyStep = 256;  // CUDA's quick kernels need a multiple of it.
-constexpr int kExactTokens = 8;  // Up to here, each further token makes a GPU's products slower.
 // A prompt's lanes are narrow, so that few of their pairs lie past the causal edge. Where keys are copied for
 // each lane and there are many, they are wide.
 constexpr int kLaneTokens = 32;

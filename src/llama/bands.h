@@ -19,6 +19,9 @@ enum class Reach : std::uint8_t {
   kAlwaysGathered,  // For a quantized cache, since CUDA would convert every cell that lies between them.
 };
 
+// Up to here, each further token makes a GPU's products slower, so such a batch is not padded.
+inline constexpr int kExactTokens = 8;
+
 // No band has more copied keys than this, unless it has only one lane.
 inline constexpr int kMostGatheredKeys = 1 << 15;
 

@@ -54,7 +54,7 @@ CutGraph::CutGraph(const GraphSetup& setup, int entry, BatchShape shape, const l
   std::vector<ggml_tensor*> kept;
   cut(kept);
   if (Group* group = setup.model.group()) add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.cutouts(), *group);
-  if (setup.settings.gpu != nullptr) {
+  if (setup.model.gpu() != nullptr) {
     adapt_to_gpu(kept, cache);
   } else if (setup.settings.tuning != nullptr) {
     tuned_ = setup.settings.tuning->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
@@ -113,12 +113,12 @@ void CutGraph::adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_
     }
   }
 
-  // A group's members have only a part of the vocabulary each, and some heads have rows that are no token.
-  if (logits_ == nullptr || std::cmp_not_equal(logits_->ne[0], setup_.model.model().vocab.n_tokens()) ||
+  // Devices that share a layer have only a part of the vocabulary each, and some heads have rows that are no token.
+  if (logits_ == nullptr || setup_.model.spans_gpus() || std::cmp_not_equal(logits_->ne[0], setup_.model.model().vocab.n_tokens()) ||
       logits_->ne[1] != shape_.outputs) {
     return;
   }
-  shortlists_ = shortlists_of(arena, logits_, settings.gpu);
+  shortlists_ = shortlists_of(arena, logits_, setup_.model.gpu());
   if (!shortlists_) return;
   for (ggml_tensor* result : results()) keep_until_read(kept.emplace_back(result));
 }
@@ -168,10 +168,13 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
   }
   // llama.cpp fills the other inputs without looking, so they need memory even if nothing reads them. They go
   // behind a view, since the allocator notices growth only in what a node reads.
+  const int computed = graph->n_nodes;
   for (ggml_tensor* input : inputs) {
     if (!is_read(input))
       ggml_build_forward_expand(graph, ggml_view_1d(graph_->get_ctx(), input, ggml_nelements(input), 0));
   }
+  // ggml's back end for several GPUs cannot end on such a view.
+  std::rotate(graph->nodes, graph->nodes + computed, graph->nodes + graph->n_nodes);
 }
 
 bool CutGraph::fits(int entry, Microbatch& batch) {
@@ -219,7 +222,7 @@ void CutGraph::set_inputs(Microbatch& batch, std::span<const Row> rows, std::spa
     std::fill(places.begin() + std::ssize(batch.rows()), places.end(), states->ne[1] - 1);
   }
   graph_->set_inputs(&padded);
-  if (setup_.settings.gpu == nullptr && tuned_) masks_.list_cells(padded, lists);
+  if (setup_.model.gpu() == nullptr && tuned_) masks_.list_cells(padded, lists);
   for (std::size_t i = 0; i < attention_.size(); ++i) attention_[i].set_inputs(batch.seatings()[i]);
 }
 

@@ -29,8 +29,9 @@ std::size_t result_bytes(const CutGraph& graph) {
 }  // namespace
 
 // With experts in main memory, the threads have work in every layer, and waking them would take as long as it.
+// For several GPUs, ggml keeps the parts of only the latest graph's tensors.
 GpuExecutor::GpuExecutor(llama_context& context, const Settings& settings)
-    : Executor(context, settings.threads, settings.host_expert_layers > 0, kGpuGraphs),
+    : Executor(context, settings.threads, settings.host_expert_layers > 0, settings.gpus.size() > 1 ? 1 : kGpuGraphs),
       context_(context),
       owner_(new_schedule(kMostReservedPieces)) {}
 

@@ -27,6 +27,11 @@ struct Held {
 
 ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
 
+bool spans_gpus(ggml_backend_buffer_type_t type) {
+  ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+  return device != nullptr && ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_META;
+}
+
 bool multiplies_in(ggml_backend_buffer_type_t type, const Held& held) {
   const ggml_context_ptr scratch(ggml_init({4 * ggml_tensor_overhead(), nullptr, true}));
   ggml_context* arena = scratch.get();
@@ -70,8 +75,10 @@ bool looks_up(ggml_backend_dev_t gpu, ggml_tensor* table) {
 
 void place_beside_gpu(Held& held, int layer, const Settings& settings) {
   held.type = ggml_backend_buffer_get_type(held.tensor->buffer);  // llama.cpp's choice.
+  if (settings.gpus.size() > 1) return;
+  ggml_backend_dev_t gpu = settings.gpus[0];
   // It would leave the embedding in main memory, and the host would look up and send every token's row.
-  if (held.use.looked_up && looks_up(settings.gpu, held.tensor)) held.type = ggml_backend_dev_buffer_type(settings.gpu);
+  if (held.use.looked_up && looks_up(gpu, held.tensor)) held.type = ggml_backend_dev_buffer_type(gpu);
   // The experts' biases go with them.
   if (held.name->find("_exps.") == std::string::npos || layer < settings.layers.end - settings.host_expert_layers ||
       layer >= settings.layers.end) {
@@ -81,7 +88,7 @@ void place_beside_gpu(Held& held, int layer, const Settings& settings) {
     held.bytes = settings.tuning->packed_bytes(*held.tensor);
   if (held.bytes > 0) held.layout = Held::Layout::kTuned;
   // ggml sends plain experts to the GPU as they lie, which is faster from pinned memory.
-  held.type = held.bytes > 0 ? nullptr : ggml_backend_dev_host_buffer_type(settings.gpu);
+  held.type = held.bytes > 0 ? nullptr : ggml_backend_dev_host_buffer_type(gpu);
   if (held.type == nullptr) held.type = ggml_backend_dev_buffer_type(lazy_host_device());
 }
 
@@ -95,7 +102,7 @@ std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, c
     const bool spare = settings.layers.contains(weight.layer) || (!weight.used && !weight.users.empty());
     if (use == uses.end() && !spare) continue;
     Held& held = all.emplace_back(tensor, &name, use == uses.end() ? WeightUse{} : use->second);
-    settings.gpu != nullptr ? place_beside_gpu(held, weight.layer, settings)
+    !settings.gpus.empty() ? place_beside_gpu(held, weight.layer, settings)
                             : place_on_cpu(held, settings.tuning);
     held.bytes = GGML_PAD(std::max(held.bytes, ggml_backend_buft_get_alloc_size(held.type, tensor)),
                           ggml_backend_buft_get_alignment(held.type));
@@ -119,14 +126,19 @@ std::vector<std::pair<ggml_tensor*, ggml_tensor*>> take_twins(std::vector<Held>&
 
 ggml_backend_buffer_ptr allocate(std::span<const Held* const> group, std::size_t bytes) {
   ggml_backend_buffer_type_t type = group[0]->type;
-  ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(type, bytes));
+  std::vector<ggml_tensor*> tensors;
+  for (const Held* held : group) tensors.emplace_back(held->tensor)->buffer = nullptr;
+  // Over several GPUs, ggml places each one's part of every tensor.
+  const bool is_shared = spans_gpus(type);
+  ggml_backend_buffer_ptr buffer(is_shared ? ggml_backend_buft_alloc_buffer_n(type, tensors.data(), static_cast<int>(tensors.size()))
+                                           : ggml_backend_buft_alloc_buffer(type, bytes));
   if (!buffer)
     throw Error("{} has no room for {} of weights", ggml_backend_buft_name(type), format_bytes(bytes));
   ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+  if (is_shared) return buffer;
   auto* next = static_cast<char*>(ggml_backend_buffer_get_base(buffer.get()));
   if (group[0]->layout == Held::Layout::kRepacked) prefer_huge_pages(next, bytes);
   for (const Held* held : group) {
-    held->tensor->buffer = nullptr;
     if (ggml_backend_tensor_alloc(buffer.get(), held->tensor, next) != GGML_STATUS_SUCCESS)
       throw Error("{} cannot hold {}", ggml_backend_buft_name(type), *held->name);
     next += held->bytes;
@@ -138,7 +150,7 @@ void fill(const Held& held, const Tuning* tuning, const ReadWeight& read) {
   ggml_tensor* tensor = held.tensor;
   const std::size_t bytes = ggml_nbytes(tensor);
   const std::size_t row_bytes = tensor->nb[1];
-  std::size_t step = held.layout == Held::Layout::kRepacked ? bytes : kUploadBytes;
+  std::size_t step = held.layout == Held::Layout::kRepacked || spans_gpus(held.type) ? bytes : kUploadBytes;
   if (held.layout == Held::Layout::kTuned) {
     step = (kReadBytes / row_bytes + 1) * row_bytes;
   } else if (ggml_backend_buft_is_host(held.type)) {

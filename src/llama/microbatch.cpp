@@ -13,6 +13,9 @@ namespace {
 constexpr double kMostSpareTokens = 1.15;
 constexpr double kMostSparePairs = 1.2;
 constexpr int kSpareOutputs = 4;
+// A small batch waits for memory, so a graph may have up to twice its tokens, and these pairs besides.
+constexpr int kFreeTokens = 64;
+constexpr int kFreePairs = 1 << 15;
 
 // The size of the cache's tensors, of which the last cell is the spare one.
 int all_cells(const llama_kv_cache_context& cache) { return static_cast<int>(cache.kv->get_size()) + 1; }
@@ -65,14 +68,15 @@ bool Microbatch::take_shape(const BatchShape& shape) {
     if (shape.tokens != tightest_.tokens || shape.outputs != tightest_.outputs) return false;
   } else {
     const auto suits = [](int room, int needed, int spare) {
-      return room >= needed && room <= regular_size(static_cast<int>(needed * kMostSpareTokens) + spare);
+      const int free = needed > kExactTokens ? std::min(2 * needed, kFreeTokens) : 0;
+      return room >= needed && room <= std::max(free, regular_size(static_cast<int>(needed * kMostSpareTokens) + spare));
     };
     const bool has_prompt = std::cmp_greater(real_.n_tokens, real_.n_seqs_unq);
     if (!suits(shape.tokens, static_cast<int>(real_.n_tokens), 0) ||
         !suits(shape.outputs, outputs_, has_prompt ? kSpareOutputs : 0))
       return false;
   }
-  if (static_cast<double>(shape.pairs()) > kMostSparePairs * static_cast<double>(tightest_.pairs())) return false;
+  if (static_cast<double>(shape.pairs()) > kMostSparePairs * static_cast<double>(tightest_.pairs()) + (shape.tokens > kExactTokens ? kFreePairs : 0)) return false;
   for (std::size_t i = 0; i < seatings_.size(); ++i) {
     std::optional<std::vector<Seat>> seats = find_seats(shape.attention[i], seatings_[i].lanes);
     if (!seats) return false;

@@ -39,8 +39,8 @@ class Runner::Parts {
       : anatomy_(anatomy),
         settings_(settings),
         // ggml's flash attention would round an F32 cache to F16.
-        model_(outline, settings.gpu, settings.kv_type,
-               (settings.tuning != nullptr && settings.gpu == nullptr) || settings.kv_type != GGML_TYPE_F32),
+        model_(outline, settings.gpus, settings.kv_type,
+               (settings.tuning != nullptr && settings.gpus.empty()) || settings.kv_type != GGML_TYPE_F32),
         placed_(load_without_weights(outline, cache_placement())),
         batches_(model_.model().hparams.n_pos_per_embd()),
         // Told of the cache, llama.cpp would check every pair of slots for each batch.
@@ -62,7 +62,7 @@ class Runner::Parts {
     }
     model_.configure(cache_shape(), std::max(settings.context, settings.rope_context));
     weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
-    if (settings.gpu != nullptr) {
+    if (model_.gpu() != nullptr) {
       prepare_gpu();
     } else {
       executor_ = cpu_executor(model_.context(), settings.threads);
@@ -201,6 +201,8 @@ class Runner::Parts {
     };
     setup_.reach = reach_in(*cache_, false);
     if (mtp_cache_ && reach_in(*mtp_cache_, true) != setup_.reach) setup_.reach.reset();
+    // ggml cannot tell which GPU has what part of a cache that is copied as plain words.
+    if (model_.spans_gpus() && setup_.reach != Reach::kListed) setup_.reach.reset();
     context.cparams.fused_kv_rows = lists_cells && !setup_.reach;
     if (setup_.reach) set_aside_spare_cells(*cache_);
     if (setup_.reach && mtp_cache_) set_aside_spare_cells(*mtp_cache_);
@@ -245,7 +247,7 @@ class Runner::Parts {
     return settings_.working_bytes > 0 ? most_gpu_tokens(anatomy_) : anatomy_.batch_tokens;
   }
 
-  [[nodiscard]] ggml_backend_dev_t cache_device() const { return settings_.gpu != nullptr ? settings_.gpu : lazy_host_device(); }
+  [[nodiscard]] ggml_backend_dev_t cache_device() const { return model_.gpu() != nullptr ? model_.gpu() : lazy_host_device(); }
 
   [[nodiscard]] Placement cache_placement() const {
     const int all = static_cast<int>(model_.model().hparams.n_layer_all) + 1;  // With the head.
@@ -259,7 +261,7 @@ class Runner::Parts {
     const bool apart = std::ranges::any_of(anatomy_.layers, [](const Layer& layer) {
       return layer.per_sequence_token.kv_values + layer.per_sequence_token.other_bytes > 0;
     });
-    const int spare = settings_.gpu != nullptr && !apart ? 1 : 0;  // A cell for padding.
+    const int spare = model_.gpu() != nullptr && !apart ? 1 : 0;  // A cell for padding.
     return {(apart ? settings_.context : settings_.cells) + spare, settings_.slots, most_tokens() + spare};
   }
 

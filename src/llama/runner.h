@@ -21,7 +21,7 @@ using ReadWeight = std::function<void(const std::string& name, std::uint64_t off
 
 struct Settings {
   LayerRange layers;
-  ggml_backend_dev_t gpu = nullptr;  // Null for the CPU.
+  std::vector<ggml_backend_dev_t> gpus;  // None for the CPU. Several share each layer.
   int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
   std::uint64_t expert_cache_bytes = 0;  // Of the GPU's memory, for those of them that were used last.
   std::uint64_t working_bytes = 0;       // The most to reserve on a GPU. With 0, it is allocated as batches need it.

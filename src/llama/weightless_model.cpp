@@ -38,8 +38,14 @@ llama_model_ptr load(llama_model_loader& loader, const Outline& outline, const P
   std::vector<float> shares = placement.shares;
   shares.resize(llama_max_devices());
   params.tensor_split = shares.data();
+  if (placement.shares_layers) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
   llama_model_ptr model(llama_model_create(loader, params));
   for (ggml_backend_dev_t device : placement.devices) model->devices.push_back({false, device});
+  if (std::vector<ggml_backend_dev_t> gpus = placement.devices; placement.shares_layers) {
+    model->get_split_state_ud = {gpus.size(), model.get()};
+    model->devices = {{true, ggml_backend_meta_device(gpus.data(), gpus.size(), llama_meta_device_get_split_state,
+                                                      &model->get_split_state_ud)}};
+  }
   model->load_hparams(loader);
 
   // Without a tokenizer the vocabulary's size comes from this key, in which some models count padding too.
@@ -87,9 +93,9 @@ llama_model_ptr load_without_weights(const Outline& outline, const Placement& pl
   }
 }
 
-WeightlessModel::WeightlessModel(const Outline& outline, ggml_backend_dev_t gpu, ggml_type kv_type,
+WeightlessModel::WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type,
                                  bool flash_attention)
-    : model_(load_without_weights(outline, gpu != nullptr ? Placement{{gpu}, {1}} : Placement{})),
+    : model_(load_without_weights(outline, {.devices = gpus, .shares_layers = gpus.size() > 1})),
       kv_type_(kv_type) {
   const auto refuse_unless = [&](bool generates) {
     if (generates) return;

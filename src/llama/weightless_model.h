@@ -17,6 +17,7 @@ namespace millrace::llama {
 struct Placement {
   std::vector<ggml_backend_dev_t> devices;  // None for the CPU.
   std::vector<float> shares;                // Of the layers and the head, for each device.
+  bool shares_layers = false;  // Instead, the devices have equal parts of each.
 };
 
 // A model whose tensors have no memory. Throws InputError. With `any_tensors` it has all that it may have.
@@ -33,11 +34,14 @@ struct CacheShape {
 // Builds a model's whole graph, for one device. It holds no weights and no cache.
 class WeightlessModel {
  public:
-  // `gpu` is null for the CPU. Throws InputError.
-  WeightlessModel(const Outline& outline, ggml_backend_dev_t gpu, ggml_type kv_type, bool flash_attention);
+  // With no `gpus`, it is for the CPU. Throws InputError.
+  WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type, bool flash_attention);
 
   [[nodiscard]] llama_model& model() const { return *model_; }
   [[nodiscard]] llama_context& context() const { return *context_; }
+  // Null for the CPU. Several GPUs are one device to ggml, which gives each its part of every tensor.
+  [[nodiscard]] ggml_backend_dev_t gpu() const { return model_->devices.empty() ? nullptr : model_->devices[0].dev; }
+  [[nodiscard]] bool spans_gpus() const { return model_->split_mode() == LLAMA_SPLIT_MODE_TENSOR; }
   [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
 
   [[nodiscard]] bool has_mtp() const;

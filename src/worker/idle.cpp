@@ -6,8 +6,11 @@ namespace millrace::worker {
 
 IdleTime::IdleTime(const Options& options) {
   if (!options.harvest) return;
+  // Harvesting knows only one CUDA device at a time. Beside any other GPU, tasks just keep to its idle time.
+  const std::string& name = options.device.name;
+  const bool is_known = name == "cpu" || (name.starts_with("cuda:") && options.device.handles.size() == 1);
   stage_ =
-      std::make_unique<harvest::Stage>(harvest::StageOptions{.device = options.device.name,
+      std::make_unique<harvest::Stage>(harvest::StageOptions{.device = is_known ? name : "emulated:" + name,
                                                              .job = "serve " + options.name,
                                                              .latency_budget_s = options.latency_budget_s});
 }

@@ -13,19 +13,12 @@
 namespace millrace::worker {
 namespace {
 
-constexpr double kShareOfFreeMemory = 0.85;
 constexpr int kTimedVocabulary = 256;
 
-std::uint64_t memory_on_offer(const engine::Device& device) {
-  const std::uint64_t usable = device.gpu ? cluster::gpu_usable_bytes(device.free_bytes, device.total_bytes) : device.free_bytes;
-  // Other programs need main memory too.
-  return device.gpu && !device.unified ? usable : kShareOfFreeMemory * usable;
-}
-
 std::uint64_t host_memory_on_offer(const Options& options) {
-  if (!options.device.gpu || options.device.unified) return 0;
+  if (!options.device.gpu || options.device.unified || options.device.handles.size() > 1) return 0;
   return options.host_memory_bytes.value_or(
-      options.memory_bytes ? 0 : memory_on_offer(engine::find_device("cpu")));
+      options.memory_bytes ? 0 : engine::find_device("cpu").usable_bytes);
 }
 
 std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::Shape& shape,
@@ -58,7 +51,7 @@ Loader::Loader(Premises& premises, Compute::Account& account, Reply reply)
     : premises_(premises),
       account_(account),
       reply_(std::move(reply)),
-      memory_bytes_(options_.memory_bytes.value_or(memory_on_offer(options_.device))),
+      memory_bytes_(options_.memory_bytes.value_or(options_.device.usable_bytes)),
       host_memory_bytes_(host_memory_on_offer(options_)) {
   premises.loaders.push_back(this);
 }
@@ -68,7 +61,8 @@ Loader::~Loader() { cancel(); }
 void Loader::introduce(wire::JoinT& join) const {
   join.memory_bytes = memory_bytes_;
   join.memory_is_chosen = options_.memory_bytes.has_value();
-  join.working_bytes = options_.memory_bytes ? 0 : options_.device.working_bytes;
+  join.working_bytes = options_.memory_bytes ? 0 : options_.device.working_bytes * options_.device.handles.size();
+  join.gpus = options_.device.gpu ? static_cast<int>(options_.device.handles.size()) : 0;
   join.unified = options_.device.unified;
   join.host_memory_bytes = host_memory_bytes_;
   join.host_memory_is_chosen = options_.host_memory_bytes.has_value();
@@ -160,7 +154,7 @@ void Loader::assign_embedder(wire::AssignT assign) {
                        context = assign.context]() -> wire::Task {
       const auto embedder = std::make_shared<llama::Embedder>(
           path, llama::Embedder::Settings{model::embedding_kind(path) == model::EmbeddingKind::kReranking,
-                                          context, options_.device.gpu ? options_.device.handle : nullptr,
+                                          context, options_.device.gpu ? options_.device.handles[0] : nullptr,
                                           options_.threads});
       if (model::remembered_sha256(path) != sha256)
         throw Error("{} changed while it was loaded", path.string());
@@ -249,7 +243,7 @@ bool Loader::has_room() const {
   for (const auto& [id, stage] : serving_)
     add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks(account_));
   // Two stages of one model each have their own working memory, and nothing was set aside for the second.
-  if (!serving_.empty() && !options_.memory_bytes) needed += options_.device.working_bytes;
+  if (!serving_.empty() && !options_.memory_bytes) needed += options_.device.working_bytes * options_.device.handles.size();
   return needed <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 

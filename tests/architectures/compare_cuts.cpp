@@ -208,7 +208,7 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   const model::Shape& shape = model.shape();
   llama_model_params params = llama_model_default_params();
   const engine::Device found = engine::find_device(device);
-  std::array<ggml_backend_dev_t, 2> gpus{found.gpu ? found.handle : nullptr};
+  std::array<ggml_backend_dev_t, 2> gpus{found.gpu ? found.handles[0] : nullptr};
   params.devices = gpus.data();
   const KvType exact_type = most_exact_type(device);
   const llama_model_ptr whole(llama_model_load_from_file(model.files()[0].c_str(), params));

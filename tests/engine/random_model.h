@@ -45,8 +45,9 @@ inline model::Hyperparameters small_model(Kind kind, int width, int head_size) {
 }
 
 // A small model with weights of the size that training leaves. Its file is open, and has no name any more.
-inline model::ModelFile random_model(Kind kind, ggml_type type, int width = 128, int head_size = 32) {
-  const model::Hyperparameters parameters = small_model(kind, width, head_size);
+inline model::ModelFile random_model(Kind kind, ggml_type type, int width = 128, int head_size = 32, int context = 1024) {
+  model::Hyperparameters parameters = small_model(kind, width, head_size);
+  parameters.context = context;
   std::vector<model::Tensor> tensors = shape_of(parameters, model::Quantization::kF16).tensors;
   if (kind == Kind::kLlama)
     tensors.push_back(model::make_tensor("rope_freqs.weight", model::kF32, {head_size / 2, 1, 1, 1}));

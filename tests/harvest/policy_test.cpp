@@ -103,6 +103,7 @@ TEST(Admission, OpenEndedBubblesKeepToTheLatencyBudgetUnlessStepsArePreempted) {
   const Offer open{.open_ended = true};
   EXPECT_TRUE(fits({.latency_budget_s = 0.005}, open, {0.004}));
   EXPECT_FALSE(fits({.latency_budget_s = 0.005}, open, {0.006}));
+  EXPECT_TRUE(fits({.latency_budget_s = 0.005}, {.open_ended = true, .remaining_s = 0.1}, {0.1}));
   EXPECT_TRUE(fits({.preemptive = true}, open, {10}));
   EXPECT_TRUE(fits({.latency_budget_s = 0.005}, {.remaining_s = 0.01}, {0.014}));
   EXPECT_FALSE(fits({.preemptive = true}, {.remaining_s = 0.01}, {0.014}));

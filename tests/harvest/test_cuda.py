@@ -14,9 +14,8 @@ from tests.harvest.toys import printed, toy
 STAGE = [sys.executable, "-S", Path(__file__).with_name("cuda_stage.py")]
 
 
-@pytest.fixture
-def gpu(tmp_path):
-    """A host whose GPU has 10 GB."""
+def host_with_gpu(tmp_path, budget="100%", **more):
+    """Its GPU has 10 GB."""
     (tmp_path / "gpu").mkdir()
     (tmp_path / "gpu" / "total").write_text(str(10**10))
     (tmp_path / "dev").mkdir()
@@ -26,8 +25,17 @@ def gpu(tmp_path):
         "FAKE_GPU": str(tmp_path / "gpu"),
         "CUDA_MPS_PIPE_DIRECTORY": str(tmp_path),
     }
-    with Host("--budget=100%", **variables) as host:
+    return Host(f"--budget={budget}", **variables, **more)
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    with host_with_gpu(tmp_path) as host:
         yield host
+
+
+def result_of(host, *function):
+    return json.loads(subprocess.check_output([*STAGE, *function], env=host.environment, timeout=300))
 
 
 def hold(gpu, process, gigabytes):
@@ -126,3 +134,40 @@ def test_a_gpu_with_two_stages_takes_no_task(gpu):
     gpu.await_task(
         number, lambda task: task["state"] in ("submitted", "parked") and "shares its GPU" in task["reason"]
     )
+
+
+def test_suspend_outwaits_a_slow_checkpoint_or_raises(tmp_path):
+    """The checkpoint takes longer than a keeper may be silent."""
+    (tmp_path / "checkpoints").mkdir()
+    with host_with_gpu(tmp_path, FAKE_CHECKPOINT_S="6") as host:
+        host.submit(*toy("Kernels", 0.005))
+        assert result_of(host, "suspensions") == {"hurried": "raised", "plain": [], "during_a_restore": []}
+
+
+def test_the_budget_holds_when_side_work_only_slows_a_transfer(tmp_path):
+    """The governor's bound is the budget's share of the run and of 30 s more. Unchecked, a third of the run is lost."""
+    with host_with_gpu(tmp_path, "2%") as host:
+        host.submit(*toy("Kernels", 0.003))
+        seen = result_of(host, "transfers")
+    assert seen["side_steps"] > 20
+    assert 0.1 < seen["lost_s"] < 0.02 * (seen["seconds"] + 30) + 0.25
+
+
+def test_a_stream_gets_no_marks_while_there_is_no_manager(gpu):
+    assert result_of(gpu, "marks") == 20
+    gpu.manager.kill()
+    gpu.manager.wait()
+    assert result_of(gpu, "marks") == 0
+
+
+def test_mps_is_told_before_a_client_is_killed(tmp_path):
+    control = tmp_path / "nvidia-cuda-mps-control"
+    control.write_text(f"#!/bin/sh\ncat >>{tmp_path}/orders\necho 4242\n")
+    control.chmod(0o755)
+    (tmp_path / "control").touch()
+    with host_with_gpu(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}") as host:
+        host.spawn(*STAGE)
+        number = host.submit(*toy("Kernels", 0.01, 1500), memory="1GB")
+        assert host.await_end(number)["result"] == "killed"
+    [client] = (path.name for path in (tmp_path / "gpu").iterdir() if path.name != "total")
+    assert (tmp_path / "orders").read_text().splitlines() == ["get_server_list", f"terminate_client 4242 {client}"]

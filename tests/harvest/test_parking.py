@@ -58,7 +58,7 @@ def test_a_bad_save_loses_nothing_and_does_not_hold_the_trainer(host, pipeline, 
     pipeline()
     number = host.submit(*toy(name))
     await_more(host, number)
-    with harvest.suspend(timeout_s=3):  # It warns if that passes.
+    with harvest.suspend(timeout_s=3):  # It raises if that passes.
         assert state_of(processes(host, number)[0]) == "T"
     await_more(host, number)
     assert steps_of(host, number).count(1) == 1

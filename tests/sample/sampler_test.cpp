@@ -60,6 +60,67 @@ TEST(Sampler, DrawsAsSortingWould) {
   }
 }
 
+// The distribution is so flat that many draws fall past the likeliest tokens.
+TEST(Sampler, DrawsFromTheTailAsSortingWould) {
+  Random random(2);
+  std::vector<float> logits(700);
+  for (float& logit : logits) logit = std::round(12 * random.uniform()) / 8;
+  for (const Params& params : std::vector<Params>{{}, {.top_p = 0.7}, {.min_p = 0.4}, {.top_k = 300}}) {
+    constexpr int kDraws = 20000;
+    const auto shares = expected_shares(logits, params);
+    std::vector<int> counts(logits.size());
+    for (int i = 0; i < kDraws; ++i) ++counts[pick(logits, params, {.position = i})];
+    for (std::size_t t = 0; t < logits.size(); ++t) {
+      const double mean = shares[t] * kDraws;
+      ASSERT_NEAR(counts[t], mean, mean == 0 ? 0 : 3 + 4.5 * std::sqrt(mean)) << "token " << t;
+    }
+  }
+}
+
+TEST(Sampler, AShortlistNeverChangesTheChoiceAndMostlySettlesIt) {
+  Random random(3);
+  std::vector<float> logits(2000);
+  for (float& logit : logits) logit = static_cast<float>(14 * std::pow(random.uniform(), 30) + random.uniform());
+  std::vector<Token> listed(logits.size());
+  std::iota(listed.begin(), listed.end(), 0);
+  std::ranges::sort(listed, std::greater{}, [&](Token token) { return logits[token]; });
+  const Token last = listed.back();
+  listed.resize(kShortlistTokens);
+  const std::vector<Token> history(listed.begin(), listed.begin() + 60);
+  std::ranges::sort(listed);
+  std::vector<float> values(listed.size());
+  std::ranges::transform(listed, values.begin(), [&](Token token) { return logits[token]; });
+  const std::vector<std::uint32_t> even(63, 0x55555555);
+
+  struct Case {
+    Params params;
+    std::span<const std::uint32_t> allowed;
+    int most_fetches;  // Of 200.
+  };
+  for (const auto& [params, allowed, most_fetches] :
+       std::vector<Case>{{{.temperature = 0}, even, 0},
+                         {{.temperature = 1.5}, {}, 20},
+                         {{.top_p = 0.9}, {}, 0},
+                         {{.temperature = 4, .top_p = 0.9}, {}, 199},
+                         {{.min_p = 0.05}, {}, 0},
+                         {{.top_k = 20, .presence_penalty = 1.5}, {}, 0},
+                         {{.top_k = 100, .repetition_penalty = 90}, {}, 200},
+                         {{.temperature = 0, .logit_bias = {{last, 50}}}, {}, 200},
+                         {{}, even, 200}}) {
+    const auto shares = expected_shares(logits, {.temperature = std::max(params.temperature, 0.1F)});
+    Shortlist shortlist{listed, values, params.temperature};
+    for (const Token token : listed) shortlist.share += static_cast<float>(shares[token]);
+    int fetches = 0;
+    for (int position = 0; position < 200; ++position) {
+      std::vector<float> row;
+      const Logits sent(shortlist, [&] { return ++fetches, std::span(row = logits); });
+      const Context context{.position = position, .history = history, .allowed = allowed};
+      ASSERT_EQ(choose(sent, params, context).token, pick(logits, params, context));
+    }
+    EXPECT_LE(fetches, most_fetches);
+  }
+}
+
 TEST(Sampler, DependsOnSeedAndPositionAlone) {
   const std::vector<float> flat(50000);
   const Token token = pick(flat, {.seed = 1}, {.position = 5});

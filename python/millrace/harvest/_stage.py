@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,13 +72,17 @@ def script_name() -> str:
 
 
 @contextmanager
-def suspend(timeout_s: float = 30.0) -> Iterator[None]:
-    """Parks the side tasks of this process's stages, so the block has their GPU memory."""
+def suspend(timeout_s: float = 120.0) -> Iterator[None]:
+    """Parks the side tasks of this process's stages, so the block has their GPU memory.
+
+    Raises:
+        TimeoutError: If a task has not been parked after `timeout_s`. The block is then not run.
+    """
     stages = list(_stages)
     released = [stage._suspend(timeout_s) for stage in stages]
     try:
         if not all(released):
-            warnings.warn(f"millrace: a side task still holds its memory after {timeout_s} s", stacklevel=3)
+            raise TimeoutError(f"a side task still holds its memory after {timeout_s} s")
         yield
     finally:
         for stage in stages:

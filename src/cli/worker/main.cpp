@@ -107,7 +107,7 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->type_name("SIZE");
   app.add_option("--max-layers", flags.options.max_layers, "Hold at most this many layers")
       ->check(CLI::Range(1, 100000));
-  app.add_option("--device", flags.device, "cpu, cuda:0, ... (default: every GPU, and the CPU)");
+  app.add_option("--device", flags.device, "cpu, cuda:0, ..., or cuda:0,1 for GPUs that share each layer (default: every GPU apart, and the CPU)");
   app.add_option("--device-index", flags.device_index)->group("");
   app.add_option("--listen", flags.listen, "For peers (default: the interface it joined through, any port)")
       ->type_name("ADDR:PORT");

@@ -52,10 +52,11 @@ Terms Board::terms() const {
 
 std::optional<Offer> Board::offer(double now_s) const {
   const Bubble now = bubble.load();
-  if (!now.open || held || suspended) return std::nullopt;
+  if (!now.open || now.withheld || held || suspended) return std::nullopt;
   if (!now.open_ended && now_s >= overdue_s(now))
     return Offer{.open_ended = terms().preemptive, .remaining_s = kOverdueShare * (now_s - now.start_s)};
-  return Offer{.open_ended = now.open_ended, .remaining_s = now.deadline_s - now_s};
+  if (now.open_ended) return Offer{.open_ended = true, .remaining_s = kIdleShare * (now_s - now.start_s)};
+  return Offer{.remaining_s = now.deadline_s - now_s};
 }
 
 double Board::overdue_s(const Bubble& now) const {

@@ -14,7 +14,7 @@
 // monotonic clock.
 namespace millrace::harvest {
 
-inline constexpr std::uint64_t kBoardVersion = 2;
+inline constexpr std::uint64_t kBoardVersion = 3;
 inline constexpr int kSlots = 24;  // A parked task keeps its slot.
 inline constexpr int kMostTasksPerStage = 8;
 inline constexpr int kLabels = 1024;
@@ -47,6 +47,7 @@ struct Bubble {
   std::uint32_t label = 0;
   bool open = false;
   bool open_ended = false;
+  bool withheld = false;  // From side work, to see how long it lasts without any.
 
   // A clock that runs only in bubbles.
   [[nodiscard]] double clock_s(double now_s) const {
@@ -130,6 +131,7 @@ struct Slot {
   Published<Need> need;
   Published<Work> work;
   // From the keeper.
+  std::atomic<int> process_group;       // Of its command.
   std::atomic<bool> gated;              // The keeper takes turns for it, by freezing and thawing.
   std::atomic<std::uint64_t> confined;  // The number of the last work that outstayed its grace.
   std::atomic<bool> released;           // It is parked, and holds none of a GPU's memory.
@@ -138,6 +140,8 @@ struct Slot {
   std::atomic<double> heartbeat_s;
 
   [[nodiscard]] bool occupied() const { return phase != Phase::kFree && phase != Phase::kGone; }
+  // Whether its task has neither been parked nor gone elsewhere.
+  [[nodiscard]] bool is_resident() const { return occupied() && !released && !moved; }
 };
 
 // Reasons to wake a waiter, as futex bits.

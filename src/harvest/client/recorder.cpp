@@ -7,6 +7,7 @@ namespace millrace::harvest {
 namespace {
 
 constexpr double kShortestUsefulS = 100e-6;  // A task takes about this long to wake.
+constexpr double kStreamMarkS = 25e-6;       // The time that a stream is taken to stand still for a host function.
 
 }  // namespace
 
@@ -37,6 +38,7 @@ int Recorder::label(std::string_view name) {
 void Recorder::apply(const Mark& mark) {
   const std::scoped_lock lock(mutex_);
   const double now_s = monotonic_seconds();
+  if (mark.in_stream) board_->overrun_s += kStreamMarkS;
   if (bubble_.open) end(now_s);
   if (mark.kind == Mark::Kind::kStepEnd) {
     end_step(now_s);
@@ -51,13 +53,18 @@ void Recorder::begin(const Mark& mark, double now_s) {
   const double caution = asked >= 0 && asked <= 1 ? asked : 1;
   const double length_s = mark.kind == Mark::Kind::kTimed ? mark.length_s * (1 - 0.25 * caution)
                                                           : labels_[mark.label].forecast.expected_s(caution);
+  meters_transfer_ = mark.in_stream && mark.kind == Mark::Kind::kLearned;
+  const bool withheld = meters_transfer_ && labels_[mark.label].transfer.wants_control();
+  is_offered_ = meters_transfer_ && !withheld && !board_->held && !board_->suspended &&
+                std::ranges::any_of(board_->slots, &Slot::is_resident);
   bubble_ = {.number = bubble_.number + 1,
              .start_s = now_s,
              .deadline_s = now_s + length_s,
              .closed_total_s = bubble_.closed_total_s,
              .label = static_cast<std::uint32_t>(mark.label),
              .open = true,
-             .open_ended = mark.kind == Mark::Kind::kOpenEnded};
+             .open_ended = mark.kind == Mark::Kind::kOpenEnded,
+ .withheld = withheld};
   board_->labels[mark.label].open_ended.store(bubble_.open_ended, std::memory_order_relaxed);
   board_->labels[mark.label].recurring.store(true, std::memory_order_relaxed);
   board_->bubble.store(bubble_);
@@ -78,6 +85,7 @@ void Recorder::end(double now_s) {
   board_->wake(kBubbleEnded);
 
   Learned& learned = labels_[bubble_.label];
+  if (meters_transfer_) charge(learned.transfer.observe(length_s, is_offered_));
   if (bubble_.label != kLabels - 1) learned.forecast.observe(length_s);
   const double expected_s = learned.forecast.expected_s();
   learned.expected_s = bubble_.open_ended ? 0 : expected_s;
@@ -104,13 +112,16 @@ void Recorder::end_step(double now_s) {
 void Recorder::charge_stretch(const Bubble& last, double busy_s) {
   const bool disturbed = board_->unmetered_bubble == last.number;
   const double delay_s = labels_[last.label].stretch.observe(busy_s, disturbed);
-  if (delay_s > 0) {
-    board_->overrun_s += delay_s;
-    ++board_->overruns;
-  }
+  charge(delay_s);
   // It decays with every bubble, or one wild reading could keep gated tasks out for good.
   drain_s_ = std::min(drain_s_ * 0.998 + delay_s, board_->longest_s.load());
   board_->drain_s = drain_s_;
+}
+
+void Recorder::charge(double delay_s) {
+  if (delay_s <= 0) return;
+  board_->overrun_s += delay_s;
+  ++board_->overruns;
 }
 
 void Recorder::publish_longest() {

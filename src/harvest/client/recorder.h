@@ -15,6 +15,7 @@ struct Mark {
   Kind kind = Kind::kEnd;
   int label = 0;
   double length_s = 0;  // For kTimed.
+  bool in_stream = false;  // It comes through a CUDA stream, which waits for it.
 };
 
 // The stage's side of its board: turns marks into published bubbles, and learns from them. Thread-safe, as
@@ -37,12 +38,14 @@ class Recorder {
     std::uint64_t last_number = 0;
     BubbleForecast forecast;
     StretchMeter stretch;
+    TransferMeter transfer;
   };
 
   void begin(const Mark& mark, double now_s);
   void end(double now_s);
   void end_step(double now_s);
   void charge_stretch(const Bubble& last, double busy_s);
+  void charge(double delay_s);
   void publish_longest();
 
   SharedBoard board_;
@@ -53,6 +56,8 @@ class Recorder {
   std::vector<Learned> labels_;
   int last_label_ = 0;
   Bubble bubble_;
+  bool meters_transfer_ = false;  // In that bubble,
+  bool is_offered_ = false;       // and whether a task could use it when it began.
   double bubble_end_s_ = 0;
   double drain_s_ = 0;
   StepTimes step_times_;

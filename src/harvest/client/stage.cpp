@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <cmath>
-
+#include <csignal>
 #include <thread>
 
 #include "base/error.h"
@@ -36,6 +36,8 @@ class Attachment {
   }
 
   [[nodiscard]] bool connected() const { return connected_; }
+  // Whether it has looked for a manager, and found none.
+  [[nodiscard]] bool is_alone() const { return is_alone_; }
 
  private:
   // False once it is time to stop.
@@ -50,6 +52,7 @@ class Attachment {
 
     do {
       const Descriptor socket = connect_in(directory_);
+      is_alone_ = !socket;
       if (!socket || !send_message(socket, Message::kAttach, board_file_)) continue;
       while (await(socket, -1)) {
         const std::optional<Received> reply = receive_message(socket);
@@ -68,8 +71,14 @@ class Attachment {
   int board_file_;
   Descriptor stop_{eventfd(0, EFD_CLOEXEC)};
   std::atomic<bool> connected_ = false;
+  std::atomic<bool> is_alone_ = false;
   std::thread thread_;
 };
+
+bool has_processes(const Slot& slot) {
+  return std::ranges::any_of(std::array{slot.keeper, slot.pid.load(), -slot.process_group},
+                             [](pid_t target) { return target != 0 && (kill(target, 0) == 0 || errno == EPERM); });
+}
 
 // A mark on its way through a CUDA stream, which may outlive the stage.
 struct QueuedMark {
@@ -98,10 +107,13 @@ class Stage::Impl {
 
   void mark(Mark::Kind kind, std::string_view label = {}, double length_s = 0) {
     if (broken || (kind == Mark::Kind::kEnd && !open)) return;
+    const bool is_in_graph = stream && cuda::is_capturing(ordinal, *stream);
+    // A mark holds the stream up, so there are none while no manager could use them. A graph outlasts that.
+    if (stream && !is_in_graph && !open && attachment->is_alone()) return;
     open = kind != Mark::Kind::kEnd && kind != Mark::Kind::kStepEnd;
-    const Mark mark{kind, open ? recorder->label(label) : 0, length_s};
+    const Mark mark{kind, open ? recorder->label(label) : 0, length_s, stream.has_value()};
     if (!stream) return recorder->apply(mark);
-    auto* queued = new QueuedMark{recorder, mark, cuda::is_capturing(ordinal, *stream)};
+    auto* queued = new QueuedMark{recorder, mark, is_in_graph};
     if (cuda::launch_host_function(ordinal, *stream, QueuedMark::deliver, queued)) return;
     delete queued;
     log::warning("cannot mark bubbles on this CUDA stream; this stage is no longer harvested");
@@ -176,10 +188,12 @@ bool Stage::suspend(double timeout_s) noexcept {
   for (;;) {
     const std::uint32_t seen = board.signal;
     const double now_s = monotonic_seconds();
-    const auto alive = [&](const Slot& slot) {
-      return slot.occupied() && !slot.released && !slot.moved && now_s - slot.heartbeat_s < kKeeperSilenceS;
+    const auto holds_on = [&](const Slot& slot) {
+      // A task may hold a GPU's memory for as long as any of its processes exists, whatever became of its keeper.
+      return slot.is_resident() && (now_s - slot.heartbeat_s < kKeeperSilenceS ||
+                                    (board.info.kind == DeviceKind::kCuda && has_processes(slot)));
     };
-    if (std::ranges::none_of(board.slots, alive)) return true;
+    if (std::ranges::none_of(board.slots, holds_on)) return true;
     if (!(now_s < until_s)) return false;
     board.wait(seen, kOrders, std::min(until_s, now_s + 0.1));
   }
@@ -197,7 +211,7 @@ StageActivity Stage::activity() const {
   activity.bubble_s = board.bubble.load().clock_s(monotonic_seconds());
   for (int at = 0; at < kSlots; ++at) {
     const Slot& slot = board.slots[at];
-    if (slot.occupied() && !slot.released && !slot.moved)
+    if (slot.is_resident())
       activity.tasks.push_back({slot.name.str(), board.state_of(at), slot.steps});
   }
   return activity;

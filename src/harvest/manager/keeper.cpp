@@ -4,12 +4,14 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <future>
 #include <list>
 
 #include "base/log.h"
 #include "base/system.h"
 #include "harvest/client/cuda.h"
 #include "harvest/client/link.h"
+#include "harvest/manager/mps.h"
 #include "harvest/manager/processes.h"
 #include "harvest/manager/time_enforcer.h"
 
@@ -114,6 +116,7 @@ class Keeper {
       root_ = start_command(launch_, board().info);
       enforcer_.emplace(board(), held_.back().index, launch_, root_);
     }
+    slot().process_group = root_;
     for (double glanced_s = 0;;) {
       const std::uint32_t seen = board().signal;
       const double now_s = monotonic_seconds();
@@ -154,7 +157,7 @@ class Keeper {
     if (on_gpu()) {
       enforcer_->thaw();
       std::vector<pid_t> users = gpu_users(descendants(getpid()));
-      released = cuda::move_to_host(users);
+      released = with_heartbeats(slot(), [&] { return cuda::move_to_host(users); });
       if (released) moved_to_host_ = std::move(users);
       if (!released && (board().suspended || !is_orphaned_)) return must_end(Order::kEnd, kImmovable);
     }
@@ -167,6 +170,25 @@ class Keeper {
     return true;
   }
 
+  // The driver can take many seconds over a task's memory, and a silent keeper would be taken for dead.
+  static bool with_heartbeats(Slot& slot, const std::function<bool()>& work) {
+    std::future<bool> result = std::async(std::launch::async, work);
+    while (result.wait_for(std::chrono::milliseconds(kParkedPollMs)) != std::future_status::ready)
+      slot.heartbeat_s = monotonic_seconds();
+    return result.get();
+  }
+
+  bool move_back(Slot& claimed) {
+    enforcer_->thaw();
+    if (with_heartbeats(claimed, [&] { return cuda::move_to_device(moved_to_host_); })) {
+      moved_to_host_.clear();
+      return true;
+    }
+    log::warning("its memory could not be moved back to the GPU, so the task stays parked");
+    enforcer_->freeze();
+    return false;
+  }
+
   bool take_slot(Descriptor file) {
     std::list<Held> offered;
     Held& next = offered.emplace_back(std::move(file));
@@ -177,14 +199,16 @@ class Keeper {
     if (found == std::end(next.board->slots)) return false;
     const auto index = static_cast<int>(found - next.board->slots);
     if (!moved_to_host_.empty()) {
-      enforcer_->thaw();
-      if (!cuda::move_to_device(moved_to_host_)) {
-        log::warning("its memory could not be moved back to the GPU, so the task stays parked");
-        enforcer_->freeze();
+      // In this order, either a stage that is being suspended sees the claim, or the keeper sees the suspension.
+      Slot& claimed = next.board->slots[index];
+      claimed.heartbeat_s = monotonic_seconds();
+      claimed.released = false;
+      if (next.board->suspended || !move_back(claimed)) {
+        claimed.released = true;
+        next.board->wake(kOrders);
         sleep(1);
         return false;
       }
-      moved_to_host_.clear();
     }
     if (!held_.empty() && next.board->info.id.str() == board().info.id.str() && index == held_.back().index) {
       Order parked = Order::kPark;
@@ -275,6 +299,8 @@ class Keeper {
       wait_until([&](double now_s) { return is_gone() || now_s > until_s; });
     }
     if (!status_) drain();
+    if (on_gpu() && mps_is_running())
+      with_heartbeats(slot(), [] { return terminate_mps_clients(gpu_users(descendants(getpid()))); });
     kill_all();
   }
 

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/system.h"
-#include "harvest/manager/memory.h"
+#include "harvest/manager/mps.h"
 #include "harvest/manager/processes.h"
 
 namespace millrace::harvest {

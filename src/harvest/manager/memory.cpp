@@ -68,10 +68,4 @@ std::optional<MemoryReading> read_gpu_memory(const std::string& uuid) {
   return reading;
 }
 
-bool mps_is_running() {
-  std::error_code unreadable;
-  return fs::exists(fs::path(environment("CUDA_MPS_PIPE_DIRECTORY").value_or("/tmp/nvidia-mps")) / "control",
-                    unreadable);
-}
-
 }  // namespace millrace::harvest

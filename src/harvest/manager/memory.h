@@ -23,7 +23,4 @@ MemoryReading read_host_memory();
 // Through NVML, which is loaded at run time. Empty without it or without that GPU.
 std::optional<MemoryReading> read_gpu_memory(const std::string& uuid);
 
-// Whether an MPS control daemon has its pipe where this process's children would look for it.
-bool mps_is_running();
-
 }  // namespace millrace::harvest

@@ -15,7 +15,7 @@ constexpr double kStepsPerPardon = 100;
 bool harmless(const Terms& terms, double step_s) { return step_s <= terms.latency_budget_s; }
 
 bool fits(const Terms& terms, const Offer& offer, const Need& need) {
-  if (offer.open_ended) return terms.preemptive || need.trial || harmless(terms, need.step_s);
+  if (offer.open_ended && (terms.preemptive || need.trial)) return true;
   if (need.trial) return offer.remaining_s > 0 && offer.remaining_s >= kTrialShare * terms.longest_s;
   return harmless(terms, need.step_s) || need.step_s <= offer.remaining_s + terms.latency_budget_s;
 }

@@ -16,6 +16,10 @@ struct Terms {
   double longest_s = 0;  // The forecast of its longest recurring bubble.
 };
 
+// An open-ended bubble can end at any moment. A step that cannot be preempted may take this share of the time
+// that the bubble has lasted, so whatever ends it waits little beside the quiet that came before.
+inline constexpr double kIdleShare = 0.01;
+
 // The bubble that is open now.
 struct Offer {
   bool open_ended = false;

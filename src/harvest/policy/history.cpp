@@ -1,6 +1,8 @@
 #include "harvest/policy/history.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 namespace millrace::harvest {
 namespace {
@@ -12,6 +14,11 @@ constexpr double kPreemptedBubbleQuantile = 0.75;
 
 // A length this many times off the median, twice running, means that the job has changed.
 constexpr double kChangeRatio = 1.33;
+
+// Until there are so many comparisons, every other bubble is withheld. After that, one in so many is.
+constexpr std::uint64_t kLeastComparisons = 4;
+constexpr int kBubblesPerControl = 32;
+constexpr double kSurprise = 5;  // In standard deviations, of which none is below a hundredth of the bubble.
 
 }  // namespace
 
@@ -82,6 +89,28 @@ void Moments::add(double value) {
 
 double Moments::variance_of_mean() const {
   return count < 2 ? 0 : squares / static_cast<double>((count - 1) * count);
+}
+
+bool TransferMeter::wants_control() const {
+  return offered_in_a_row_ >= (lengthening_.count < kLeastComparisons ? 1 : kBubblesPerControl - 1);
+}
+
+double TransferMeter::observe(double length_s, bool offered) {
+  if (offered) {
+    last_offered_s_ = length_s;
+    ++offered_in_a_row_;
+    // Only what the comparisons show beyond their noise counts.
+    return lengthening_.count < 2 ? 0 : std::max(0.0, lengthening_.mean - std::sqrt(lengthening_.variance_of_mean()));
+  }
+  if (std::exchange(offered_in_a_row_, 0) == 0) return 0;
+  const double difference_s = last_offered_s_ - length_s;
+  const double deviation_s = std::sqrt(lengthening_.variance_of_mean() * static_cast<double>(lengthening_.count));
+  // The task or the job has changed, so the earlier comparisons no longer hold.
+  if (lengthening_.count >= kLeastComparisons &&
+      std::abs(difference_s - lengthening_.mean) > kSurprise * std::max(deviation_s, length_s / 100))
+    lengthening_ = {};
+  lengthening_.add(difference_s);
+  return 0;
 }
 
 }  // namespace millrace::harvest

@@ -60,4 +60,20 @@ struct Moments {
   [[nodiscard]] double variance_of_mean() const;
 };
 
+// On a GPU, a stage waits in a kernel that spins and then copies what has arrived. Side work that shares the GPU
+// with that copy makes the bubble itself longer, which no overrun shows. So now and then a bubble is withheld
+// from side work, and compared with the one before it. This does that for one label.
+class TransferMeter {
+ public:
+  // Whether the next bubble should be withheld.
+  [[nodiscard]] bool wants_control() const;
+  // `offered` says whether side work could run in it. Returns the delay to blame on side work.
+  double observe(double length_s, bool offered);
+
+ private:
+  Moments lengthening_;
+  double last_offered_s_ = 0;
+  int offered_in_a_row_ = 0;
+};
+
 }  // namespace millrace::harvest

@@ -49,9 +49,9 @@ double usable_share(const Site& site, double step_s) {
   double share = 0;
   for (const BubbleShape& bubble : site.bubbles) {
     const double room_s = bubble.length_s + site.terms.latency_budget_s;
-    if (harmless(site.terms, step_s) || (bubble.open_ended && site.terms.preemptive)) {
+    if (harmless(site.terms, step_s) || bubble.open_ended) {
       share += bubble.per_s * std::max(bubble.length_s, 1e-6);
-    } else if (!bubble.open_ended) {
+    } else {
       share += bubble.per_s * std::floor(room_s / step_s) * step_s;
     }
   }
