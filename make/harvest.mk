@@ -2,7 +2,8 @@
 TABLES ?= latency cpu_training emulated parking
 # The Python that has PyTorch for this machine's GPU.
 GPU_PYTHON ?= $(firstword $(filter-out $(ENV)/bin/%,$(shell which -a python3)) $(PYTHON))
-HARVEST_GPU_FLAGS ?=
+# PyTorch cannot use the pretend GPU.
+HARVEST_GPU_FLAGS ?= $(if $(filter pretend,$(GPU)),--device cpu)
 HARVEST_DEPS := $(BUILD)/deps/harvest
 
 .PHONY: python-path harvest-programs demo-harvest bench-harvest harvest-deps gpu-check-harvest
@@ -35,5 +36,6 @@ gpu-check-harvest: harvest-deps
 	  -G Ninja --log-level=WARNING -DCMAKE_PREFIX_PATH=$(HARVEST_DEPS) -Dnanobind_DIR=$(HARVEST_DEPS)/nanobind/cmake \
 	  -DPython_EXECUTABLE=$(GPU_PYTHON)
 	@cmake --build $(BUILD)/gpu-check-harvest --target millrace-harvest _core
-	@MILLRACE_BUILD=$(BUILD)/gpu-check-harvest $(GPU_PYTHON) -m benchmarks.harvest.gpu_check $(HARVEST_GPU_FLAGS)
+	@MILLRACE_BUILD=$(BUILD)/gpu-check-harvest $(GPU_PYTHON) -m benchmarks.harvest.gpu_check $(HARVEST_GPU_FLAGS) \
+	  --results $(BUILD)/gpu-check/$(CHECKED_GPU)
 	@MILLRACE_BUILD=$(BUILD)/gpu-check-harvest $(GPU_PYTHON) -m benchmarks.harvest.gpu_parking $(HARVEST_GPU_FLAGS)

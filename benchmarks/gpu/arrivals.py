@@ -41,8 +41,17 @@ class Arrivals:
         table = folder / "lengths.csv"
         table.write_text("input_tokens,output_tokens\n" + "".join(f"{a},{b}\n" for a, b in lengths))
         options = {"url": url, "concurrency": self.streams, "requests": len(lengths), "lengths": table}
-        command = [str(MILLRACE), "bench", "--json", *(f"--{name}={value}" for name, value in options.items())]
-        summary = json.loads(subprocess.check_output([*command, *self.flags], env=os.environ | {"MILLRACE_LOG": "warning"}))
-        if (summary["prompt_tokens"], summary["output_tokens"]) != tuple(map(sum, zip(*lengths, strict=True))):
+        command = [
+            str(MILLRACE),
+            "bench",
+            "--json",
+            *(f"--{name}={value}" for name, value in options.items()),
+        ]
+        summary = json.loads(
+            subprocess.check_output([*command, *self.flags], env=os.environ | {"MILLRACE_LOG": "warning"})
+        )
+        if (summary["prompt_tokens"], summary["output_tokens"]) != tuple(
+            map(sum, zip(*lengths, strict=True))
+        ):
             raise RuntimeError(f"{url} miscounted its tokens: {summary}")
         return dict(summary)

@@ -32,15 +32,23 @@ class Case:
     flags: Sequence[str] = PLAIN
     device: Mapping[str, object] = field(default_factory=dict)
     model: Sequence[str] = DENSE
+    memory: str | None = None  # By default, all of the device's.
 
 
 def cases() -> list[Case]:
-    def at_each_load(name: str, flags: Sequence[str], device: Mapping[str, object], model: Sequence[str] = DENSE) -> list[Case]:
+    def at_each_load(
+        name: str, flags: Sequence[str], device: Mapping[str, object], model: Sequence[str] = DENSE
+    ) -> list[Case]:
         return [Case(f"{name}, {streams}", load, flags, device, model) for streams, load in LOADS.items()]
 
     # With this little memory, the prefix cache is full after a third of the requests.
     full = [
-        Case(f"{name}, full prefix cache, {streams}", LOADS[streams], ("--no-speculation",), {"rules": name.lower(), "bytes": size})
+        Case(
+            f"{name}, full prefix cache, {streams}",
+            LOADS[streams],
+            ("--no-speculation",),
+            {"rules": name.lower(), "bytes": size},
+        )
         for name in ("CUDA", "Vulkan")
         for streams, size in ((64, 24e9), (256, 60e9))
     ]
@@ -74,7 +82,9 @@ def count(case: Case, gguf: Path, folder: Path) -> Totals:
     with Cluster(folder) as cluster:
         cluster.serve(gguf, "--context", 32768, *case.flags)
         cluster.variables = variables(hollow=1, log=log.path, **case.device)
-        cluster.worker("gpu", "--device", DEVICE, "--model", gguf)
+        cluster.worker(
+            "gpu", "--device", DEVICE, "--model", gguf, *(["--memory", case.memory] if case.memory else [])
+        )
         wait_until(cluster.healthy, "the worker to load", 300)
         cluster.complete("t300", 1)  # Its launch carries the counts of the load.
         log.take()
@@ -102,7 +112,10 @@ def row(case: Case, totals: Totals) -> str:
         case.name,
         str(totals.steps),
         f"{totals.covered:.2f}",
-        *("" if share is None or case.device.get("rules") == "vulkan" else f"{share:.0%}" for share in shares),
+        *(
+            "" if share is None or case.device.get("rules") == "vulkan" else f"{share:.0%}"
+            for share in shares
+        ),
         f"{totals.bytes_to_host / 1e6:.2f} MB",
         str(totals.allocations),
         f"{totals.host_s * 1e3:.1f} ms",

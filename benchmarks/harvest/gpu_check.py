@@ -14,9 +14,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.journal import Journal
 from benchmarks.harvest.host import Host, check_targets, last_json, print_table
 
 NETWORKS = ("resnet18", "resnet50", "vgg19")
@@ -173,6 +175,9 @@ def main() -> int:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument(
+        "--results", type=Path, default=Path("build/gpu-check"), help="a folder; empty it to measure again"
+    )
     parser.add_argument("--role", help=argparse.SUPPRESS)
     parser.add_argument("--progress", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -191,7 +196,12 @@ def main() -> int:
         conditions |= {"Millrace under MPS": (True, True), "MPS alone": (False, True)}
     else:
         print(f"MPS is not checked: it needs a GPU and {MPS_CONTROL}")
-    results = {name: measure(options, *how) for name, how in conditions.items()}
+    journal = Journal(options.results, "harvest")
+    results = {}
+    for name, how in conditions.items():
+        results[name] = journal.once(name, partial(measure, options, *how))
+        print(f"{name}: {results[name]}", flush=True)
+    most = 0.02 if options.device == "cpu" else 0.01
     print_table(
         f"{options.device}, {options.steps} steps. Cells: time increase % / side steps",
         ["Task", *results],
@@ -212,7 +222,9 @@ def main() -> int:
             ),
             "the stage's results are unchanged": all(one["intact"] for one in results.values()),
             "every harvested task makes progress": all(task["steps"] > 0 for task in tasks),
-            "harvesting adds under 2% to the stage's time": all(task["increase"] < 0.02 for task in tasks),
+            f"harvesting adds under {most:.0%} to the stage's time": all(
+                task["increase"] < most for task in tasks
+            ),
         }
     )
 

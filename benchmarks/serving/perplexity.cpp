@@ -39,7 +39,7 @@ double perplexity(const model::ModelFile& model, int count, int bits, engine::Kv
       const engine::Entry entry{1,        0,          kWindow, stage->layers().begin, tokens.first(kWindow),
                                 received, kScored + 1};
       const auto sent = stage->run({&entry, 1}, [&](std::size_t, int row, const Logits& own) {
- const std::span<float> logits = own.whole();
+        const std::span<float> logits = own.whole();
         if (row < kScored) total += surprise(logits, tokens[kWindow - kScored + row]);
       })[0];
       if (sent.empty()) break;

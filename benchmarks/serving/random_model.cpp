@@ -35,12 +35,15 @@ void add_mtp_layer(model::Shape& shape) {
   const std::string own = std::format("blk.{}.", shape.layers);
   for (const model::Tensor& tensor : std::vector(shape.tensors)) {
     if (tensor.name.starts_with(last))
-      shape.tensors.push_back(model::make_tensor(own + tensor.name.substr(last.size()), tensor.type, tensor.dims));
+      shape.tensors.push_back(
+          model::make_tensor(own + tensor.name.substr(last.size()), tensor.type, tensor.dims));
   }
   const std::int64_t width = shape.anatomy.width;
-  shape.tensors.push_back(model::make_tensor(own + "nextn.eh_proj.weight", GGML_TYPE_Q8_0, {2 * width, width, 1, 1}));
+  shape.tensors.push_back(
+      model::make_tensor(own + "nextn.eh_proj.weight", GGML_TYPE_Q8_0, {2 * width, width, 1, 1}));
   for (const char* norm : {"enorm", "hnorm", "shared_head_norm"})
-    shape.tensors.push_back(model::make_tensor(std::format("{}nextn.{}.weight", own, norm), GGML_TYPE_F32, {width, 1, 1, 1}));
+    shape.tensors.push_back(
+        model::make_tensor(std::format("{}nextn.{}.weight", own, norm), GGML_TYPE_F32, {width, 1, 1, 1}));
   std::ranges::sort(shape.tensors, {}, &model::Tensor::name);
   shape.keys.set_integer(architecture + ".block_count", shape.layers + 1);
   shape.keys.set_integer(architecture + ".nextn_predict_layers", 1);
@@ -90,8 +93,9 @@ int main(int argc, char** argv) {
     if (argc < 3)
       throw InputError("usage: random_model SHAPE OUT.gguf [QUANTIZATION [LAYERS [PATTERN=TYPE...]]]");
     const std::string_view name = argv[1];
-    auto shape = model::builtin_shape(
-        name.substr(0, name.find("+mtp")), argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
+    auto shape =
+        model::builtin_shape(name.substr(0, name.find("+mtp")),
+                             argc > 3 ? std::optional(model::parse_quantization(argv[3])) : std::nullopt);
     if (!shape) throw InputError("{} is not a built-in shape", argv[1]);
     if (argc > 4) keep_layers(*shape, std::stoi(argv[4]));
     if (name.ends_with("+mtp")) add_mtp_layer(*shape);

@@ -13,7 +13,7 @@ foreach(on BUILD_SHARED_LIBS GGML_BACKEND_DL GGML_LLAMAFILE GGML_CUDA_GRAPHS GGM
            LLAMA_BUILD_COMMON LLAMA_BUILD_TOOLS LLAMA_BUILD_SERVER)
   set(${on} ON CACHE BOOL "")
 endforeach()
-# A stage has one device, so NCCL is of no use.
+# NCCL is off so that the toolkit alone is enough. The GPUs of one stage then use ggml's own sums.
 foreach(off GGML_NATIVE GGML_OPENMP GGML_BLAS GGML_METAL GGML_CUDA_NCCL LLAMA_OPENSSL LLAMA_USE_PREBUILT_UI
             LLAMA_BUILD_IS_DEV LLAMA_ALL_WARNINGS GGML_ALL_WARNINGS)
   set(${off} OFF CACHE BOOL "")
@@ -38,6 +38,11 @@ if(NATIVE_CPU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(ggml-cpu PRIVATE -march=native)
 elseif(NATIVE_CPU)
   target_compile_options(ggml-cpu PRIVATE -mcpu=native)
+endif()
+
+if(TARGET ggml-cuda)
+  # scripts/nvml_header.sh fetches it.
+  target_include_directories(ggml-cuda SYSTEM PRIVATE ${LLAMA_SOURCE}/../nvml)
 endif()
 
 # Apart from the CPU's, so that a program with no use for a GPU never starts its driver.

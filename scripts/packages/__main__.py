@@ -64,6 +64,10 @@ def gpu_programs(_scratch: Path, folder: Path) -> None:
         tree.add(tree.BUILD / program, folder / "bin" / Path(program).name)
     tree.add_llama(folder, portable=True)
     shutil.rmtree(folder / tree.OWN_LIBRARIES / "gpu", ignore_errors=True)
+    pretend = "libggml-pretend.so"
+    tree.add(
+        tree.BUILD / "cmake/tests/pretend_gpu" / pretend, folder / tree.OWN_LIBRARIES / "pretend" / pretend
+    )
     tree.bundle(folder)
 
 

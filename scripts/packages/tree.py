@@ -68,12 +68,18 @@ def toolkit_folders(binary: Path) -> list[str]:
         return []
     named = output("patchelf", "--print-rpath", binary).strip().split(":")
     own = (BUILD.resolve(), ENV)
-    return [path for path in named if path.startswith("/") and not any(map(Path(path).resolve().is_relative_to, own))]
+    return [
+        path
+        for path in named
+        if path.startswith("/") and not any(map(Path(path).resolve().is_relative_to, own))
+    ]
 
 
 def search_in(binary: Path, *folders: Path) -> None:
     """RPATH, not RUNPATH, so that no LD_LIBRARY_PATH can put another ggml in front of ours."""
-    paths = [f"$ORIGIN/{os.path.relpath(folder, binary.parent)}" for folder in folders] + toolkit_folders(binary)
+    paths = [f"$ORIGIN/{os.path.relpath(folder, binary.parent)}" for folder in folders] + toolkit_folders(
+        binary
+    )
     output("patchelf", "--remove-rpath", binary)
     if paths:
         output("patchelf", "--force-rpath", "--set-rpath", ":".join(paths), binary)

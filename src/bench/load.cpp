@@ -33,9 +33,10 @@ std::string request_body(const Load& load, const std::string& model, Lengths len
   prompt = load.chat ? R"("messages":[{"role":"user","content":")" + prompt + R"("}])"
                      : R"("prompt":[)" + prompt + "]";
   if (load.top_k > 0) prompt += std::format(R"(,"top_k":{})", load.top_k);
-  return std::format(R"({{"model":{},{},"max_tokens":{},"temperature":{},"top_p":{},"ignore_eos":true,"stream":true,)"
-                     R"("stream_options":{{"include_usage":true}}}})",
-                     dump_json(model), prompt, lengths.output_tokens, load.temperature, load.top_p);
+  return std::format(
+      R"({{"model":{},{},"max_tokens":{},"temperature":{},"top_p":{},"ignore_eos":true,"stream":true,)"
+      R"("stream_options":{{"include_usage":true}}}})",
+      dump_json(model), prompt, lengths.output_tokens, load.temperature, load.top_p);
 }
 
 // One request's stream. Quotes inside JSON strings are escaped, so searching for a quoted key finds only

@@ -27,8 +27,8 @@ inline constexpr int kSentTokensPerThread = 6;
 
 inline constexpr double kBusBytesPerS = 20e9;
 
-// What each byte of experts in a GPU's host adds to a batch. The host multiplies a small batch at the speed of
-// its memory. A larger one takes about as long as sending the chosen experts to the GPU.
+// What each byte of experts in a GPU's host adds to a batch. The host multiplies a small batch at the speed
+// of its memory. A larger one takes about as long as sending the chosen experts to the GPU.
 inline double host_expert_seconds(const Host& host, const Arithmetic& model, double tokens) {
   constexpr double kSmallBatchTokens = 32;
   return model.read_share(tokens) /
@@ -41,14 +41,18 @@ inline std::uint64_t last_experts(const Footprint& model, LayerRange range, int 
 }
 
 // The working memory that a GPU needs for experts that are sent to it: one matrix of a layer's two or three.
-inline std::uint64_t sent_expert_bytes(const Footprint& model, LayerRange range) { return last_experts(model, range, 1) / 2; }
+inline std::uint64_t sent_expert_bytes(const Footprint& model, LayerRange range) {
+  return last_experts(model, range, 1) / 2;
+}
 
-// With all of the range's experts in the host and a cache of them on the GPU, this is the share of their time that
-// remains. A miss crosses the bus. Tokens favour some experts, and those of the token before, so a cache is taken
-// to hit with the square root of the share that it holds.
-inline double time_left_by_cache(const Footprint& model, LayerRange range, const Host& host, std::uint64_t cache_bytes) {
+// With all of the range's experts in the host and a cache of them on the GPU, this is the share of their time
+// that remains. A miss crosses the bus. Tokens favour some experts, and those of the token before, so a cache
+// is taken to hit with the square root of the share that it holds.
+inline double time_left_by_cache(const Footprint& model, LayerRange range, const Host& host,
+                                 std::uint64_t cache_bytes) {
   if (cache_bytes == 0) return 1;
-  const double held = static_cast<double>(cache_bytes) / static_cast<double>(model.totals(range).expert_bytes);
+  const double held =
+      static_cast<double>(cache_bytes) / static_cast<double>(model.totals(range).expert_bytes);
   return (1 - std::sqrt(held)) * std::max(1.0, host.bytes_per_s / kBusBytesPerS);
 }
 

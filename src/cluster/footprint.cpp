@@ -13,9 +13,13 @@ constexpr double kTypicalTokens = 4;       // Layers are compared by what a batc
 
 template <typename Combine>
 Totals combined(const Totals& a, const Totals& b, Combine combine) {
-  return {combine(a.weight_bytes, b.weight_bytes), combine(a.kv_bytes, b.kv_bytes),
-          combine(a.state_bytes, b.state_bytes),   combine(a.fixed_bytes, b.fixed_bytes),
-          combine(a.expert_bytes, b.expert_bytes), combine(a.snapshot_bytes, b.snapshot_bytes), combine(a.work, b.work),
+  return {combine(a.weight_bytes, b.weight_bytes),
+          combine(a.kv_bytes, b.kv_bytes),
+          combine(a.state_bytes, b.state_bytes),
+          combine(a.fixed_bytes, b.fixed_bytes),
+          combine(a.expert_bytes, b.expert_bytes),
+          combine(a.snapshot_bytes, b.snapshot_bytes),
+          combine(a.work, b.work),
           combine(a.attention, b.attention)};
 }
 
@@ -119,7 +123,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
     size.kv_bytes = std::llround(token);
     size.state_bytes =
         std::llround((1 + int{kSnapshotKinds}) * state + reserved * std::min(context, shape.context));
-    size.snapshot_bytes = std::llround(int{kSnapshotKinds} * state);
+    size.snapshot_bytes = std::llround((int{kSnapshotKinds} - 1) * state);
     gathered_per_token = std::max(gathered_per_token, token + 2 * layer.per_token.kv_values);
     size.fixed_bytes = std::llround(model::cache_bytes(layer.per_stage, stored));
     size.work += kTypicalTokens * state;
@@ -139,7 +143,8 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   footprint.spans_gpus = shape.anatomy.spans_gpus;
   footprint.mirrors_cache = shape.anatomy.has_latent_cache;
   if (stored == model::kQ8_0)
-    footprint.gathered_bytes = std::llround(gathered_per_token * llama::extra_gathered_keys(std::min(context, shape.context)));
+    footprint.gathered_bytes =
+        std::llround(gathered_per_token * llama::extra_gathered_keys(std::min(context, shape.context)));
   footprint.arithmetic = arithmetic;
   footprint.sharing = Sharing(shape);
   return footprint;

@@ -13,11 +13,11 @@ namespace millrace::cluster {
 // Of one layer, or summed over several.
 struct Totals {
   std::uint64_t weight_bytes = 0;
-  std::uint64_t kv_bytes = 0;      // For each token.
-  std::uint64_t state_bytes = 0;   // For each sequence: windows, recurrent states and their snapshots.
-  std::uint64_t fixed_bytes = 0;   // Caches of neither kind.
-  std::uint64_t expert_bytes = 0;  // Among the weights.
-  std::uint64_t snapshot_bytes = 0;  // Among the state's. They lie in main memory, whatever the device.
+  std::uint64_t kv_bytes = 0;        // For each token.
+  std::uint64_t state_bytes = 0;     // For each sequence: windows, recurrent states and their snapshots.
+  std::uint64_t fixed_bytes = 0;     // Caches of neither kind.
+  std::uint64_t expert_bytes = 0;    // Among the weights.
+  std::uint64_t snapshot_bytes = 0;  // Among the state's. Those that lie in main memory, whatever the device.
   // A profile describes the model's mean layer. These are multiples of its time without context, and for
   // context.
   double work = 1;
@@ -65,10 +65,10 @@ class Footprint {
   int layers = 0;
   int activation_bits = 16;  // Of each value that crosses a link.
   bool needs_snapshots = false;
-  bool spans_gpus = true;  // The GPUs of one machine can share each of its layers.
+  bool spans_gpus = true;      // The GPUs of one machine can share each of its layers.
   bool mirrors_cache = false;  // Each of them then holds the whole cache.
-  // A GPU attends over a quantized cache through copies of one layer's keys and values. This is what the copies
-  // for the longest sequence take beyond its usual working memory.
+  // A GPU attends over a quantized cache through copies of one layer's keys and values. This is what the
+  // copies for the longest sequence take beyond its usual working memory.
   std::uint64_t gathered_bytes = 0;
   Arithmetic arithmetic;
   Sharing sharing;

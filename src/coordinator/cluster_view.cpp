@@ -31,7 +31,8 @@ std::vector<const wire::JoinT*> neighbours(const wire::JoinT& own, const Roster&
   return found;
 }
 
-// Main memory that a GPU may put experts and snapshots in. GPUs that were not told how much share what is free.
+// Main memory that a GPU may put experts and snapshots in. GPUs that were not told how much share what is
+// free.
 std::uint64_t host_memory_of(const wire::JoinT& join, const Roster& roster, const cluster::Footprint& model) {
   if (join.timed || join.host_memory_bytes == 0) return 0;
   const auto shares = [](const wire::JoinT& other) {
@@ -42,7 +43,8 @@ std::uint64_t host_memory_of(const wire::JoinT& join, const Roster& roster, cons
   const cluster::Totals all = model.totals({0, model.layers});
   // Snapshots leave most of it to the machine's CPU worker, unless the GPU was told how much to take.
   const std::uint64_t for_snapshots = join.host_memory_is_chosen ? offered : offered / 4;
-  return std::min(offered, all.expert_bytes + std::min(for_snapshots, kMaxStageSequences * all.snapshot_bytes));
+  return std::min(offered,
+                  all.expert_bytes + std::min(for_snapshots, kMaxStageSequences * all.snapshot_bytes));
 }
 
 std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::Problem& problem,
@@ -72,9 +74,7 @@ std::uint64_t memory_of(const Member& member, const Roster& roster, const plan::
 cluster::Host host_of(const Member& member, const Roster& roster, const cluster::Footprint& model) {
   if (member.host_bytes_per_s == 0) return {};
   const HeldStage stage = member.serving.value_or(HeldStage{});
-  return {std::max(host_memory_of(member.join, roster, model),
-                   stage.host_bytes),
-          member.host_bytes_per_s};
+  return {std::max(host_memory_of(member.join, roster, model), stage.host_bytes), member.host_bytes_per_s};
 }
 
 cluster::Link with_handling(cluster::Link link) {
@@ -107,8 +107,9 @@ ClusterView take_view(const Roster& roster, const ViewTerms& terms,
          .host = host_of(member, roster, problem.model),
          .is_gpu = member.join.device != "cpu",
          // A side task would take a member that waits for its leader to be idle.
-         .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures && member.join.gpus < 2,
- .cache_factor = problem.model.cache_copies(member.join.gpus)});
+         .may_group = !member.join.timed && !member.join.harvests && member.failures < kMostGroupFailures &&
+                      member.join.gpus < 2,
+         .cache_factor = problem.model.cache_copies(member.join.gpus)});
     const auto placement = [&](const std::optional<HeldStage>& stage) {
       const auto takes_part = [&](MemberId other) {
         return roster.members().contains(other) && include(roster.members().at(other));

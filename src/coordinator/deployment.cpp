@@ -299,7 +299,9 @@ void Deployment::adopt(const ClusterView& view, const plan::Outcome& outcome) {
                     .kv_blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 20)),
                     .sequences = std::min(node.sequences, kMaxStageSequences),
                     .host_expert_layers = node.host_expert_layers,
- .expert_cache_bytes = node.expert_cache_bytes, .host_bytes = node.host_bytes, .added_bytes = node.added_bytes,
+                    .expert_cache_bytes = node.expert_cache_bytes,
+                    .host_bytes = node.host_bytes,
+                    .added_bytes = node.added_bytes,
                     .context_tokens = target_context_.tokens};
     const auto group = std::ranges::find_if(
         groups, [&](const plan::Group& one) { return std::ranges::count(one.machines, machine) > 0; });
@@ -376,8 +378,7 @@ void Deployment::prepare(const std::vector<MemberId>& members, HeldStage stage) 
     const cluster::MemberPart part = model.sharing.part_of(stage.share);
     stage.weight_bytes = part_of(listing_.shape.weight_bytes(stage.layers), part.weights);
     stage.cache_bytes = part_of(model.cache_bytes(stage.layers, stage.kv_blocks, stage.sequences), part.kv);
-    stage.device_bytes =
-        stage.weight_bytes + stage.cache_bytes + stage.added_bytes - stage.host_bytes;
+    stage.device_bytes = stage.weight_bytes + stage.cache_bytes + stage.added_bytes - stage.host_bytes;
     wire::AssignT assign;
     assign.stage = stage.id;
     assign.begin = stage.layers.begin;

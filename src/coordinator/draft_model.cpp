@@ -59,8 +59,8 @@ class DraftModel final : public Drafter {
       const bool is_one_step = slice.size() <= 2;
       run(slot, slice, order.certain - 1, slice.size() == rest.size(),
           [&](std::size_t, int, const Logits& logits) {
-            const sample::Choice choice =
-                sample::guess(Logits(logits.whole().first(vocabulary_)), order.sampling, static_cast<int>(tokens.size()));
+            const sample::Choice choice = sample::guess(Logits(logits.whole().first(vocabulary_)),
+                                                        order.sampling, static_cast<int>(tokens.size()));
             drafted.guesses.push_back({choice.token, std::exp(choice.logprob)});
           });
       if (slot.tokens.size() == tokens.size()) tokens.push_back(drafted.guesses.back().token);

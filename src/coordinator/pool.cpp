@@ -187,7 +187,8 @@ void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
       if (!places.try_emplace(instance, memory.size()).second) continue;
       const std::uint64_t bytes = view.problem.cluster.machine(machine).memory_bytes;
       // A GPU's offer allows for the working memory of only one stage.
-      const std::uint64_t taken = (models.size() - 1) * join.working_bytes + (reserved.contains(instance) ? reserved.at(instance) : 0);
+      const std::uint64_t taken = (models.size() - 1) * join.working_bytes +
+                                  (reserved.contains(instance) ? reserved.at(instance) : 0);
       memory.push_back(bytes - std::min(bytes, taken));
     }
   }

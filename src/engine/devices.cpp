@@ -124,16 +124,19 @@ Device find_device(std::string_view name) {
   if (parts.size() < 2) return all;
   const std::string kind = all.name.substr(0, all.name.find(':') + 1);
   for (const std::string_view part : std::span(parts).subspan(1)) {
-    const Device one = with_memory(describe(known_device(part.find(':') == part.npos ? kind + std::string(trim(part)) : part)));
+    const Device one = with_memory(
+        describe(known_device(part.find(':') == part.npos ? kind + std::string(trim(part)) : part)));
     if (!all.gpu || !one.name.starts_with(kind) || std::ranges::count(all.handles, one.handles[0]) > 0)
       throw InputError("'{}' must name different GPUs of one kind, as in cuda:0,1", printable(name));
     all.name += ',' + one.name.substr(kind.size());
     all.handles.push_back(one.handles[0]);
-    for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes, &Device::working_bytes})
+    for (const auto bytes :
+         {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes, &Device::working_bytes})
       all.*bytes = std::min(all.*bytes, one.*bytes);
   }
   // Each gets an equal share, so the one with the least memory sets it.
-  for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes}) all.*bytes *= parts.size();
+  for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes})
+    all.*bytes *= parts.size();
   all.description = std::format("{} of {}", parts.size(), all.description);
   return all;
 }

@@ -17,7 +17,7 @@ struct Device {
   bool unified = false;          // A GPU whose memory is the main memory.
   std::uint64_t free_bytes = 0;  // For the CPU, within the control group's limit.
   std::uint64_t total_bytes = 0;
-  std::uint64_t usable_bytes = 0;  // Of what is free, for weights and KV.
+  std::uint64_t usable_bytes = 0;   // Of what is free, for weights and KV.
   std::uint64_t working_bytes = 0;  // What a stage may reserve on each GPU, besides its weights and caches.
   std::vector<ggml_backend_dev_t> handles;
 };

@@ -14,12 +14,19 @@ namespace {
 
 constexpr int kMostBatchTokens = 2048;
 
-CountingEngine::Limits limits_of(const model::Shape& shape, const Options& options, const llama::Settings& settings) {
+CountingEngine::Limits limits_of(const model::Shape& shape, const Options& options,
+                                 const llama::Settings& settings) {
   std::vector<int> row_values;
   for (int layer = options.layers.begin; layer <= options.layers.end; ++layer)
     row_values.push_back(layer < shape.layers ? shape.anatomy.layers[layer].crossing_values() : 0);
-  return {options.layers,          row_values,        shape.vocabulary,  settings.context,
-          max_batch_tokens(shape, !settings.gpus.empty()), options.kv_blocks, options.sequences, shape.anatomy.needs_snapshots};
+  return {options.layers,
+          row_values,
+          shape.vocabulary,
+          settings.context,
+          max_batch_tokens(shape, !settings.gpus.empty()),
+          options.kv_blocks,
+          options.sequences,
+          shape.anatomy.needs_snapshots};
 }
 
 llama::ReadWeight reader_of(const model::ModelFile& model) {
@@ -109,7 +116,9 @@ class ModelEngine final : public CountingEngine {
   void release(SequenceId id) override {
     if (const Sequence* sequence = find(id)) {
       runner_.clear(sequence->slot);
-      snapshots_[sequence->slot] = {};
+      // A GPU would wait while the pages of a new one are made, so there the memory is kept for the next
+      // sequence.
+      if (!on_gpu_) snapshots_[sequence->slot] = {};
     }
     CountingEngine::release(id);
   }
@@ -146,7 +155,8 @@ class ModelEngine final : public CountingEngine {
     outputs_.resize(std::max(outputs_.size(), firsts.back() * out_width_));
     const float* row = started.rows.data();
     for (const Piece& piece : started.pieces) {
-      std::copy_n(row, piece.tokens * out_width_, outputs_.data() + (firsts[piece.entry] + piece.first) * out_width_);
+      std::copy_n(row, piece.tokens * out_width_,
+                  outputs_.data() + (firsts[piece.entry] + piece.first) * out_width_);
       row += piece.tokens * out_width_;
     }
     Outputs outputs;
@@ -220,7 +230,7 @@ class ModelEngine final : public CountingEngine {
 
   // Returns how many rows it started.
   std::size_t compute(std::span<const Entry> batch, std::span<const Piece> pieces, std::span<float> out,
-                       const LogitsHandler& on_logits) {
+                      const LogitsHandler& on_logits) {
     const int layer = batch[pieces[0].entry].layer;
     const std::size_t width = row_values(layer);
     std::vector<llama::Row> rows;
@@ -231,19 +241,20 @@ class ModelEngine final : public CountingEngine {
       const Entry& entry = batch[piece.entry];
       for (int kind = 0; kind < kSnapshotKinds && anatomy_.needs_snapshots; ++kind) {
         if (entry.snapshots[kind] != 0 && entry.snapshots[kind] == entry.position + piece.first)
-          snapshots_[piece.slot][kind] = runner_.snapshot(piece.slot);
+          runner_.snapshot(piece.slot, snapshots_[piece.slot][kind], kind == kDraftSnapshot);
       }
       for (int i = piece.first; i < piece.first + piece.tokens; ++i) {
-        rows.push_back({entry.token_ids[i], entry.position + i, piece.slot, i >= first_logit(entry), entry.shortlist_temperature(),
- static_cast<int>(firsts[piece.entry]) + i});
+        rows.push_back({entry.token_ids[i], entry.position + i, piece.slot, i >= first_logit(entry),
+                        entry.shortlist_temperature(), static_cast<int>(firsts[piece.entry]) + i});
         owners.emplace_back(piece.entry, i - first_logit(entry));
       }
       const auto values = entry.activations.subspan(piece.first * width, piece.tokens * width);
       in_.insert(in_.end(), values.begin(), values.end());
     }
-    runner_.start(rows, layer, in_, out, [owners = std::move(owners), on_logits](int row, const Logits& logits) {
-      on_logits(owners[row].first, owners[row].second, logits);
-    });
+    runner_.start(rows, layer, in_, out,
+                  [owners = std::move(owners), on_logits](int row, const Logits& logits) {
+                    on_logits(owners[row].first, owners[row].second, logits);
+                  });
     return rows.size();
   }
 

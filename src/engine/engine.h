@@ -71,12 +71,14 @@ class Engine {
   virtual std::vector<std::span<const float>> run(std::span<const Entry> batch,
                                                   const LogitsHandler& on_logits) = 0;
 
-  // As run(), but a GPU may still be at work when it returns, so that the caller can get the next batch ready.
-  // What run() would return goes to `then`. That and `on_logits` are called in order, during this call or a
-  // later one of the engine, at the latest in finish(). The batch must be good until then, and its sequences
-  // must not be released. Throws as run(), and an Error also loses the batches that were started before.
+  // As run(), but a GPU may still be at work when it returns, so that the caller can get the next batch
+  // ready. What run() would return goes to `then`. That and `on_logits` are called in order, during this call
+  // or a later one of the engine, at the latest in finish(). The batch must be good until then, and its
+  // sequences must not be released. Throws as run(), and an Error also loses the batches that were started
+  // before.
   using Outputs = std::vector<std::span<const float>>;
-  virtual void start(std::span<const Entry> batch, const LogitsHandler& on_logits, const std::function<void(const Outputs&)>& then) {
+  virtual void start(std::span<const Entry> batch, const LogitsHandler& on_logits,
+                     const std::function<void(const Outputs&)>& then) {
     then(run(batch, on_logits));
   }
   virtual void finish() {}

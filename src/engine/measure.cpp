@@ -92,12 +92,14 @@ void pool_slowness(std::span<Probe* const> probes) {
   for (Probe* probe : pooled) probe->layer_s = quickest_s(probe) * slowness / samples;
 }
 
-// No other program takes turns on a GPU, so there a sample far above the median is a stall that will not recur.
+// No other program takes turns on a GPU, so there a sample far above the median is a stall that will not
+// recur.
 void drop_stalls(Probe* probe) {
   for (std::vector<double>* seconds : {&probe->layer_seconds, &probe->head_seconds}) {
     if (seconds->empty()) continue;
     std::ranges::sort(*seconds);
-    seconds->erase(std::ranges::upper_bound(*seconds, 1.25 * (*seconds)[(seconds->size() - 1) / 2]), seconds->end());
+    seconds->erase(std::ranges::upper_bound(*seconds, 1.25 * (*seconds)[(seconds->size() - 1) / 2]),
+                   seconds->end());
   }
 }
 
@@ -134,8 +136,14 @@ class Trial {
     sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
                                           kContextSequences, std::min(extent().sequences, blocks_));
     body_.emplace(shape.outline, shape.anatomy,
-                  runner_settings(shape, {.layers = layers_, .device = options.device, .threads = options.threads, .kv_blocks = blocks_, .kv_type = options.kv_type,
-                                          .context = kMostContext, .sequences = sequences_, .working_bytes = device_.working_bytes}),
+                  runner_settings(shape, {.layers = layers_,
+                                          .device = options.device,
+                                          .threads = options.threads,
+                                          .kv_blocks = blocks_,
+                                          .kv_type = options.kv_type,
+                                          .context = kMostContext,
+                                          .sequences = sequences_,
+                                          .working_bytes = device_.working_bytes}),
                   random_weights(shape));
     body_->touch_caches();
 
@@ -144,7 +152,8 @@ class Trial {
         shape, std::min(shape.vocabulary, (static_cast<int>(share * shape.vocabulary) / 64 + 1) * 64));
     head_.emplace(
         head_shape_.outline, head_shape_.anatomy,
-        runner_settings(head_shape_, {{0, 1}, options.device, options.threads, extent().head_rows, KvType::kF16}),
+        runner_settings(head_shape_,
+                        {{0, 1}, options.device, options.threads, extent().head_rows, KvType::kF16}),
         random_weights(head_shape_));
 
     int widest = 0;
@@ -213,7 +222,8 @@ class Trial {
 
   double timed(llama::Runner& runner, std::span<const llama::Row> rows, int layer) {
     const double start = monotonic_seconds();
-    // Random weights make every token about as likely, so a draw would always need more than a GPU's shortlist.
+    // Random weights make every token about as likely, so a draw would always need more than a GPU's
+    // shortlist.
     const sample::Params sampling{.temperature = on_gpu() ? 0.0F : 1.0F};
     runner.run(rows, layer, in_, out_,
                [&](int row, const Logits& logits) { sample::choose(logits, sampling, {.position = row}); });
@@ -263,7 +273,8 @@ void add_point(std::vector<Timing>& curve, int tokens, double seconds) {
 void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
   for (std::size_t i = 0; i < probes.size(); ++i) {
     trial.run(probes[i]);
-    if (i > 0 && probes[i].layer_seconds.back() > limit_s && trial.on_gpu()) trial.run(probes[i]);  // Was it a stall?
+    if (i > 0 && probes[i].layer_seconds.back() > limit_s && trial.on_gpu())
+      trial.run(probes[i]);  // Was it a stall?
     if (i > 0 && probes[i].layer_seconds.back() > limit_s) probes.resize(i + 1);
   }
 }

@@ -15,7 +15,6 @@ struct Finished {
 
 // Brings the MTP layer's cache up to the tokens that stand. Then it guesses one token after another, each
 // from the layer's own state for the one before.
-void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch,
-                    const GuessHandler& choose);
+void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch, const GuessHandler& choose);
 
 }  // namespace millrace::engine

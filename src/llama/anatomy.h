@@ -79,7 +79,7 @@ struct Anatomy {
   bool heads_fill_blocks = true;  // Of 32 values, as a quantized cache needs.
   int batch_tokens = 0;           // The most that a Runner takes at once.
   bool has_mtp = false;           // A layer after the last, which guesses further tokens.
-  bool spans_gpus = false;  // llama.cpp can share each layer among the GPUs of one machine.
+  bool spans_gpus = false;        // llama.cpp can share each layer among the GPUs of one machine.
   bool has_latent_cache = false;  // All heads read the same keys, as with MLA.
   Division division;
   std::vector<Layer> layers;

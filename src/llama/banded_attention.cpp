@@ -28,8 +28,9 @@ ggml_tensor* new_input(ggml_context* arena, ggml_type type, std::array<std::int6
 }
 
 // The same bytes as another type. `strides` are those of the second and later dimensions.
-ggml_tensor* reinterpreted(ggml_context* arena, ggml_tensor* bytes, ggml_type type, std::array<std::int64_t, 4> dims,
-                           std::array<std::size_t, 3> strides, std::size_t offset) {
+ggml_tensor* reinterpreted(ggml_context* arena, ggml_tensor* bytes, ggml_type type,
+                           std::array<std::int64_t, 4> dims, std::array<std::size_t, 3> strides,
+                           std::size_t offset) {
   ggml_tensor* view = ggml_view_1d(arena, bytes, 0, offset);
   view->type = type;
   view->nb[0] = ggml_type_size(type);
@@ -41,9 +42,10 @@ ggml_tensor* reinterpreted(ggml_context* arena, ggml_tensor* bytes, ggml_type ty
 // Cells are copied as words, which every back end can do without converting them.
 ggml_tensor* gather(ggml_context* arena, ggml_tensor* cache, ggml_tensor* cells) {
   const auto words = static_cast<std::int64_t>(cache->nb[1] / sizeof(std::int32_t));
-  return ggml_get_rows(
-      arena, reinterpreted(arena, cache, GGML_TYPE_I32, {words, cache->ne[1], 1, 1}, {cache->nb[1], cache->nb[2], cache->nb[2]}, 0),
-      cells);
+  return ggml_get_rows(arena,
+                       reinterpreted(arena, cache, GGML_TYPE_I32, {words, cache->ne[1], 1, 1},
+                                     {cache->nb[1], cache->nb[2], cache->nb[2]}, 0),
+                       cells);
 }
 
 // Whether it shows a cache's own bytes, with a row for each cell.
@@ -75,17 +77,21 @@ std::optional<Reach> reach_for(const llm_graph_result& graph, bool lists_cells) 
   return reach;
 }
 
-int BandedAttention::added_tensors(const Bands& bands) { return 8 + 12 * static_cast<int>(bands.bands.size()); }
+int BandedAttention::added_tensors(const Bands& bands) {
+  return 8 + 12 * static_cast<int>(bands.bands.size());
+}
 
 BandedAttention::BandedAttention(ggml_context* arena, Bands bands, int batch_tokens, Reach reach)
     : arena_(arena), bands_(std::move(bands)), reach_(reach) {
   int rows = 0;
   for (const Band& band : bands_.bands) {
-    Inputs& inputs = inputs_.emplace_back(new_input(arena, GGML_TYPE_F16, {band.keys, band.tokens, 1, band.lanes}));
+    Inputs& inputs =
+        inputs_.emplace_back(new_input(arena, GGML_TYPE_F16, {band.keys, band.tokens, 1, band.lanes}));
     inputs.first_row = std::exchange(rows, rows + band.lanes * band.tokens);
     if (band.first_cell) continue;
-    inputs.cells = reach == Reach::kListed ? new_input(arena, GGML_TYPE_I32, {band.keys, band.lanes, 1, 1})
-                                           : new_input(arena, GGML_TYPE_I32, {std::int64_t{band.keys} * band.lanes, 1, 1, 1});
+    inputs.cells = reach == Reach::kListed
+                       ? new_input(arena, GGML_TYPE_I32, {band.keys, band.lanes, 1, 1})
+                       : new_input(arena, GGML_TYPE_I32, {std::int64_t{band.keys} * band.lanes, 1, 1, 1});
   }
   if (bands_.in_order) return;
   tokens_of_rows_ = new_input(arena, GGML_TYPE_I32, {rows, 1, 1, 1});
@@ -112,9 +118,11 @@ ggml_tensor* BandedAttention::attend(const ggml_tensor& node, ggml_tensor* queri
     values = part_of(values, storage_of(values) == storage_of(keys) ? key_rows : rows_for(values));
     keys = part_of(keys, key_rows);
   }
-  ggml_tensor* own = ggml_view_4d(arena_, queries, queries->ne[0], queries->ne[1], band.tokens, band.lanes, queries->nb[1],
-                                  queries->nb[2], queries->nb[2] * band.tokens, queries->nb[2] * inputs.first_row);
-  ggml_tensor* result = ggml_new_tensor_4d(arena_, GGML_TYPE_F32, node.ne[0], node.ne[1], band.tokens, band.lanes);
+  ggml_tensor* own =
+      ggml_view_4d(arena_, queries, queries->ne[0], queries->ne[1], band.tokens, band.lanes, queries->nb[1],
+                   queries->nb[2], queries->nb[2] * band.tokens, queries->nb[2] * inputs.first_row);
+  ggml_tensor* result =
+      ggml_new_tensor_4d(arena_, GGML_TYPE_F32, node.ne[0], node.ne[1], band.tokens, band.lanes);
   result->op = GGML_OP_FLASH_ATTN_EXT;
   std::ranges::copy(node.op_params, result->op_params);
   result->src[kQueries] = ggml_permute(arena_, own, 0, 2, 1, 3);
@@ -137,12 +145,13 @@ void BandedAttention::replace(ggml_tensor* node) {
   if (!bands_.in_order) {
     if (!ggml_is_contiguous(queries)) queries = ggml_cont(arena_, queries);
     ggml_tensor* rows = ggml_reshape_2d(arena_, queries, queries->ne[0] * queries->ne[1], queries->ne[2]);
-    queries = ggml_reshape_3d(arena_, ggml_get_rows(arena_, rows, tokens_of_rows_), queries->ne[0], queries->ne[1],
-                              tokens_of_rows_->ne[0]);
+    queries = ggml_reshape_3d(arena_, ggml_get_rows(arena_, rows, tokens_of_rows_), queries->ne[0],
+                              queries->ne[1], tokens_of_rows_->ne[0]);
   }
   std::vector<ggml_tensor*> parts;
   parts.reserve(inputs_.size());
-  for (std::size_t i = 0; i < inputs_.size(); ++i) parts.push_back(attend(*node, queries, bands_.bands[i], inputs_[i]));
+  for (std::size_t i = 0; i < inputs_.size(); ++i)
+    parts.push_back(attend(*node, queries, bands_.bands[i], inputs_[i]));
   // The node takes over the last operator, so that whatever reads it still does. Its bytes lie as before.
   const ggml_tensor* last =
       bands_.in_order ? parts[0]->src[0] : ggml_get_rows(arena_, concatenated(parts), rows_of_tokens_);
@@ -154,7 +163,8 @@ void BandedAttention::replace(ggml_tensor* node) {
 }
 
 // A query that saw nothing would give no number, so each that is only padding sees the lane's first key.
-void BandedAttention::fill_lane(std::size_t band_index, int place, std::span<const Visibility::Token> tokens) const {
+void BandedAttention::fill_lane(std::size_t band_index, int place,
+                                std::span<const Visibility::Token> tokens) const {
   const Band& band = bands_.bands[band_index];
   const Inputs& inputs = inputs_[band_index];
   const int begin = tokens.front().begin;
@@ -164,7 +174,8 @@ void BandedAttention::fill_lane(std::size_t band_index, int place, std::span<con
     std::fill(std::ranges::copy(cells, list).out, list + band.keys, reach_ == Reach::kListed ? -1 : cells[0]);
   }
   for (int i = 0; i < band.tokens; ++i) {
-    ggml_fp16_t* row = static_cast<ggml_fp16_t*>(inputs.mask->data) + (std::int64_t{place} * band.tokens + i) * band.keys;
+    ggml_fp16_t* row =
+        static_cast<ggml_fp16_t*>(inputs.mask->data) + (std::int64_t{place} * band.tokens + i) * band.keys;
     const bool is_real = i < std::ssize(tokens);
     const int from = is_real ? tokens[i].begin - begin : 0;
     const int to = is_real ? tokens[i].end - begin : 1;
@@ -192,7 +203,8 @@ void BandedAttention::set_inputs(const Seating& seating) const {
   if (inputs_[0].mask->data == nullptr) return;  // None of the stage's layers uses this cache.
   const std::span<const Visibility::Token> tokens = seating.visibility.tokens;
   const auto indices = [](const ggml_tensor* tensor) {
-    const std::span all(static_cast<std::int32_t*>(tensor != nullptr ? tensor->data : nullptr), tensor != nullptr ? tensor->ne[0] : 0);
+    const std::span all(static_cast<std::int32_t*>(tensor != nullptr ? tensor->data : nullptr),
+                        tensor != nullptr ? tensor->ne[0] : 0);
     std::ranges::fill(all, 0);
     return all;
   };
@@ -212,7 +224,8 @@ void BandedAttention::set_inputs(const Seating& seating) const {
   for (std::size_t band = 0; band < inputs_.size(); ++band) {
     const std::int32_t any_cell = bands_.bands[band].first_cell.value_or(0);
     const Visibility::Token padding{&any_cell, 0, 0, 1};
-    for (int place = taken[band]; place < bands_.bands[band].lanes; ++place) fill_lane(band, place, {&padding, 1});
+    for (int place = taken[band]; place < bands_.bands[band].lanes; ++place)
+      fill_lane(band, place, {&padding, 1});
   }
 }
 

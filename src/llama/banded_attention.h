@@ -31,7 +31,8 @@ class BandedAttention {
     int first_row = 0;             // Of its queries, among those of all bands.
   };
 
-  ggml_tensor* attend(const ggml_tensor& node, ggml_tensor* queries, const Band& band, const Inputs& inputs) const;
+  ggml_tensor* attend(const ggml_tensor& node, ggml_tensor* queries, const Band& band,
+                      const Inputs& inputs) const;
   ggml_tensor* concatenated(std::span<ggml_tensor* const> parts) const;
   void fill_lane(std::size_t band, int place, std::span<const Visibility::Token> tokens) const;
 

@@ -20,7 +20,8 @@ constexpr double kLeastFill = 0.8;       // Of a band's keys, by each of its lan
 int round_up(int count, int step) { return (count + step - 1) / step * step; }
 
 int regular_keys(int keys) {
-  return round_up(keys, std::max(kKeyStep, static_cast<int>(std::bit_floor(static_cast<unsigned>(keys))) / 16));
+  return round_up(keys,
+                  std::max(kKeyStep, static_cast<int>(std::bit_floor(static_cast<unsigned>(keys))) / 16));
 }
 
 int regular_tokens(int tokens) {
@@ -32,7 +33,8 @@ std::optional<CellRange> place_for(const Lane& lane, const Visibility& visibilit
   const bool is_alone = lane.tokens == std::ssize(visibility.tokens) && lane.tokens <= kExactTokens;
   if (!is_alone && (reach == Reach::kListed || lane.keys < kLeastKeysInPlace)) return std::nullopt;
   const Visibility::Token& oldest = visibility.tokens[lane.first];
-  const auto [low, high] = std::ranges::minmax(std::span(oldest.cells + (oldest.begin - oldest.first), lane.keys));
+  const auto [low, high] =
+      std::ranges::minmax(std::span(oldest.cells + (oldest.begin - oldest.first), lane.keys));
   const CellRange place{low / kKeyStep * kKeyStep, high + 1};
   const bool is_dense = place.end - place.begin <= regular_keys(lane.keys) + lane.keys / 8;
   if (is_dense || (reach == Reach::kGathered && lane.keys > kMostGatheredKeys)) return place;
@@ -43,7 +45,8 @@ std::optional<CellRange> place_for(const Lane& lane, const Visibility& visibilit
 std::vector<int> widest_first(std::span<const Lane> lanes) {
   std::vector<int> order(lanes.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](int i) { return std::tuple(-regular_tokens(lanes[i].tokens), -lanes[i].keys, i); });
+  std::ranges::sort(order, {},
+                    [&](int i) { return std::tuple(-regular_tokens(lanes[i].tokens), -lanes[i].keys, i); });
   return order;
 }
 
@@ -54,7 +57,8 @@ bool holds(const Band& band, const Lane& lane) {
 }
 
 bool is_in_order(const Band& band, std::span<const Lane> lanes) {
-  return std::ranges::all_of(lanes, [&](const Lane& lane) { return lane.first == (&lane - lanes.data()) * band.tokens; });
+  return std::ranges::all_of(
+      lanes, [&](const Lane& lane) { return lane.first == (&lane - lanes.data()) * band.tokens; });
 }
 
 }  // namespace
@@ -69,7 +73,8 @@ int extra_gathered_keys(int context) { return std::max(0, regular_keys(context) 
 
 int regular_size(int count) {
   if (count <= kExactTokens) return count;
-  return round_up(count, std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(count - 1))) / 8, 4, 128));
+  return round_up(count,
+                  std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(count - 1))) / 8, 4, 128));
 }
 
 std::vector<Lane> lanes_of(const Visibility& visibility, Reach reach) {
@@ -101,15 +106,16 @@ Bands bands_for(std::span<const Lane> lanes, int batch_tokens, int cells, Reach 
       own.first_cell = std::min(lane.place->begin, cells - own.keys);
     }
     Band* const last = bands.empty() ? nullptr : &bands.back();
-    if (last != nullptr && holds(*last, lane) && own.tokens == last->tokens && own.keys >= kLeastFill * last->keys &&
-        last->lanes < most_lanes(*last)) {
+    if (last != nullptr && holds(*last, lane) && own.tokens == last->tokens &&
+        own.keys >= kLeastFill * last->keys && last->lanes < most_lanes(*last)) {
       ++last->lanes;
     } else {
       bands.push_back(own);
     }
   }
   for (Band& band : bands) band.lanes = std::min(regular_size(band.lanes), most_lanes(band));
-  const bool in_order = bands.size() == 1 && bands[0].lanes * bands[0].tokens == batch_tokens && is_in_order(bands[0], lanes);
+  const bool in_order =
+      bands.size() == 1 && bands[0].lanes * bands[0].tokens == batch_tokens && is_in_order(bands[0], lanes);
   return {std::move(bands), in_order};
 }
 
@@ -122,7 +128,8 @@ std::optional<std::vector<Seat>> find_seats(const Bands& bands, std::span<const 
     const Band* best = nullptr;
     for (const Band& band : all) {
       if (taken[&band - all.data()] == band.lanes || !holds(band, lanes[index])) continue;
-      if (best == nullptr || std::pair(band.tokens, band.keys) < std::pair(best->tokens, best->keys)) best = &band;
+      if (best == nullptr || std::pair(band.tokens, band.keys) < std::pair(best->tokens, best->keys))
+        best = &band;
     }
     if (best == nullptr) return std::nullopt;
     const auto band = static_cast<int>(best - all.data());

@@ -7,15 +7,16 @@
 
 #include "llama/tuning.h"
 
-// A GPU's attention takes a box: some sequences, each with the same number of queries and of keys. A real batch
-// is ragged, and no two are alike. So it is cut into lanes, and lanes of about one size share a box, which is a
-// band. A few sets of bands can then hold most batches, and a graph that is built for one set can be replayed.
+// A GPU's attention takes a box: some sequences, each with the same number of queries and of keys. A real
+// batch is ragged, and no two are alike. So it is cut into lanes, and lanes of about one size share a box,
+// which is a band. A few sets of bands can then hold most batches, and a graph that is built for one set can
+// be replayed.
 namespace millrace::llama {
 
 // How a device's attention gets at a sequence's keys, which lie anywhere in the cache.
 enum class Reach : std::uint8_t {
-  kListed,    // Through a list of cells.
-  kGathered,  // They are copied together first. A very long sequence is read in place, through a mask.
+  kListed,          // Through a list of cells.
+  kGathered,        // They are copied together first. A very long sequence is read in place, through a mask.
   kAlwaysGathered,  // For a quantized cache, since CUDA would convert every cell that lies between them.
 };
 
@@ -23,7 +24,7 @@ enum class Reach : std::uint8_t {
 inline constexpr int kExactTokens = 8;
 
 // No band has more copied keys than this, unless it has only one lane.
-inline constexpr int kMostGatheredKeys = 1 << 15;
+inline constexpr int kMostGatheredKeys = 1 << 14;
 
 // For a quantized cache and such a context, so many more than that may be copied.
 int extra_gathered_keys(int context);
@@ -43,8 +44,8 @@ struct Lane {
 
 struct Band {
   int lanes = 0;
-  int tokens = 0;  // In each lane,
-  int keys = 0;    // and likewise.
+  int tokens = 0;                 // In each lane,
+  int keys = 0;                   // and likewise.
   std::optional<int> first_cell;  // If its one lane reads that many consecutive cells.
 };
 

@@ -8,8 +8,8 @@
 
 namespace millrace::llama {
 
-// Each sequence's cells, in order of position. llama.cpp keeps them in trees, and walking those for every batch
-// would take longer than a GPU's whole step. These lists only grow by the cells that are new.
+// Each sequence's cells, in order of position. llama.cpp keeps them in trees, and walking those for every
+// batch would take longer than a GPU's whole step. These lists only grow by the cells that are new.
 class CellLists {
  public:
   // The cache must already hold the batch's cells. The result is good until the next call for that cache.

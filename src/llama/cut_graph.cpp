@@ -49,11 +49,13 @@ CutGraph::CutGraph(const GraphSetup& setup, int entry, BatchShape shape, const l
     : setup_(setup),
       entry_(entry),
       shape_(std::move(shape)),
-      graph_(setup.model.build(batch, cache, entry == setup.model.layers(), added_tensors(shape_, setup.model.layers()))),
+      graph_(setup.model.build(batch, cache, entry == setup.model.layers(),
+                               added_tensors(shape_, setup.model.layers()))),
       masks_(*graph_) {
   std::vector<ggml_tensor*> kept;
   cut(kept);
-  if (Group* group = setup.model.group()) add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.cutouts(), *group);
+  if (Group* group = setup.model.group())
+    add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.cutouts(), *group);
   if (setup.model.gpu() != nullptr) {
     adapt_to_gpu(kept, cache);
   } else if (setup.settings.tuning != nullptr) {
@@ -94,7 +96,8 @@ void CutGraph::adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_
   const llama_context& context = setup_.model.context();
   // llama.cpp's cache of experts fetches its misses when the map of its slots is sent to the GPU.
   for (ggml_tensor* node : kept) {
-    if (node->op == GGML_OP_GET_ROWS && std::string_view(node->src[0]->name).starts_with("moe_cache.slot_map"))
+    if (node->op == GGML_OP_GET_ROWS &&
+        std::string_view(node->src[0]->name).starts_with("moe_cache.slot_map"))
       pins_.emplace_back(node, context.backend_ptrs[0]);
   }
   if (settings.tuning != nullptr && settings.host_expert_layers > 0) {
@@ -113,8 +116,10 @@ void CutGraph::adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_
     }
   }
 
-  // Devices that share a layer have only a part of the vocabulary each, and some heads have rows that are no token.
-  if (logits_ == nullptr || setup_.model.spans_gpus() || std::cmp_not_equal(logits_->ne[0], setup_.model.model().vocab.n_tokens()) ||
+  // Devices that share a layer have only a part of the vocabulary each, and some heads have rows that are no
+  // token.
+  if (logits_ == nullptr || setup_.model.spans_gpus() ||
+      std::cmp_not_equal(logits_->ne[0], setup_.model.model().vocab.n_tokens()) ||
       logits_->ne[1] != shape_.outputs) {
     return;
   }
@@ -185,16 +190,19 @@ bool CutGraph::fits(int entry, Microbatch& batch) {
     graph_->params.ubatch.seq_id_unq = batch.padded().seq_id_unq;
   }
   const WeightlessModel& model = setup_.model;
-  return graph_->can_reuse(model.parameters(*graph_, batch.padded(), batch.context(), entry == model.layers()));
+  return graph_->can_reuse(
+      model.parameters(*graph_, batch.padded(), batch.context(), entry == model.layers()));
 }
 
 // Calls copy(place in the rows, place in the tensor, floats).
 template <typename Copy>
-void CutGraph::for_each_piece(const Port& port, std::span<const std::int32_t> places, const Copy& copy) const {
+void CutGraph::for_each_piece(const Port& port, std::span<const std::int32_t> places,
+                              const Copy& copy) const {
   const auto [inner, outer] = port.layout;
   for (std::int64_t piece = 0; piece < outer; ++piece) {
     for (std::int64_t token = 0; token < std::ssize(places); ++token)
-      copy(places[token] * port.row_values + port.offset + piece * inner, (piece * shape_.tokens + token) * inner, inner);
+      copy(places[token] * port.row_values + port.offset + piece * inner,
+           (piece * shape_.tokens + token) * inner, inner);
   }
 }
 

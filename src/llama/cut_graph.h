@@ -39,7 +39,8 @@ class CutGraph {
   [[nodiscard]] std::vector<ggml_tensor*> results() const;
 
   // Once the graph has memory. `activations` has a row for each of `rows`, of which `batch` is a part.
-  void set_inputs(Microbatch& batch, std::span<const Row> rows, std::span<const float> activations, CellLists& lists);
+  void set_inputs(Microbatch& batch, std::span<const Row> rows, std::span<const float> activations,
+                  CellLists& lists);
   // `places` has the row of `activations` for each real token, and `values_of` gives one of results().
   void get_outputs(std::span<const std::int32_t> places, std::span<float> activations,
                    const std::function<const float*(const ggml_tensor*)>& values_of) const;

@@ -11,6 +11,9 @@ namespace {
 
 // The batches in flight round a pipeline differ a little in size, and take turns.
 constexpr std::size_t kCpuGraphs = 8;
+// A size that passes soon is not worth a graph. After so many runs in loose ones, the next batch gets its
+// own.
+constexpr int kMostLooseRuns = 8;
 
 class CpuExecutor final : public Executor {
  public:
@@ -25,7 +28,8 @@ class CpuExecutor final : public Executor {
   [[nodiscard]] bool has_taken_inputs() const override { return false; }
   [[nodiscard]] void* result(const ggml_tensor* tensor) const override { return tensor->data; }
   std::span<float> row(const ggml_tensor* tensor, std::int64_t index) override {
-    return {static_cast<float*>(tensor->data) + index * tensor->ne[0], static_cast<std::size_t>(tensor->ne[0])};
+    return {static_cast<float*>(tensor->data) + index * tensor->ne[0],
+            static_cast<std::size_t>(tensor->ne[0])};
   }
 
  private:
@@ -45,7 +49,8 @@ class CpuExecutor final : public Executor {
 
 }  // namespace
 
-Executor::Executor(llama_context& context, int threads, bool spins, std::size_t most_graphs) : most_graphs_(most_graphs) {
+Executor::Executor(llama_context& context, int threads, bool spins, std::size_t most_graphs)
+    : most_graphs_(most_graphs) {
   ggml_backend_dev_t cpu = ggml_backend_get_device(context.backend_cpu);
   ggml_threadpool_params params = ggml_threadpool_params_default(threads);
   if (!spins) params.poll = 0;
@@ -67,8 +72,17 @@ CutGraph* Executor::find(int entry, Microbatch& batch) {
     const BatchShape& shape = kept->graph->shape();
     return std::tuple(shape.tokens, shape.pairs(), shape.outputs);
   });
-  const auto found = std::ranges::find_if(candidates, [&](auto kept) { return kept->graph->fits(entry, batch); });
-  if (found == candidates.end()) return nullptr;
+  const auto fits = [&](auto kept) { return kept->graph->fits(entry, batch); };
+  auto found = std::ranges::find_if(candidates, fits);
+  if (found == candidates.end() && loose_runs_ < kMostLooseRuns) {
+    batch.loosen();
+    found = std::ranges::find_if(candidates, fits);
+    ++loose_runs_;
+  }
+  if (found == candidates.end()) {
+    loose_runs_ = 0;
+    return nullptr;
+  }
   graphs_.splice(graphs_.begin(), graphs_, *found);
   return graphs_.front().graph.get();
 }
@@ -80,10 +94,13 @@ CutGraph& Executor::keep(std::unique_ptr<CutGraph> graph) {
   return *graphs_.emplace_front(std::move(kept)).graph;
 }
 
-void Executor::report_no_room() { throw Error("there is no room for a batch's working memory: {}", take_logged_error()); }
+void Executor::report_no_room() {
+  throw Error("there is no room for a batch's working memory: {}", take_logged_error());
+}
 
 void Executor::check(ggml_status status) {
-  if (status != GGML_STATUS_SUCCESS) throw Error("{}: {}", ggml_status_to_string(status), take_logged_error());
+  if (status != GGML_STATUS_SUCCESS)
+    throw Error("{}: {}", ggml_status_to_string(status), take_logged_error());
 }
 
 std::unique_ptr<Executor> cpu_executor(llama_context& context, int threads) {

@@ -29,8 +29,8 @@ class Executor {
   // Whether another graph's inputs may be set while the last one launched is running.
   [[nodiscard]] virtual bool has_taken_inputs() const = 0;
 
-  // These two are in main memory, and good from wait() until the next launch. The first takes one of the graph's
-  // results. A row is also gone with the next.
+  // These two are in main memory, and good from wait() until the next launch. The first takes one of the
+  // graph's results. A row is also gone with the next.
   [[nodiscard]] virtual void* result(const ggml_tensor* tensor) const = 0;
   virtual std::span<float> row(const ggml_tensor* tensor, std::int64_t index) = 0;
 
@@ -53,6 +53,7 @@ class Executor {
  private:
   std::shared_ptr<ggml_threadpool> threads_;
   std::size_t most_graphs_;
+  int loose_runs_ = 0;      // Since the last new graph.
   std::list<Kept> graphs_;  // The latest first.
 };
 

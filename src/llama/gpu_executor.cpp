@@ -28,25 +28,28 @@ std::size_t result_bytes(const CutGraph& graph) {
 
 }  // namespace
 
-// With experts in main memory, the threads have work in every layer, and waking them would take as long as it.
-// For several GPUs, ggml keeps the parts of only the latest graph's tensors.
+// With experts in main memory, the threads have work in every layer, and waking them would take as long as
+// it. For several GPUs, ggml keeps the parts of only the latest graph's tensors.
 GpuExecutor::GpuExecutor(llama_context& context, const Settings& settings)
-    : Executor(context, settings.threads, settings.host_expert_layers > 0, settings.gpus.size() > 1 ? 1 : kGpuGraphs),
+    : Executor(context, settings.threads, settings.host_expert_layers > 0,
+               settings.gpus.size() > 1 ? 1 : kGpuGraphs),
       context_(context),
       owner_(new_schedule(kMostReservedPieces)) {}
 
 GpuExecutor::~GpuExecutor() { ggml_backend_sched_synchronize(owner_.get()); }
 
 ggml_backend_sched_ptr GpuExecutor::new_schedule(int tensors) const {
-  return ggml_backend_sched_ptr(ggml_backend_sched_new(context_.backend_ptrs.data(), context_.backend_buft.data(),
-                                                       static_cast<int>(context_.backend_ptrs.size()), tensors, false, true));
+  return ggml_backend_sched_ptr(
+      ggml_backend_sched_new(context_.backend_ptrs.data(), context_.backend_buft.data(),
+                             static_cast<int>(context_.backend_ptrs.size()), tensors, false, true));
 }
 
 ggml_backend_sched_ptr GpuExecutor::schedule_for(const CutGraph& graph) const {
   const ggml_cgraph& nodes = *graph.nodes();
   ggml_backend_sched_ptr schedule = new_schedule(2 * (nodes.n_nodes + nodes.n_leafs));
   ggml_backend_sched_set_copy_callback(schedule.get(), llama_context::sched_copy_experts, &context_);
-  for (const auto& [node, backend] : graph.pins()) ggml_backend_sched_set_tensor_backend(schedule.get(), node, backend);
+  for (const auto& [node, backend] : graph.pins())
+    ggml_backend_sched_set_tensor_backend(schedule.get(), node, backend);
   return schedule;
 }
 
@@ -58,10 +61,12 @@ WorkingMemory GpuExecutor::measure(const CutGraph& graph) const {
 
 void GpuExecutor::reserve(WorkingMemory memory, std::size_t row_bytes) {
   const ggml_context_ptr arena(ggml_init(
-      {ggml_graph_overhead_custom(kMostReservedPieces, false) + kMostReservedPieces * ggml_tensor_overhead(), nullptr, true}));
+      {ggml_graph_overhead_custom(kMostReservedPieces, false) + kMostReservedPieces * ggml_tensor_overhead(),
+       nullptr, true}));
   ggml_cgraph* ballast = ggml_new_graph_custom(arena.get(), kMostReservedPieces, false);
   const auto add = [&](ggml_backend_t backend, std::size_t bytes) {
-    const std::size_t most = ggml_backend_buft_get_max_size(ggml_backend_sched_get_buffer_type(owner_.get(), backend));
+    const std::size_t most =
+        ggml_backend_buft_get_max_size(ggml_backend_sched_get_buffer_type(owner_.get(), backend));
     for (std::size_t piece = 0; bytes > 0; bytes -= piece) {
       piece = std::min(bytes, most);
       ggml_tensor* tensor = ggml_new_tensor_1d(arena.get(), GGML_TYPE_I8, static_cast<std::int64_t>(piece));
@@ -80,7 +85,8 @@ void GpuExecutor::reserve(WorkingMemory memory, std::size_t row_bytes) {
 bool GpuExecutor::place(Kept& kept) {
   const auto sizes = [&] {
     std::vector<std::size_t> bytes;
-    for (ggml_backend_t backend : context_.backend_ptrs) bytes.push_back(ggml_backend_sched_get_buffer_size(owner_.get(), backend));
+    for (ggml_backend_t backend : context_.backend_ptrs)
+      bytes.push_back(ggml_backend_sched_get_buffer_size(owner_.get(), backend));
     return bytes;
   };
   const std::vector<std::size_t> before = sizes();
@@ -96,7 +102,8 @@ bool GpuExecutor::place(Kept& kept) {
 char* GpuExecutor::grow(ggml_backend_buffer_ptr& buffer, std::size_t bytes) const {
   if (!buffer || ggml_backend_buffer_get_size(buffer.get()) < bytes) {
     buffer.reset(ggml_backend_buft_alloc_buffer(context_.backend_buft.back(), bytes));
-    if (!buffer) throw Error("main memory has no room for {} of results", format_bytes(static_cast<double>(bytes)));
+    if (!buffer)
+      throw Error("main memory has no room for {} of results", format_bytes(static_cast<double>(bytes)));
   }
   return static_cast<char*>(ggml_backend_buffer_get_base(buffer.get()));
 }
@@ -108,7 +115,8 @@ void GpuExecutor::launch(const CutGraph& graph) {
   check(ggml_backend_sched_graph_compute_async(schedule, graph.nodes()));
 
   ggml_backend_t gpu = context_.backend_ptrs.front();
-  has_taken_inputs_ = ggml_backend_sched_get_n_splits(schedule) == 1 && !ggml_backend_supports_buft(gpu, context_.backend_buft.back());
+  has_taken_inputs_ = ggml_backend_sched_get_n_splits(schedule) == 1 &&
+                      !ggml_backend_supports_buft(gpu, context_.backend_buft.back());
   results_.clear();
   char* next = grow(result_buffer_, result_bytes(graph));
   for (ggml_tensor* tensor : graph.results()) {

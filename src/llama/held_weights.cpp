@@ -70,7 +70,8 @@ void place_on_cpu(Held& held, const Tuning* tuning) {
 bool looks_up(ggml_backend_dev_t gpu, ggml_tensor* table) {
   const ggml_context_ptr scratch(ggml_init({2 * ggml_tensor_overhead(), nullptr, true}));
   return ggml_is_matrix(table) &&
-         ggml_backend_dev_supports_op(gpu, ggml_get_rows(scratch.get(), table, ggml_new_tensor_1d(scratch.get(), GGML_TYPE_I32, 1)));
+         ggml_backend_dev_supports_op(
+             gpu, ggml_get_rows(scratch.get(), table, ggml_new_tensor_1d(scratch.get(), GGML_TYPE_I32, 1)));
 }
 
 void place_beside_gpu(Held& held, int layer, const Settings& settings) {
@@ -80,8 +81,8 @@ void place_beside_gpu(Held& held, int layer, const Settings& settings) {
   // It would leave the embedding in main memory, and the host would look up and send every token's row.
   if (held.use.looked_up && looks_up(gpu, held.tensor)) held.type = ggml_backend_dev_buffer_type(gpu);
   // The experts' biases go with them.
-  if (held.name->find("_exps.") == std::string::npos || layer < settings.layers.end - settings.host_expert_layers ||
-      layer >= settings.layers.end) {
+  if (held.name->find("_exps.") == std::string::npos ||
+      layer < settings.layers.end - settings.host_expert_layers || layer >= settings.layers.end) {
     return;
   }
   if (settings.tuning != nullptr && held.use.experts && !held.use.viewed && !held.use.otherwise)
@@ -103,7 +104,7 @@ std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, c
     if (use == uses.end() && !spare) continue;
     Held& held = all.emplace_back(tensor, &name, use == uses.end() ? WeightUse{} : use->second);
     !settings.gpus.empty() ? place_beside_gpu(held, weight.layer, settings)
-                            : place_on_cpu(held, settings.tuning);
+                           : place_on_cpu(held, settings.tuning);
     held.bytes = GGML_PAD(std::max(held.bytes, ggml_backend_buft_get_alloc_size(held.type, tensor)),
                           ggml_backend_buft_get_alignment(held.type));
   }
@@ -111,8 +112,8 @@ std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, c
   return all;
 }
 
-// Beside a GPU, llama.cpp has a tied embedding twice, since it would keep one in main memory. This removes each
-// such twin, and returns it with the tensor whose memory it can share.
+// Beside a GPU, llama.cpp has a tied embedding twice, since it would keep one in main memory. This removes
+// each such twin, and returns it with the tensor whose memory it can share.
 std::vector<std::pair<ggml_tensor*, ggml_tensor*>> take_twins(std::vector<Held>& all) {
   std::vector<std::pair<ggml_tensor*, ggml_tensor*>> twins;
   std::map<std::pair<std::string_view, ggml_backend_buffer_type_t>, ggml_tensor*> originals;
@@ -130,8 +131,9 @@ ggml_backend_buffer_ptr allocate(std::span<const Held* const> group, std::size_t
   for (const Held* held : group) tensors.emplace_back(held->tensor)->buffer = nullptr;
   // Over several GPUs, ggml places each one's part of every tensor.
   const bool is_shared = spans_gpus(type);
-  ggml_backend_buffer_ptr buffer(is_shared ? ggml_backend_buft_alloc_buffer_n(type, tensors.data(), static_cast<int>(tensors.size()))
-                                           : ggml_backend_buft_alloc_buffer(type, bytes));
+  ggml_backend_buffer_ptr buffer(
+      is_shared ? ggml_backend_buft_alloc_buffer_n(type, tensors.data(), static_cast<int>(tensors.size()))
+                : ggml_backend_buft_alloc_buffer(type, bytes));
   if (!buffer)
     throw Error("{} has no room for {} of weights", ggml_backend_buft_name(type), format_bytes(bytes));
   ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);

@@ -2,7 +2,8 @@
 
 namespace millrace::llama {
 
-void LogitReader::read(const CutGraph& graph, Executor& executor, std::span<const int> wanted, std::span<const float> temperatures, const RowHandler& on_logits) {
+void LogitReader::read(const CutGraph& graph, Executor& executor, std::span<const int> wanted,
+                       std::span<const float> temperatures, const RowHandler& on_logits) {
   const ggml_tensor* logits = graph.logits();
   if (model_.group() != nullptr && !gather(logits, executor)) return;
   const std::optional<Shortlists>& lists = graph.shortlists();
@@ -14,11 +15,14 @@ void LogitReader::read(const CutGraph& graph, Executor& executor, std::span<cons
       continue;
     }
     const std::size_t first = row * kShortlistTokens;
-    on_logits(wanted[row], Logits({.tokens = {static_cast<const Token*>(executor.result(lists->tokens)) + first, kShortlistTokens},
-                                   .logits = {static_cast<const float*>(executor.result(lists->logits)) + first, kShortlistTokens},
-                                   .temperature = temperatures[row],
-                                   .share = static_cast<const float*>(executor.result(lists->shares))[row]},
-                                  whole));
+    on_logits(
+        wanted[row],
+        Logits(
+            {.tokens = {static_cast<const Token*>(executor.result(lists->tokens)) + first, kShortlistTokens},
+             .logits = {static_cast<const float*>(executor.result(lists->logits)) + first, kShortlistTokens},
+             .temperature = temperatures[row],
+             .share = static_cast<const float*>(executor.result(lists->shares))[row]},
+            whole));
   }
 }
 
@@ -31,7 +35,9 @@ bool LogitReader::gather(const ggml_tensor* logits, const Executor& executor) {
   others_.resize(leads ? share.members() : 0);
   for (share.member = 1; share.member < std::ssize(others_); ++share.member)
     others_[share.member].resize(logits->ne[1] * cutout_of(vocabulary, share, 1).size());
-  group.gather({static_cast<const float*>(executor.result(logits)), static_cast<std::size_t>(ggml_nelements(logits))}, others_);
+  group.gather(
+      {static_cast<const float*>(executor.result(logits)), static_cast<std::size_t>(ggml_nelements(logits))},
+      others_);
   group.check();
   return leads;
 }

@@ -14,7 +14,8 @@ class LogitReader {
 
   // `wanted` has, for each of the graph's rows of logits, the caller's row that asked for it, or -1.
   // `temperatures` has one for each too.
-  void read(const CutGraph& graph, Executor& executor, std::span<const int> wanted, std::span<const float> temperatures, const RowHandler& on_logits);
+  void read(const CutGraph& graph, Executor& executor, std::span<const int> wanted,
+            std::span<const float> temperatures, const RowHandler& on_logits);
 
  private:
   bool gather(const ggml_tensor* logits, const Executor& executor);

@@ -95,7 +95,8 @@ const llama_kv_cache* Masks::cache_of(const ggml_tensor* mask) const {
 void Masks::list_cells(const llama_ubatch& batch, CellLists& lists) {
   for (const Mask& mask : masks_) {
     const Visibility& all = visibilities_[mask.tensors.raw] = lists.visible(*mask.cache, batch);
-    if (mask.for_outputs != nullptr) visibilities_[mask.for_outputs] = outputs_of(all, batch, *mask.for_outputs);
+    if (mask.for_outputs != nullptr)
+      visibilities_[mask.for_outputs] = outputs_of(all, batch, *mask.for_outputs);
   }
 }
 

@@ -9,13 +9,14 @@
 namespace millrace::llama {
 namespace {
 
-// A graph that is already there is taken if it has at most this many times the tokens, or the pairs, of a new one.
+// A graph that is already there is taken if it has at most this many times the tokens, or the pairs, of a new
+// one.
 constexpr double kMostSpareTokens = 1.15;
 constexpr double kMostSparePairs = 1.2;
 constexpr int kSpareOutputs = 4;
-// A small batch waits for memory, so a graph may have up to twice its tokens, and these pairs besides.
-constexpr int kFreeTokens = 64;
-constexpr int kFreePairs = 1 << 15;
+// A small batch waits for memory, so a loose graph of so many tokens, or pairs, costs it little.
+constexpr int kFreeTokens = 128;
+constexpr int kFreePairs = 1 << 16;
 
 // The size of the cache's tensors, of which the last cell is the spare one.
 int all_cells(const llama_kv_cache_context& cache) { return static_cast<int>(cache.kv->get_size()) + 1; }
@@ -36,7 +37,8 @@ std::vector<llama_kv_cache_context*> plain_caches(const llama_memory_context_i& 
 
 void set_aside_spare_cells(llama_memory_i& cache) {
   const llama_memory_context_ptr whole = cache.init_full();
-  for (const llama_kv_cache_context* plain : plain_caches(*whole)) plain->kv->v_cells[0].resize(plain->kv->get_size() - 1);
+  for (const llama_kv_cache_context* plain : plain_caches(*whole))
+    plain->kv->v_cells[0].resize(plain->kv->get_size() - 1);
 }
 
 std::int64_t BatchShape::pairs() const {
@@ -63,20 +65,24 @@ Microbatch::Microbatch(llama_memory_context_i& context, CellLists& lists, std::o
   }
 }
 
+bool Microbatch::has_suitable_size(const BatchShape& shape) const {
+  const bool is_loose = is_loose_ && tightest_.tokens > kExactTokens;
+  const double most_pairs =
+      kMostSparePairs * static_cast<double>(tightest_.pairs()) + (is_loose ? kFreePairs : 0);
+  if (static_cast<double>(shape.pairs()) > most_pairs) return false;
+  if (caches_.empty() || real_.equal_seqs())
+    return shape.tokens == tightest_.tokens && shape.outputs == tightest_.outputs;
+  const auto suits = [&](int room, int needed, int spare) {
+    const int most = regular_size(static_cast<int>(needed * kMostSpareTokens) + spare);
+    return room >= needed && room <= std::max(most, is_loose ? kFreeTokens : 0);
+  };
+  const bool has_prompt = real_.n_tokens > real_.n_seqs_unq;
+  return suits(shape.tokens, static_cast<int>(real_.n_tokens), 0) &&
+         suits(shape.outputs, outputs_, has_prompt ? kSpareOutputs : 0);
+}
+
 bool Microbatch::take_shape(const BatchShape& shape) {
-  if (caches_.empty() || real_.equal_seqs()) {
-    if (shape.tokens != tightest_.tokens || shape.outputs != tightest_.outputs) return false;
-  } else {
-    const auto suits = [](int room, int needed, int spare) {
-      const int free = needed > kExactTokens ? std::min(2 * needed, kFreeTokens) : 0;
-      return room >= needed && room <= std::max(free, regular_size(static_cast<int>(needed * kMostSpareTokens) + spare));
-    };
-    const bool has_prompt = std::cmp_greater(real_.n_tokens, real_.n_seqs_unq);
-    if (!suits(shape.tokens, static_cast<int>(real_.n_tokens), 0) ||
-        !suits(shape.outputs, outputs_, has_prompt ? kSpareOutputs : 0))
-      return false;
-  }
-  if (static_cast<double>(shape.pairs()) > kMostSparePairs * static_cast<double>(tightest_.pairs()) + (shape.tokens > kExactTokens ? kFreePairs : 0)) return false;
+  if (!has_suitable_size(shape)) return false;
   for (std::size_t i = 0; i < seatings_.size(); ++i) {
     std::optional<std::vector<Seat>> seats = find_seats(shape.attention[i], seatings_[i].lanes);
     if (!seats) return false;
@@ -104,7 +110,8 @@ void Microbatch::pad(const BatchShape& shape) {
   repeat_last(data.batch_idxs);
   data.pos.clear();
   for (std::uint32_t axis = 0; axis < real_.n_pos; ++axis) {
-    data.pos.insert(data.pos.end(), real_.pos + axis * real_.n_tokens, real_.pos + (axis + 1) * real_.n_tokens);
+    data.pos.insert(data.pos.end(), real_.pos + axis * real_.n_tokens,
+                    real_.pos + (axis + 1) * real_.n_tokens);
     data.pos.resize((axis + 1) * tokens, data.pos.back());
   }
   padded_.pos = data.pos.data();
@@ -114,7 +121,8 @@ void Microbatch::pad(const BatchShape& shape) {
   for (auto output = data.output.rbegin(); missing > 0; ++output) missing -= 1 - std::exchange(*output, 1);
   padded_.output = data.output.data();
 
-  for (llama_kv_cache_context* cache : caches_) cache->sinfos[cache->i_cur].idxs[0].resize(tokens, all_cells(*cache) - 1);
+  for (llama_kv_cache_context* cache : caches_)
+    cache->sinfos[cache->i_cur].idxs[0].resize(tokens, all_cells(*cache) - 1);
 }
 
 }  // namespace millrace::llama

@@ -39,6 +39,8 @@ class Microbatch {
   [[nodiscard]] const BatchShape& tightest_shape() const { return tightest_; }
   // Seats and pads its tokens for that shape. False if there is no room, or far more than it needs.
   bool take_shape(const BatchShape& shape);
+  // From now on, a small batch takes a shape even if that has several times the room that it needs.
+  void loosen() { is_loose_ = true; }
 
   // Padding repeats the last token, and its results are dropped.
   [[nodiscard]] llama_ubatch& padded() { return padded_; }
@@ -48,6 +50,7 @@ class Microbatch {
   [[nodiscard]] const std::vector<Seating>& seatings() const { return seatings_; }
 
  private:
+  [[nodiscard]] bool has_suitable_size(const BatchShape& shape) const;
   void pad(const BatchShape& shape);
 
   llama_memory_context_i& context_;
@@ -55,6 +58,7 @@ class Microbatch {
   llama_ubatch real_;
   llama_ubatch padded_;
   int outputs_;
+  bool is_loose_ = false;
   std::vector<Seating> seatings_;
   BatchShape tightest_;
 };

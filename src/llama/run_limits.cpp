@@ -29,32 +29,41 @@ std::size_t gathered_bytes(const GraphSetup& setup, int keys) {
   if (!setup.reach || setup.reach == Reach::kListed) return 0;
   const llama_hparams& sizes = setup.model.model().hparams;
   const std::int64_t values = sizes.n_embd_k_gqa_max() + (sizes.is_mla() ? 0 : sizes.n_embd_v_gqa_max());
-  const std::size_t converted = setup.reach == Reach::kAlwaysGathered ? ggml_row_size(GGML_TYPE_F16, values) : 0;
+  const std::size_t converted =
+      setup.reach == Reach::kAlwaysGathered ? ggml_row_size(GGML_TYPE_F16, values) : 0;
   return keys * (ggml_row_size(setup.settings.kv_type, values) + converted);
 }
 
 // One long sequence needs the most in some models, and many short ones in others.
-WorkingMemory needed_for(const RunLimits& limits, const GraphSetup& setup, llama_memory_i& cache, const GpuExecutor& executor) {
+WorkingMemory needed_for(const RunLimits& limits, const GraphSetup& setup, llama_memory_i& cache,
+                         const GpuExecutor& executor) {
   WorkingMemory most;
   const int slots = setup.settings.slots;
   // Some other kinds of cache give a sample only of all their sequences.
   const bool is_plain = !plain_caches(*cache.init_full()).empty();
-  for (const int sequences : is_plain ? std::vector{1, std::min(limits.sequences, slots)} : std::vector{slots}) {
-    const WeightlessModel::Sample sample = setup.model.sample(cache, sequences, std::max(1, limits.tokens / sequences));
+  for (const int sequences :
+       is_plain ? std::vector{1, std::min(limits.sequences, slots)} : std::vector{slots}) {
+    const WeightlessModel::Sample sample =
+        setup.model.sample(cache, sequences, std::max(1, limits.tokens / sequences));
     const llama_ubatch batch = sample.graph->params.ubatch;
     BatchShape shape{static_cast<int>(batch.n_tokens), std::min<int>(limits.outputs, batch.n_tokens)};
     std::fill(std::fill_n(batch.output, shape.outputs, 1), batch.output + batch.n_tokens, 0);
     // Bands with hardly any keys, since masks and copies of keys are added below.
     const Band band{1, shape.tokens, kKeyPadding, 0};
     if (setup.reach) shape.attention.assign(plain_caches(*sample.cache).size(), {{band, band}});
-    const WorkingMemory own = executor.measure(CutGraph(setup, setup.settings.layers.begin, shape, batch, *sample.cache));
-    for (const auto part : {&WorkingMemory::device_bytes, &WorkingMemory::host_bytes, &WorkingMemory::result_bytes})
+    const WorkingMemory own =
+        executor.measure(CutGraph(setup, setup.settings.layers.begin, shape, batch, *sample.cache));
+    for (const auto part :
+         {&WorkingMemory::device_bytes, &WorkingMemory::host_bytes, &WorkingMemory::result_bytes})
       most.*part = std::max(most.*part, own.*part);
   }
   // Another graph may leave larger gaps between its tensors.
-  const auto with_masks = [&](std::size_t bytes) { return bytes + bytes / 8 + limits.mask_values * kBytesPerMaskValue; };
+  const auto with_masks = [&](std::size_t bytes) {
+    return bytes + bytes / 8 + limits.mask_values * kBytesPerMaskValue;
+  };
   const int gathered = std::min(kMostGatheredKeys, limits.tokens * (setup.settings.context + kKeyPadding));
-  return {with_masks(most.device_bytes) + gathered_bytes(setup, gathered), with_masks(most.host_bytes), most.result_bytes};
+  return {with_masks(most.device_bytes) + gathered_bytes(setup, gathered), with_masks(most.host_bytes),
+          most.result_bytes};
 }
 
 }  // namespace
@@ -69,9 +78,11 @@ std::size_t RunLimits::count_within(std::span<const Row> rows, const GraphSetup&
     const bool spans_cache = setup.reach == Reach::kGathered && row.position >= kMostGatheredKeys;
     used_outputs += row.logits ? 1 : 0;
     used_sequences += starts ? 1 : 0;
-    used_values += std::int64_t{spans_cache ? setup.settings.cells : row.position + kKeyPadding} * (starts ? 1 + kTokensPerList : 1);
+    used_values += std::int64_t{spans_cache ? setup.settings.cells : row.position + kKeyPadding} *
+                   (starts ? 1 + kTokensPerList : 1);
     if (std::cmp_equal(i, tokens) || used_outputs > outputs || used_sequences > sequences ||
-        (mask_values > 0 && used_values > mask_values) || (!setup.anatomy.shares_batches && used_sequences > 1))
+        (mask_values > 0 && used_values > mask_values) ||
+        (!setup.anatomy.shares_batches && used_sequences > 1))
       return std::max<std::size_t>(i, 1);
   }
   return rows.size();
@@ -80,7 +91,9 @@ std::size_t RunLimits::count_within(std::span<const Row> rows, const GraphSetup&
 RunLimits usual_limits(const Anatomy& anatomy) { return {anatomy.batch_tokens, kUsualOutputs}; }
 
 // A window's cache has room for one run's tokens, and the plan allows for no more than the usual ones.
-int most_gpu_tokens(const Anatomy& anatomy) { return anatomy.computes_window ? anatomy.batch_tokens : kMostGpuTokens; }
+int most_gpu_tokens(const Anatomy& anatomy) {
+  return anatomy.computes_window ? anatomy.batch_tokens : kMostGpuTokens;
+}
 
 RunLimits reserve_working_memory(const GraphSetup& setup, llama_memory_i& cache, GpuExecutor& executor) {
   const Settings& settings = setup.settings;
@@ -91,9 +104,11 @@ RunLimits reserve_working_memory(const GraphSetup& setup, llama_memory_i& cache,
     memory = needed_for(limits_for(tokens /= 2, setup), setup, cache, executor);
   // The plan allows for this apart from the working memory.
   if (setup.reach == Reach::kAlwaysGathered)
-    memory.device_bytes += gathered_bytes(setup, extra_gathered_keys(std::min(settings.context, settings.cells)));
+    memory.device_bytes +=
+        gathered_bytes(setup, extra_gathered_keys(std::min(settings.context, settings.cells)));
   executor.reserve(memory, setup.model.model().vocab.n_tokens() * sizeof(float));
-  log::debug("runs of up to {} tokens have {} of working memory", tokens, format_bytes(static_cast<double>(memory.device_bytes)));
+  log::debug("runs of up to {} tokens have {} of working memory", tokens,
+             format_bytes(static_cast<double>(memory.device_bytes)));
   return limits_for(tokens, setup);
 }
 

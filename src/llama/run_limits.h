@@ -23,8 +23,8 @@ RunLimits usual_limits(const Anatomy& anatomy);
 // The most tokens that reserve_working_memory() may allow.
 int most_gpu_tokens(const Anatomy& anatomy);
 
-// Finds the largest runs whose working memory is within Settings::working_bytes, and reserves that, so that no
-// batch can find the GPU short of it. Throws Error if it has no room even for small runs.
+// Finds the largest runs whose working memory is within Settings::working_bytes, and reserves that, so that
+// no batch can find the GPU short of it. Throws Error if it has no room even for small runs.
 RunLimits reserve_working_memory(const GraphSetup& setup, llama_memory_i& cache, GpuExecutor& executor);
 
 }  // namespace millrace::llama

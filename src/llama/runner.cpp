@@ -74,11 +74,13 @@ class Runner::Parts {
     const bool is_mtp = entry == model_.layers();
     for (std::size_t first = 0, count = 0; first < rows.size(); first += count) {
       count = limits_.count_within(rows.subspan(first), setup_);
-      const llama_memory_context_ptr pieces = divide(rows.subspan(first, count), is_mtp ? *mtp_cache_ : *cache_);
+      const llama_memory_context_ptr pieces =
+          divide(rows.subspan(first, count), is_mtp ? *mtp_cache_ : *cache_);
       do {
         if (!pieces->apply()) throw Error("the cache has no room for a batch");
         // So that they count among all the caller's rows.
-        for (std::int32_t& row : pieces->get_ubatch().data->batch_idxs) row += static_cast<std::int32_t>(first);
+        for (std::int32_t& row : pieces->get_ubatch().data->batch_idxs)
+          row += static_cast<std::int32_t>(first);
         Microbatch batch(*pieces, lists_, setup_.reach);
         if (!executor_->has_taken_inputs()) finish();
         CutGraph& graph = graph_for(entry, batch);
@@ -101,7 +103,8 @@ class Runner::Parts {
     run->graph->get_outputs(run->rows, run->out, [&](const ggml_tensor* tensor) {
       return static_cast<const float*>(executor_->result(tensor));
     });
-    if (run->graph->logits() != nullptr) logits_.read(*run->graph, *executor_, run->wanted, run->temperatures, run->on_logits);
+    if (run->graph->logits() != nullptr)
+      logits_.read(*run->graph, *executor_, run->wanted, run->temperatures, run->on_logits);
   }
 
   // Only a hybrid cache takes its sequences in any order.
@@ -135,16 +138,17 @@ class Runner::Parts {
     lists_.forget(slot);
   }
 
-  [[nodiscard]] Snapshot snapshot(int slot) {
+  void snapshot(int slot, Snapshot& into, bool frequent) {
     finish();
-    return take_snapshot(*cache_, slot);
+    take_snapshot(*cache_, slot, into, frequent && rooms_ ? rooms_->room_for(slot) : nullptr);
   }
 
   void branch(int from, int to, int tokens, const Snapshot* snapshot) {
     // A cell that two sequences share is never reused, not even behind their windows, and a long sequence has
     // been through them all. A snapshot has only those that are still seen.
     if (from != to && snapshot == nullptr && anatomy_.computes_window) {
-      const Snapshot end = this->snapshot(from);
+      Snapshot end;
+      this->snapshot(from, end, false);
       return branch(from, to, tokens, &end);
     }
     // Otherwise only the records of cells change, which a batch that is running no longer needs.
@@ -173,8 +177,8 @@ class Runner::Parts {
     RowHandler on_logits;
   };
 
-  static Run describe_run(const CutGraph& graph, Microbatch& batch, std::span<const Row> rows, std::span<float> out,
-                          const RowHandler& on_logits) {
+  static Run describe_run(const CutGraph& graph, Microbatch& batch, std::span<const Row> rows,
+                          std::span<float> out, const RowHandler& on_logits) {
     Run run{.graph = &graph, .rows = batch.rows(), .out = out, .on_logits = on_logits};
     // Some graphs have logits for every token, whatever is asked.
     const bool has_every_row = graph.logits() != nullptr && graph.logits()->ne[1] == graph.shape().tokens;
@@ -190,8 +194,9 @@ class Runner::Parts {
   void prepare_gpu() {
     llama_context& context = model_.context();
     if (settings_.expert_cache_bytes > 0) {
-      context.moe_cache = std::make_unique<llama_moe_cache>(model_.model(), false, context.backend_ptrs,
-                                                            context.backend_buft, settings_.expert_cache_bytes, 0.0F);
+      context.moe_cache =
+          std::make_unique<llama_moe_cache>(model_.model(), false, context.backend_ptrs, context.backend_buft,
+                                            settings_.expert_cache_bytes, 0.0F);
     }
     // Bands take the place of llama.cpp's own lists of cells, if the model and its MTP layer both allow them.
     const bool lists_cells = std::exchange(context.cparams.fused_kv_rows, false);
@@ -207,6 +212,8 @@ class Runner::Parts {
     if (setup_.reach) set_aside_spare_cells(*cache_);
     if (setup_.reach && mtp_cache_) set_aside_spare_cells(*mtp_cache_);
 
+    if (anatomy_.needs_snapshots && !model_.spans_gpus() && settings_.group == nullptr)
+      rooms_.emplace(model_.gpu(), anatomy_, settings_);
     auto executor = std::make_unique<GpuExecutor>(context, settings_);
     if (settings_.working_bytes > 0) limits_ = reserve_working_memory(setup_, *cache_, *executor);
     executor_ = std::move(executor);
@@ -216,7 +223,8 @@ class Runner::Parts {
     if (CutGraph* known = executor_->find(entry, batch)) return *known;
     const bool is_seated = batch.take_shape(batch.tightest_shape());
     MILLRACE_CHECK(is_seated);
-    auto graph = std::make_unique<CutGraph>(setup_, entry, batch.tightest_shape(), batch.padded(), batch.context());
+    auto graph =
+        std::make_unique<CutGraph>(setup_, entry, batch.tightest_shape(), batch.padded(), batch.context());
     for (const ggml_tensor* leaf : std::span(graph->nodes()->leafs, graph->nodes()->n_leafs)) {
       if (is_absent(leaf) || (leaf->buffer != nullptr && leaf->data == nullptr))
         throw Error("the batch needs {}, which is not on this stage", leaf->name);
@@ -247,7 +255,9 @@ class Runner::Parts {
     return settings_.working_bytes > 0 ? most_gpu_tokens(anatomy_) : anatomy_.batch_tokens;
   }
 
-  [[nodiscard]] ggml_backend_dev_t cache_device() const { return model_.gpu() != nullptr ? model_.gpu() : lazy_host_device(); }
+  [[nodiscard]] ggml_backend_dev_t cache_device() const {
+    return model_.gpu() != nullptr ? model_.gpu() : lazy_host_device();
+  }
 
   [[nodiscard]] Placement cache_placement() const {
     const int all = static_cast<int>(model_.model().hparams.n_layer_all) + 1;  // With the head.
@@ -293,6 +303,7 @@ class Runner::Parts {
   GraphSetup setup_{model_, anatomy_, settings_};
   RunLimits limits_ = usual_limits(anatomy_);
   CellLists lists_;
+  std::optional<SnapshotRooms> rooms_;
   LogitReader logits_;
   std::unique_ptr<Executor> executor_;
   std::optional<Run> running_;
@@ -310,8 +321,8 @@ void Runner::run(std::span<const Row> rows, int entry_layer, std::span<const flo
   finish();
 }
 
-void Runner::start(std::span<const Row> rows, int entry_layer, std::span<const float> in, std::span<float> out,
-                   const RowHandler& on_logits) {
+void Runner::start(std::span<const Row> rows, int entry_layer, std::span<const float> in,
+                   std::span<float> out, const RowHandler& on_logits) {
   guarded([&] { parts_->start(rows, entry_layer, in, out, on_logits); });
 }
 
@@ -357,8 +368,8 @@ void Runner::touch_caches() { parts_->touch_caches(); }
 
 void Runner::clear(int slot) { parts_->clear(slot); }
 
-Snapshot Runner::snapshot(int slot) {
-  return guarded([&] { return parts_->snapshot(slot); });
+void Runner::snapshot(int slot, Snapshot& into, bool frequent) {
+  guarded([&] { parts_->snapshot(slot, into, frequent); });
 }
 
 void Runner::branch(int from, int to, int tokens, const Snapshot* snapshot) {

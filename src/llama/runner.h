@@ -24,7 +24,8 @@ struct Settings {
   std::vector<ggml_backend_dev_t> gpus;  // None for the CPU. Several share each layer.
   int host_expert_layers = 0;  // On a GPU, so many of the last layers keep their experts in main memory.
   std::uint64_t expert_cache_bytes = 0;  // Of the GPU's memory, for those of them that were used last.
-  std::uint64_t working_bytes = 0;       // The most to reserve on a GPU. With 0, it is allocated as batches need it.
+  std::uint64_t working_bytes =
+      0;  // The most to reserve on a GPU. With 0, it is allocated as batches need it.
   int threads = 1;
   const Tuning* tuning = nullptr;  // For whatever the CPU computes. It must outlive the runner.
   ggml_type kv_type = GGML_TYPE_F16;
@@ -35,8 +36,8 @@ struct Settings {
   // Some models choose their RoPE factors by the context, and all stages must choose alike. So this is the
   // one that the server was asked for, whatever the memory allows. 0 means `context`.
   int rope_context = 0;
-  // If not 0, it runs the model's MTP layer too, and keeps so many states for it. Only for a last stage, and not
-  // in a group.
+  // If not 0, it runs the model's MTP layer too, and keeps so many states for it. Only for a last stage, and
+  // not in a group.
   int mtp_states = 0;
 };
 
@@ -55,8 +56,11 @@ struct Row {
 // Gets the logits of one of the rows, which are gone when it returns.
 using RowHandler = std::function<void(int row, const Logits& logits)>;
 
-// The parts of a sequence's caches that cannot be cut back, in main memory.
-using Snapshot = std::vector<char>;
+// The parts of a sequence's caches that cannot be cut back.
+struct Snapshot {
+  std::vector<char> bytes;
+  ggml_tensor* on_gpu = nullptr;  // If set, it has the tensors' part of them.
+};
 
 // Runs a range of layers of llama.cpp's graph, and holds only their weights and caches. One thread owns it.
 // Calls throw Error if the device fails or is out of memory; the slots that they named must then be cleared.
@@ -79,8 +83,8 @@ class Runner {
              const RowHandler& on_logits);
   void finish();
 
-  // Runs the MTP layer. A row has the token that follows its position, and the state that was computed at that
-  // position, which the layer's own replaces. What a slot had from its first row on is dropped.
+  // Runs the MTP layer. A row has the token that follows its position, and the state that was computed at
+  // that position, which the layer's own replaces. What a slot had from its first row on is dropped.
   void run_mtp(std::span<const Row> rows, const RowHandler& on_logits);
   [[nodiscard]] int mtp_length(int slot) const;
   void shorten_mtp(int slot, int tokens);
@@ -95,7 +99,9 @@ class Runner {
   void touch_caches();
 
   void clear(int slot);
-  [[nodiscard]] Snapshot snapshot(int slot);
+  // One that is taken at nearly every step is `frequent`. A GPU keeps the latest such one of each slot
+  // itself.
+  void snapshot(int slot, Snapshot& into, bool frequent);
   // Makes `to` the first `tokens` of `from`. It is `from` itself or an empty slot. If the model needs
   // snapshots, `snapshot` is one that was taken at that length, or null for the whole of `from`.
   void branch(int from, int to, int tokens, const Snapshot* snapshot);

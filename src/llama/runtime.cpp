@@ -71,7 +71,8 @@ const std::vector<std::string>& start_gpus() {
       ggml_backend_reg_t back_end = ggml_backend_load(library.path().c_str());
       if (back_end != nullptr && ggml_backend_reg_dev_count(back_end) > 0) continue;
       const std::string cause = take_logged_error();
-      found.push_back(std::format("{} offers no GPU: {}", library.path().filename().string(), cause.empty() ? "its driver shows none" : cause));
+      found.push_back(std::format("{} offers no GPU: {}", library.path().filename().string(),
+                                  cause.empty() ? "its driver shows none" : cause));
     }
     return found;
   }();

@@ -15,7 +15,8 @@ std::string_view version();
 
 // Sends llama.cpp's messages to our log and loads the CPU back end. Throws Error if there is none.
 void start();
-// Also loads every GPU back end that lies beside the libraries. Returns why any of them has no device to offer.
+// Also loads every GPU back end that lies beside the libraries. Returns why any of them has no device to
+// offer.
 const std::vector<std::string>& start_gpus();
 
 // One of ggml's optional functions, or null. A back end that is loaded at run time cannot be linked to.

@@ -18,7 +18,8 @@ std::optional<Shortlists> shortlists_of(ggml_context* arena, ggml_tensor* logits
   };
   lists.logits = of_listed(logits);
   ggml_tensor* probabilities = ggml_soft_max(arena, ggml_mul(arena, logits, lists.inverse_temperatures));
-  lists.shares = ggml_sum_rows(arena, ggml_reshape_2d(arena, of_listed(probabilities), kShortlistTokens, rows));
+  lists.shares =
+      ggml_sum_rows(arena, ggml_reshape_2d(arena, of_listed(probabilities), kShortlistTokens, rows));
   return lists;
 }
 

@@ -49,7 +49,8 @@ class Tuning {
                                                       const Visibilities& visibilities) const = 0;
   // Takes over only the products with packed experts. Where so many threads would take longer over the batch
   // than sending the experts to the GPU, it unpacks them for that instead.
-  [[nodiscard]] virtual HostProducts rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes, int threads) const = 0;
+  [[nodiscard]] virtual HostProducts rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
+                                                      int threads) const = 0;
 };
 
 }  // namespace millrace::llama

@@ -43,8 +43,9 @@ llama_model_ptr load(llama_model_loader& loader, const Outline& outline, const P
   for (ggml_backend_dev_t device : placement.devices) model->devices.push_back({false, device});
   if (std::vector<ggml_backend_dev_t> gpus = placement.devices; placement.shares_layers) {
     model->get_split_state_ud = {gpus.size(), model.get()};
-    model->devices = {{true, ggml_backend_meta_device(gpus.data(), gpus.size(), llama_meta_device_get_split_state,
-                                                      &model->get_split_state_ud)}};
+    model->devices = {
+        {true, ggml_backend_meta_device(gpus.data(), gpus.size(), llama_meta_device_get_split_state,
+                                        &model->get_split_state_ud)}};
   }
   model->load_hparams(loader);
 
@@ -93,8 +94,8 @@ llama_model_ptr load_without_weights(const Outline& outline, const Placement& pl
   }
 }
 
-WeightlessModel::WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type,
-                                 bool flash_attention)
+WeightlessModel::WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus,
+                                 ggml_type kv_type, bool flash_attention)
     : model_(load_without_weights(outline, {.devices = gpus, .shares_layers = gpus.size() > 1})),
       kv_type_(kv_type) {
   const auto refuse_unless = [&](bool generates) {
@@ -190,8 +191,8 @@ void WeightlessModel::configure(CacheShape shape, int context) {
 }
 
 std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& batch,
-                                                         const llama_memory_context_i& cache,
-                                                         bool mtp, int added) const {
+                                                         const llama_memory_context_i& cache, bool mtp,
+                                                         int added) const {
   // A matrix with some of its neighbours' columns hides them meanwhile. Its input is padded afterwards.
   const auto widen = [&](int sign) {
     for (const auto& [tensor, held] : cutouts_)

@@ -17,7 +17,7 @@ namespace millrace::llama {
 struct Placement {
   std::vector<ggml_backend_dev_t> devices;  // None for the CPU.
   std::vector<float> shares;                // Of the layers and the head, for each device.
-  bool shares_layers = false;  // Instead, the devices have equal parts of each.
+  bool shares_layers = false;               // Instead, the devices have equal parts of each.
 };
 
 // A model whose tensors have no memory. Throws InputError. With `any_tensors` it has all that it may have.
@@ -35,17 +35,21 @@ struct CacheShape {
 class WeightlessModel {
  public:
   // With no `gpus`, it is for the CPU. Throws InputError.
-  WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type, bool flash_attention);
+  WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type,
+                  bool flash_attention);
 
   [[nodiscard]] llama_model& model() const { return *model_; }
   [[nodiscard]] llama_context& context() const { return *context_; }
   // Null for the CPU. Several GPUs are one device to ggml, which gives each its part of every tensor.
-  [[nodiscard]] ggml_backend_dev_t gpu() const { return model_->devices.empty() ? nullptr : model_->devices[0].dev; }
+  [[nodiscard]] ggml_backend_dev_t gpu() const {
+    return model_->devices.empty() ? nullptr : model_->devices[0].dev;
+  }
   [[nodiscard]] bool spans_gpus() const { return model_->split_mode() == LLAMA_SPLIT_MODE_TENSOR; }
   [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
 
   [[nodiscard]] bool has_mtp() const;
-  // Graphs from now on keep what the MTP layer takes from each token, in so many rows of that memory and a spare.
+  // Graphs from now on keep what the MTP layer takes from each token, in so many rows of that memory and a
+  // spare.
   void feed_mtp(int rows, ggml_backend_buffer_type_t memory);
   [[nodiscard]] const ggml_tensor* mtp_states() const { return mtp_states_; }  // Null until then.
 
@@ -64,7 +68,8 @@ class WeightlessModel {
 
   // The model's graph, or its MTP layer's, with room for so many more tensors.
   [[nodiscard]] std::unique_ptr<llm_graph_result> build(const llama_ubatch& batch,
-                                                        const llama_memory_context_i& cache, bool mtp, int added = 0) const;
+                                                        const llama_memory_context_i& cache, bool mtp,
+                                                        int added = 0) const;
   [[nodiscard]] llm_graph_params parameters(llm_graph_result& graph, const llama_ubatch& batch,
                                             const llama_memory_context_i& cache, bool mtp) const;
 

@@ -99,7 +99,8 @@ StageCost Costs::cost_of(const Kind& kind, int machine, LayerRange range) const 
   StageCost cost{.work = held.work,
                  .attention = held.attention,
                  .host_expert_bytes =
-                     static_cast<double>(last_experts(problem_.model, range, holding.host_expert_layers)) * time_left_by_cache(problem_.model, range, holder.host, holding.expert_cache_bytes),
+                     static_cast<double>(last_experts(problem_.model, range, holding.host_expert_layers)) *
+                     time_left_by_cache(problem_.model, range, holder.host, holding.expert_cache_bytes),
                  .batches = kind.batches.data(),
                  .once_s = kind.once_s[ends].data()};
   if (holder.profile && kv_tokens >= std::max(problem_.context_tokens, 1)) {

@@ -61,7 +61,8 @@ int layers_to_spill(const cluster::Footprint& model, LayerRange layers, const cl
 }
 
 // Puts experts in the host until the GPU has so many bytes to spare, if the host can hold them.
-void spill(const cluster::Footprint& model, LayerRange layers, const cluster::Host& host, std::uint64_t bytes, Holding& holding) {
+void spill(const cluster::Footprint& model, LayerRange layers, const cluster::Host& host, std::uint64_t bytes,
+           Holding& holding) {
   const std::uint64_t sent = sent_expert_bytes(model, layers);
   const int count = layers_to_spill(model, layers, host, bytes + sent);
   const std::uint64_t spilled = last_experts(model, layers, count);
@@ -73,26 +74,32 @@ void spill(const cluster::Footprint& model, LayerRange layers, const cluster::Ho
   // What stays on the GPU can be whole layers, or a cache for all of them.
   const std::uint64_t all = model.totals(layers).expert_bytes;
   if (all > host.memory_bytes || all == spilled ||
-      time_left_by_cache(model, layers, host, all - spilled) >= static_cast<double>(spilled) / static_cast<double>(all))
+      time_left_by_cache(model, layers, host, all - spilled) >=
+          static_cast<double>(spilled) / static_cast<double>(all))
     return;
   holding.host_expert_layers = layers.size();
   holding.host_bytes = all;
   holding.added_bytes += holding.expert_cache_bytes = all - spilled;
 }
 
-// Divides `room` between the states of further sequences and blocks of KV, and returns what is left for blocks.
-std::uint64_t add_sequences(const cluster::Totals& held, const cluster::Machine& holder, std::uint64_t context_bytes,
-                            std::uint64_t room, Holding& holding) {
+// Divides `room` between the states of further sequences and blocks of KV, and returns what is left for
+// blocks.
+std::uint64_t add_sequences(const cluster::Totals& held, const cluster::Machine& holder,
+                            std::uint64_t context_bytes, std::uint64_t room, Holding& holding) {
   const auto count_for = [&](std::uint64_t state_bytes) {
-    const double each = static_cast<double>(state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
+    const double each =
+        static_cast<double>(state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
     const double count = static_cast<double>(room - std::min(room, kLeastSequences * context_bytes)) / each;
     return static_cast<std::uint64_t>(std::min<double>(count, kMaxStageSequences - kLeastSequences));
   };
   // A GPU's snapshots lie in its host. Where that offers too little memory, the GPU's own still limits them.
-  const std::uint64_t host_room = holder.host.memory_bytes - std::min(holder.host.memory_bytes, holding.host_bytes);
+  const std::uint64_t host_room =
+      holder.host.memory_bytes - std::min(holder.host.memory_bytes, holding.host_bytes);
   const std::uint64_t alone = count_for(held.state_bytes);
   const std::uint64_t with_host =
-      held.snapshot_bytes == 0 ? 0 : std::min(count_for(held.state_bytes - held.snapshot_bytes), host_room / held.snapshot_bytes);
+      held.snapshot_bytes == 0
+          ? 0
+          : std::min(count_for(held.state_bytes - held.snapshot_bytes), host_room / held.snapshot_bytes);
   const std::uint64_t more = std::max(alone, with_host);
   const std::uint64_t in_host = with_host > alone ? more * held.snapshot_bytes : 0;
   holding.sequences = kLeastSequences + static_cast<int>(more);
@@ -124,7 +131,8 @@ Holding holding_of(const Problem& problem, int machine, LayerRange layers) {
   const std::uint64_t block_bytes = std::max<std::uint64_t>(held.kv_bytes, 1) * kKvBlockTokens;
   const std::uint64_t context_bytes = context_blocks(problem) * block_bytes;
   if (used() + context_bytes > holder.memory_bytes)
-    spill(model, layers, holder.host, used() + kLeastSequences * context_bytes - holder.memory_bytes, holding);
+    spill(model, layers, holder.host, used() + kLeastSequences * context_bytes - holder.memory_bytes,
+          holding);
   if (used() >= holder.memory_bytes) return {};
   auto room =
       static_cast<std::uint64_t>(static_cast<double>(holder.memory_bytes - used()) / holder.cache_factor);

@@ -55,7 +55,7 @@ struct Holding {
   int host_expert_layers = 0;  // So many of the last layers keep their experts in the host's memory.
   std::uint64_t expert_cache_bytes = 0;  // Of the GPU's memory, for those that were used last.
   std::uint64_t host_bytes = 0;          // Of its weights and caches: those experts, and snapshots.
-  std::uint64_t added_bytes = 0;         // What the GPU holds besides weights, caches and its usual working memory.
+  std::uint64_t added_bytes = 0;  // What the GPU holds besides weights, caches and its usual working memory.
 };
 Holding holding_of(const Problem& problem, int machine, LayerRange layers);
 

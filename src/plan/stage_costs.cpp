@@ -26,7 +26,8 @@ StageCosts::StageCosts(const Problem& problem, int machine, LayerRange layers, i
       host_(problem.cluster.machine(machine).host),
       layers_(layers),
       first_host_layer_(layers.end - holding_of(problem, machine, layers).host_expert_layers),
-      time_left_by_cache_(time_left_by_cache(problem.model, layers, host_, holding_of(problem, machine, layers).expert_cache_bytes)),
+      time_left_by_cache_(time_left_by_cache(problem.model, layers, host_,
+                                             holding_of(problem, machine, layers).expert_cache_bytes)),
       last_(layers.end == problem.model.layers),
       copy_s_(profile_->copy_s_per_byte * static_cast<double>(problem.model.activation_bytes())),
       billed_slice_tokens_(billed_slice_tokens) {}
@@ -53,8 +54,8 @@ double StageCosts::layers_s(LayerRange range, const schedule::Load& load,
   double seconds = held.work * layer_seconds(*profile_, load.decodes, prompt) +
                    held.attention * context_seconds(*profile_, load.decode_context, load.prompt_context);
   if (range.end > first_host_layer_) {
-    seconds += static_cast<double>(last_experts(*model_, range, range.end - first_host_layer_)) * time_left_by_cache_ *
-               host_expert_seconds(host_, model_->arithmetic, load.tokens());
+    seconds += static_cast<double>(last_experts(*model_, range, range.end - first_host_layer_)) *
+               time_left_by_cache_ * host_expert_seconds(host_, model_->arithmetic, load.tokens());
   }
   return seconds;
 }

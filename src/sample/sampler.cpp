@@ -202,10 +202,11 @@ std::size_t pass(std::span<const float> weights, double& left) {
 // through the head, which is the likeliest tokens in order of rank, and only then through the tail.
 class Head {
  public:
-  Head(std::vector<Candidate> ranked, const Params& params) : ranked_(std::move(ranked)), weights_(ranked_.size()) {
+  Head(std::vector<Candidate> ranked, const Params& params)
+      : ranked_(std::move(ranked)), weights_(ranked_.size()) {
     std::ranges::transform(ranked_, weights_.begin(), &Candidate::value);
-    total_ = exponentiate(weights_.data(), weights_.data(), weights_.size(), ranked_[0].value, 1 / params.temperature,
-                          std::min(params.min_p, 1.0F));
+    total_ = exponentiate(weights_.data(), weights_.data(), weights_.size(), ranked_[0].value,
+                          1 / params.temperature, std::min(params.min_p, 1.0F));
   }
 
   [[nodiscard]] std::span<const Candidate> ranked() const { return ranked_; }
@@ -310,7 +311,8 @@ bool raises_any_logit(const Params& params) {
 }
 
 // The shortlist's tokens that still outrank all others after the penalties, the bias and the mask.
-std::vector<Candidate> sure_candidates(const Shortlist& shortlist, const Params& params, const Context& context) {
+std::vector<Candidate> sure_candidates(const Shortlist& shortlist, const Params& params,
+                                       const Context& context) {
   thread_local std::vector<float> row;  // Only the shortlist's places in it mean anything.
   row.resize(std::max<std::size_t>(row.size(), std::ranges::max(shortlist.tokens) + 1));
   for (std::size_t i = 0; i < shortlist.tokens.size(); ++i) row[shortlist.tokens[i]] = shortlist.logits[i];
@@ -320,8 +322,8 @@ std::vector<Candidate> sure_candidates(const Shortlist& shortlist, const Params&
   sure.reserve(shortlist.tokens.size());
   for (const Token token : shortlist.tokens) {
     const std::size_t word = token / 32;
-    const bool is_allowed =
-        context.allowed.empty() || (word < context.allowed.size() && (context.allowed[word] >> token % 32 & 1) != 0);
+    const bool is_allowed = context.allowed.empty() ||
+                            (word < context.allowed.size() && (context.allowed[word] >> token % 32 & 1) != 0);
     if (is_allowed && row[token] >= floor) sure.push_back({token, row[token]});
   }
   return sure;
@@ -341,10 +343,12 @@ std::optional<Token> pick_from(const Shortlist& shortlist, const Params& params,
   if (needs_history(params) || !params.logit_bias.empty() || !context.allowed.empty()) return std::nullopt;
   keep_best(ranked, kShortlistTokens);
   const Head head(std::move(ranked), params);
-  const bool knows_tail = params.min_p <= 0 && shortlist.temperature == params.temperature && shortlist.share > 0;
+  const bool knows_tail =
+      params.min_p <= 0 && shortlist.temperature == params.temperature && shortlist.share > 0;
   if (head.has_tail() && !knows_tail) return std::nullopt;
   const double tail = head.has_tail() ? head.total() * std::max(0.0, 1.0 / shortlist.share - 1) : 0;
-  return head.draw(randomness_for(params, context.position).uniform(), tail, params.top_p * (head.total() + tail));
+  return head.draw(randomness_for(params, context.position).uniform(), tail,
+                   params.top_p * (head.total() + tail));
 }
 
 }  // namespace

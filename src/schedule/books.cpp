@@ -21,7 +21,8 @@ void Lane::allot() {
     for (Resource* resource : sequence->branches) resource->allotted = 0;
   }
   int allotted = 0;
-  const int step = std::min<int>(sizer.limits().slice_step, std::bit_floor<unsigned>(std::max(1, sizes->slice_tokens)));
+  const int step =
+      std::min<int>(sizer.limits().slice_step, std::bit_floor<unsigned>(std::max(1, sizes->slice_tokens)));
   const auto give = [&](Sequence& sequence, int parts) {
     const int wanted = std::min(sequence.unsent(), sequence.most_tokens) - sequence.slice;
     int tokens = std::min(wanted, sizes->slice_tokens / parts - allotted);

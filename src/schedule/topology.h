@@ -39,8 +39,8 @@ inline constexpr int kGpuSliceStep = 256;  // Its attention pads each sequence's
 struct BatchLimits {
   int tokens = 2048;
   int decodes = 2048;
-  // A GPU replays a graph only for a shape that recurs, so its slices of prompts end at multiples of this, or of
-  // the largest power of two that the slice allows.
+  // A GPU replays a graph only for a shape that recurs, so its slices of prompts end at multiples of this, or
+  // of the largest power of two that the slice allows.
   int slice_step = 1;
 };
 

@@ -25,8 +25,8 @@ cluster::Profile profile_of(const engine::Costs& costs) {
           .jitter = std::min(costs.jitter, cluster::kMaxJitter)};
 }
 
-double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers, std::uint64_t expert_cache_bytes,
-                     std::span<const engine::Entry> batch) {
+double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
+                     std::uint64_t expert_cache_bytes, std::span<const engine::Entry> batch) {
   double decodes = 0;
   double prompt_tokens = 0;
   double decode_context = 0;
@@ -45,7 +45,8 @@ double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_laye
   const cluster::Totals held = costs.model.totals(run);
   return profile.batch_overhead_s + held.work * layer_seconds(profile, decodes, prompt_tokens) +
          held.attention * context_seconds(profile, decode_context, prompt_context) +
-         static_cast<double>(last_experts(costs.model, run, host_expert_layers)) * time_left_by_cache(costs.model, layers, costs.host, expert_cache_bytes) *
+         static_cast<double>(last_experts(costs.model, run, host_expert_layers)) *
+             time_left_by_cache(costs.model, layers, costs.host, expert_cache_bytes) *
              host_expert_seconds(costs.host, costs.model.arithmetic, decodes + prompt_tokens) +
          (first_layer == 0 ? profile.embedding.at(decodes + prompt_tokens) : 0) +
          (layers.end == costs.model.layers ? profile.head.at(samples) : 0);

@@ -15,7 +15,7 @@ struct Costs {
 };
 
 // How long a stage of these layers should take for the batch.
-double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers, std::uint64_t expert_cache_bytes,
-                     std::span<const engine::Entry> batch);
+double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
+                     std::uint64_t expert_cache_bytes, std::span<const engine::Entry> batch);
 
 }  // namespace millrace::worker

@@ -17,8 +17,8 @@ constexpr int kTimedVocabulary = 256;
 
 std::uint64_t host_memory_on_offer(const Options& options) {
   if (!options.device.gpu || options.device.unified || options.device.handles.size() > 1) return 0;
-  return options.host_memory_bytes.value_or(
-      options.memory_bytes ? 0 : engine::find_device("cpu").usable_bytes);
+  return options.host_memory_bytes.value_or(options.memory_bytes ? 0
+                                                                 : engine::find_device("cpu").usable_bytes);
 }
 
 std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::Shape& shape,
@@ -39,8 +39,8 @@ std::unique_ptr<engine::Engine> timed_engine(const Loaded& loaded, const model::
 
 bool is_same_stage(const wire::AssignT& a, const wire::AssignT& b) {
   const auto terms = [](const wire::AssignT& stage) {
-    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers, stage.expert_cache_bytes,
-                      stage.context, stage.mtp, stage.share != nullptr);
+    return std::tuple(stage.begin, stage.end, stage.kv_blocks, stage.sequences, stage.host_expert_layers,
+                      stage.expert_cache_bytes, stage.context, stage.mtp, stage.share != nullptr);
   };
   return terms(a) == terms(b);
 }
@@ -61,7 +61,8 @@ Loader::~Loader() { cancel(); }
 void Loader::introduce(wire::JoinT& join) const {
   join.memory_bytes = memory_bytes_;
   join.memory_is_chosen = options_.memory_bytes.has_value();
-  join.working_bytes = options_.memory_bytes ? 0 : options_.device.working_bytes * options_.device.handles.size();
+  join.working_bytes =
+      options_.memory_bytes ? 0 : options_.device.working_bytes * options_.device.handles.size();
   join.gpus = options_.device.gpu ? static_cast<int>(options_.device.handles.size()) : 0;
   join.unified = options_.device.unified;
   join.host_memory_bytes = host_memory_bytes_;
@@ -131,10 +132,10 @@ void Loader::welcome(wire::WelcomeT welcome) {
 
 void Loader::report_profile() {
   const Costs& costs = *model_->costs;
-  reply_(wire::encode(
-      wire::MeasuredT{.profile = dump_json(cluster::profile_to_json(costs.profile)),
-                      .host_bytes_per_s = costs.host.memory_bytes > 0 ? costs.host.bytes_per_s : 0,
-                      .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape(), options_.device.gpu)}));
+  reply_(wire::encode(wire::MeasuredT{
+      .profile = dump_json(cluster::profile_to_json(costs.profile)),
+      .host_bytes_per_s = costs.host.memory_bytes > 0 ? costs.host.bytes_per_s : 0,
+      .max_batch_tokens = engine::max_batch_tokens(model_->metadata.shape(), options_.device.gpu)}));
 }
 
 Errand Loader::errand_for(StageId stage, const std::atomic<bool>& cancelled) const {
@@ -235,15 +236,18 @@ bool Loader::has_room() const {
   std::uint64_t in_host = 0;
   // In main memory only the blocks that were touched take room; a GPU reserves them all.
   const auto add = [&](const wire::AssignT& stage, int touched_blocks) {
-    const std::uint64_t touched = model.cache_bytes({stage.begin, stage.end}, touched_blocks, std::min(touched_blocks, stage.sequences));
+    const std::uint64_t touched = model.cache_bytes({stage.begin, stage.end}, touched_blocks,
+                                                    std::min(touched_blocks, stage.sequences));
     in_host += stage.host_bytes;
-    needed += options_.device.gpu ? stage.device_bytes : stage.weight_bytes + std::min(stage.cache_bytes, touched);
+    needed +=
+        options_.device.gpu ? stage.device_bytes : stage.weight_bytes + std::min(stage.cache_bytes, touched);
   };
   add(pending_->assign, 0);
   for (const auto& [id, stage] : serving_)
     add(stage, followers_.contains(id) ? stage.kv_blocks : compute_.peak_blocks(account_));
   // Two stages of one model each have their own working memory, and nothing was set aside for the second.
-  if (!serving_.empty() && !options_.memory_bytes) needed += options_.device.working_bytes * options_.device.handles.size();
+  if (!serving_.empty() && !options_.memory_bytes)
+    needed += options_.device.working_bytes * options_.device.handles.size();
   return needed <= memory_bytes_ && in_host <= host_memory_bytes_;
 }
 
@@ -263,16 +267,16 @@ Loaded Loader::load(const Model& model, const Weights& weights, const wire::Assi
   const model::Shape& shape = model.metadata.shape();
   const LayerRange layers{assign.begin, assign.end};
   const double part = model.costs->model.sharing.part_of(wire::share_in(assign.share)).work;
-  Loaded loaded{
-      .group = group,
-      .model_layers = shape.layers,
-      .kv_blocks = assign.kv_blocks,
-      .max_batch_tokens = engine::max_batch_tokens(shape, options_.device.gpu),
-      .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers,
-                     cached = assign.expert_cache_bytes](auto batch) {
-        return part * batch_seconds(*costs, layers, in_host, cached, batch);
-      }};
-  const std::uint64_t sent_bytes = assign.host_expert_layers > 0 ? sent_expert_bytes(model.costs->model, layers) : 0;
+  Loaded loaded{.group = group,
+                .model_layers = shape.layers,
+                .kv_blocks = assign.kv_blocks,
+                .max_batch_tokens = engine::max_batch_tokens(shape, options_.device.gpu),
+                .expected_s = [costs = model.costs, layers, part, in_host = assign.host_expert_layers,
+                               cached = assign.expert_cache_bytes](auto batch) {
+                  return part * batch_seconds(*costs, layers, in_host, cached, batch);
+                }};
+  const std::uint64_t sent_bytes =
+      assign.host_expert_layers > 0 ? sent_expert_bytes(model.costs->model, layers) : 0;
   const engine::Options settings{.layers = layers,
                                  .device = options_.device.name,
                                  .threads = options_.threads,

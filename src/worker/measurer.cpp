@@ -39,7 +39,8 @@ cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type
 }  // namespace
 
 // Another model's KV may have left no room to time this one. Its costs are then estimated from that model's.
-cluster::Profile Measurer::profile_on_gpu(const model::Shape& shape, model::KvType kv_type, const cluster::Footprint& model, const Options& options) {
+cluster::Profile Measurer::profile_on_gpu(const model::Shape& shape, model::KvType kv_type,
+                                          const cluster::Footprint& model, const Options& options) {
   const cluster::Profile usual = roofline(*cluster::find_device("RTX 4090"), model);
   const engine::Device device = engine::find_device(options.device.name);
   if (slowness_ && device.free_bytes < 3 * device.working_bytes + 2 * model.totals({0, 1}).weight_bytes)
@@ -50,14 +51,15 @@ cluster::Profile Measurer::profile_on_gpu(const model::Shape& shape, model::KvTy
 }
 
 Costs Measurer::measure(const model::Shape& shape, model::KvType kv_type, int context, const Options& options,
-              std::uint64_t host_memory_bytes) {
+                        std::uint64_t host_memory_bytes) {
   const std::lock_guard alone(mutex_);
   Costs costs{.model = cluster::footprint_of(shape, kv_type, context)};
   if (!options.timed_profile.empty()) {
     costs.profile = cluster::read_profile(options.timed_profile);
     return costs;
   }
-  costs.profile = options.device.gpu ? profile_on_gpu(shape, kv_type, costs.model, options) : recent_profile(shape, kv_type, options);
+  costs.profile = options.device.gpu ? profile_on_gpu(shape, kv_type, costs.model, options)
+                                     : recent_profile(shape, kv_type, options);
   costs.profile.model = costs.model.typed_name();
   costs.profile.device = options.device.description;
   if (host_memory_bytes > 0 && (costs.model.arithmetic.expert_bytes > 0 || costs.model.needs_snapshots))

@@ -15,7 +15,8 @@ class Measurer {
                 std::uint64_t host_memory_bytes);
 
  private:
-  cluster::Profile profile_on_gpu(const model::Shape& shape, model::KvType kv_type, const cluster::Footprint& model, const Options& options);
+  cluster::Profile profile_on_gpu(const model::Shape& shape, model::KvType kv_type,
+                                  const cluster::Footprint& model, const Options& options);
 
   std::mutex mutex_;
   std::optional<double> slowness_;  // Of this GPU beside a usual one, with the last model that was timed.

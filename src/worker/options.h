@@ -18,8 +18,8 @@ struct Options {
   engine::Device device;
   int threads = 1;
   std::optional<std::uint64_t> memory_bytes;  // For weights and KV; by default most of what is free.
-  // For a GPU's snapshots, and the experts that it has no room for; by default most of what is free, unless `memory_bytes` is
-  // set.
+  // For a GPU's snapshots, and the experts that it has no room for; by default most of what is free, unless
+  // `memory_bytes` is set.
   std::optional<std::uint64_t> host_memory_bytes;
   int max_layers = 0;
   std::optional<wire::Address> listen;  // By default, any port of the interface that it joined through.

@@ -1,6 +1,5 @@
 #pragma once
 
-
 #include "worker/compute.h"
 #include "worker/measurer.h"
 #include "worker/peer_port.h"

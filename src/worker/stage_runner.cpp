@@ -139,14 +139,18 @@ void StageRunner::drop_void_passes() {
 }
 
 bool StageRunner::is_awaited() const {
-  const auto has_awaited = [](const std::vector<Item>& items) { return std::ranges::any_of(items, &Item::is_awaited); };
-  return awaited_in_queue_ > 0 || has_awaited(next_run_) || std::ranges::any_of(started_, has_awaited, &Started::items);
+  const auto has_awaited = [](const std::vector<Item>& items) {
+    return std::ranges::any_of(items, &Item::is_awaited);
+  };
+  return awaited_in_queue_ > 0 || has_awaited(next_run_) ||
+         std::ranges::any_of(started_, has_awaited, &Started::items);
 }
 
 std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bits) try {
   if (started_.empty()) start_next(activation_bits);
   if (started_.empty()) return std::nullopt;
-  if (started_.size() == 1 && !started_.front().has_ended && loaded_.engine->works_ahead()) start_next(activation_bits);
+  if (started_.size() == 1 && !started_.front().has_ended && loaded_.engine->works_ahead())
+    start_next(activation_bits);
   if (!started_.front().has_ended) loaded_.engine->finish();
   Run run = std::move(started_.front().run);
   started_.pop_front();
@@ -203,7 +207,9 @@ void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
       [this, &started](std::size_t entry, int row, const Logits& logits) {
         sample_row(started.items[entry], row, logits, started.run);
       },
-      [this, &started, activation_bits](const engine::Engine::Outputs& outputs) { conclude(started, outputs, activation_bits); });
+      [this, &started, activation_bits](const engine::Engine::Outputs& outputs) {
+        conclude(started, outputs, activation_bits);
+      });
 }
 
 void StageRunner::conclude(Started& started, const engine::Engine::Outputs& outputs,

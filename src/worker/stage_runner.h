@@ -108,7 +108,8 @@ class StageRunner {
 
   void abandon_runs();
   void start_next(const std::map<StageId, int>& activation_bits);
-  void conclude(Started& started, const engine::Engine::Outputs& outputs, const std::map<StageId, int>& activation_bits);
+  void conclude(Started& started, const engine::Engine::Outputs& outputs,
+                const std::map<StageId, int>& activation_bits);
   void open(const wire::PassT& pass);
   void drop_void_passes();
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;

@@ -1,8 +1,8 @@
 // Usage: compare_cuts GGUF [DEVICE [REFERENCE]]
 // Runs a model at every legal cut, and prints as JSON how far its logits are from those of plain, unsplit
-// llama.cpp on the same device. An error is the root mean square of the difference over that of the logits, in the worst row.
-// With a REFERENCE, which is GGUF or its weights in F32, it instead compares one engine and groups of several
-// shapes with an engine that runs that.
+// llama.cpp on the same device. An error is the root mean square of the difference over that of the logits,
+// in the worst row. With a REFERENCE, which is GGUF or its weights in F32, it instead compares one engine and
+// groups of several shapes with an engine that runs that.
 #include <llama-cpp.h>
 
 #include <nlohmann/json.hpp>
@@ -177,7 +177,7 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
     }
     std::vector<Rows> by_entry(batch.size());
     last->run(batch, [&](std::size_t entry, int, const Logits& sent) {
- const std::span<float> logits = sent.whole();
+      const std::span<float> logits = sent.whole();
       by_entry[entry].emplace_back(logits.begin(), logits.end());
     });
     for (const Rows& own : by_entry) rows.insert(rows.end(), own.begin(), own.end());
@@ -202,7 +202,9 @@ double error_of(const Rows& actual, const Rows& expected) {
 }
 
 // An F32 cache would turn a GPU's flash attention off, which no user does.
-KvType most_exact_type(const std::string& device) { return engine::find_device(device).gpu ? KvType::kF16 : KvType::kF32; }
+KvType most_exact_type(const std::string& device) {
+  return engine::find_device(device).gpu ? KvType::kF16 : KvType::kF32;
+}
 
 Json compare(const model::ModelFile& model, const std::string& device) {
   const model::Shape& shape = model.shape();
@@ -222,13 +224,16 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   std::copy_n(exact.begin(), kLogitRows, control.begin());
 
   const Setup ours{model, device, exact_type};
-  Json result = {{"architecture", shape.anatomy.architecture},
-                 {"layers", shape.layers},
-                 {"snapshots", shape.anatomy.needs_snapshots},
-                 {"control", error_of(control, exact)},
-                 {"batching", error_of(split(ours, 0, 0, token_by_token(kPlain)), split(ours, 0, 0, kPlain))},
-                 {"forbidden", Json::object()},
-                 {"cuts", Json::object()}};
+  Json result = {
+      {"architecture", shape.anatomy.architecture},
+      {"layers", shape.layers},
+      {"snapshots", shape.anatomy.needs_snapshots},
+      {"control", error_of(control, exact)},
+      // How far llama.cpp is from itself when only its attention rounds otherwise.
+      {"rounding", found.gpu ? error_of(exact, reference(whole.get(), shape, KvType::kF32, kBranching)) : 0},
+      {"batching", error_of(split(ours, 0, 0, token_by_token(kPlain)), split(ours, 0, 0, kPlain))},
+      {"forbidden", Json::object()},
+      {"cuts", Json::object()}};
   for (int cut = 0, previous = 0; cut < shape.layers; ++cut) {
     if (const std::string& why = shape.anatomy.layers[cut].forbidden; !why.empty()) {
       result["forbidden"][std::to_string(cut)] = why;
@@ -238,8 +243,8 @@ Json compare(const model::ModelFile& model, const std::string& device) {
     setenv("MILLRACE_KERNELS", "ggml", 1);
     errors["its kernels"] = error_of(split({model, device, KvType::kF16}, cut, cut, kPlain), plain);
     unsetenv("MILLRACE_KERNELS");
-    errors["our kernels"] = error_of(
-        split({model, device, exact_type, 1}, cut, std::exchange(previous, cut), kBranching), exact);
+    errors["our kernels"] =
+        error_of(split({model, device, exact_type, 1}, cut, std::exchange(previous, cut), kBranching), exact);
   }
   return result;
 }

@@ -43,8 +43,8 @@ def write_models(folder: Path, names: Iterable[str] = (), tools: Path = TOOLS) -
     subprocess.run([tools / "write_models", folder, *names], check=True)
 
 
-def write_model(folder: Path, name: str, tools: Path = TOOLS) -> Path:
-    write_models(folder, [name], tools)
+def write_model(folder: Path, name: str, tools: Path = TOOLS, quantized: bool = False) -> Path:
+    write_models(folder, ["--quantized"] * quantized + [name], tools)
     return folder / f"{name}.gguf"
 
 

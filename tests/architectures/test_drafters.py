@@ -12,6 +12,7 @@ import pytest
 from benchmarks.serving.rig import Link, free_port
 from tests.architectures.models import KINDS, WITH_MTP, write_model
 from tests.architectures.test_kinds import PROMPTS, TWO_TOKENS, chats
+from tests.pretend_gpu.launches import DEVICE, variables
 from tests.serving.cluster import Cluster, import_model
 from tests.serving.streams import Stream, results
 
@@ -20,16 +21,25 @@ PENALISED = TWO_TOKENS | {"frequency_penalty": 0.2}
 
 
 @contextmanager
-def split_in_two(model, folder, *flags, layers=5, slow=True):
+def split_in_two(model, folder, *flags, layers=5, slow=True, device="cpu"):
     """Over a slow link between the two, drafts pay, however fast or busy this machine is."""
     layout = {"first": (0, 2), "last": (2, layers)}
     with Cluster(folder) as cluster, ExitStack() as stack:
         cluster.serve(model, "--plan", cluster.plan(layout), *flags)
+        cluster.variables = variables()
         for name in layout:
             port = free_port()
             link = Link(stack, port).slow_down(0.012 if slow else 0)
             cluster.worker(
-                name, "--device", "cpu", "--listen", f"127.0.0.1:{port}", "--advertise", link.address
+                name,
+                "--device",
+                device,
+                "--memory",
+                "300MB",
+                "--listen",
+                f"127.0.0.1:{port}",
+                "--advertise",
+                link.address,
             )
         cluster.wait_for_layout(layout)
         yield cluster
@@ -83,11 +93,22 @@ def make_it_count(path, source):
     reader.data.flush()
 
 
-@pytest.mark.parametrize("source", ["token", "state"])
-def test_an_mtp_layer_that_is_right_by_design_never_misses(source, tmp_path):
+@pytest.mark.parametrize("name", [WITH_MTP[1], WITH_MTP[3]])
+def test_mtp_leaves_the_text_unchanged_on_a_gpu(name, tmp_path):
+    model = write_model(tmp_path, name)
+    with split_in_two(model, tmp_path / "plain", "--no-speculation", slow=False, device=DEVICE) as cluster:
+        plain = texts(cluster)
+    with split_in_two(model, tmp_path, device=DEVICE) as cluster:
+        assert texts(cluster) == plain
+        counts = cluster.describe()["requests"]
+        assert counts["drafted_tokens"] > counts["accepted_drafts"] > 0
+
+
+@pytest.mark.parametrize("source, device", [("token", "cpu"), ("state", "cpu"), ("state", DEVICE)])
+def test_an_mtp_layer_that_is_right_by_design_never_misses(source, device, tmp_path):
     model = write_model(tmp_path, WITH_MTP[0])
     make_it_count(model, source)
-    with split_in_two(model, tmp_path) as cluster:
+    with split_in_two(model, tmp_path, device=device) as cluster:
         Stream(cluster, [1, 2, 3], 100).result()
         counts = cluster.describe()["requests"]
         assert counts["guessed_tokens"] == counts["right_guesses"] > 60

@@ -1,4 +1,4 @@
-// Usage: write_models FOLDER [NAME...]
+// Usage: write_models FOLDER [--quantized] [NAME...]
 // Writes the models of llama.cpp's test-llama-archs as FOLDER/NAME.gguf, where NAME is such as gpt-oss-moe.
 // They are made deeper, so that there is more to cut, and their norms are near 1: near 0, they would all but
 // hide attention. NAME+heads has enough heads for a group, and NAME+mtp an MTP layer.
@@ -67,6 +67,8 @@ bool write_model(llm_arch arch, bool experts, std::string_view variant, const st
   tensor_data_params fill{1, kDeviation};
   const gguf_context_ptr keys = keys_for(arch, experts, variant);
   llama_model_params params = llama_model_default_params();
+  std::array<ggml_backend_dev_t, 1> no_gpus{};
+  params.devices = no_gpus.data();
   params.load_mtp = variant == "+mtp";
   const llama_model_ptr model(llama_model_init_from_user(keys.get(), set_tensor_data, &fill, params));
   if (!model) return false;
@@ -87,13 +89,23 @@ bool write_model(llm_arch arch, bool experts, std::string_view variant, const st
   return gguf_write_to_file(file.get(), path.c_str(), false);
 }
 
+bool quantize(const std::string& path) {
+  llama_model_quantize_params params = llama_model_quantize_default_params();
+  params.ftype = LLAMA_FTYPE_MOSTLY_Q4_0;
+  params.nthread = 1;
+  const std::string draft = path + ".draft";
+  return llama_model_quantize(path.c_str(), draft.c_str(), &params) == 0 &&
+         std::rename(draft.c_str(), path.c_str()) == 0;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   if (argc < 2) return 2;
   millrace::llama::start();
   init_normal_pool(1, kDeviation);
-  const std::set<std::string> wanted(argv + 2, argv + argc);
+  std::set<std::string> wanted(argv + 2, argv + argc);
+  const bool quantized = wanted.erase("--quantized") > 0;
   const std::set drafters{LLM_ARCH_EAGLE3, LLM_ARCH_DFLASH, LLM_ARCH_GEMMA4_ASSISTANT};
   int failures = 0;
   for (const llm_arch arch : llama_arch_all()) {
@@ -104,8 +116,9 @@ int main(int argc, char** argv) {
       for (const std::string_view variant : {"", "+heads", "+mtp"}) {
         const std::string whole = name + std::string(variant);
         if (wanted.empty() ? !variant.empty() : !wanted.contains(whole)) continue;
+        const std::string path = std::string(argv[1]) + '/' + whole + ".gguf";
         if (fork() == 0)
-          _exit(write_model(arch, experts, variant, std::string(argv[1]) + '/' + whole + ".gguf") ? 0 : 1);
+          _exit(write_model(arch, experts, variant, path) && (!quantized || quantize(path)) ? 0 : 1);
         int status = 0;
         wait(&status);
         if (status == 0) continue;

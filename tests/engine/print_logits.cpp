@@ -28,7 +28,7 @@ int main(int argc, char** argv) {
     for (const auto& stage : stages) {
       entry.layer = stage->layers().begin;
       entry.activations = stage->run({&entry, 1}, [&](std::size_t, int, const Logits& sent) {
- const std::span<float> logits = sent.whole();
+        const std::span<float> logits = sent.whole();
         std::fwrite(logits.data(), sizeof(float), logits.size(), stdout);
         best = std::ranges::max_element(logits) - logits.begin();
       })[0];

@@ -45,7 +45,8 @@ inline model::Hyperparameters small_model(Kind kind, int width, int head_size) {
 }
 
 // A small model with weights of the size that training leaves. Its file is open, and has no name any more.
-inline model::ModelFile random_model(Kind kind, ggml_type type, int width = 128, int head_size = 32, int context = 1024) {
+inline model::ModelFile random_model(Kind kind, ggml_type type, int width = 128, int head_size = 32,
+                                     int context = 1024) {
   model::Hyperparameters parameters = small_model(kind, width, head_size);
   parameters.context = context;
   std::vector<model::Tensor> tensors = shape_of(parameters, model::Quantization::kF16).tensors;
@@ -91,7 +92,7 @@ inline Entry entry_of(SequenceId sequence, std::span<const Token> all, int begin
 inline std::vector<std::vector<float>> logits_of(Engine& engine, const std::vector<Entry>& batch) {
   std::vector<std::vector<float>> all(batch.size());
   engine.run(batch, [&](std::size_t entry, int /*row*/, const Logits& sent) {
- const std::span<float> logits = sent.whole();
+    const std::span<float> logits = sent.whole();
     all[entry].insert(all[entry].end(), logits.begin(), logits.end());
   });
   return all;

@@ -1,4 +1,4 @@
-"""A trainer on the fake GPU, whose host runs ahead of its stream. 
+"""A trainer on the fake GPU, whose host runs ahead of its stream.
 
 Given the name of one of its functions, it runs that and prints the result.
 """

@@ -29,14 +29,17 @@ constexpr int kInvalidContext = 201;
 constexpr int kIllegalAddress = 700;
 constexpr double kSliceS = 0.001;
 
-double now_s() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double now_s() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 void sleep_s(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
 // Runs a slice of this process's kernel. Returns its length, and how many processes had a kernel running.
 std::pair<double, int> take_slice() {
   using Table = std::array<std::atomic<double>, 1024>;  // By process: until when its kernel is known to run.
   static Table& busy_until_s = *[] {
-    const int file = open((std::string(std::getenv("FAKE_GPU")) + "/../slices").c_str(), O_RDWR | O_CREAT, 0600);
+    const int file =
+        open((std::string(std::getenv("FAKE_GPU")) + "/../slices").c_str(), O_RDWR | O_CREAT, 0600);
     if (ftruncate(file, sizeof(Table)) != 0) std::abort();
     return static_cast<Table*>(mmap(nullptr, sizeof(Table), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   }();

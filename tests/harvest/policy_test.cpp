@@ -228,5 +228,25 @@ TEST(Text, IsCutBetweenCharacters) {
   EXPECT_EQ(text.str(), "abc");
 }
 
+// Bubbles of 100 ms, with 5% of jitter. From the 200th on, side work lengthens each by `delay_s`.
+TEST(TransferMeter, ChargesWhatSideWorkAddsAndWithholdsFewBubbles) {
+  for (const double delay_s : {0.0, 0.01, 0.05}) {
+    Random random(1);
+    TransferMeter meter;
+    double caused_s = 0;
+    double charged_s = 0;
+    int withheld = 0;
+    for (int bubble = 0; bubble < 5000; ++bubble) {
+      const bool offered = !meter.wants_control();
+      const double added_s = offered && bubble >= 200 ? delay_s : 0;
+      withheld += offered ? 0 : 1;
+      caused_s += added_s;
+      charged_s += meter.observe(0.095 + 0.01 * random.uniform() + added_s, offered);
+    }
+    EXPECT_NEAR(charged_s, caused_s, 0.2 * caused_s + 0.5);
+    EXPECT_LT(withheld, 250);
+  }
+}
+
 }  // namespace
 }  // namespace millrace::harvest

@@ -170,4 +170,7 @@ def test_mps_is_told_before_a_client_is_killed(tmp_path):
         number = host.submit(*toy("Kernels", 0.01, 1500), memory="1GB")
         assert host.await_end(number)["result"] == "killed"
     [client] = (path.name for path in (tmp_path / "gpu").iterdir() if path.name != "total")
-    assert (tmp_path / "orders").read_text().splitlines() == ["get_server_list", f"terminate_client 4242 {client}"]
+    assert (tmp_path / "orders").read_text().splitlines() == [
+        "get_server_list",
+        f"terminate_client 4242 {client}",
+    ]

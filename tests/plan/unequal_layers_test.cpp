@@ -58,13 +58,37 @@ TEST(UnequalLayers, ExpertsGoToTheHostOnlyAsNeededAndCostTime) {
   };
   EXPECT_TRUE(std::holds_alternative<NoFit>(planned(10'000'000, {})));
   EXPECT_TRUE(std::holds_alternative<NoFit>(planned(10'000'000, {2'000'000, 1e8})));
-  const Plan roomy = std::get<Plan>(planned(20'000'000, {100'000'000, 1e8}));
-  const Plan cramped = std::get<Plan>(planned(10'000'000, {100'000'000, 1e8}));
+  const Plan roomy = std::get<Plan>(planned(20'000'000, {100'000'000, 1e11}));
+  const Plan cramped = std::get<Plan>(planned(10'000'000, {100'000'000, 1e11}));
   EXPECT_EQ(roomy.nodes[0].host_expert_layers, 0);
   EXPECT_EQ(cramped.nodes[0].host_expert_layers, 5);
   EXPECT_NEAR(
       1 / cramped.predicted->single_stream_tokens_per_s - 1 / roomy.predicted->single_stream_tokens_per_s,
-      5 * 900'000 * 0.1 / 1e8, 1e-9);
+      5 * 900'000 * 0.1 / 1e11, 1e-12);
+  EXPECT_EQ(cramped.nodes[0].expert_cache_bytes, 0U);
+
+  // A host that is no faster than the bus keeps them all, and the same room on the GPU becomes a cache.
+  const Plan cached = std::get<Plan>(planned(10'000'000, {100'000'000, 1e10}));
+  EXPECT_EQ(cached.nodes[0].host_expert_layers, 8);
+  EXPECT_EQ(cached.nodes[0].expert_cache_bytes, 3 * 900'000U);
+  EXPECT_EQ(cached.nodes[0].kv_blocks, cramped.nodes[0].kv_blocks);
+}
+
+TEST(UnequalLayers, SnapshotsTakeTheHostsMemoryAsFarAsItGoes) {
+  std::vector layers(8, kSmallLayer);
+  for (LayerFootprint& layer : layers) {
+    layer.size.state_bytes = 4'000'000;
+    layer.size.snapshot_bytes = 2'000'000;
+  }
+  const auto holding = [&](std::uint64_t host_bytes) {
+    Problem problem = problem_of({processor("gpu", 1, 1'000'000'000)}, layers);
+    problem.cluster.machine(0).host.memory_bytes = host_bytes;
+    return holding_of(problem, 0, {0, 8});
+  };
+  EXPECT_EQ(holding(0).host_bytes, 0U);
+  EXPECT_GT(holding(10'000'000'000).sequences, holding(0).sequences * 3 / 2);
+  EXPECT_EQ(holding(640'000'000).sequences, 2 + 40);
+  EXPECT_EQ(holding(640'000'000).host_bytes, 640'000'000U);
 }
 
 // The best of every split of the layers between two machines, in either order; 0 if none fits.

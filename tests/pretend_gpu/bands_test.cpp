@@ -18,8 +18,10 @@ struct RandomBatch {
       const auto length = static_cast<int>(1 + random.below(1 << random.below(17)));
       const auto stride = static_cast<int>(1 + random.below(2));
       for (int i = 0; i < length; ++i) cells.push_back(kCells - 2 - stride * (length - 1 - i));
-      const int tokens = std::min<int>(length, random.below(3) > 0 ? 1 : 1 + random.below(1 << random.below(10)));
-      for (int end = length - tokens + 1; end <= length; ++end) visibility.tokens.push_back({cells.data(), 0, 0, end});
+      const int tokens =
+          std::min<int>(length, random.below(3) > 0 ? 1 : 1 + random.below(1 << random.below(10)));
+      for (int end = length - tokens + 1; end <= length; ++end)
+        visibility.tokens.push_back({cells.data(), 0, 0, end});
     }
   }
 
@@ -46,7 +48,8 @@ TEST(Bands, SeatEveryLaneOfTheBatchThatTheyWereMadeFor) {
       EXPECT_TRUE(lanes[i].tokens <= band.tokens && lanes[i].keys <= band.keys);
       EXPECT_LE(band.first_cell.value_or(0) + band.keys, kCells);
       // Only a quantized cache copies more than the working memory allows for.
-      EXPECT_TRUE(reach != Reach::kGathered || band.first_cell || band.lanes * band.keys <= kMostGatheredKeys);
+      EXPECT_TRUE(reach != Reach::kGathered || band.first_cell ||
+                  band.lanes * band.keys <= kMostGatheredKeys);
     }
     EXPECT_EQ(tokens, std::ssize(batch.visibility.tokens));
   }

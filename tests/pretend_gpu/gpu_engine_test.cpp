@@ -1,4 +1,5 @@
-// The engine on the pretend GPU, beside the engine on the CPU. CMakeLists.txt runs it under each set of rules.
+// The engine on the pretend GPU, beside the engine on the CPU. CMakeLists.txt runs it under each set of
+// rules.
 #include <ggml-cpp.h>
 #include <gtest/gtest.h>
 
@@ -16,7 +17,12 @@ constexpr const char* kGpu = "pretend:0";
 constexpr double kTolerance = 0.01;  // ggml's attention sums in 16 bits.
 
 Options options_for(const char* device, KvType kv_type = KvType::kF16) {
-  return {.layers = {0, 3}, .device = device, .kv_blocks = 512, .kv_type = kv_type, .sequences = 48, .working_bytes = 100'000'000};
+  return {.layers = {0, 3},
+          .device = device,
+          .kv_blocks = 512,
+          .kv_type = kv_type,
+          .sequences = 48,
+          .working_bytes = 100'000'000};
 }
 
 // Batches of decodes, drafts and slices, of sequences that fork, go back and end.
@@ -36,7 +42,8 @@ class Traffic {
         ended.push_back(id);
       } else if (below(8) > 0) {
         const int kind = below(12);
-        batch.push_back(entry_for(id, kind == 0 ? length - 1 : length, kind > 2 ? 1 : 1 + below(kind == 1 ? 6 : 90)));
+        batch.push_back(
+            entry_for(id, kind == 0 ? length - 1 : length, kind > 2 ? 1 : 1 + below(kind == 1 ? 6 : 90)));
       }
     }
     for (const SequenceId id : ended) lengths_.erase(id);
@@ -50,7 +57,13 @@ class Traffic {
   int below(int bound) { return static_cast<int>(random_.below(std::max(bound, 1))); }
 
   Entry entry_for(SequenceId id, int position, int tokens) {
-    return {id, position, tokens, 0, tokens_.emplace_back(random_tokens(tokens, random_.next())), {}, std::min(tokens, below(4))};
+    return {id,
+            position,
+            tokens,
+            0,
+            tokens_.emplace_back(random_tokens(tokens, random_.next())),
+            {},
+            std::min(tokens, below(4))};
   }
 
   Random random_{5};
@@ -59,7 +72,8 @@ class Traffic {
   std::deque<std::vector<Token>> tokens_;
 };
 
-void expect_close(const std::vector<std::vector<float>>& actual, const std::vector<std::vector<float>>& expected, double tolerance = kTolerance) {
+void expect_close(const std::vector<std::vector<float>>& actual,
+                  const std::vector<std::vector<float>>& expected, double tolerance = kTolerance) {
   ASSERT_EQ(actual.size(), expected.size());
   for (std::size_t i = 0; i < actual.size(); ++i) {
     if (expected[i].empty() && actual[i].empty()) continue;
@@ -67,7 +81,8 @@ void expect_close(const std::vector<std::vector<float>>& actual, const std::vect
   }
 }
 
-void compare_under_traffic(const model::ModelFile& model, const Options& options, double tolerance = kTolerance) {
+void compare_under_traffic(const model::ModelFile& model, const Options& options,
+                           double tolerance = kTolerance) {
   const auto gpu = load(model, options);
   const auto cpu = load(model, options_for("cpu", options.kv_type));
   Traffic traffic;
@@ -83,7 +98,9 @@ void compare_under_traffic(const model::ModelFile& model, const Options& options
   }
 }
 
-TEST(OnAGpu, RaggedBatchesGiveTheCpusLogits) { compare_under_traffic(random_model(Kind::kLlama, GGML_TYPE_F32), options_for(kGpu)); }
+TEST(OnAGpu, RaggedBatchesGiveTheCpusLogits) {
+  compare_under_traffic(random_model(Kind::kLlama, GGML_TYPE_F32), options_for(kGpu));
+}
 
 TEST(OnAGpu, SoDoesAQuantizedCache) {
   compare_under_traffic(random_model(Kind::kLlama, GGML_TYPE_F32), options_for(kGpu, KvType::kQ8), 0.05);
@@ -95,7 +112,8 @@ TEST(OnAGpu, SoDoRunsThatLittleWorkingMemoryCutsUp) {
   compare_under_traffic(random_model(Kind::kGpt2, GGML_TYPE_F32), options);
 }
 
-// Small batches use our kernels, and for large ones the experts are unpacked and sent. A cache takes them plain.
+// Small batches use our kernels, and for large ones the experts are unpacked and sent. A cache takes them
+// plain.
 TEST(OnAGpu, SoDoExpertsInMainMemory) {
   const model::ModelFile model = random_model(Kind::kMixture, GGML_TYPE_F32);
   const auto cpu = load(model, options_for("cpu"));
@@ -106,7 +124,8 @@ TEST(OnAGpu, SoDoExpertsInMainMemory) {
     const auto gpu = load(model, options);
     const std::vector<Token> tokens = random_tokens(80, 1);
     for (const auto& [begin, end] : {std::pair(0, 70), {70, 71}, {71, 72}, {72, 75}, {75, 76}})
-      expect_close(logits_of(*gpu, {entry_of(1, tokens, begin, end)}), logits_of(*cpu, {entry_of(1, tokens, begin, end)}));
+      expect_close(logits_of(*gpu, {entry_of(1, tokens, begin, end)}),
+                   logits_of(*cpu, {entry_of(1, tokens, begin, end)}));
   }
 }
 
@@ -146,7 +165,9 @@ TEST(OnAGpu, ABatchThatStartsBeforeTheLastHasEndedChangesNeither) {
     const auto& batch = batches.emplace_back(1, entry_of(1 + i % 2, tokens, i / 2 * 32, i / 2 * 32 + 32));
     const std::span<const float> rows = patient->run(batch, {})[0];
     expected.emplace_back(rows.begin(), rows.end());
-    hurried->start(batch, {}, [&](const Engine::Outputs& outputs) { actual.emplace_back(outputs[0].begin(), outputs[0].end()); });
+    hurried->start(batch, {}, [&](const Engine::Outputs& outputs) {
+      actual.emplace_back(outputs[0].begin(), outputs[0].end());
+    });
     EXPECT_EQ(std::ssize(actual), i);
   }
   hurried->finish();
@@ -156,7 +177,8 @@ TEST(OnAGpu, ABatchThatStartsBeforeTheLastHasEndedChangesNeither) {
 TEST(OnAGpu, AShortlistGivesTheTokenThatTheWholeRowDoes) {
   const auto gpu = load(random_model(Kind::kQwen, GGML_TYPE_F32), options_for(kGpu));
   const std::vector<Token> tokens = random_tokens(200, 1);
-  for (const sample::Params& params : std::vector<sample::Params>{{.temperature = 0}, {.temperature = 0.7}, {.temperature = 2, .top_p = 0.9}, {.top_k = 40}}) {
+  for (const sample::Params& params : std::vector<sample::Params>{
+           {.temperature = 0}, {.temperature = 0.7}, {.temperature = 2, .top_p = 0.9}, {.top_k = 40}}) {
     Entry entry = entry_of(1, tokens, 0, 200);
     entry.temperature = params.temperature;
     int fetched = 0;

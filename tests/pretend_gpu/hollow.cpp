@@ -21,7 +21,8 @@ constexpr int kWidestRow = 1 << 19;
 const std::vector<float>& zipf_logits() {
   static const std::vector<float> logits = [] {
     std::vector<float> values(kWidestRow);
-    for (int rank = 0; rank < kWidestRow; ++rank) values[rank] = -2 * std::log(1.0F + static_cast<float>(rank));
+    for (int rank = 0; rank < kWidestRow; ++rank)
+      values[rank] = -2 * std::log(1.0F + static_cast<float>(rank));
     return values;
   }();
   return logits;
@@ -43,12 +44,14 @@ double seconds_for(const ggml_tensor& node) {
   if (results > 0 && (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID)) {
     const ggml_tensor& matrix = *node.src[0];
     const double chosen = static_cast<double>(ggml_nrows(&node)) / static_cast<double>(matrix.ne[2]);
-    bytes += static_cast<double>(ggml_nbytes(&matrix)) * (node.op == GGML_OP_MUL_MAT ? 1 : std::min(1.0, chosen));
+    bytes +=
+        static_cast<double>(ggml_nbytes(&matrix)) * (node.op == GGML_OP_MUL_MAT ? 1 : std::min(1.0, chosen));
     products = results * static_cast<double>(matrix.ne[0]);
   } else if (node.op == GGML_OP_FLASH_ATTN_EXT && node.src[3] != nullptr) {
     const ggml_tensor& keys = *node.src[1];
     const ggml_tensor& mask = *node.src[3];
-    bytes += 2.0 * static_cast<double>(ggml_row_size(keys.type, keys.ne[0]) * keys.ne[2] * mask.ne[0] * mask.ne[3]);
+    bytes += 2.0 *
+             static_cast<double>(ggml_row_size(keys.type, keys.ne[0]) * keys.ne[2] * mask.ne[0] * mask.ne[3]);
     products = 2 * results * static_cast<double>(mask.ne[0]);
   }
   return kKernelS + std::hypot(bytes / kBytesPerS, products / kProductsPerS);
@@ -61,14 +64,16 @@ void make_up(const ggml_tensor& tensor, void* to, std::size_t bytes) {
     const std::span indices(static_cast<std::int32_t*>(to), bytes / sizeof(std::int32_t));
     const std::int64_t choices = tensor.op == GGML_OP_TOP_K ? tensor.src[0]->ne[0] : tensor.ne[0];
     for (std::size_t i = 0; i < indices.size(); ++i)
-      indices[i] = static_cast<std::int32_t>(i % width == 0 ? likeliest(choices) : (indices[i - 1] + 1) % choices);
+      indices[i] =
+          static_cast<std::int32_t>(i % width == 0 ? likeliest(choices) : (indices[i - 1] + 1) % choices);
   }
   if (tensor.type != GGML_TYPE_F32 || width > kWidestRow) return;
   const std::span values(static_cast<float*>(to), bytes / sizeof(float));
   if (tensor.op == GGML_OP_SUM_ROWS) {
     // The share of all probability that so many of the likeliest tokens have.
     const auto summed = static_cast<float>(tensor.src[0]->ne[0]);
-    return void(std::ranges::fill(values, 1 - 6 / (summed * std::numbers::pi_v<float> * std::numbers::pi_v<float>)));
+    return void(
+        std::ranges::fill(values, 1 - 6 / (summed * std::numbers::pi_v<float> * std::numbers::pi_v<float>)));
   }
   const std::span ranked = std::span(zipf_logits()).first(width);
   for (std::size_t row = 0; row + width <= values.size(); row += width) {

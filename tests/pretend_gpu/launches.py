@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-BUILT = Path(__file__).resolve().parents[2] / "build" / "cmake" / "tests" / "pretend_gpu" / "libggml-pretend.so"
+BUILT = (
+    Path(__file__).resolve().parents[2] / "build" / "cmake" / "tests" / "pretend_gpu" / "libggml-pretend.so"
+)
 LIBRARY = Path(os.environ.get("PRETEND_GPU_LIBRARY", BUILT))
 DEVICE = "pretend:0"
 MOST_DECODE_TOKENS = 8  # Of one sequence in a step: a token and its drafts.
@@ -67,7 +69,8 @@ class Totals:
         decodes = [launch for launch in launches if launch.widest <= MOST_DECODE_TOKENS]
         return Totals(
             steps=len(launches),
-            covered=sum(launch.pairs for launch in launches) / sum(launch.needed_pairs for launch in launches),
+            covered=sum(launch.pairs for launch in launches)
+            / sum(launch.needed_pairs for launch in launches),
             replayed=replayed(launches),
             decodes_replayed=replayed(decodes) if decodes else None,
             bytes_to_host=sum(launch.bytes_to_host for launch in launches) / len(launches),

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "counts.h"
@@ -45,6 +46,16 @@ bool is_on_device(const ggml_tensor* tensor) {
   return buffer_of(tensor) != nullptr && buffer_of(tensor)->iface.free_buffer == free_on_device;
 }
 
+bool copy_within_devices(const ggml_tensor* const* from, ggml_tensor* const* to, std::size_t count) {
+  if (!std::all_of(from, from + count, is_on_device)) return false;
+  const DeviceWork work;
+  ++counts().blocking_copies;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (keeps_bytes(buffer_of(to[i]))) std::memcpy(bytes_of(to[i]), bytes_of(from[i]), ggml_nbytes(from[i]));
+  }
+  return true;
+}
+
 // As on a real device, these do not wait for what a stream has yet to compute.
 ggml_backend_buffer_i blocking_calls() {
   ggml_backend_buffer_i calls{};
@@ -74,9 +85,9 @@ ggml_backend_buffer_i blocking_calls() {
     ++counts().blocking_copies;
     for (std::size_t i = 0; i < count; ++i) copy_to_host(tensors[i], to[i], offsets[i], sizes[i]);
   };
-  calls.cpy_tensor = [](auto buffer, auto from, auto to) {
-    if (is_on_device(from) && keeps_bytes(buffer)) std::memcpy(bytes_of(to), bytes_of(from), ggml_nbytes(from));
-    return is_on_device(from);
+  calls.cpy_tensor = [](auto, auto from, auto to) { return copy_within_devices(&from, &to, 1); };
+  calls.cpy_tensor_n = [](auto, auto from, auto to, auto count) {
+    return copy_within_devices(from, to, count);
   };
   return calls;
 }

@@ -34,9 +34,11 @@ class Kernels {
       : arena_(ggml_init({ggml_graph_overhead_custom(graph.n_nodes, false), nullptr, true})),
         graph_(ggml_new_graph_custom(arena_.get(), graph.n_nodes, false)) {
     for (const ggml_tensor* node : std::span(graph.nodes, graph.n_nodes)) {
-      if (ggml_op_is_empty(node->op) || ggml_is_empty(node) || (node->flags & GGML_TENSOR_FLAG_COMPUTE) == 0) continue;
+      if (ggml_op_is_empty(node->op) || ggml_is_empty(node) || (node->flags & GGML_TENSOR_FLAG_COMPUTE) == 0)
+        continue;
       ggml_tensor* kernel = copy_of(node);
-      for (int i = 0; i < GGML_MAX_SRC; ++i) kernel->src[i] = node->src[i] != nullptr ? copy_of(node->src[i]) : nullptr;
+      for (int i = 0; i < GGML_MAX_SRC; ++i)
+        kernel->src[i] = node->src[i] != nullptr ? copy_of(node->src[i]) : nullptr;
       ggml_graph_add_node(graph_, kernel);
       seconds_ += seconds_for(*kernel);
     }
@@ -82,7 +84,9 @@ class Kernels {
 // All that CUDA's back end compares to tell whether a graph is the one that it ran before.
 std::string fingerprint_of(const ggml_cgraph& graph) {
   std::string bytes;
-  const auto add = [&](const auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof value); };
+  const auto add = [&](const auto& value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+  };
   for (const ggml_tensor* node : std::span(graph.nodes, graph.n_nodes)) {
     add(*node);
     for (const ggml_tensor* source : node->src) {
@@ -99,7 +103,8 @@ class Stream {
  public:
   explicit Stream(const Memory& memory)
       : memory_(memory), cpu_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)) {
-    void* const set_threads = ggml_backend_reg_get_proc_address(cpu_->device->reg, "ggml_backend_set_n_threads");
+    void* const set_threads =
+        ggml_backend_reg_get_proc_address(cpu_->device->reg, "ggml_backend_set_n_threads");
     reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads)(cpu_.get(), 1);
   }
 
@@ -127,7 +132,8 @@ class Stream {
     busy_until_ = std::max(busy_until_, Clock::now());
     if (++launches == settings().stall) busy_until_ += kStall;
     if (settings().hollow)
-      busy_until_ += std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(kernels->seconds()));
+      busy_until_ +=
+          std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(kernels->seconds()));
     add([this, kernels, end = busy_until_] {
       if (!settings().hollow) ggml_backend_graph_compute(cpu_.get(), kernels->graph());
       std::this_thread::sleep_until(end);
@@ -143,8 +149,8 @@ class Stream {
     Clock::time_point used;
   };
 
-  // CUDA knows a graph by its first node. It captures one that comes twice unchanged, and from then on replays
-  // what it captured.
+  // CUDA knows a graph by its first node. It captures one that comes twice unchanged, and from then on
+  // replays what it captured.
   std::shared_ptr<const Kernels> recall(const ggml_cgraph& graph, Launch& launch) {
     const Clock::time_point now = Clock::now();
     const bool was_idle = now - std::exchange(used_, now) > kUnusedGraphLife;

@@ -8,7 +8,8 @@ namespace pretend {
 // host that does not wait reads old results every time.
 ggml_backend_t new_stream(ggml_backend_dev_t device, const Memory& memory);
 
-// Returns once the stream that recorded the event has come to it. An event's context is a function that does so.
+// Returns once the stream that recorded the event has come to it. An event's context is a function that does
+// so.
 void await(ggml_backend_event_t event);
 
 }  // namespace pretend

@@ -80,7 +80,8 @@ TEST(Sampler, DrawsFromTheTailAsSortingWould) {
 TEST(Sampler, AShortlistNeverChangesTheChoiceAndMostlySettlesIt) {
   Random random(3);
   std::vector<float> logits(2000);
-  for (float& logit : logits) logit = static_cast<float>(14 * std::pow(random.uniform(), 30) + random.uniform());
+  for (float& logit : logits)
+    logit = static_cast<float>(14 * std::pow(random.uniform(), 30) + random.uniform());
   std::vector<Token> listed(logits.size());
   std::iota(listed.begin(), listed.end(), 0);
   std::ranges::sort(listed, std::greater{}, [&](Token token) { return logits[token]; });

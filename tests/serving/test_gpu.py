@@ -1,4 +1,4 @@
-"""Serving on a GPU. It skips unless the build finds one; docs/gpu.md says how to use a software driver."""
+"""Serving on a GPU. It is the pretend one, unless the build finds another."""
 
 import os
 import signal
@@ -7,16 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.pretend_gpu.launches import DEVICE, variables
 from tests.serving.cluster import MILLRACE, Cluster, import_model
 from tests.serving.streams import prompts, results, stream_all
 
 
 @pytest.fixture
-def gpu(exact_model):
+def gpu(exact_model, cluster):
     command = [MILLRACE, "profile", exact_model, "--device", "none"]
     devices = subprocess.run(command, capture_output=True, text=True).stderr.rsplit("has: ", 1)[1].strip()
     if devices == "cpu":
-        pytest.skip("this build finds no GPU")
+        cluster.variables = variables()
+        return DEVICE
     return devices.split(", ")[0]
 
 
@@ -45,3 +47,9 @@ def test_a_gpu_that_fails_leaves_the_cpu_serving(gpu, cluster, quick_model):
     os.kill(int(on_gpu), signal.SIGABRT)
     assert cluster.complete("The old mill", 4)
     assert Path(f"/proc/{on_cpu}").exists()
+
+
+def test_a_worker_offers_its_idle_time_beside_any_gpu(gpu, cluster, quick_model):
+    cluster.serve(quick_model, "--context", 128)
+    cluster.worker("box", "--device", gpu, "--harvest", "--memory", "600MB", "--model", quick_model)
+    assert cluster.complete("The old mill", 4)

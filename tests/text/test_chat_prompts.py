@@ -147,7 +147,10 @@ def test_a_template_saved_on_windows(tmp_path, tokenizer):
         ("{{ range(a % b=1) }}", "wrong kind"),
         ("{% set n = namespace() %}{% set n.i = [n] %}{{ n.i }}", "contain itself"),
         ("{% set a = [] %}{{ a.append({'a': a}) }}", "contain itself"),
-        ("{% set n = namespace() %}{% for i in range(99999) %}{% set n.i = [n.i] %}{% endfor %}", "too deeply"),
+        (
+            "{% set n = namespace() %}{% for i in range(99999) %}{% set n.i = [n.i] %}{% endfor %}",
+            "too deeply",
+        ),
     ],
     ids=range(14),
 )

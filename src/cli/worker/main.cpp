@@ -98,16 +98,19 @@ void add_flags(CLI::App& app, Flags& flags) {
   app.add_option("--name", flags.name, "Its name in the cluster (default: the host's name)");
   app.add_option("--threads", flags.threads, "Compute threads (default: one for each core)")
       ->check(CLI::Range(1, 512));
-  app.add_option("--memory", flags.memory,
-                 "For weights and KV, on each device (default: nearly all that a GPU has free, 85% of main memory)")
-      ->type_name("SIZE");
   app.add_option(
-         "--host-memory", flags.host_memory,
-         "For a GPU's snapshots, and experts that it has no room for (default: 85% of what is free, or none with --memory)")
+         "--memory", flags.memory,
+         "For weights and KV, on each device (default: nearly all that a GPU has free, 85% of main memory)")
+      ->type_name("SIZE");
+  app.add_option("--host-memory", flags.host_memory,
+                 "For a GPU's snapshots, and experts that it has no room for (default: 85% of what is free, "
+                 "or none with --memory)")
       ->type_name("SIZE");
   app.add_option("--max-layers", flags.options.max_layers, "Hold at most this many layers")
       ->check(CLI::Range(1, 100000));
-  app.add_option("--device", flags.device, "cpu, cuda:0, ..., or cuda:0,1 for GPUs that share each layer (default: every GPU apart, and the CPU)");
+  app.add_option(
+      "--device", flags.device,
+      "cpu, cuda:0, ..., or cuda:0,1 for GPUs that share each layer (default: every GPU apart, and the CPU)");
   app.add_option("--device-index", flags.device_index)->group("");
   app.add_option("--listen", flags.listen, "For peers (default: the interface it joined through, any port)")
       ->type_name("ADDR:PORT");

@@ -52,10 +52,12 @@ bool ProductRewriter::unpack_matrix(ggml_tensor* node) {
   const ggml_tensor* packed = node->src[0];
   if (!is_packed(packed)) return false;
   node->src[0] = ggml_dup_tensor(graph_.arena, packed);
-  graph_.become(node->src[0], {}, [matrix = *layout_of(*packed, graph_.kernels)](const ggml_tensor* plain, Share share) {
-    for (std::int64_t row = share.begin(ggml_nrows(plain)), end = share.end(ggml_nrows(plain)); row < end; ++row)
-      unpack_row(matrix, row, static_cast<std::byte*>(plain->data) + row * plain->nb[1]);
-  });
+  graph_.become(node->src[0], {},
+                [matrix = *layout_of(*packed, graph_.kernels)](const ggml_tensor* plain, Share share) {
+                  for (std::int64_t row = share.begin(ggml_nrows(plain)), end = share.end(ggml_nrows(plain));
+                       row < end; ++row)
+                    unpack_row(matrix, row, static_cast<std::byte*>(plain->data) + row * plain->nb[1]);
+                });
   return true;
 }
 

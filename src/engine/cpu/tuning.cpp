@@ -38,7 +38,8 @@ std::shared_ptr<void> KernelTuning::rewrite(ggml_context* arena, std::vector<ggm
   return graph.finish();
 }
 
-llama::HostProducts KernelTuning::rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes, int threads) const {
+llama::HostProducts KernelTuning::rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
+                                                   int threads) const {
   GraphEditor graph(kernels_, arena, nodes);
   ProductRewriter products(graph);
   llama::HostProducts found;

@@ -14,7 +14,8 @@ class KernelTuning final : public llama::Tuning {
   void pack(ggml_tensor& matrix, std::int64_t first_row, std::span<const char> rows) const override;
   [[nodiscard]] std::shared_ptr<void> rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
                                               const llama::Visibilities& visibilities) const override;
-  [[nodiscard]] llama::HostProducts rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes, int threads) const override;
+  [[nodiscard]] llama::HostProducts rewrite_products(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
+                                                     int threads) const override;
 
  private:
   const Kernels& kernels_;

@@ -7,7 +7,7 @@ namespace millrace::harvest {
 namespace {
 
 constexpr double kShortestUsefulS = 100e-6;  // A task takes about this long to wake.
-constexpr double kStreamMarkS = 25e-6;       // The time that a stream is taken to stand still for a host function.
+constexpr double kStreamMarkS = 25e-6;  // The time that a stream is taken to stand still for a host function.
 
 }  // namespace
 
@@ -64,7 +64,7 @@ void Recorder::begin(const Mark& mark, double now_s) {
              .label = static_cast<std::uint32_t>(mark.label),
              .open = true,
              .open_ended = mark.kind == Mark::Kind::kOpenEnded,
- .withheld = withheld};
+             .withheld = withheld};
   board_->labels[mark.label].open_ended.store(bubble_.open_ended, std::memory_order_relaxed);
   board_->labels[mark.label].recurring.store(true, std::memory_order_relaxed);
   board_->bubble.store(bubble_);

@@ -14,7 +14,7 @@ struct Mark {
 
   Kind kind = Kind::kEnd;
   int label = 0;
-  double length_s = 0;  // For kTimed.
+  double length_s = 0;     // For kTimed.
   bool in_stream = false;  // It comes through a CUDA stream, which waits for it.
 };
 

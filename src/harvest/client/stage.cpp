@@ -76,8 +76,9 @@ class Attachment {
 };
 
 bool has_processes(const Slot& slot) {
-  return std::ranges::any_of(std::array{slot.keeper, slot.pid.load(), -slot.process_group},
-                             [](pid_t target) { return target != 0 && (kill(target, 0) == 0 || errno == EPERM); });
+  return std::ranges::any_of(std::array{slot.keeper, slot.pid.load(), -slot.process_group}, [](pid_t target) {
+    return target != 0 && (kill(target, 0) == 0 || errno == EPERM);
+  });
 }
 
 // A mark on its way through a CUDA stream, which may outlive the stage.
@@ -189,7 +190,8 @@ bool Stage::suspend(double timeout_s) noexcept {
     const std::uint32_t seen = board.signal;
     const double now_s = monotonic_seconds();
     const auto holds_on = [&](const Slot& slot) {
-      // A task may hold a GPU's memory for as long as any of its processes exists, whatever became of its keeper.
+      // A task may hold a GPU's memory for as long as any of its processes exists, whatever became of its
+      // keeper.
       return slot.is_resident() && (now_s - slot.heartbeat_s < kKeeperSilenceS ||
                                     (board.info.kind == DeviceKind::kCuda && has_processes(slot)));
     };
@@ -211,8 +213,7 @@ StageActivity Stage::activity() const {
   activity.bubble_s = board.bubble.load().clock_s(monotonic_seconds());
   for (int at = 0; at < kSlots; ++at) {
     const Slot& slot = board.slots[at];
-    if (slot.is_resident())
-      activity.tasks.push_back({slot.name.str(), board.state_of(at), slot.steps});
+    if (slot.is_resident()) activity.tasks.push_back({slot.name.str(), board.state_of(at), slot.steps});
   }
   return activity;
 }

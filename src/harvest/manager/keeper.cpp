@@ -199,7 +199,8 @@ class Keeper {
     if (found == std::end(next.board->slots)) return false;
     const auto index = static_cast<int>(found - next.board->slots);
     if (!moved_to_host_.empty()) {
-      // In this order, either a stage that is being suspended sees the claim, or the keeper sees the suspension.
+      // In this order, either a stage that is being suspended sees the claim, or the keeper sees the
+      // suspension.
       Slot& claimed = next.board->slots[index];
       claimed.heartbeat_s = monotonic_seconds();
       claimed.released = false;

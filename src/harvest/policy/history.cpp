@@ -15,7 +15,8 @@ constexpr double kPreemptedBubbleQuantile = 0.75;
 // A length this many times off the median, twice running, means that the job has changed.
 constexpr double kChangeRatio = 1.33;
 
-// Until there are so many comparisons, every other bubble is withheld. After that, one in so many is.
+// Until there are so many comparisons, every other bubble is withheld. After that one in so many is, or the
+// next after a surprise.
 constexpr std::uint64_t kLeastComparisons = 4;
 constexpr int kBubblesPerControl = 32;
 constexpr double kSurprise = 5;  // In standard deviations, of which none is below a hundredth of the bubble.
@@ -91,25 +92,37 @@ double Moments::variance_of_mean() const {
   return count < 2 ? 0 : squares / static_cast<double>((count - 1) * count);
 }
 
+bool TransferMeter::is_surprise(double difference_s) const {
+  const double deviation_s =
+      std::sqrt(lengthening_.variance_of_mean() * static_cast<double>(lengthening_.count));
+  return std::abs(difference_s - lengthening_.mean) >
+         kSurprise * std::max(deviation_s, last_control_s_ / 100);
+}
+
 bool TransferMeter::wants_control() const {
-  return offered_in_a_row_ >= (lengthening_.count < kLeastComparisons ? 1 : kBubblesPerControl - 1);
+  const bool is_unsure =
+      lengthening_.count < kLeastComparisons || is_surprise(last_offered_s_ - last_control_s_);
+  return offered_in_a_row_ >= (is_unsure ? 1 : kBubblesPerControl - 1);
 }
 
 double TransferMeter::observe(double length_s, bool offered) {
   if (offered) {
     last_offered_s_ = length_s;
     ++offered_in_a_row_;
-    // Only what the comparisons show beyond their noise counts.
-    return lengthening_.count < 2 ? 0 : std::max(0.0, lengthening_.mean - std::sqrt(lengthening_.variance_of_mean()));
+    ++uncharged_;
+    if (lengthening_.count < kLeastComparisons) return 0;
+    // A difference that could be noise is not charged.
+    const bool is_real = lengthening_.mean > 2 * std::sqrt(lengthening_.variance_of_mean());
+    return std::exchange(uncharged_, 0) * (is_real ? lengthening_.mean : 0);
   }
   if (std::exchange(offered_in_a_row_, 0) == 0) return 0;
-  const double difference_s = last_offered_s_ - length_s;
-  const double deviation_s = std::sqrt(lengthening_.variance_of_mean() * static_cast<double>(lengthening_.count));
+  last_control_s_ = length_s;
   // The task or the job has changed, so the earlier comparisons no longer hold.
-  if (lengthening_.count >= kLeastComparisons &&
-      std::abs(difference_s - lengthening_.mean) > kSurprise * std::max(deviation_s, length_s / 100))
-    lengthening_ = {};
-  lengthening_.add(difference_s);
+  if (lengthening_.count >= kLeastComparisons && is_surprise(last_offered_s_ - length_s)) lengthening_ = {};
+  // Old comparisons count for less and less, so that a smaller change shows too.
+  if (lengthening_.count == 3 * kLeastComparisons)
+    lengthening_ = {lengthening_.count / 2, lengthening_.mean, lengthening_.squares / 2};
+  lengthening_.add(last_offered_s_ - length_s);
   return 0;
 }
 

@@ -60,9 +60,9 @@ struct Moments {
   [[nodiscard]] double variance_of_mean() const;
 };
 
-// On a GPU, a stage waits in a kernel that spins and then copies what has arrived. Side work that shares the GPU
-// with that copy makes the bubble itself longer, which no overrun shows. So now and then a bubble is withheld
-// from side work, and compared with the one before it. This does that for one label.
+// On a GPU, a stage waits in a kernel that spins and then copies what has arrived. Side work that shares the
+// GPU with that copy makes the bubble itself longer, which no overrun shows. So now and then a bubble is
+// withheld from side work, and compared with the one before it. This does that for one label.
 class TransferMeter {
  public:
   // Whether the next bubble should be withheld.
@@ -71,9 +71,13 @@ class TransferMeter {
   double observe(double length_s, bool offered);
 
  private:
+  [[nodiscard]] bool is_surprise(double difference_s) const;
+
   Moments lengthening_;
   double last_offered_s_ = 0;
+  double last_control_s_ = 0;
   int offered_in_a_row_ = 0;
+  int uncharged_ = 0;  // Offered bubbles from before there was an estimate.
 };
 
 }  // namespace millrace::harvest
