@@ -48,7 +48,7 @@ check-cuda: llama
 
 bench-gpu-counts: test-environment build
 	@cmake --build $(BUILD)/cmake --target random_model ggml-pretend
-	@status=0; for table in counts stalls; do $(PYTHON) -m benchmarks.gpu.$$table || status=1; done; exit $$status
+	@status=0; for table in counts stalls shortlists; do $(PYTHON) -m benchmarks.gpu.$$table || status=1; done; exit $$status
 
 ifeq ($(GPU),vulkan)
 export CMAKE_PREFIX_PATH := $(ENV)

@@ -39,7 +39,8 @@ def logits(rig: Rig, journal: Journal, device: str) -> Iterator[bool]:
         error = max(worst(result, "its kernels"), worst(result, "our kernels"))
         # Quantized products round their inputs, which turns any small difference into a larger one.
         limit = max(TOLERANCE, 2 * result["rounding"] * quantized)
-        detail = f"an error of {error:.0e}, where {limit:.0e} is allowed and another prompt gives {result['control']:.1f}"
+        control = f"another prompt gives {result['control']:.1f}"
+        detail = f"an error of {error:.0e}, where {limit:.0e} is allowed and {control}"
         return error <= limit < result["control"] / 3, detail
 
     def in_groups(name: str) -> Verdict:

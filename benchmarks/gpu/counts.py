@@ -1,4 +1,4 @@
-"""Counts what a loaded server asks of the pretend GPU; docs/gpu.md has the table. Exits with 1 if a row misses."""
+"""Counts what a loaded server asks of the pretend GPU; docs/gpu.md has the table. A miss exits with 1."""
 
 import argparse
 import subprocess

@@ -1,4 +1,4 @@
-"""The steps of `make gpu-check` that race llama.cpp's server. The two take turns, since each fills the GPU."""
+"""The steps of `make gpu-check` that race llama.cpp's server. They take turns, since each fills the GPU."""
 
 import random
 import statistics
@@ -37,7 +37,8 @@ def steady(arrivals: Arrivals, target: float | None, counts_prompts: bool = Fals
         summary = arrivals.send(server.url, folder)
         return float(summary["prompt_tokens" if counts_prompts else "output_tokens"] / summary["duration_s"])
 
-    name = f"{arrivals.streams} stream{'s' * (arrivals.streams > 1)}, {arrivals.prompt_tokens} in and {arrivals.reply_tokens} out"
+    streams = "1 stream" if arrivals.streams == 1 else f"{arrivals.streams} streams"
+    name = f"{streams}, {arrivals.prompt_tokens} in and {arrivals.reply_tokens} out"
     return Race(
         name + ", prompt tokens" * counts_prompts,
         arrivals.streams,

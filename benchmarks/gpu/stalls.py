@@ -47,9 +47,8 @@ def main() -> int:
         (f"A stall in each of {len(stalled)} first runs", stalled),
         ("No stall, 5 times", unstalled),
     ):
-        print(
-            f"{name}: the point that moved most did so by {statistics.median(moves):.1%}, and {max(moves):.1%} at worst"
-        )
+        usual, worst = statistics.median(moves), max(moves)
+        print(f"{name}: the point that moved most did so by {usual:.1%}, and {worst:.1%} at worst")
     return 0 if max(stalled) < 0.1 else 1
 
 

@@ -17,7 +17,7 @@ struct StageOptions {
   // The share of its time that the job may lose to side tasks. With 0, the manager's budget applies.
   double slowdown_budget = 0;
   // How long after a bubble's end a step may still be running. Open-ended bubbles can end at any moment, so
-  // on a GPU they take only steps that are shorter than this.
+  // on a GPU they take only steps within this and a hundredth of their age.
   double latency_budget_s = 0;
   // How many stages the whole job has, replicas included. Their delays add up, so they share one budget.
   int stage_count = 1;

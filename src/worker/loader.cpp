@@ -13,7 +13,14 @@
 namespace millrace::worker {
 namespace {
 
+constexpr double kShareBesideSideTasks = 0.85;
 constexpr int kTimedVocabulary = 256;
+
+std::uint64_t memory_on_offer(const Options& options) {
+  // KV would fill the GPU, and side tasks need some of it.
+  const double share = options.harvest && options.device.gpu ? kShareBesideSideTasks : 1;
+  return options.memory_bytes.value_or(share * options.device.usable_bytes);
+}
 
 std::uint64_t host_memory_on_offer(const Options& options) {
   if (!options.device.gpu || options.device.unified || options.device.handles.size() > 1) return 0;
@@ -51,7 +58,7 @@ Loader::Loader(Premises& premises, Compute::Account& account, Reply reply)
     : premises_(premises),
       account_(account),
       reply_(std::move(reply)),
-      memory_bytes_(options_.memory_bytes.value_or(options_.device.usable_bytes)),
+      memory_bytes_(memory_on_offer(options_)),
       host_memory_bytes_(host_memory_on_offer(options_)) {
   premises.loaders.push_back(this);
 }

@@ -61,7 +61,7 @@ def holders():
 
 
 def suspensions(stage):
-    """Who holds memory at each moment that tries suspend(): plain, in too little time, and during a restore."""
+    """Who holds memory after each suspend(): a plain one, a hurried one, and one during a restore."""
     seen = {}
     await_side_work(stage)
     try:

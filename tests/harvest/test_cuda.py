@@ -145,7 +145,7 @@ def test_suspend_outwaits_a_slow_checkpoint_or_raises(tmp_path):
 
 
 def test_the_budget_holds_when_side_work_only_slows_a_transfer(tmp_path):
-    """The governor's bound is the budget's share of the run and of 30 s more. Unchecked, a third of the run is lost."""
+    """The bound is the budget's share of the run and of 30 s more. Unchecked, a third of the run is lost."""
     with host_with_gpu(tmp_path, "2%") as host:
         host.submit(*toy("Kernels", 0.003))
         seen = result_of(host, "transfers")
