@@ -33,7 +33,7 @@ class Race:
 
 def steady(arrivals: Arrivals, target: float | None, counts_prompts: bool = False) -> Race:
     def rate(server: Server, folder: Path) -> float:
-        Arrivals(1, 1, arrivals.prompt_tokens, 4).send(server.url, folder)  # The kernels' first use.
+        Arrivals(1, 1, arrivals.prompt_tokens, 2).send(server.url, folder)  # The kernels' first use.
         summary = arrivals.send(server.url, folder)
         return float(summary["prompt_tokens" if counts_prompts else "output_tokens"] / summary["duration_s"])
 
