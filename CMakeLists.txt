@@ -3,7 +3,7 @@ find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
-project(millrace VERSION 0.1.0 LANGUAGES C CXX)
+project(millrace VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MILLRACE_TESTS "Build the tests, examples and benchmarks" ON)
 set(MILLRACE_BIN "${CMAKE_BINARY_DIR}/bin" CACHE PATH "Where the programs go")

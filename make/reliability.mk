@@ -3,6 +3,7 @@
 bench-faults: build
 	$(PYTHON) -m benchmarks.reliability.faults
 	$(PYTHON) -m benchmarks.reliability.slowdown
+	$(PYTHON) -m benchmarks.reliability.crowd
 
 soak: build
 	$(PYTHON) -m benchmarks.reliability.soak

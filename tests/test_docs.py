@@ -22,6 +22,14 @@ def code_of(page):
 
 
 @cache
+def make_targets():
+    """Asks make for its rules, since some targets' names are computed."""
+    command = ["make", "--print-data-base", "--question", "clean"]
+    rules = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    return set(re.findall(r"^([a-z-]+):", rules, re.M))
+
+
+@cache
 def help_of(*command):
     return subprocess.run([*command, "--help"], capture_output=True, text=True, check=True).stdout
 
@@ -39,13 +47,12 @@ def test_links_and_source_paths_exist(page):
 
 @every_page
 def test_make_targets_exist(page):
-    rules = "".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("make/*.mk")])
     named = {
         target
         for code in code_of(page)
         for target in re.findall(r"(?:^|&& )make ([a-z][a-z-]*)(?: |$)", code)
     }
-    assert named - set(re.findall(r"^([a-z-]+):", rules, re.M)) == set()
+    assert named - make_targets() == set()
 
 
 @every_page

@@ -144,7 +144,7 @@ def run_races(
             race.target,
         )
         print(row, flush=True)
-        yield row.met
+        yield row.meets_goal
 
 
 def on_gpu(kind: str, rig: Rig, journal: Journal, device: str, small: bool) -> Iterator[bool]:

@@ -259,7 +259,8 @@ def scale() -> None:
 def scaling() -> None:
     def cpu_s_and_rate(copies: int) -> tuple[float, float]:
         cluster, plan = copies_of_single(copies), OUTPUT / "copies.json"
-        run("plan", cluster, "--model", "llama2-70b", "--time-limit", "3s", "-o", plan)
+        flags = ["--model", "llama2-70b", "--context", 4096, *cases.AS_HELIX, "--time-limit", "3s"]
+        run("plan", cluster, *flags, "-o", plan)
         before_s = os.times().children_user
         result = run("simulate", cluster, "--plan", plan, "--warmup", "60s", "--duration", "200s")
         return os.times().children_user - before_s, result["decode_tokens_per_s"]
@@ -319,7 +320,7 @@ def experts() -> None:
     cluster = cases.HELIX.parent / "cases" / "planning" / "two-boxes.toml"
     inputs = [cluster, "--model", "qwen3-235b-a22b", "--quantize", "q4_0", "--context", 40000]
     plan = OUTPUT / "two-boxes.json"
-    run("plan", *inputs, "-o", plan)
+    run("plan", *inputs, *cases.AS_HELIX, "-o", plan)
 
     def measure(users: int) -> list[float]:
         """Tokens a second and the median first token, for us and then for Helix's scheduler."""

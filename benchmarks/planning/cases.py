@@ -13,6 +13,8 @@ ROOT = Path(__file__).resolve().parents[2]
 HELIX = ROOT.parent / "shared" / "helix"
 MILLRACE = ROOT / "build" / "bin" / "millrace"
 OUTPUT = ROOT / "build" / "bench-plan"
+# Helix plans for throughput, with 16-bit activations. `plan` assumes that only for Helix's own files.
+AS_HELIX = ["--activations", 16, "--objective", "throughput"]
 LENGTHS = ("--lengths", HELIX / "traces" / "azure_conv_lengths.csv")
 PUBLISHED_WINDOW = ("--warmup", "60s", "--duration", "600s")
 

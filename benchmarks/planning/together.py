@@ -4,7 +4,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from benchmarks.planning.cases import run, two_at_a_time
+from benchmarks.planning.cases import AS_HELIX, run, two_at_a_time
 
 # Machines by device; two models and the ratio of their demands; the weights' type.
 CASES = {
@@ -29,7 +29,7 @@ def multiples(name: str, folder: Path) -> tuple[float, float]:
             f'[[machines]]\ndevice = "{device}"\ncount = {machines[device]}\n' for device in devices
         )
         cluster.write_text(f'network = {{ bandwidth = "10Gbit/s", latency = "1ms" }}\n{entries}')
-        return run("plan", cluster, "--quantize", quantize, "--context", 2048, *flags)
+        return run("plan", cluster, "--quantize", quantize, "--context", 2048, *AS_HELIX, *flags)
 
     def multiple(found: dict[str, Any], model: str) -> float:
         return float(found["predicted"]["decode_tokens_per_s"]) / demands[model] if found else 0

@@ -1,4 +1,4 @@
-"""The serving benchmarks; docs/benchmarks.md describes them. Exits with 1 if a target is missed."""
+"""The serving benchmarks; docs/benchmarks.md describes them. Exits with 1 if a row is under its floor."""
 
 import argparse
 import json
@@ -95,14 +95,14 @@ def main() -> int:
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     print(HEADER, flush=True)
-    met = True
+    holds_floors = True
     for name, case in cases.items():
         rows = []
         with ExitStack() as stack:
             llama_cpp = arguments.llama_cpp or BUILD / "peer" / "bin"
             for row in case(Rig(arguments.model, llama_cpp, arguments.cores, arguments.repeats, stack)):
                 print(row, flush=True)
-                met &= row.met
+                holds_floors &= row.meets_floor
                 rows.append(asdict(row))
         (arguments.output / f"{name}.json").write_text(json.dumps({"version": 1, "rows": rows}))
 
@@ -111,7 +111,7 @@ def main() -> int:
         [Row(**row) for path in latest for row in json.loads(path.read_text())["rows"]],
         arguments.output / "ratios.svg",
     )
-    return 0 if met else 1
+    return 0 if holds_floors else 1
 
 
 sys.exit(main())

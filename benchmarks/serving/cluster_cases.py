@@ -69,7 +69,14 @@ def memory(rig: Rig) -> Iterator[Row]:
     budgets = [(node["weight_bytes"] + node["kv_bytes"]) / 1e6 for node in nodes.values()]
     excess = max(peak - budget for peak, budget in zip(peaks, budgets, strict=True))
     setting = "A worker's peak memory above its layers and KV budget, MB"
-    yield Row(setting, f"{spread(peaks)} MB", f"layers and KV: {spread(budgets)}", [excess], at_most=150)
+    yield Row(
+        setting,
+        f"{spread(peaks)} MB",
+        f"layers and KV: {spread(budgets)}",
+        [excess],
+        at_most=150,
+        floor_margin=0,
+    )
 
 
 def large(rig: Rig) -> Iterator[Row]:
@@ -100,4 +107,5 @@ def large(rig: Rig) -> Iterator[Row]:
             0.9,
             1.1,
             f"{(weights + caches) / 1e9:.2f} GB with full caches",
+            floor_margin=0,
         )

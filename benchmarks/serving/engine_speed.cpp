@@ -63,7 +63,7 @@ void report(const model::ModelFile& model, int threads, std::span<char*> words) 
         std::max(options.kv_blocks, load.streams * ((load.depth + load.tokens) / kKvBlockTokens + 4));
   }
   const double start = monotonic_seconds();
-  llama::Runner runner(model.shape().outline, model.shape().anatomy,
+  llama::Runner runner(model.shape().outline, model.shape().traits,
                        engine::runner_settings(model.shape(), options),
                        [&](const std::string& name, std::uint64_t offset, std::span<char> out) {
                          model.read(*model.find(name), offset, out);

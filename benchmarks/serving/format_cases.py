@@ -89,10 +89,7 @@ def shallow(rig: Rig, name: str) -> Iterator[Row]:
         mine, theirs = race(rig, ours, partial(start_peer, model, streams, flags=flags[row]), rate, times)
         tokens = loads.PROMPT_TOKENS if row == "a prompt" else 1
         work = model.work(streams, tokens, 0)
-        near_limit = (
-            row == "one stream" and statistics.median(mine) * work.bytes_read >= 0.9 * most.bytes_read
-        )
-        result = compare(f"{name}, {row}", mine, "llama.cpp", theirs, None if near_limit else target)
+        result = compare(f"{name}, {row}", mine, "llama.cpp", theirs, target)
         yield against_limit(result, mine, streams * tokens, work, most, flags[row])
 
 

@@ -1,6 +1,5 @@
 """This build of Millrace against another, in each setting that the other cases give a rate for."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,7 +18,7 @@ def load(streams: int, waves: int = 2) -> Callable[[Server], float]:
 
 
 def against(rig: Rig, other: Path) -> Iterator[Row]:
-    """The target is the other build's slowest round."""
+    """The goal is to be at most 3% slower."""
     gguf, gpt2 = rig.gguf, import_model("openai-community/gpt2", "q8_0")
     alone = partial(one_worker, gguf=gguf, threads=len(rig.cores))
     distant = partial(two_workers, gguf=gguf, slow_link=True)
@@ -44,6 +43,4 @@ def against(rig: Rig, other: Path) -> Iterator[Row]:
                 for side, program in (("ours", rig.millrace), ("other", other / "millrace"))
             }
             ours, theirs = rig.interleave({side: partial(rate, servers[side]) for side in servers}).values()
-        yield compare(
-            setting, ours, "the other build", theirs, round(min(theirs) / statistics.median(theirs), 2)
-        )
+        yield compare(setting, ours, "the other build", theirs, 0.97)

@@ -36,8 +36,8 @@ double perplexity(const model::ModelFile& model, int count, int bits, engine::Kv
   for (; tokens.size() >= kWindow; tokens = tokens.subspan(kWindow), predicted += kScored) {
     std::vector<float> received;
     for (const auto& stage : stages) {
-      const engine::Entry entry{1,        0,          kWindow, stage->layers().begin, tokens.first(kWindow),
-                                received, kScored + 1};
+      const engine::BatchEntry entry{
+          1, 0, kWindow, stage->layers().begin, tokens.first(kWindow), received, kScored + 1};
       const auto sent = stage->run({&entry, 1}, [&](std::size_t, int row, const Logits& own) {
         const std::span<float> logits = own.whole();
         if (row < kScored) total += surprise(logits, tokens[kWindow - kScored + row]);

@@ -74,6 +74,7 @@ def real_perplexity(rig: Rig) -> Iterator[Row]:
         -0.3,
         0.3,
         f"two workers said {reply!r}",
+        floor_margin=0,
     )
 
 

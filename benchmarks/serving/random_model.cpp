@@ -38,7 +38,7 @@ void add_mtp_layer(model::Shape& shape) {
       shape.tensors.push_back(
           model::make_tensor(own + tensor.name.substr(last.size()), tensor.type, tensor.dims));
   }
-  const std::int64_t width = shape.anatomy.width;
+  const std::int64_t width = shape.traits.width;
   shape.tensors.push_back(
       model::make_tensor(own + "nextn.eh_proj.weight", GGML_TYPE_Q8_0, {2 * width, width, 1, 1}));
   for (const char* norm : {"enorm", "hnorm", "shared_head_norm"})

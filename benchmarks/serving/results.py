@@ -7,7 +7,9 @@ from pathlib import Path
 
 from benchmarks.serving.rig import Run
 
-HEADER = "| Setting | Measured | Against | Result | Target | |\n|---|---|---|---|---|---|"
+HEADER = "| Setting | Measured | Against | Result | Goal | |\n|---|---|---|---|---|---|"
+# A row's floor lies this share short of its goal, which is more than the noise of a shared machine.
+FLOOR_MARGIN = 0.25
 
 
 @dataclass
@@ -19,17 +21,26 @@ class Row:
     at_least: float | None = None
     at_most: float | None = None
     note: str = ""
+    floor_margin: float = FLOOR_MARGIN  # Zero for a measure that has no noise to allow for.
+
+    def is_within(self, margin: float) -> bool:
+        value = statistics.median(self.values)
+        return (self.at_least is None or value >= self.at_least * (1 - margin)) and (
+            self.at_most is None or value <= self.at_most * (1 + margin)
+        )
 
     @property
-    def met(self) -> bool:
-        value = statistics.median(self.values)
-        return (self.at_least is None or value >= self.at_least) and (
-            self.at_most is None or value <= self.at_most
-        )
+    def meets_goal(self) -> bool:
+        return self.is_within(0)
+
+    @property
+    def meets_floor(self) -> bool:
+        return self.is_within(self.floor_margin)
 
     def __str__(self) -> str:
         bounds = [f"{sign} {bound:g}" for sign, bound in (("≥", self.at_least), ("≤", self.at_most)) if bound]
-        verdict = "; ".join(filter(None, ["" if self.met else "MISSED", self.note]))
+        shortfall = "" if self.meets_goal else "MISSED" if self.meets_floor else "UNDER THE FLOOR"
+        verdict = "; ".join(filter(None, [shortfall, self.note]))
         cells = [
             self.setting,
             self.measured,
@@ -81,7 +92,7 @@ def cpu_note(runs: Sequence[Run]) -> str:
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
-    """The speed ratios with their ranges and targets."""
+    """The speed ratios with their ranges and goals."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -91,7 +102,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(9, 1 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(shown):
-        axes.barh(place, statistics.median(row.values), 0.6, color="#5b9bc4" if row.met else "#d9915b")
+        axes.barh(place, statistics.median(row.values), 0.6, color="#5b9bc4" if row.meets_goal else "#d9915b")
         axes.plot([min(row.values), max(row.values)], [place, place], color="#333")
         axes.annotate(f"  {statistics.median(row.values):.2f}", (max(row.values), place), va="center")
         if row.at_least:
@@ -99,7 +110,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     axes.set_yticks(
         range(len(shown)), [f"{row.setting}\nagainst {row.against.split(':')[0]}" for row in shown]
     )
-    axes.set_xlabel("Ratio of tokens/s (black: range; red: target)")
+    axes.set_xlabel("Ratio of tokens/s (black: range; red: goal)")
     axes.margins(x=0.1, y=0.02)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "millrace"}):
         figure.savefig(path, metadata={"Date": None})

@@ -1,5 +1,5 @@
 # From the root of the repository:
-#   docker build -f examples/deploy/Dockerfile -t millrace:0.1.0 .
+#   docker build -f examples/deploy/Dockerfile -t millrace:0.2.0 .
 FROM debian:12 AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl make
 COPY . /source

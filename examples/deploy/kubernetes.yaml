@@ -19,7 +19,7 @@ spec:
       terminationGracePeriodSeconds: 620
       containers:
         - name: coordinator
-          image: millrace:0.1.0
+          image: millrace:0.2.0
           args: [serve, HuggingFaceTB/SmolLM2-135M-Instruct, --workers=0, --host=0.0.0.0, --cluster-host=0.0.0.0]
           envFrom:
             - secretRef: {name: millrace}
@@ -81,7 +81,7 @@ spec:
       terminationGracePeriodSeconds: 120
       containers:
         - name: worker
-          image: millrace:0.1.0
+          image: millrace:0.2.0
           args: [worker, "--join=millrace-cluster:7070", --threads=4, --memory=7GB]
           env:
             - name: MILLRACE_TOKEN

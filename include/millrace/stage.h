@@ -11,13 +11,14 @@ namespace millrace::harvest {
 struct StageOptions {
   int index = 0;               // The stage's place in its pipeline.
   std::string device = "cpu";  // "cpu", "cuda:N", or "emulated:NAME" for rehearsals.
-  std::string job;             // Names the pipeline in reports; by default, the program's name.
-  // The most that side tasks may hold here. With 0, it is the device's free memory less some headroom.
+  std::string job;             // The pipeline's name in reports; by default, the program's name.
+  // The most memory that side tasks may hold on this stage. With 0, the limit is the device's free memory
+  // less some headroom.
   std::uint64_t memory_bytes = 0;
   // The share of its time that the job may lose to side tasks. With 0, the manager's budget applies.
   double slowdown_budget = 0;
-  // How long after a bubble's end a step may still be running. Open-ended bubbles can end at any moment, so
-  // on a GPU they take only steps within this and a hundredth of their age.
+  // How long after a bubble's end a step may still be running. An open-ended bubble can end at any moment, so
+  // on a GPU it takes only steps no longer than this budget plus a hundredth of the bubble's age.
   double latency_budget_s = 0;
   // How many stages the whole job has, replicas included. Their delays add up, so they share one budget.
   int stage_count = 1;
@@ -50,13 +51,13 @@ class Stage {
   Stage& operator=(const Stage&) = delete;
   ~Stage();
 
-  // Each begin ends the bubble before it, if that one is still open.
-  // A wait that recurs. Its length is learned from earlier bubbles with the same label. Reports
-  // group labels by what precedes a '#', as in "await-gradient#3".
+  // Begins a wait that recurs. Its length is learned from earlier bubbles with the same label. Reports group
+  // labels by what precedes a '#', as in "await-gradient#3". Each of the three begin functions first ends the
+  // bubble before it, if that one is still open.
   void begin_bubble(std::string_view label) noexcept;
-  // A wait whose length the caller knows, as when the next batch is due in `seconds`.
+  // Begins a wait whose length the caller knows, as when the next batch is due in `seconds`.
   void begin_timed_bubble(double seconds, std::string_view label = "timed") noexcept;
-  // A wait with no end in sight, as when no request is routed here.
+  // Begins a wait with no end in sight, as when no request is routed to this stage.
   void begin_open_bubble(std::string_view label = "idle") noexcept;
   // Does nothing if no bubble is open.
   void end_bubble() noexcept;

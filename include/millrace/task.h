@@ -16,10 +16,11 @@ class IterativeTask {
   virtual void create() {}
   // Moves the task's state to the device, inside a bubble.
   virtual void init() {}
-  // Before the first step of a run of steps, and after the last.
+  // start() is called before the first step of a run of steps, and pause() after the last.
   virtual void start() {}
   virtual void pause() {}
-  // One unit of work; false when the task is finished. run() waits for the CUDA work that a step queues.
+  // Does one unit of work, and returns false when the task is finished. run() waits for the CUDA work that a
+  // step queues.
   virtual bool step() = 0;
   // Releases everything, whether the task finished, was cancelled or was ended.
   virtual void stop() {}
@@ -27,7 +28,7 @@ class IterativeTask {
   // Between steps, before the task is parked or ended: writes its progress into the empty `folder` and
   // returns true. Only a task that has saved is started again if its process must end.
   virtual bool save(const std::filesystem::path& /*folder*/) { return false; }
-  // After init, if an earlier run saved.
+  // Reads back what save() wrote. It is called after init(), if an earlier run saved.
   virtual void restore(const std::filesystem::path& /*folder*/) {}
 };
 

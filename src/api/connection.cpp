@@ -1,6 +1,5 @@
 #include "api/connection.h"
 
-#include <charconv>
 #include <format>
 #include <utility>
 
@@ -13,7 +12,8 @@ namespace {
 constexpr double kDrainSeconds = 5;
 constexpr double kSurplusSeconds = 2;
 constexpr std::size_t kMaxPipelinedBytes = 1 << 20;
-constexpr std::size_t kBodyStepBytes = 1 << 20;  // For a body that does not state its length.
+// A body that does not state its length reserves buffer space in steps of this size.
+constexpr std::size_t kBodyStepBytes = 1 << 20;
 constexpr std::size_t kKeptBufferBytes = 16 * 1024;
 
 void release_if_large(std::string& buffer) {
@@ -94,7 +94,7 @@ void Connection::reserve(std::size_t bytes) {
   *site_.buffered_bytes += reserved_bytes_;
   reservation_ = std::shared_ptr<void>(
       nullptr, [total = site_.buffered_bytes, held = reserved_bytes_](void*) { *total -= held; });
-  // A large body has as long for each part of it as another request has in all.
+  // A large body gets one more read timeout for each `limits.body_bytes` of its size.
   if (reserved_bytes_ > limits.body_bytes)
     deadline_s_ +=
         limits.read_timeout_s * static_cast<double>(bytes) / static_cast<double>(limits.body_bytes);
@@ -145,7 +145,8 @@ void Connection::fetch_piece() {
 }
 
 void Connection::refuse(const Refusal& refusal) {
-  if (download_bytes_left_ > 0) return close();  // Anything more would be taken for the file.
+  // In a download, the client would take an error message for part of the file.
+  if (download_bytes_left_ > 0) return close();
   const std::string text = site_.handler.describe(head_, refusal, streaming_);
   streaming_ ? end_stream(text) : respond(refusal.status, "application/json", text, {});
 }
@@ -155,13 +156,7 @@ void Connection::queue_events(std::string_view events) {
     begin_response(200, "text/event-stream");
     queued_ += chunked_ ? "X-Accel-Buffering: no\r\nTransfer-Encoding: chunked\r\n\r\n" : "\r\n";
   }
-  if (chunked_) {
-    std::array<char, 16> size{};
-    queued_.append(size.data(),
-                   std::to_chars(size.data(), size.data() + size.size(), events.size(), 16).ptr) += "\r\n";
-  }
-  queued_ += events;
-  if (chunked_) queued_ += "\r\n";
+  queued_ += chunked_ ? as_chunk(events) : std::string(events);
 }
 
 void Connection::stream(std::string_view events) {
@@ -182,7 +177,7 @@ void Connection::stream(std::string_view events) {
 void Connection::end_stream(std::string_view events) {
   if (state_ != State::kAnswering || overflowed_) return;
   queue_events(events);
-  if (chunked_) queued_ += "0\r\n\r\n";
+  if (chunked_) queued_ += last_chunk();
   finish_response();
 }
 

@@ -26,7 +26,7 @@ struct Site {
 // even while its request waits.
 class Connection final : public Exchange, public std::enable_shared_from_this<Connection> {
  public:
-  // One that is `surplus`, past the limit on connections, gets a single answer: /health or 429.
+  // A `surplus` connection, which is past the limit on connections, gets a single answer: /health or 429.
   Connection(Site& site, std::unique_ptr<Socket> socket, bool surplus);
 
   void start() { read(); }
@@ -50,7 +50,8 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
     kBody,
     kAnswering,  // The handler has the request.
     kSending,    // The whole reply is queued.
-    kDraining,   // We have said all; closing on a client that is still sending would lose it our reply.
+    // The reply is sent, but closing on a client that is still sending could make it lose the reply.
+    kDraining,
     kClosed,
   };
 
@@ -71,7 +72,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::unique_ptr<Socket> socket_;
   bool surplus_;
   State state_ = State::kHead;
-  double deadline_s_;  // For reading.
+  double deadline_s_;  // The time at which reading from the client times out.
 
   std::optional<HttpReader> reader_;
   HttpHead head_;
@@ -79,7 +80,8 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::size_t reserved_bytes_ = 0;
   std::function<void()> on_gone_;
   std::function<void()> on_silence_;
-  std::function<void(TakePiece)> read_on_;  // Set while a download waits for its last piece to be sent.
+  // Fetches a download's next piece. It is set while the download waits for the previous piece to be sent.
+  std::function<void(TakePiece)> read_on_;
   std::int64_t download_bytes_left_ = 0;
   bool reuse_ = false;
   bool chunked_ = false;
@@ -88,7 +90,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::array<char, 8192> incoming_{};
   std::string input_;
   std::string queued_;
-  std::string writing_;  // Not empty while a write is pending.
+  std::string writing_;  // The bytes of the pending write; empty if there is none.
   std::size_t written_ = 0;
   bool overflowed_ = false;
   bool flush_deferred_ = false;

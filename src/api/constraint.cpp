@@ -6,7 +6,8 @@ namespace millrace::api {
 namespace {
 
 constexpr double kMaskSeconds = 2;
-constexpr double kFollowingSeconds = 0.1;  // This one runs on the thread that schedules the cluster.
+// Following a token runs on the thread that schedules the cluster, so its budget is short.
+constexpr double kFollowingSeconds = 0.1;
 
 }  // namespace
 

@@ -16,14 +16,14 @@ std::string titled(const Field& title, const std::string& text) {
   return title.text_or("").empty() ? text : std::format("{}\n{}", title.text(), text);
 }
 
-// Empty unless the file holds text.
+// Decodes an attached file from base64. Returns nothing unless the file holds text.
 std::optional<std::string> decoded_text(std::string_view media_type, std::string_view base64) {
   const bool is_text = media_type.starts_with("text/") || media_type.starts_with("application/json");
   std::string bytes = is_text ? from_base64(base64) : "";
   return is_text && text::is_utf8(bytes) ? std::optional(std::move(bytes)) : std::nullopt;
 }
 
-// Anthropic's form of an attached file.
+// Reads an attached file in Anthropic's form.
 std::string read_document(const Field& document) {
   const Field source = document["source"];
   const std::string type = source["type"].text_or("");
@@ -34,7 +34,7 @@ std::string read_document(const Field& document) {
   return titled(document["title"], titled(document["context"], text.value_or(note_for("document"))));
 }
 
-// OpenAI's form, whose bytes are in a data URL.
+// Reads an attached file in OpenAI's form, whose bytes are in a data URL.
 std::string read_file(const Field& file) {
   constexpr std::string_view kScheme = "data:";
   constexpr std::string_view kEncoding = ";base64,";

@@ -225,23 +225,24 @@ EmbeddingRequest read_rerank(const Field& body, const Model& model, const std::s
 }
 
 void start_embedding(const Backend& backend, const Call& call, EmbeddingRequest request) {
-  const auto on_end = [backend, call, write = std::move(request.write), tokens = request.tokens](
+  const std::string id = random_id("embed-");
+  const auto fail = [backend, call, id](const Refusal& refusal) {
+    call.model->metrics.abandoned(refusal.status == 429 ? "shed" : "error");
+    backend.open_requests.close(id, refusal.code, false);
+    call.exchange->refuse(refusal);
+  };
+  const auto on_end = [backend, call, id, fail, write = std::move(request.write), tokens = request.tokens](
                           std::vector<float> values, const std::string& failure) {
-    if (!failure.empty()) {
-      call.model->metrics.abandoned("error");
-      return call.exchange->refuse(Refusal(503, "cluster_unavailable", failure));
-    }
+    if (!failure.empty()) return fail(Refusal(503, "cluster_unavailable", failure));
     if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-      call.model->metrics.abandoned("error");
-      return call.exchange->refuse(
-          Refusal(422, "not_finite",
-                  "The model's numbers overflowed on this input, so there is no result. "
-                  "Serve it from 32-bit weights, with --quantize f32."));
+      return fail(Refusal(422, "not_finite",
+                          "The model's numbers overflowed on this input, so there is no result. "
+                          "Serve it from 32-bit weights, with --quantize f32."));
     }
     call.model->metrics.finished(
         "stop", call.turn.is_batch ? std::nullopt : std::optional(monotonic_seconds() - call.arrived_s),
         tokens, 0);
-    backend.usage[call.turn.user].add(tokens, 0, call.turn.is_batch);
+    backend.open_requests.close(id, "stop", true);
     Transport& transport = backend.transport;
     transport.offload(Lane::kQuick, [&transport, exchange = std::weak_ptr(call.exchange), write,
                                      values = std::move(values)] {
@@ -250,11 +251,21 @@ void start_embedding(const Backend& backend, const Call& call, EmbeddingRequest 
       });
     });
   };
-  const auto id = call.model->embedding->submit({std::move(request.passages), call.turn, on_end});
-  if (!id)
-    return call.exchange->refuse(
-        Refusal(429, "queue_full", "The server's queue is full. Try again shortly."));
-  call.exchange->on_gone([model = call.model, id = *id] { model->embedding->cancel(id); });
+  const auto running = call.model->embedding->submit({std::move(request.passages), call.turn, on_end});
+  const auto status = [model = call.model, running, tokens = request.tokens] {
+    const coordinator::RequestProgress progress = model->embedding->progress(running.value_or(0));
+    return OpenRequests::Status{progress.is_running, tokens, progress.prompt_tokens_done};
+  };
+  const auto cancel = [model = call.model, running, fail](const Refusal& refusal) {
+    model->embedding->cancel(*running);
+    fail(refusal);
+  };
+  backend.open_requests.open(id, call, {status, cancel});
+  if (!running) return fail(Refusal(429, "queue_full", "The server's queue is full. Try again shortly."));
+  call.exchange->on_gone([backend, model = call.model, id, running] {
+    model->embedding->cancel(*running);
+    backend.open_requests.close(id, "client_left", false);
+  });
 }
 
 }  // namespace millrace::api

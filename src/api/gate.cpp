@@ -33,7 +33,8 @@ bool names_this_machine(std::string_view host_header, const Options& options) {
 }
 
 bool comes_from_another_site(const HttpHead& head) {
-  if (head.method == "GET" && head.fetch_mode == "navigate") return false;  // A link to the dashboard.
+  // A link to the dashboard may be followed from any site.
+  if (head.method == "GET" && head.fetch_mode == "navigate") return false;
   if (!head.fetch_site.empty()) return head.fetch_site != "same-origin" && head.fetch_site != "none";
   const std::string origin = lower(head.origin);
   return !origin.empty() && origin != "http://" + lower(head.host) && origin != "https://" + lower(head.host);

@@ -11,12 +11,12 @@ namespace millrace::api {
 
 // Who has sent a request.
 struct Caller {
-  // A key's name, or on a server without keys, that of another user of this machine. It is empty for the
-  // server's own key or user.
+  // The name of the caller's key. On a server without keys, it names another user of the server's machine. It
+  // is empty for the server's own key or user.
   std::string name;
   // Tells the callers of two servers apart where their names are the same. For a key it is the key's hash.
   std::string credential;
-  bool is_admin = false;  // May change the models, and see what others have used.
+  bool is_admin = false;  // An admin may change the models, and see what others have used.
 };
 
 // The credential of those whom --allow-unauthenticated lets in.
@@ -30,7 +30,7 @@ class Gate {
   // Throws Refusal unless the request carries an API key, where there are any, and was not made by a web page
   // of a site that --cors-origin does not name.
   [[nodiscard]] Caller identify(const HttpHead& head) const;
-  // Whether a caller of that name could come in; with a `credential`, one who has that too.
+  // Whether a caller with this name could be let in. If `credential` is given, the caller must have that too.
   [[nodiscard]] bool knows(const std::string& name, const std::optional<std::string>& credential) const;
 
   // Throws InputError for what can only be a mistake when a server starts: a file without keys, or an admin
@@ -41,15 +41,15 @@ class Gate {
   [[nodiscard]] const Caller* find_key(std::string_view secret) const;
   [[nodiscard]] Caller without_key(std::optional<uid_t> local_user) const;
 
-  const Options& options_;
+  const Options options_;
   std::unordered_map<std::string, Caller> by_credential_;
-  std::multimap<std::string, std::string> credentials_;  // By name.
+  std::multimap<std::string, std::string> credentials_;  // The credentials that belong to each name.
 };
 
 // Whether a browser is asking for a named origin's permission to send a request, which it does without the
 // key.
 bool is_allowed_preflight(const HttpHead& head, const Options& options);
-// Whole lines; none unless the request comes from a named origin.
+// Returns the CORS headers as whole lines, or nothing unless --cors-origin names the request's origin.
 std::string cors_headers(const HttpHead& head, const Options& options);
 
 }  // namespace millrace::api

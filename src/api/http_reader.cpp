@@ -1,5 +1,7 @@
 #include "api/http_reader.h"
 
+#include <boost/beast/core/buffers_to_string.hpp>
+#include <boost/beast/http/chunk_encode.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 
@@ -36,7 +38,7 @@ void HttpReader::limit_body(std::size_t bytes) {
   if (body_bytes() > bytes) refuse_body();
 }
 
-// False if it needs more bytes.
+// Feeds `input` to the parser. Returns false if the parser needs more bytes.
 bool HttpReader::put(std::string& input) {
   if (input.empty()) return false;
   boost::system::error_code error;
@@ -95,5 +97,11 @@ std::size_t HttpReader::body_bytes() const {
 std::string HttpReader::take_body() { return std::move(parser_->get().body()); }
 
 std::string_view status_text(int status) { return http::obsolete_reason(http::int_to_status(status)); }
+
+std::string as_chunk(std::string_view bytes) {
+  return boost::beast::buffers_to_string(boost::beast::http::make_chunk(boost::asio::buffer(bytes)));
+}
+
+std::string last_chunk() { return boost::beast::buffers_to_string(boost::beast::http::make_chunk_last()); }
 
 }  // namespace millrace::api

@@ -14,17 +14,18 @@ class HttpReader {
   explicit HttpReader(std::size_t max_body_bytes);
   ~HttpReader();
 
-  // Each consumes the front of `input` and says whether its part is whole. Throws Refusal.
+  // Each of these functions consumes the front of `input`, and returns whether its part of the request is
+  // whole. Both throw Refusal.
   bool read_head(std::string& input);
   bool read_body(std::string& input);
 
-  // Once the head is whole:
+  // The functions below may be called once the head is whole.
   [[nodiscard]] HttpHead head() const;
   [[nodiscard]] bool keep_alive() const;
   [[nodiscard]] bool takes_chunks() const;
   [[nodiscard]] bool awaits_continue() const;
   [[nodiscard]] bool complete() const;
-  // Lowers the limit. Throws Refusal if the stated length is past it.
+  // Lowers the limit on the body's size. Throws Refusal if the stated length is past the new limit.
   void limit_body(std::size_t bytes);
   // The body's stated length, or else what has come of it so far.
   [[nodiscard]] std::size_t body_bytes() const;
@@ -41,5 +42,8 @@ class HttpReader {
 };
 
 std::string_view status_text(int status);
+// The pieces of a body in chunked transfer encoding.
+std::string as_chunk(std::string_view bytes);
+std::string last_chunk();
 
 }  // namespace millrace::api

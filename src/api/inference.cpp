@@ -9,6 +9,7 @@
 #include "api/embeddings.h"
 #include "api/protocols/protocols.h"
 #include "base/budget.h"
+#include "base/log.h"
 #include "base/system.h"
 
 namespace millrace::api {
@@ -93,11 +94,16 @@ struct Pending {
 
   void begin() {
     if (client.expired()) return;
-    Call call{model, turn, exchange.lock(), arrived_s};
-    if (refusal) return call.exchange->refuse(*refusal);
+    const Call call{model, turn, exchange.lock(), arrived_s};
+    if (refusal) {
+      // The refusal's message may quote the request, so the log gets only its code.
+      log::info("request to {} key={} outcome={}", route.path, turn.user.empty() ? "-" : turn.user,
+                refusal->code);
+      return call.exchange->refuse(*refusal);
+    }
     if (!request) return start_embedding(backend, call, std::move(embedding));
     if (!request->make_writer) return call.exchange->respond(200, kJson, request->answer);
-    start_reply(backend, std::move(call), std::move(request));
+    start_reply(backend, call, std::move(request));
   }
 };
 
@@ -154,7 +160,7 @@ void infer(const Backend& backend, const ModelList& models, const InferenceRoute
   const auto pending = std::make_shared<Pending>(backend, route, models, std::move(body),
                                                  std::move(reservation), std::move(turn), exchange, client);
   for (const std::shared_ptr<Model>& model : models)
-    pending->contexts[model.get()] = model->served.usual_context_tokens();
+    pending->contexts[model.get()] = model->served.context_tokens();
   prepare(lane, pending);
 }
 

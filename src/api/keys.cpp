@@ -10,7 +10,7 @@ namespace millrace::api {
 
 std::vector<ApiKey> read_api_keys(const fs::path& path) {
   std::vector<ApiKey> keys;
-  std::map<std::string, int> lines;  // By secret.
+  std::map<std::string, int> lines;  // The line number of each secret.
   std::istringstream file(read_text(path, 1'000'000));
   int number = 0;
   for (std::string line; std::getline(file, line);) {

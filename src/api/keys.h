@@ -12,8 +12,8 @@ struct ApiKey {
   std::string secret;
 };
 
-// A line "NAME KEY" for each user; blank lines and those that start with # are passed over. Throws
-// InputError, which never quotes a key.
+// Reads a file with a line "NAME KEY" for each user; blank lines and lines that start with # are skipped.
+// Throws InputError, whose message never quotes a key.
 std::vector<ApiKey> read_api_keys(const fs::path& path);
 
 }  // namespace millrace::api

@@ -5,8 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <ctime>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 namespace millrace::api {
 namespace {
@@ -108,6 +110,7 @@ void add_cluster(MetricsPage& page, const Json& cluster) {
         fullest, number(member(node, "kv_blocks_used")) / std::max(1.0, number(member(node, "kv_blocks"))));
     ++states[worker_name(member(node, "state"))];
   }
+  states["absent"] = static_cast<double>(member(cluster, "absent").size());
   page.family("kv_cache_usage_perc", "KV memory in use on the fullest worker; 1 is all of it.").add(fullest);
   page.family("workers", "Workers by state.").add_each("state", states);
   page.family("worker_tokens_total", "Tokens that a worker has processed.")
@@ -152,11 +155,34 @@ Json Metrics::latency() const {
   return {{"ttft_s", summary(first_token_)}, {"token_gap_s", summary(token_gap_)}};
 }
 
-void KeyUsage::add(std::int64_t prompt, std::int64_t completion, bool is_batch) {
-  ++requests;
-  prompt_tokens += prompt;
-  completion_tokens += completion;
-  batch_tokens += is_batch ? prompt + completion : 0;
+Json Metrics::cache_hit_rate() const {
+  return prompt_tokens_ > 0 ? Json(static_cast<double>(cached_tokens_) / static_cast<double>(prompt_tokens_))
+                            : Json();
+}
+
+void Metrics::sample(double now_s, int open_requests) {
+  constexpr double kIntervalS = 10;
+  constexpr double kHistoryS = 3600;
+  most_open_requests_ = std::max(most_open_requests_, open_requests);
+  if (!history_.empty() && now_s < history_.back().time_s + kIntervalS) return;
+  history_.push_back({now_s, std::time(nullptr), generated_tokens(), prompt_tokens_, cached_tokens_,
+                      std::exchange(most_open_requests_, 0)});
+  while (history_.front().time_s < now_s - kHistoryS - kIntervalS) history_.pop_front();
+}
+
+Json Metrics::history() const {
+  Json points = Json::array();
+  for (std::size_t i = 1; i < history_.size(); ++i) {
+    const Point& before = history_[i - 1];
+    const Point& point = history_[i];
+    points.push_back({{"time", point.unix_s},
+                      {"tokens_per_s", static_cast<double>(point.generated_tokens - before.generated_tokens) /
+                                           (point.time_s - before.time_s)},
+                      {"requests", point.open_requests},
+                      {"prompt_tokens", point.prompt_tokens - before.prompt_tokens},
+                      {"cached_tokens", point.cached_tokens - before.cached_tokens}});
+  }
+  return points;
 }
 
 std::string Metrics::prometheus(const std::vector<Subject>& models, const UsageByKey& usage) {
@@ -183,8 +209,7 @@ void Metrics::add_to(MetricsPage& page, bool ready) const {
   page.family("ready", "1 while a live route covers every layer.").add(ready ? 1 : 0);
   page.family("prompt_tokens_total", "Prompt tokens of finished requests.")
       .add(static_cast<double>(prompt_tokens_));
-  page.family("generation_tokens_total", "Tokens generated.")
-      .add(static_cast<double>(first_token_.count + token_gap_.count + batch_tokens_));
+  page.family("generation_tokens_total", "Tokens generated.").add(static_cast<double>(generated_tokens()));
   page.family("prefix_cache_queries_total", "Prompt tokens looked up in the prefix cache.")
       .add(static_cast<double>(prompt_tokens_));
   page.family("prefix_cache_hits_total", "Prompt tokens found in the prefix cache.")

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "api/usage.h"
 #include "base/json.h"
 
 namespace millrace::api {
@@ -24,17 +26,6 @@ struct Timings {
   double sum_s = 0;
   std::array<float, kRecent> recent{};
 };
-
-// What one key has used since the server started, in requests that ended in any way.
-struct KeyUsage {
-  std::int64_t requests = 0;
-  std::int64_t prompt_tokens = 0;
-  std::int64_t completion_tokens = 0;
-  std::int64_t batch_tokens = 0;  // Those of both that were batch work.
-
-  void add(std::int64_t prompt, std::int64_t completion, bool is_batch);
-};
-using UsageByKey = std::map<std::string, KeyUsage>;
 
 class MetricsPage;
 
@@ -54,12 +45,33 @@ class Metrics {
   // yet.
   [[nodiscard]] Json latency() const;
 
+  // The share of finished requests' prompt tokens that came from the prefix cache; null before the first.
+  [[nodiscard]] Json cache_hit_rate() const;
+
+  // Call this often. Every ten seconds it adds a point to the history.
+  void sample(double now_s, int open_requests);
+  // The last hour, as a list of {"time", "tokens_per_s", "requests", "prompt_tokens", "cached_tokens"}.
+  [[nodiscard]] Json history() const;
+
   struct Subject;
   // In Prometheus's text format.
   static std::string prometheus(const std::vector<Subject>& models, const UsageByKey& usage);
 
  private:
+  // The totals at one moment, with the most requests that were open at once since the point before.
+  struct Point {
+    double time_s = 0;
+    std::int64_t unix_s = 0;
+    std::uint64_t generated_tokens = 0;
+    std::int64_t prompt_tokens = 0;
+    std::int64_t cached_tokens = 0;
+    int open_requests = 0;
+  };
+
   void add_to(MetricsPage& page, bool ready) const;
+  [[nodiscard]] std::uint64_t generated_tokens() const {
+    return first_token_.count + token_gap_.count + batch_tokens_;
+  }
 
   Timings first_token_;
   Timings token_gap_;
@@ -70,6 +82,8 @@ class Metrics {
   std::map<std::string, double> finished_ = {{"stop", 0}, {"length", 0}};
   std::map<std::string, double> abandoned_ = {{"abort", 0}, {"error", 0}, {"shed", 0}};
   std::map<std::string, double> responses_;
+  std::deque<Point> history_;
+  int most_open_requests_ = 0;
 };
 
 struct Metrics::Subject {

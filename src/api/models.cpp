@@ -19,7 +19,7 @@ bool Model::is_called(std::string_view other) const {
 
 coordinator::Health Model::health() const {
   coordinator::Health health = served.health();
-  if (std::string trouble = health.ready ? "" : file_trouble(); !trouble.empty())
+  if (std::string trouble = health.is_ready() ? "" : file_trouble(); !trouble.empty())
     health.detail = std::move(trouble);
   return health;
 }

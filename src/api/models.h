@@ -17,6 +17,8 @@ std::string_view name_of(ModelKind kind);
 struct PassageSettings {
   bool truncates = false;         // Texts past the context are cut, though the request does not ask for that.
   bool takes_raw_tokens = false;  // Token ids need not have the model's own start and end tokens.
+
+  bool operator==(const PassageSettings&) const = default;
 };
 
 // A request holds its model, which therefore serves on until the last has ended. Any thread may read what is
@@ -33,7 +35,7 @@ struct Model {
   coordinator::EmbeddingService* const embedding = nullptr;
   const std::shared_ptr<const text::PassageTokenizer> passages;
   const int width = 0;
-  const model::PassageHabits habits;
+  const model::PassageConventions habits;
   const PassageSettings passage_settings;
 
   // What is wrong with its file, if anything.
@@ -58,10 +60,12 @@ class Models {
   virtual ~Models() = default;
 
   [[nodiscard]] virtual const ModelList& list() const = 0;  // Never empty.
-  // `done` gets a cause if it failed. Downloads and conversions come first, so that may take hours.
-  virtual void add(const std::string& name, const std::string& quantize, PassageSettings passages,
-                   std::function<void(const std::string&)> done) = 0;
-  virtual void remove(const Model& model) = 0;
+  // `settings` are those of a [[models]] table. `done` gets a cause if it failed. Downloads and conversions
+  // come first, so that may take hours.
+  virtual void add(const Json& settings, std::function<void(const std::string&)> done) = 0;
+  virtual void remove(const Model& model) = 0;  // Throws Error if the change cannot be remembered.
+  // Has the worker of that name hand over its work and exit. False if no such worker is present.
+  virtual bool drain(const std::string& worker) = 0;
   [[nodiscard]] virtual std::string join_command() const = 0;
 };
 

@@ -34,6 +34,7 @@ struct Options {
   std::filesystem::path api_keys;   // A file of named keys; see keys.h.
   std::vector<std::string> admins;  // The named keys that may change the models and see everybody's usage.
   std::filesystem::path batches;    // The SQLite file of uploads and batches.
+  std::filesystem::path usage;      // The SQLite file in which usage outlives the server. Empty for none.
   std::vector<std::string> cors_origins;
   std::filesystem::path tls_certificate;  // PEM; with tls_key it turns HTTPS on.
   std::filesystem::path tls_key;

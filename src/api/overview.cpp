@@ -11,9 +11,11 @@ namespace {
 Json describe_one(const Model& model) {
   Json cluster = {{"model", model.name}, {"kind", name_of(model.kind)}};
   cluster.update(model.served.describe());
-  if (const coordinator::Health health = model.health(); !health.ready) cluster["detail"] = health.detail;
+  if (const coordinator::Health health = model.health(); !health.is_ready())
+    cluster["detail"] = health.detail;
+  cluster["cache_hit_rate"] = model.metrics.cache_hit_rate();
   cluster["latency"] = model.metrics.latency();
-  for (const char* list : {"nodes", "links", "events"}) {
+  for (const char* list : {"nodes", "absent", "links", "events"}) {
     if (!cluster.contains(list)) cluster[list] = Json::array();
     for (Json& item : cluster[list]) item["model"] = model.name;
   }
@@ -24,8 +26,8 @@ bool holds_layers(const Json& node) { return node.contains("layers") && !node["l
 
 Json summary_of(const Json& cluster) {
   Json summary;
-  for (const char* key : {"model", "kind", "state", "detail", "layers", "context", "requests", "measured",
-                          "demand_tokens_per_s"})
+  for (const char* key : {"model", "kind", "state", "detail", "layers", "context", "usable_context",
+                          "cache_hit_rate", "requests", "measured", "demand_tokens_per_s"})
     summary[key] = cluster.value(key, Json());
   summary["workers"] = Json::array();
   for (const Json& node : cluster["nodes"]) {
@@ -36,19 +38,22 @@ Json summary_of(const Json& cluster) {
 
 }  // namespace
 
-coordinator::Health health_of(const ModelList& models) {
+std::optional<std::string> find_trouble(const ModelList& models) {
   for (const std::shared_ptr<Model>& model : models) {
     const coordinator::Health health = model->health();
-    if (!health.ready && (model->is_expected || model == models.front()))
-      return {false, models.size() > 1 ? model->name + ": " + health.detail : health.detail};
+    if (!health.takes_requests() && (model->is_expected || model == models.front()))
+      return models.size() > 1 ? model->name + ": " + health.detail : health.detail;
   }
-  return {true};
+  return std::nullopt;
 }
 
 Json describe_pool(const ModelList& models, const Model* shown) {
   Json pool;
   Json summaries = Json::array();
-  Json all = {{"nodes", Json::array()}, {"links", Json::array()}, {"events", Json::array()}};
+  Json all = {{"nodes", Json::array()},
+              {"absent", Json::array()},
+              {"links", Json::array()},
+              {"events", Json::array()}};
   for (const std::shared_ptr<Model>& model : models) {
     Json cluster = describe_one(*model);
     summaries.push_back(summary_of(cluster));
@@ -65,10 +70,19 @@ Json describe_pool(const ModelList& models, const Model* shown) {
     }
     std::erase_if(
         nodes, [&](const Json& node) { return !holds_layers(node) && !listed.insert(node["name"]).second; });
+    // What concerns a whole machine is listed by every model.
+    for (const char* list : {"absent", "events"}) {
+      std::set<Json> seen;
+      std::erase_if(all[list].get_ref<Json::array_t&>(), [&](Json item) {
+        item.erase("model");
+        return !seen.insert(std::move(item)).second;
+      });
+    }
     std::ranges::stable_sort(all["events"].get_ref<Json::array_t&>(), {},
                              [](const Json& event) { return event.value("time", 0.0); });
     pool.update(all);
   }
+  pool["history"] = (shown != nullptr ? *shown : *models.front()).metrics.history();
   pool["models"] = std::move(summaries);
   return pool;
 }
@@ -90,7 +104,7 @@ std::string metrics_page(const ModelList& models, const UsageByKey& usage) {
   std::vector<Metrics::Subject> subjects;
   for (const std::shared_ptr<Model>& model : models)
     subjects.push_back({model->name, &model->metrics, &clusters.emplace_back(model->served.describe()),
-                        model->served.health().ready});
+                        model->served.health().is_ready()});
   return Metrics::prometheus(subjects, usage);
 }
 

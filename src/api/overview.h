@@ -5,8 +5,8 @@
 // What the server says of itself.
 namespace millrace::api {
 
-// Ready while every model that is expected to serve does.
-coordinator::Health health_of(const ModelList& models);
+// Why a model that is expected to serve does not; empty if all do.
+std::optional<std::string> find_trouble(const ModelList& models);
 
 // The body of /cluster, but for the server's own figures. Those at its top are of `shown`. If that is null
 // they are the first model's, and the nodes, links and events are those of all.

@@ -25,16 +25,19 @@ Refusal unfollowable(const std::string& cause) {
 // Its generations' callbacks keep it alive.
 class Reply : public std::enable_shared_from_this<Reply> {
  public:
-  Reply(const Backend& backend, Call call, std::shared_ptr<const Request> request)
+  Reply(const Backend& backend, const Call& call, std::shared_ptr<const Request> request)
       : backend_(backend),
-        model_(std::move(call.model)),
-        turn_(std::move(call.turn)),
+        model_(call.model),
+        turn_(call.turn),
         request_(std::move(request)),
-        exchange_(std::move(call.exchange)),
+        exchange_(call.exchange),
         writer_(request_->make_writer(*request_)),
         arrived_s_(call.arrived_s) {}
 
-  void start() {
+  void start(const Call& call) {
+    backend_.open_requests.open(request_->id, call,
+                                {std::bind_front(&Reply::status, shared_from_this()),
+                                 std::bind_front(&Reply::fail, shared_from_this())});
     std::int64_t certain_tokens = 0;
     for (const Prompt& prompt : request_->prompts) {
       usage_.prompt += std::ssize(prompt.tokens);
@@ -53,7 +56,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
       if (!submit(slot)) return;
     }
     exchange_->on_gone([weak = weak_from_this()] {
-      if (const auto self = weak.lock()) self->abandon("abort");
+      if (const auto self = weak.lock()) self->abandon("abort", "client_left");
     });
     if (!request_->stream) return;
     exchange_->expect_stream([weak = weak_from_this()] {
@@ -171,26 +174,27 @@ class Reply : public std::enable_shared_from_this<Reply> {
       return fail(Refusal(503, "cluster_unavailable", outcome.message));
     if (outcome.ending == Ending::kUnfollowable) return fail(unfollowable(outcome.message));
     if (outcome.ending == Ending::kCutShort) {
-      return fail(Refusal(
-          503, kContextReduced,
-          std::format("The request was cut short: {}. Try again once it has more memory.", outcome.message)));
+      return fail(
+          Refusal(503, kContextReduced,
+                  std::format("The request is too long for now: {}. Try again once the cluster is whole.",
+                              outcome.message)));
     }
     const int context = model_->language->context_tokens();
     const std::int64_t length = std::ssize(slot.prompt.tokens) + slot.tokens;
     // It was read before the cluster had formed, against the model's own context.
-    if (slot.tokens == 0 && length >= context) return fail(too_long(length, context, ""));
+    const bool fills_context = outcome.ending == Ending::kEndOfContext || length >= context;
+    if (slot.tokens == 0 && fills_context) return fail(too_long(length, context, ""));
 
-    const bool is_cut_off = outcome.ending == Ending::kLength;
+    const bool is_cut_off = outcome.ending != Ending::kStopToken;
     slot.reader.read(slot.update.delta, is_cut_off ? End::kCutOff : End::kWhole);
     Finish finish{slot.reader.calls() > 0 ? Finish::Reason::kCalls : Finish::Reason::kStop,
                   slot.reader.stop(), outcome.route};
-    if (is_cut_off)
-      finish.reason = length >= context ? Finish::Reason::kEndOfContext : Finish::Reason::kLength;
+    if (is_cut_off) finish.reason = fills_context ? Finish::Reason::kEndOfContext : Finish::Reason::kLength;
     if (!finish.stop.empty()) finish.reason = Finish::Reason::kStopString;
     ran_out_ |= finish.is_cut_off();
     slot.update.finish = std::move(finish);
     usage_.generated += slot.tokens;
-    usage_.thought += slot.reader.thought_tokens();
+    usage_.reasoning += slot.reader.reasoning_tokens();
     if (++finished_ == slots_.size()) return conclude(slot);
     if (request_->stream) send(slot);
   }
@@ -214,18 +218,34 @@ class Reply : public std::enable_shared_from_this<Reply> {
     Update& update = slot.update;
     start_writing(usage_);
     writer_->write(update, text_);
-    update.delta.thought.clear();
+    update.delta.reasoning.clear();
     update.delta.text.clear();
     update.delta.calls.clear();
     update.tokens.clear();
     if (!text_.empty()) exchange_->stream(text_);
   }
 
+  [[nodiscard]] OpenRequests::Status status() const {
+    OpenRequests::Status status{.prompt_tokens = usage_.prompt, .cached_tokens = usage_.cached};
+    for (const Slot& slot : slots_) {
+      const coordinator::RequestProgress progress =
+          slot.running ? model_->language->progress(*slot.running) : coordinator::RequestProgress{};
+      status.is_running |= progress.is_running;
+      status.output_tokens += slot.tokens;
+      if (slot.sibling > 0) continue;
+      status.prompt_tokens_done +=
+          slot.running ? progress.prompt_tokens_done : std::ssize(slot.prompt.tokens);
+      if (slot.running && slot.tokens == 0)
+        status.cached_tokens += model_->language->cached_tokens(*slot.running);
+    }
+    return status;
+  }
+
   void conclude(const Slot& last) {
     model_->metrics.finished(ran_out_ ? "length" : "stop",
                              turn_.is_batch ? std::nullopt : std::optional(monotonic_seconds() - arrived_s_),
                              usage_.prompt, usage_.cached);
-    count_usage();
+    backend_.open_requests.close(request_->id, ran_out_ ? "length" : "stop", true);
     start_writing(usage_);
     for (const Slot& slot : slots_) {
       if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
@@ -234,23 +254,18 @@ class Reply : public std::enable_shared_from_this<Reply> {
     request_->stream ? exchange_->end_stream(text_) : exchange_->respond(200, "application/json", text_);
   }
 
-  void abandon(const char* reason) {
+  // `reason` is for the metrics, and `outcome` for the log.
+  void abandon(const char* reason, std::string_view outcome) {
     for (Slot& slot : slots_) {
       if (slot.running) stop(slot);
     }
     model_->metrics.abandoned(reason);
-    count_usage();
-  }
-
-  void count_usage() {
-    std::int64_t generated = 0;
-    for (const Slot& slot : slots_) generated += slot.tokens;
-    if (generated > 0 || finished_ > 0)
-      backend_.usage[turn_.user].add(usage_.prompt, generated, turn_.is_batch);
+    const bool has_output = std::ranges::any_of(slots_, [](const Slot& slot) { return slot.tokens > 0; });
+    backend_.open_requests.close(request_->id, outcome, has_output || finished_ > 0);
   }
 
   void fail(const Refusal& refusal) {
-    abandon(refusal.status == 429 ? "shed" : "error");
+    abandon(refusal.status == 429 ? "shed" : "error", refusal.code);
     exchange_->refuse(refusal);
   }
 
@@ -272,8 +287,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
 
 }  // namespace
 
-void start_reply(const Backend& backend, Call call, std::shared_ptr<const Request> request) {
-  std::make_shared<Reply>(backend, std::move(call), std::move(request))->start();
+void start_reply(const Backend& backend, const Call& call, std::shared_ptr<const Request> request) {
+  std::make_shared<Reply>(backend, call, std::move(request))->start(call);
 }
 
 }  // namespace millrace::api

@@ -19,7 +19,8 @@ constexpr std::size_t kMaxTools = 512;
 constexpr std::size_t kMaxNameBytes = 128;
 
 std::uint64_t read_seed(const Field& seed) {
-  thread_local std::random_device device;  // In a virtual machine, opening one takes tens of microseconds.
+  // The device is kept, since opening one takes tens of microseconds in a virtual machine.
+  thread_local std::random_device device;
   if (!seed || (seed.json().is_number_integer() && seed.json().dump() == "-1"))
     return (std::uint64_t{device()} << 32) | device();
   if (!seed.json().is_number_integer()) seed.refuse("must be a whole number of 64 bits");
@@ -101,7 +102,8 @@ Request begin_request(const Field& body, const Setting& setting, const Field& st
   if (salt.size() > kMaxSaltBytes)
     body["cache_salt"].refuse(std::format("may be at most {} bytes long", kMaxSaltBytes));
   if (body["cache_prompt"].flag(true))
-    request.cache_group = setting.key_name + " " + salt;  // A name has no space.
+    // A key's name has no space, so two different keys never share a group.
+    request.cache_group = setting.key_name + " " + salt;
   return request;
 }
 
@@ -136,14 +138,14 @@ void add_conversation(Request& request, text::Conversation conversation, int max
       (messages.size() < 2 || messages.back().role != "assistant" || !messages.back().calls.empty()))
     source.refuse(
         "must end with a message of the assistant's that has no call, for the reply to continue it");
-  if (conversation.continues && messages.back().content.empty() && messages.back().thought.empty()) {
+  if (conversation.continues && messages.back().content.empty() && messages.back().reasoning.empty()) {
     messages.pop_back();
     conversation.continues = false;
   }
   std::size_t text_bytes = 0;
   for (text::Message& message : messages) {
     if (message.role == "system") drop_billing_line(message.content);
-    text_bytes += message.content.size() + message.thought.size();
+    text_bytes += message.content.size() + message.reasoning.size();
     for (const text::ToolCall& call : message.calls) text_bytes += call.arguments.size();
   }
   if (const std::size_t limit = setting.options.limits.body_bytes; text_bytes > limit)
@@ -268,7 +270,7 @@ void add_or_join(text::Conversation& conversation, text::Message message) {
     text.append(text.empty() || more.empty() ? "" : "\n\n") += more;
   };
   append(messages.back().content, message.content);
-  append(messages.back().thought, message.thought);
+  append(messages.back().reasoning, message.reasoning);
   std::ranges::move(message.calls, std::back_inserter(messages.back().calls));
 }
 

@@ -22,9 +22,10 @@ namespace millrace::api {
 namespace {
 
 constexpr std::string_view kModelPrefix = "/v1/models/";
-constexpr std::array<std::string_view, 6> kGets = {"/",        "/health",       "/v1/models",
-                                                   "/cluster", "/cluster.toml", "/metrics"};
-constexpr std::array<std::string_view, 2> kChanges = {"/models/add", "/models/remove"};
+constexpr std::string_view kRequestPrefix = "/requests/";
+constexpr std::array<std::string_view, 7> kGets = {
+    "/", "/health", "/v1/models", "/cluster", "/cluster.toml", "/metrics", "/requests"};
+constexpr std::array<std::string_view, 3> kAdminPosts = {"/models/add", "/models/remove", "/workers/drain"};
 
 [[noreturn]] void refuse_route() {
   throw Refusal(
@@ -33,6 +34,24 @@ constexpr std::array<std::string_view, 2> kChanges = {"/models/add", "/models/re
           "There is no such route. The routes are POST {}; GET {}; {} and {}. OpenAI's clients need a "
           "base URL that ends in /v1, and Anthropic's one that does not.",
           join(inference_paths(), ", "), join({kGets.begin(), kGets.end()}, ", "), kFilesPath, kBatchesPath));
+}
+
+// Empty if there is no such route.
+std::string_view method_for(const std::string& path) {
+  if (std::ranges::count(kAdminPosts, path) > 0 || find_inference_route(path) != nullptr) return "POST";
+  if (std::ranges::count(kGets, path) > 0 || path.starts_with(kModelPrefix)) return "GET";
+  return path.starts_with(kRequestPrefix) ? "DELETE" : "";
+}
+
+// The body names the model as "model", and may spell the flags' names with underscores.
+Json model_settings_in(const Json& body) {
+  Json settings;
+  for (const auto& [key, value] : body.items()) {
+    std::string name = key == "model" ? "source" : key;
+    std::ranges::replace(name, '_', '-');
+    if (!value.is_null() && value != "") settings[name] = value;
+  }
+  return settings;
 }
 
 fs::file_time_type time_written(const fs::path& path) {
@@ -53,7 +72,9 @@ std::string batch_model(const ModelList& models, const std::string& endpoint, co
 
 Routes::Routes(Models& models, const Options& options, Transport& transport)
     : models_(models),
-      backend_{options, usage_, transport},
+      usage_(options),
+      backend_{options, open_requests_, transport},
+      key_options_(options),
       keys_written_(time_written(options.api_keys)),
       gate_(std::make_shared<Gate>(options)),
       batches_(options, transport, models, gate_,
@@ -66,23 +87,31 @@ Routes::Routes(Models& models, const Options& options, Transport& transport)
   gate_->check_at_start();
 }
 
-void Routes::read_keys_again() {
-  const fs::path& file = backend_.options.api_keys;
+void Routes::read_keys_again(Options options) {
+  const fs::path& file = options.api_keys;
   keys_written_ = time_written(file);
   // A pipe, such as a shell's <(...), can be read only once.
-  if (std::error_code absent; file.empty() || fs::is_fifo(file, absent)) return;
+  if (std::error_code absent; fs::is_fifo(file, absent)) return;
   try {
-    gate_ = std::make_shared<Gate>(backend_.options);
-    log::info("read the keys in {} again", file.string());
+    if (options.has_keys() != key_options_.has_keys())
+      throw InputError("only a restart can give a server its first key, or take its last");
+    gate_ = std::make_shared<Gate>(options);
+    if (!file.empty()) log::info("read the keys in {} again", file.string());
+    key_options_ = std::move(options);
   } catch (const InputError& error) {
+    keys_written_ = time_written(key_options_.api_keys);
     log::error("{}; the keys that were read before are still valid", error.what());
   }
 }
 
 void Routes::tick() {
-  if (time_written(backend_.options.api_keys) != keys_written_) read_keys_again();
-  for (const std::shared_ptr<Model>& model : models_.list())
-    model->is_expected |= model->served.health().ready;
+  if (time_written(key_options_.api_keys) != keys_written_) read_keys_again(key_options_);
+  for (const std::shared_ptr<Model>& model : models_.list()) {
+    model->is_expected |= model->served.health().is_ready();
+    model->metrics.sample(monotonic_seconds(), open_requests_.count(*model));
+  }
+  open_requests_.tick();
+  usage_.save_soon();
   batches_.tick();
 }
 
@@ -99,17 +128,16 @@ std::size_t Routes::admit(const HttpHead& head) {
     throw Refusal(503, "shutting_down", "The server is shutting down.");
   if (is_batch_route(head.path))
     return head.path == kFilesPath ? options.limits.file_bytes : options.limits.body_bytes;
-  const bool changes = std::ranges::count(kChanges, head.path) > 0;
-  if (changes && !caller.is_admin) {
+  if (std::ranges::count(kAdminPosts, head.path) > 0 && !caller.is_admin) {
     throw Refusal(403, "not_an_admin",
-                  "Only the server's --api-key or a key that its --admin names may change the models. On a "
+                  "Only the server's --api-key or a key that its --admin names may change the models or the "
+                  "workers. On a "
                   "server without keys, only the user who started it may.");
   }
-  const bool posts = changes || find_inference_route(head.path) != nullptr;
-  if (!posts && std::ranges::count(kGets, head.path) == 0 && !head.path.starts_with(kModelPrefix))
-    refuse_route();
-  if (posts ? head.method != "POST" : head.method != "GET" && head.method != "HEAD")
-    throw Refusal(405, "method_not_allowed", std::format("This route takes {}.", posts ? "POST" : "GET"));
+  const std::string_view method = method_for(head.path);
+  if (method.empty()) refuse_route();
+  if (head.method != method && (head.method != "HEAD" || method != "GET"))
+    throw Refusal(405, "method_not_allowed", std::format("This route takes {}.", method));
   return body_limit(find_inference_route(head.path), options.limits);
 }
 
@@ -127,30 +155,44 @@ void Routes::handle(const HttpHead& head, std::string body, std::shared_ptr<void
          std::bind_front(batch_model, models_.list())},
         batches_, exchange);
   }
+  if (head.method == "DELETE") {
+    const std::string id = percent_decoded(head.path.substr(kRequestPrefix.size()));
+    open_requests_.cancel(id, caller);
+    return exchange->respond(200, kJson, dump_json({{"id", id}, {"cancelled", true}}));
+  }
   if (head.method != "POST") return get(head, caller, *exchange);
   const InferenceRoute* route = find_inference_route(head.path);
-  if (route == nullptr) return change_models(head.path, body, exchange);
+  if (route == nullptr) return administer(head.path, body, exchange);
   infer(backend_, models_.list(), *route, std::move(body), std::move(reservation), {caller.name}, exchange);
 }
 
-void Routes::change_models(std::string_view path, const std::string& body,
-                           const std::shared_ptr<Exchange>& exchange) {
+void Routes::administer(std::string_view path, const std::string& body,
+                        const std::shared_ptr<Exchange>& exchange) {
   const Json json = parse_body(body);
   const Field root(&json, "");
+  if (path == "/workers/drain") {
+    const std::string worker = root["worker"].text();
+    if (!models_.drain(worker))
+      throw Refusal(404, "worker_not_found",
+                    std::format("No worker named '{}' is present.", printable(worker.substr(0, 200))),
+                    "worker");
+    return exchange->respond(200, kJson, dump_json({{"worker", worker}}));
+  }
   const std::string name = root["model"].text();
   if (name.empty()) root["model"].refuse("is empty");
   const auto done = [exchange, name](const std::string& failure) {
     failure.empty() ? exchange->respond(200, kJson, dump_json({{"model", name}}))
                     : exchange->refuse(Refusal(400, "invalid_model", failure, "model"));
   };
-  if (path == kChanges[0]) {
-    return models_.add(name, root["quantize"].text_or(""),
-                       {root["truncate_embeddings"].flag(), root["allow_raw_token_ids"].flag()}, done);
-  }
+  if (path == "/models/add") return models_.add(model_settings_in(json), done);
   const Model& model = *find_model(models_.list(), name);
   if (models_.list().size() == 1) return done("The last model cannot be removed. Add another first.");
   const std::string own_name = model.name;
-  models_.remove(model);
+  try {
+    models_.remove(model);
+  } catch (const Error& error) {
+    return done(error.what());
+  }
   batches_.model_removed(own_name);
   done({});
 }
@@ -185,8 +227,8 @@ Json Routes::list_models() const {
 }
 
 UsageByKey Routes::usage_for(const Caller& caller) const {
-  if (caller.is_admin) return usage_;
-  const auto [first, last] = usage_.equal_range(caller.name);
+  if (caller.is_admin) return usage_.totals();
+  const auto [first, last] = usage_.totals().equal_range(caller.name);
   return {first, last};
 }
 
@@ -207,9 +249,11 @@ void Routes::get(const HttpHead& head, const Caller& caller, Exchange& exchange)
   const ModelList& models = models_.list();
   const std::string chosen = head.parameter("model");
   if (path == "/health") {
-    const coordinator::Health health = health_of(models);
-    if (health.ready) return exchange.respond(200, kJson, R"({"status":"ok"})");
-    exchange.respond(503, kJson, dump_json({{"status", "unavailable"}, {"detail", health.detail}}));
+    const std::optional<std::string> trouble = find_trouble(models);
+    if (!trouble) return exchange.respond(200, kJson, R"({"status":"ok"})");
+    exchange.respond(503, kJson, dump_json({{"status", "unavailable"}, {"detail", *trouble}}));
+  } else if (path == "/requests") {
+    exchange.respond(200, kJson, dump_json(open_requests_.describe(caller)));
   } else if (path == "/v1/models") {
     exchange.respond(200, kJson, dump_json(list_models()));
   } else if (path.starts_with(kModelPrefix)) {

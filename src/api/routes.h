@@ -20,21 +20,22 @@ class Routes final : public Handler {
   void tick();
   // No more work is taken, and batches stop.
   void close();
-  // If the file has become bad, the keys that were read before go on working.
-  void read_keys_again();
+  // Takes the keys and admins of these options. If they are bad, the keys from before go on working.
+  void read_keys_again(Options options);
   [[nodiscard]] Json describe_cluster(const Caller& caller, const Model* shown = nullptr) const;
 
  private:
-  void change_models(std::string_view path, const std::string& body,
-                     const std::shared_ptr<Exchange>& exchange);
+  void administer(std::string_view path, const std::string& body, const std::shared_ptr<Exchange>& exchange);
   [[nodiscard]] Json describe_model(const Model& model, const std::string& name) const;
   [[nodiscard]] Json list_models() const;
   [[nodiscard]] UsageByKey usage_for(const Caller& caller) const;
   void get(const HttpHead& head, const Caller& caller, Exchange& exchange) const;
 
   Models& models_;
-  UsageByKey usage_;
+  UsageStore usage_;
+  OpenRequests open_requests_{usage_};
   Backend backend_;
+  Options key_options_;  // Those that the keys were last read by.
   fs::file_time_type keys_written_;
   std::shared_ptr<const Gate> gate_;
   BatchRunner batches_;

@@ -68,7 +68,7 @@ class Server::Listener {
 
   // Workers ask for this, and they are not told of anybody's usage or batches.
   [[nodiscard]] Json describe_cluster() const { return routes_.describe_cluster({"no key has this name"}); }
-  void read_keys_again() { routes_.read_keys_again(); }
+  void read_keys_again(Options fresh) { routes_.read_keys_again(std::move(fresh)); }
 
   const Options options;
   std::shared_ptr<Transport> transport;
@@ -94,7 +94,7 @@ class Server::Listener {
     const bool is_answering =
         std::ranges::any_of(connections_, [](const auto& entry) { return entry.second->is_answering(); });
     const bool can_serve = std::ranges::any_of(models_.list(), [](const auto& model) {
-      return model->served.describe().value("state", "") != "waiting";
+      return model->served.health().state != coordinator::ModelState::kWaiting;
     });
     if (!is_answering || !can_serve || monotonic_seconds() > drain_deadline_s_)
       std::exchange(on_drained_, {})();
@@ -133,7 +133,7 @@ std::string Server::url() const {
 
 Json Server::describe_cluster() const { return listener_->describe_cluster(); }
 
-void Server::read_keys_again() { listener_->read_keys_again(); }
+void Server::read_keys_again(Options options) { listener_->read_keys_again(std::move(options)); }
 
 void Server::drain(std::function<void()> done) { listener_->drain(std::move(done)); }
 

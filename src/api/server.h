@@ -25,7 +25,9 @@ class Server {
   [[nodiscard]] std::string url() const;  // http://127.0.0.1:8080
 
   [[nodiscard]] Json describe_cluster() const;
-  void read_keys_again();  // It also does so by itself, within a second of a change to their file.
+  // Takes the keys and admins of these options. The server also reads a file of keys again by itself, within
+  // a second of a change to it.
+  void read_keys_again(Options options);
 
   // Takes no more work, and calls `done` once the replies that are open have ended, or cannot go on.
   void drain(std::function<void()> done);

@@ -67,7 +67,7 @@ class TcpSocket final : public Socket {
   std::optional<uid_t> local_user_;
   std::optional<asio::ssl::stream<tcp::socket&>> tls_;
   bool greeted_ = false;
-  error_code ignored_;  // A broken socket shows in the read that is always pending.
+  error_code ignored_;  // Errors are ignored, since a broken socket shows in the read that is always pending.
 };
 
 std::unique_ptr<asio::ssl::context> load_tls(const Options& options) {

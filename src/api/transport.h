@@ -30,13 +30,13 @@ class Socket {
   virtual void write_some(std::string_view bytes, Done done) = 0;
   // Writes what the kernel takes at once, which may be nothing. No write may be pending.
   virtual std::size_t try_write(std::string_view bytes) = 0;
-  // Whose process is at the other end, if that is on this machine.
+  // Returns the user whose process is at the other end, if that process is on the same host.
   [[nodiscard]] virtual std::optional<uid_t> local_user() const = 0;
   virtual void stop_writing() = 0;
   virtual void close() = 0;
 };
 
-// Each has threads of its own, so that slow work never holds up quick work.
+// A kind of offloaded work. Each lane has threads of its own, so that slow work never holds up quick work.
 enum class Lane { kQuick, kSlow, kBatch };
 
 class Transport {
@@ -46,7 +46,7 @@ class Transport {
     std::function<void()> tick;
   };
 
-  // Binds. Throws InputError as Server does.
+  // Binds the listening socket. Throws InputError in the same cases as Server does.
   static std::shared_ptr<Transport> listen(boost::asio::io_context& io, const Options& options, double tick_s,
                                            Events events);
   virtual ~Transport() = default;
@@ -56,7 +56,7 @@ class Transport {
   virtual void offload(Lane lane, std::function<void()> work) = 0;
   // Runs `action` on the io_context's thread after the current handler, unless stop() comes first.
   virtual void defer(std::function<void()> action) = 0;
-  // No event follows. Waits for offloaded work that has begun.
+  // Stops the transport, so that no event follows. Waits for offloaded work that has already begun.
   virtual void stop() = 0;
 };
 

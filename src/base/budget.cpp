@@ -21,7 +21,7 @@ double thread_seconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-// 0 on a system without /proc.
+// Returns 0 on a system without /proc.
 std::uint64_t resident_bytes() {
   std::uint64_t mapped = 0;
   std::uint64_t resident = 0;

@@ -12,12 +12,12 @@ class OverBudget : public InputError {
   using InputError::InputError;
 };
 
-// Limits the work that this thread does for one request, for as long as it lives.
+// Limits the work that this thread does for one request, for as long as the Budget lives.
 class Budget {
  public:
   struct Limits {
-    double seconds = 0;       // Of this thread's processor time.
-    std::uint64_t bytes = 0;  // By which the process may grow meanwhile; 0 for any.
+    double seconds = 0;       // The processor time that this thread may use.
+    std::uint64_t bytes = 0;  // How much the process may grow meanwhile; 0 means no limit.
     std::function<bool()> unwanted;
   };
 
@@ -26,10 +26,11 @@ class Budget {
   Budget& operator=(const Budget&) = delete;
   ~Budget();
 
-  // Cheap enough for inner loops. Throws OverBudget, and from then on always does, so that a library which
-  // catches it cannot go on. Does nothing on a thread without a budget.
+  // Throws OverBudget if a limit has been passed, and from then on always does, so that a library which
+  // catches the error cannot go on. The check is cheap enough for inner loops, and does nothing on a thread
+  // without a budget.
   static void check();
-  static void check_now();  // For a loop with long steps.
+  static void check_now();  // Checks the limits at once, for a loop with long steps.
 
  private:
   void measure();

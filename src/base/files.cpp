@@ -33,7 +33,7 @@ std::string from_utf16(const std::string& bytes, const fs::path& path) try {
   throw Error("cannot write {}: {}", path.string(), std::strerror(errno));
 }
 
-// A pipe, a device, or a name for one of this process's descriptors, such as /dev/stdout.
+// Whether `path` is a pipe, a device, or a name for one of this process's descriptors, such as /dev/stdout.
 bool is_stream(const fs::path& path) {
   std::error_code absent;
   return fs::is_other(path, absent) || path.string().starts_with("/dev/std") ||

@@ -12,12 +12,13 @@ namespace fs = std::filesystem;
 // A text file as people save it: drops a BOM, converts UTF-16 to UTF-8 and CRLF or CR to LF.
 // Throws InputError if it cannot be read or is larger than `max_bytes`.
 std::string read_text(const fs::path& path, std::uint64_t max_bytes = 64'000'000);
-// The same for the bytes of such a file.
+// Converts bytes that were already read from `path`, as read_text() does.
 std::string text_of(std::string bytes, const fs::path& path);
 
-// Appears under its name only on commit(); dropped before that, it leaves nothing behind.
-// As with a shell's >, a link is followed, a private file stays private, and a pipe or a device is written to
-// directly. Creates missing folders. Failures, a full disk among them, throw Error naming the file.
+// A file that appears under its name only on commit(). If it is dropped before that, it leaves nothing
+// behind. As with a shell's >, a link is followed, a private file stays private, and a pipe or a device is
+// written to directly. Missing folders are created. Failures, a full disk among them, throw Error naming the
+// file.
 class AtomicFile {
  public:
   explicit AtomicFile(fs::path path, int mode = 0644);
@@ -34,12 +35,12 @@ class AtomicFile {
   int descriptor_ = -1;
 };
 
-// Throws as an AtomicFile of that name would. It leaves a pipe alone, whose reader would take that for its
-// end.
+// Throws if an AtomicFile of that name would. A pipe is not opened, since its reader would take the check for
+// the end of the data.
 void check_writable(const fs::path& path);
 void write_file(const fs::path& path, std::string_view bytes, int mode = 0644);
 
-// Under $MILLRACE_HOME, or else the XDG folders. Neither call creates anything.
+// Millrace's folders, under $MILLRACE_HOME or else the XDG folders. Neither call creates anything.
 fs::path cache_directory();
 fs::path state_directory();
 

@@ -23,27 +23,27 @@ Interval GroupShare::of(int units) const {
   return own;
 }
 
-std::int64_t Cutout::size() const {
+std::int64_t Shard::size() const {
   std::int64_t size = 0;
   for (const Interval& piece : pieces) size += piece.size();
   return size;
 }
 
-Cutout cutout_of(const Split& split, const GroupShare& share, std::int64_t block) {
+Shard shard_of(const Split& split, const GroupShare& share, std::int64_t block) {
   const Interval own = share.of(split.units);
-  Cutout cutout;
+  Shard shard;
   std::int64_t start = 0;
   for (const std::int64_t length : split.segments) {
     const std::int64_t unit = length / split.units;
-    cutout.pieces.push_back({start + own.begin * unit, start + own.end * unit});
+    shard.pieces.push_back({start + own.begin * unit, start + own.end * unit});
     start += length;
   }
-  if (split.axis != 0) return cutout;
-  cutout.before = cutout.pieces.front().begin % block;
-  cutout.after = (block - cutout.pieces.back().end % block) % block;
-  cutout.pieces.front().begin -= cutout.before;
-  cutout.pieces.back().end += cutout.after;
-  return cutout;
+  if (split.axis != 0) return shard;
+  shard.before = shard.pieces.front().begin % block;
+  shard.after = (block - shard.pieces.back().end % block) % block;
+  shard.pieces.front().begin -= shard.before;
+  shard.pieces.back().end += shard.after;
+  return shard;
 }
 
 }  // namespace millrace

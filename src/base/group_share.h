@@ -9,7 +9,7 @@ namespace millrace {
 inline constexpr int kMaxGroupMembers = 16;
 inline constexpr int kMaxShareWeight = 1000;
 
-// Half-open.
+// A half-open range: it includes `begin` but not `end`.
 struct Interval {
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -19,19 +19,21 @@ struct Interval {
 
 // One member's part of every layer that a group holds together.
 struct GroupShare {
-  std::vector<int> weights;  // Of all the members, the leader first. Empty where there is no group.
+  // The relative shares of all the members, the leader's first. Empty where there is no group.
+  std::vector<int> weights;
   int member = 0;
 
   [[nodiscard]] int members() const { return static_cast<int>(weights.size()); }
   [[nodiscard]] bool is_whole() const { return weights.empty(); }
   [[nodiscard]] bool is_valid(int most_members) const;
-  // Every member gets at least one, so there must be enough.
+  // This member's range among `units` equal pieces. Every member gets at least one piece, so there must be as
+  // many pieces as members.
   [[nodiscard]] Interval of(int units) const;
   bool operator==(const GroupShare&) const = default;
 };
 
-// How a group divides one tensor. Along `axis` it is `segments`, one after another, and each of those is
-// `units` equal pieces.
+// How a group divides one tensor. Along `axis` the tensor consists of `segments`, one after another, and each
+// segment is `units` equal pieces.
 struct Split {
   int axis = 0;
   int units = 1;
@@ -40,10 +42,11 @@ struct Split {
   auto operator<=>(const Split&) const = default;
 };
 
-// What a member holds of such a tensor, along the axis.
-struct Cutout {
+// What one member holds of a split tensor, along the split's axis.
+struct Shard {
   std::vector<Interval> pieces;
-  // Quantized blocks cannot be cut, so it holds this much of its neighbours' too, and multiplies it by zeros.
+  // Quantized blocks cannot be cut, so the member also holds this many of its neighbours' values on each
+  // side, and multiplies them by zeros.
   std::int64_t before = 0;
   std::int64_t after = 0;
 
@@ -51,6 +54,6 @@ struct Cutout {
 };
 
 // `block` is how many values of a row the tensor's type stores together.
-Cutout cutout_of(const Split& split, const GroupShare& share, std::int64_t block);
+Shard shard_of(const Split& split, const GroupShare& share, std::int64_t block);
 
 }  // namespace millrace

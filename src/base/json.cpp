@@ -80,7 +80,7 @@ Json parse_json(std::string_view text, std::string_view source) {
     return Json::parse(text);
   } catch (const Json::exception& error) {
     std::string_view cause = error.what();
-    cause.remove_prefix(cause.find("] ") + 2);  // The library's own error id.
+    cause.remove_prefix(cause.find("] ") + 2);  // Drops the library's own error id.
     throw InputError("{}: not valid JSON: {}", source, cause.substr(0, 200));
   }
 }

@@ -20,7 +20,8 @@ Json parse_json(std::string_view text, std::string_view source);
 // which is looked up among the others as it is read. Half of a surrogate pair becomes U+FFFD.
 Json parse_request_json(std::string_view text, std::string_view source);
 
-// The same, but empty for a text that is refused.
+// Parses within the limits of parse_request_json(), but returns nothing instead of throwing. Half of a
+// surrogate pair is not repaired.
 std::optional<Json> try_parse_json(std::string_view text);
 
 // Never throws: bytes that are not UTF-8 become U+FFFD. A negative indent writes one line.

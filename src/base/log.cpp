@@ -1,6 +1,7 @@
 #include "base/log.h"
 
-// Header-only and on std::format, so that neither libspdlog nor libfmt is needed at run time.
+// spdlog is used header-only and with std::format, so that neither libspdlog nor libfmt is needed at run
+// time.
 #define SPDLOG_USE_STD_FORMAT
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>

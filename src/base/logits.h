@@ -16,7 +16,7 @@ struct Shortlist {
   std::span<const Token> tokens;
   std::span<const float> logits;
   float temperature = 1;
-  float share = 0;  // Of the whole row's probability, at that temperature.
+  float share = 0;  // These tokens' share of the whole row's probability at `temperature`.
 };
 
 // One row of logits. A GPU sends only a shortlist, and keeps the rest until it is asked for.
@@ -27,7 +27,7 @@ class Logits {
       : shortlist_(shortlist), fetch_(std::move(fetch)) {}
 
   [[nodiscard]] const std::optional<Shortlist>& shortlist() const { return shortlist_; }
-  // The caller may overwrite it.
+  // Returns the whole row, which the caller may overwrite.
   [[nodiscard]] std::span<float> whole() const { return fetch_ ? fetch_() : whole_; }
 
  private:

@@ -11,7 +11,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Where there is no limit, the file holds "max" or -1, and this is not above zero.
+// Where there is no limit, the file holds "max" or -1, so the result is not above zero.
 double first_number(const fs::path& path) { return system_field(read_system_file(path), ""); }
 
 double memory_limit(const fs::path& group, bool is_version_1) {
@@ -59,7 +59,7 @@ std::vector<ControlGroups::Group> ControlGroups::groups_of(std::string_view cont
     if (is_version_1 && std::ranges::count(split(fields[1], ','), controller) == 0) continue;
     fs::path folder = root_ / "sys/fs/cgroup" / (is_version_1 ? controller : "");
     groups.push_back({folder, is_version_1});
-    const fs::path own(std::string_view(fields[2].begin(), line.end()));  // It may hold colons.
+    const fs::path own(std::string_view(fields[2].begin(), line.end()));  // The path itself may hold colons.
     for (const fs::path& name : own.relative_path()) groups.push_back({folder /= name, is_version_1});
   }
   return groups;

@@ -10,7 +10,7 @@
 // What Linux says under /proc and /sys. On other systems there are no such files, and so no limits.
 namespace millrace {
 
-// Empty if it cannot be read.
+// Returns the file's text, or an empty string if it cannot be read.
 std::string read_system_file(const std::filesystem::path& path);
 // The number after `key` in the line that starts with it, as in /proc/meminfo; zero if there is none.
 double system_field(std::string_view text, std::string_view key);
@@ -28,7 +28,8 @@ class ControlGroups {
  public:
   explicit ControlGroups(std::filesystem::path root = "/");  // The folder that holds proc and sys.
 
-  // That of the machine or of a group, whichever has the least room now. All zero if there is no /proc.
+  // The memory use of the machine or of a control group, whichever has the least room now. All zero if there
+  // is no /proc.
   [[nodiscard]] MemoryUse memory() const;
   // How many processors' time the strictest quota allows.
   [[nodiscard]] std::optional<double> cpu_quota() const;

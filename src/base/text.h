@@ -12,12 +12,12 @@ std::string lower(std::string_view text);  // ASCII letters only.
 std::vector<std::string_view> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator);
 
-// As one word for a POSIX shell.
+// Quotes `text` as one word for a POSIX shell.
 std::string shell_quoted(std::string_view text);
 
-// As part of a URL; slashes stay only if `keep_slashes`.
+// Escapes `text` for use in a URL. Slashes stay only if `keep_slashes` is set.
 std::string percent_encoded(std::string_view text, bool keep_slashes);
-// With the %XX escapes of a URL undone.
+// Undoes the %XX escapes of a URL.
 std::string percent_decoded(std::string_view text);
 
 // `text` with control characters replaced, so that it cannot forge a log line or drive a terminal.

@@ -22,16 +22,16 @@ struct LayerRange {
 // The unit in which the scheduler counts KV memory: this many tokens, in every layer that a stage holds.
 inline constexpr int kKvBlockTokens = 16;
 
-// The most that one stage holds, running and cached together. llama.cpp is built for this many.
+// The most sequences that one stage holds, running and cached together. llama.cpp is built for this many.
 inline constexpr int kMaxStageSequences = 1024;
 
 // A window or a recurrent state cannot be cut back to an earlier token, so a sequence of such a model keeps a
 // snapshot of it at a few positions: where its prompt parted from an earlier one, near its prompt's end, and
 // before its latest drafts.
 enum SnapshotKind : std::uint8_t { kBranchSnapshot, kPromptSnapshot, kDraftSnapshot, kSnapshotKinds };
-using Snapshots = std::array<int, kSnapshotKinds>;  // Each one's position; 0 for none.
+using Snapshots = std::array<int, kSnapshotKinds>;  // The position of each kind of snapshot; 0 for none.
 
-// For std::visit.
+// Combines several lambdas into one visitor for std::visit.
 template <typename... Handlers>
 struct Overloaded : Handlers... {
   using Handlers::operator()...;

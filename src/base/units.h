@@ -6,8 +6,8 @@
 
 namespace millrace {
 
-// Each needs a unit and throws InputError without one; `place` (a flag, or a file and line) leads the
-// message.
+// Each parser needs a unit in `text`, and throws InputError without one. `place` (a flag, or a file and line)
+// leads the error message.
 std::uint64_t parse_bytes(std::string_view text, std::string_view place);  // 8GB, 512MiB
 double parse_bytes_per_s(std::string_view text, std::string_view place);   // 10Gbit/s, 1Gbps, 125MB/s
 double parse_seconds(std::string_view text, std::string_view place);       // 50ms, 10s, 2min

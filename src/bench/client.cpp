@@ -26,7 +26,7 @@ struct Transfer {
   std::string url;
   std::string body;
   Client::Stream stream;
-  std::string* whole = nullptr;  // Where a plain answer goes.
+  std::string* whole = nullptr;  // Where an answer that is not a stream is stored.
   std::string unread;
   std::string failure;
   bool done = false;
@@ -89,7 +89,8 @@ std::string ServerAddress::root() const {
   return (text.find("://") == std::string_view::npos ? "http://" : "") + std::string(text);
 }
 
-// Uses libcurl's socket interface: its simple one visits every transfer for each token.
+// This class uses libcurl's socket interface, since the simple interface visits every transfer for each
+// token.
 class Client::Transfers {
  public:
   explicit Transfers(const ServerAddress& address) : address_(address), root_(address.root()) {
@@ -213,6 +214,12 @@ std::string Client::get(std::string_view path) {
 std::string Client::post(std::string_view path, std::string json) {
   auto transfer = std::make_unique<Transfer>();
   transfer->body = std::move(json);
+  return transfers_->wait_for(path, std::move(transfer));
+}
+
+std::string Client::remove(std::string_view path) {
+  auto transfer = std::make_unique<Transfer>();
+  curl_easy_setopt(transfer->easy.get(), CURLOPT_CUSTOMREQUEST, "DELETE");
   return transfers_->wait_for(path, std::move(transfer));
 }
 

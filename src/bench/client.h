@@ -11,12 +11,12 @@
 namespace millrace::bench {
 
 struct ServerAddress {
-  std::string url = "http://127.0.0.1:8080";  // With or without /v1.
-  std::string api_key;                        // If empty, $MILLRACE_API_KEY.
-  std::string ca_file;                        // Trusted in place of the system's authorities.
-  double timeout_s = 600;                     // For a server that sends nothing.
+  std::string url = "http://127.0.0.1:8080";  // The URL may end with /v1 or not.
+  std::string api_key;                        // If this is empty, $MILLRACE_API_KEY is used.
+  std::string ca_file;     // A file of certificate authorities to trust in place of the system's.
+  double timeout_s = 600;  // How long to wait for a server that sends nothing.
 
-  [[nodiscard]] std::string root() const;  // With a scheme, and without /v1.
+  [[nodiscard]] std::string root() const;  // Returns the URL with a scheme and without /v1.
 };
 
 class Unreachable : public Error {
@@ -28,19 +28,22 @@ class Unreachable : public Error {
 class Client {
  public:
   struct Stream {
-    // The data of each server-sent event but [DONE].
+    // Receives the data of each server-sent event except [DONE].
     std::function<void(std::string_view data)> on_event;
-    // `error` is empty if the stream came to its [DONE]. It may start other streams.
+    // Called when the stream ends; `error` is empty if it reached its [DONE]. The callback may start other
+    // streams.
     std::function<void(const std::string& error)> on_end;
   };
 
   explicit Client(const ServerAddress& address);
   ~Client();
 
-  // These wait for the answer, and throw Error; Unreachable if there was none.
+  // get(), post(), remove() and upload() wait for the answer. They throw Error, or Unreachable if no answer
+  // came.
   std::string get(std::string_view path);
   std::string post(std::string_view path, std::string json);
-  // As the field "file" of a form, beside its "purpose".
+  std::string remove(std::string_view path);
+  // Posts `bytes` as the field "file" of a form, beside the field "purpose".
   std::string upload(std::string_view path, const std::string& filename, const std::string& purpose,
                      std::string_view bytes);
   std::string first_model();
@@ -55,7 +58,7 @@ class Client {
   std::unique_ptr<Transfers> transfers_;
 };
 
-// What an OpenAI error object says.
+// Returns the message of an OpenAI error object.
 std::string error_message(const Json& body);
 
 }  // namespace millrace::bench

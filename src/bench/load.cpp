@@ -18,7 +18,7 @@ using plan::Lengths;
 // These ids are printable ASCII in byte-level and SentencePiece vocabularies alike.
 constexpr int kFirstToken = 36;
 constexpr int kTokenChoices = 54;
-// Each is one token in every vocabulary in common use.
+// Each of these words is one token in every vocabulary in common use.
 constexpr std::array kWords = {"the", "of",  "and", "to",  "in",  "is",  "it",  "for", "on",  "as",  "at",
                                "be",  "by",  "or",  "we",  "an",  "so",  "if",  "up",  "out", "one", "all",
                                "new", "day", "way", "man", "old", "see", "use", "now", "two", "can"};

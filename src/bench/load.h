@@ -10,20 +10,23 @@
 
 namespace millrace::bench {
 
+// The requests that the load generator sends, and the rate at which it sends them.
 struct Load {
-  std::string model;  // If empty, the first that the server lists.
+  std::string model;  // If this is empty, the first model that the server lists is used.
   bool chat = false;  // Sends words to the chat route, not token ids to the completions route.
   int concurrency = 1;
   double requests_per_s = 0;  // If not 0, Poisson arrivals replace `concurrency`.
   int requests = 1;
-  std::vector<plan::Lengths> lengths = {{64, 64}};  // Taken in order, and again from the top.
+  // Prompt and output lengths, which requests take in order, starting over after the last.
+  std::vector<plan::Lengths> lengths = {{64, 64}};
   double temperature = 0;
   double top_p = 1;
-  int top_k = 0;  // Not sent if 0, since OpenAI's own API has none.
+  int top_k = 0;  // A top_k of 0 is not sent, since OpenAI's own API has no such parameter.
   std::uint64_t seed = 0;
 };
 
-// Only requests that returned exactly the tokens asked for count, in every figure.
+// The results of a load test. Its figures count only requests that returned exactly as many tokens as they
+// asked for.
 struct Measurement {
   std::string model;
   double duration_s = 0;
@@ -33,7 +36,7 @@ struct Measurement {
   std::vector<double> first_token_s;
   std::vector<double> token_gap_s;
   std::vector<double> request_s;
-  std::map<std::string, int> failures;  // How often each message came.
+  std::map<std::string, int> failures;  // The number of failures with each error message.
 };
 
 Measurement run_load(Client& client, const Load& load);

@@ -9,11 +9,14 @@
 #include "import/import.h"
 #include "model/gguf_mixes.h"
 #include "plan/fit.h"
+#include "tune/context.h"
 
 namespace millrace::cli {
 namespace {
 
 constexpr int kLeastContext = 1024;
+constexpr int kHelixContextTokens = 4096;
+constexpr int kHelixActivationBits = 16;
 
 model::Shape shape_in(const std::string& name, const std::string& typed) {
   const std::string type = lower(trim(typed));
@@ -38,14 +41,14 @@ void ProblemFlags::add_to(CLI::App& command) {
       ->allow_extra_args(false);
   command.add_option("--quantize", quantize,
                      "f16, q8_0, q4_k_m or another GGUF type (default: as stored, or f16)");
-  command.add_option("--kv-type", kv_type, "How KV is stored (default: f16)")
+  command.add_option("--kv-type", kv_type, "How KV is stored (default: auto)")
       ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case));
   command
       .add_option("--context", context,
-                  "The longest request that must fit (default: 4096, or the model's if less)")
+                  "The longest request that must fit (default: as `serve` would choose)")
       ->check(CLI::Range(1, sim::kMaxRequestTokens));
   command
-      .add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 16)")
+      .add_option("--activations", activation_bits, "Bits for each value sent between stages (default: 32)")
       ->check(CLI::IsMember({32, 16, 8}));
   command.add_option("--profiles", files.profiles, "A folder with a profile folder for each machine type");
   command.add_option("--capacities", files.capacities,
@@ -64,20 +67,45 @@ std::optional<sim::Drafts> ProblemFlags::drafts() const {
   return sim::Drafts{*draft_acceptance, draft_time.empty() ? 0 : parse_seconds(draft_time, "--draft-time")};
 }
 
-ProblemFlags::Inputs ProblemFlags::read() const {
-  if (models.empty()) throw InputError("--model is required");
-  if (models.size() > 1) throw InputError("--model may be given only once here");
-  return read(models.front());
+bool ProblemFlags::is_helix() const {
+  return lower(files.cluster.extension().string()) == ".ini" || !files.capacities.empty();
 }
 
-ProblemFlags::Inputs ProblemFlags::read(const std::string& model) const {
+ProblemFlags::Inputs ProblemFlags::read(plan::Objective objective, const fs::path& layout) const {
+  if (models.empty()) throw InputError("--model is required");
+  if (models.size() > 1) throw InputError("--model may be given only once here");
+  const std::string& name = models.front();
+  if (context > 0 || is_helix()) return read(name, kHelixContextTokens);
+  const model::Shape shape = shape_in(name, quantize);
+  const plan::Problem longest = read(name, shape.context).problem;
+  const auto problem_with = [&](int tokens) {
+    plan::Problem problem = longest;
+    problem.model = cluster::footprint_of(shape, model::parse_kv_type(kv_type), tokens);
+    problem.model.activation_bits = longest.model.activation_bits;
+    problem.context_tokens = tokens;
+    return problem;
+  };
+  const auto fits = [&](int tokens) {
+    if (layout.empty()) return !plan::find_shortage(problem_with(tokens));
+    return std::holds_alternative<plan::Plan>(
+        plan::score_layout(problem_with(tokens), plan::read_layout(layout, longest)));
+  };
+  std::vector<int> contexts = tune::contexts_down_from(longest.context_tokens);
+  while (contexts.size() > 1 && !fits(contexts.front())) contexts.erase(contexts.begin());
+  return read(name,
+              layout.empty() ? tune::choose_context(contexts, objective, problem_with) : contexts.front());
+}
+
+ProblemFlags::Inputs ProblemFlags::read(const std::string& model, int context_tokens) const {
   const model::Shape shape = shape_in(model, quantize);
-  const int tokens = context > 0 ? context : std::min(plan::Problem().context_tokens, shape.context);
+  const int tokens =
+      context > 0 ? context : std::min({context_tokens, shape.context, sim::kMaxRequestTokens});
   Inputs inputs{
       plan::read_problem(files, cluster::footprint_of(shape, model::parse_kv_type(kv_type), tokens)), {}};
   plan::Problem& problem = inputs.problem;
   problem.context_tokens = tokens;
-  problem.model.activation_bits = activation_bits;
+  problem.model.activation_bits = is_helix() ? kHelixActivationBits : 32;
+  if (activation_bits > 0) problem.model.activation_bits = activation_bits;
   if (!lengths.empty()) {
     inputs.lengths = sim::read_lengths(lengths);
     problem.workload = sim::workload_of(inputs.lengths);

@@ -20,20 +20,25 @@ struct ProblemFlags {
   void add_to(CLI::App& command);
 
   [[nodiscard]] std::optional<sim::Drafts> drafts() const;
-  [[nodiscard]] Inputs read() const;  // For the only model.
-  [[nodiscard]] Inputs read(const std::string& model) const;
+  // Helix's cluster files describe the paper's system, so they keep its settings as their defaults.
+  [[nodiscard]] bool is_helix() const;
+  // Reads the problem of the only model. Without --context, that is chosen as `serve` chooses it, or for a
+  // `layout`, is the longest that the layout holds.
+  [[nodiscard]] Inputs read(plan::Objective objective, const fs::path& layout) const;
+  // Reads the problem of one model with that context, or the model's own if that is shorter.
+  [[nodiscard]] Inputs read(const std::string& model, int context_tokens) const;
   // Lines that each name one least change which would make the problem's model fit.
   [[nodiscard]] std::string ways_to_fit(plan::Problem problem, std::uint64_t short_bytes) const;
 
   plan::ProblemFiles files;
   std::vector<std::string> models;
-  std::string kv_type = "f16";
+  std::string kv_type = "auto";
   std::string quantize;
   fs::path lengths;
   std::optional<double> draft_acceptance;
   std::string draft_time;
   int context = 0;
-  int activation_bits = 16;
+  int activation_bits = 0;  // 0 unless it is given.
 };
 
 }  // namespace millrace::cli

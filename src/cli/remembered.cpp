@@ -24,8 +24,11 @@ Json settings_of(const CLI::App& command) {
 
 void recall_settings(CLI::App& command, const fs::path& plan, const std::vector<std::string>& names) {
   if (plan.empty() || lower(plan.extension().string()) == ".ini") return;
-  const Json json = parse_json(read_text(plan), plan.string());
-  if (!json.contains("settings")) return;
+  Json json = parse_json(read_text(plan), plan.string());
+  if (!json.contains("settings") || !json["settings"].is_object()) return;
+  // A plan says what size of activations it was made for, even where that was the default of its release.
+  if (json.contains("activation_bits"))
+    json["settings"].emplace("activations", Json(json["activation_bits"]));
   for (const std::string& name : names) {
     if (!json["settings"].contains(name)) continue;
     const Json& stored = json["settings"][name];

@@ -4,75 +4,26 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "import/import.h"
+#include "base/text.h"
 
 namespace millrace::cli {
 namespace {
 
-wire::HubT hub_message(const import::HubModel& origin) {
-  wire::HubT hub;
-  hub.repository = origin.repository;
-  hub.commit = origin.commit;
-  for (const auto& [name, sha256] : origin.files)
-    hub.files.push_back(std::make_unique<wire::HubFileT>(wire::HubFileT{.name = name, .sha256 = sha256}));
-  return hub;
-}
-
-void fit_options(ModelFlags& flags, const model::Shape& shape) {
-  coordinator::Options& options = flags.cluster;
-  if (options.context_tokens > shape.context && !options.context_may_shrink) {
-    throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
-                     shape.context, flags.name);
-  }
-  options.context_may_shrink |= options.context_tokens == 0;
-  options.context_tokens =
-      std::min(shape.context, options.context_tokens > 0 ? options.context_tokens : kMaxContextTokens);
-  if (options.scheduling.max_drafts == 0) return;
-  options.scheduling.drafter = !flags.draft.empty()    ? schedule::Drafter::kModel
-                               : shape.anatomy.has_mtp ? schedule::Drafter::kMtp
-                                                       : schedule::Drafter::kNone;
-}
+constexpr double kLongestVerdictS =
+    60;  // For workers to measure an added model, and the planner to place it.
 
 }  // namespace
 
-ModelFlags ModelFlags::for_other(std::string other) const {
-  ModelFlags flags{.name = std::move(other),
-                   .quantize = quantize,
-                   .passages = passages,
-                   .cluster = cluster,
-                   .stays_on_hub = stays_on_hub};
-  flags.cluster.forced_plan.clear();
-  flags.cluster.context_may_shrink = true;
-  return flags;
-}
-
-OpenedModel open_model(ModelFlags flags) {
-  const std::optional<model::Quantization> quantization = model::optional_quantization(flags.quantize);
-  const std::optional<import::RemoteModel> remote =
-      flags.stays_on_hub ? import::find_remote(flags.name, quantization) : std::nullopt;
-  const fs::path gguf = remote ? "" : import::prepare_model(flags.name, quantization);
-  OpenedModel opened;
-  if (!remote && model::embedding_kind(gguf)) {
-    opened.embedding = std::make_shared<const model::EmbeddingModel>(gguf);
-    opened.passages = std::make_shared<const text::PassageTokenizer>(*opened.embedding);
-    opened.library = std::make_shared<const coordinator::Library>(opened.embedding);
-  } else {
-    const model::ModelFile model = remote ? remote->file : model::ModelFile(gguf);
-    opened.text = std::make_shared<const text::TextModel>(model, flags.chat_template);
-    fit_options(flags, model.shape());
-    if (flags.cluster.scheduling.drafter == schedule::Drafter::kModel) {
-      const model::ModelFile draft(
-          import::prepare_model(flags.draft, model::optional_quantization(flags.draft_quantize)));
-      opened.drafter =
-          coordinator::load_draft_model(draft, model, flags.cluster.context_tokens, flags.drafting);
+void require_distinct_names(const std::vector<ModelFlags>& models) {
+  std::map<std::string, const ModelFlags*> owners;
+  for (const ModelFlags& model : models) {
+    std::vector<std::string> names = model.aliases;
+    names.push_back(model.name);
+    for (const std::string& name : names) {
+      if (owners.try_emplace(name, &model).first->second != &model)
+        throw InputError("'{}' is named twice", printable(name));
     }
-    opened.library = std::make_shared<const coordinator::Library>(
-        model, remote ? std::optional(hub_message(remote->origin)) : std::nullopt);
   }
-  if (const std::optional<fs::path> changed = opened.library->changed_file())
-    throw Error("{} changed while it was being read; try again once it is whole", changed->string());
-  opened.flags = std::move(flags);
-  return opened;
 }
 
 struct ServedModels::Mailbox {
@@ -85,8 +36,13 @@ struct ServedModels::Mailbox {
   }
 };
 
-ServedModels::ServedModels(wire::Loop& loop, coordinator::Reception& reception, ModelFlags first)
-    : reception_(reception), first_(std::move(first)), mailbox_(std::make_shared<Mailbox>()) {
+ServedModels::ServedModels(wire::Loop& loop, coordinator::ClusterPort& port, ModelFlags defaults,
+                           fs::path config)
+    : port_(port),
+      defaults_(std::move(defaults)),
+      config_(std::move(config)),
+      timer_(loop),
+      mailbox_(std::make_shared<Mailbox>()) {
   mailbox_->loop = &loop;
 }
 
@@ -96,63 +52,60 @@ ServedModels::~ServedModels() {
 }
 
 api::Model& ServedModels::enlist(const OpenedModel& opened) {
-  const ModelFlags& flags = opened.flags;
-  coordinator::Pool& pool = reception_.pool();
-  const std::shared_ptr<const coordinator::Library> library = opened.library;
-  reception_.offer(library);
-  const auto file_trouble = [library] {
+  coordinator::Pool& pool = port_.pool();
+  port_.offer(opened.library);
+  coordinator::ManagedModel* managed = nullptr;
+  if (opened.embedding) {
+    managed = &pool.add_embedding_model(opened.spec);
+  } else {
+    managed = &pool.add_language_model(opened.spec, opened.drafter);
+  }
+  // The last request to let go of the model may do so on any thread.
+  const auto retire = [&pool, mailbox = mailbox_](const coordinator::ManagedModel* model) {
+    mailbox->post([&pool, model] { pool.remove(*model); });
+  };
+  return publish(served_[opened.flags.name] = {opened, {managed, retire}});
+}
+
+// Makes the API's model, in the place of any that has the same name.
+api::Model& ServedModels::publish(const Served& served) {
+  const OpenedModel& opened = served.opened;
+  const model::EmbeddingModel* embedding = opened.embedding.get();
+  api::ModelKind kind = api::ModelKind::kLanguage;
+  if (embedding != nullptr)
+    kind = embedding->kind == model::EmbeddingKind::kReranking ? api::ModelKind::kReranking
+                                                               : api::ModelKind::kEmbedding;
+  // The API's model owns this function, and so keeps the library and the pool's model alive.
+  const auto file_trouble = [library = opened.library, owned = served.managed] {
     const std::optional<fs::path> changed = library->changed_file();
     return changed ? std::format("the model's file {} has changed; start the server again", changed->string())
                    : "";
   };
-  // The last request to let go of it may do so on any thread.
-  const auto retire = [&pool, mailbox = mailbox_](api::Model* model) {
-    mailbox->post([&pool, &served = model->served] { pool.remove(served); });
-    delete model;
-  };
-  if (const model::EmbeddingModel* embedding = opened.embedding.get()) {
-    const std::string architecture = embedding->metadata.text("general.architecture");
-    coordinator::EmbeddingHost& host =
-        pool.add(flags.name, library->listing(),
-                 {embedding->metadata.integer(architecture + ".block_count"), embedding->context,
-                  embedding->width, embedding->memory_bytes, flags.cluster.max_requests});
-    return *list_.emplace_back(new api::Model{.name = flags.name,
-                                              .aliases = flags.aliases,
-                                              .kind = embedding->kind == model::EmbeddingKind::kReranking
-                                                          ? api::ModelKind::kReranking
-                                                          : api::ModelKind::kEmbedding,
-                                              .served = host,
-                                              .embedding = &host,
-                                              .passages = opened.passages,
-                                              .width = embedding->width,
-                                              .habits = embedding->habits,
-                                              .passage_settings = flags.passages,
-                                              .file_trouble = file_trouble},
-                               retire);
-  }
-  coordinator::LanguageHost& host = pool.add(flags.name, library->listing(), flags.cluster, opened.drafter);
-  return *list_.emplace_back(new api::Model{.name = flags.name,
-                                            .aliases = flags.aliases,
-                                            .kind = api::ModelKind::kLanguage,
-                                            .served = host,
-                                            .language = &host,
-                                            .text = opened.text,
-                                            .file_trouble = file_trouble},
-                             retire);
+  const auto model = std::make_shared<api::Model>(
+      api::Model{.name = opened.flags.name,
+                 .aliases = opened.flags.aliases,
+                 .kind = kind,
+                 .served = *served.managed,
+                 .language = dynamic_cast<coordinator::Service*>(served.managed.get()),
+                 .text = opened.text,
+                 .embedding = dynamic_cast<coordinator::EmbeddingService*>(served.managed.get()),
+                 .passages = opened.passages,
+                 .width = embedding != nullptr ? embedding->width : 0,
+                 .habits = embedding != nullptr ? embedding->habits : model::PassageConventions{},
+                 .passage_settings = opened.flags.passages,
+                 .file_trouble = file_trouble});
+  const auto earlier = std::ranges::find(list_, model->name, &api::Model::name);
+  if (earlier == list_.end()) return *list_.emplace_back(model);
+  model->metrics = (*earlier)->metrics;
+  *earlier = model;
+  return *model;
 }
 
-void ServedModels::add(const std::string& name, const std::string& quantize, api::PassageSettings passages,
-                       std::function<void(const std::string&)> done) {
-  if (std::ranges::any_of(list_, [&](const auto& model) { return model->is_called(name); }) ||
-      !opening_.insert(name).second)
-    return done(std::format("'{}' has been added already.", name));
-  ModelFlags flags = first_.for_other(name);
-  flags.quantize = quantize;
-  flags.passages.truncates |= passages.truncates;
-  flags.passages.takes_raw_tokens |= passages.takes_raw_tokens;
-  flags.cluster.wait_for = 1;
+void ServedModels::open(const ModelFlags& flags,
+                        std::function<void(const OpenedModel*, const std::string&)> then) {
+  opening_[flags.name] = flags;
   // Nothing waits for this thread, or a download would keep the server from stopping.
-  std::thread([this, mailbox = mailbox_, flags = std::move(flags), done = std::move(done)]() mutable {
+  std::thread([this, mailbox = mailbox_, flags, then = std::move(then)]() mutable {
     std::optional<OpenedModel> opened;
     std::string failure;
     try {
@@ -160,24 +113,115 @@ void ServedModels::add(const std::string& name, const std::string& quantize, api
     } catch (const std::exception& error) {
       failure = error.what();
     }
-    mailbox->post([this, name = flags.name, opened, failure, done = std::move(done)] {
-      opening_.erase(name);
-      if (opened) {
-        enlist(*opened).is_expected = false;
-        log::info("added {}", name);
-      }
-      done(failure);
+    mailbox->post([this, flags, opened, failure, then = std::move(then)] {
+      if (!opening_.contains(flags.name) || opening_.at(flags.name) != flags)
+        return then(nullptr, "the settings were read again meanwhile");
+      opening_.erase(flags.name);
+      then(opened ? &*opened : nullptr, failure);
     });
   }).detach();
 }
 
+void ServedModels::add(const Json& settings, std::function<void(const std::string&)> done) {
+  std::vector<ModelFlags> all;
+  for (const auto& [name, served] : served_) all.push_back(served.opened.flags);
+  for (const auto& [name, flags] : opening_) {
+    if (!served_.contains(name)) all.push_back(flags);
+  }
+  try {
+    all.push_back(defaults_.with({settings}));
+    if (served_.contains(all.back().name) || opening_.contains(all.back().name))
+      throw InputError("'{}' has been added already.", all.back().name);
+    require_distinct_names(all);
+  } catch (const InputError& error) {
+    return done(error.what());
+  }
+  open(all.back(),
+       [this, settings, done = std::move(done)](const OpenedModel* opened, const std::string& failure) {
+         if (opened == nullptr) return done(failure);
+         enlist(*opened).is_expected = false;
+         additions_.push_back({opened->flags.name, settings, done});
+         watch_additions();
+       });
+}
+
+// False while it is not yet known whether the model fits.
+bool ServedModels::conclude(const Addition& addition) {
+  if (!served_.contains(addition.name)) {
+    addition.done("the model was removed meanwhile");
+    return true;
+  }
+  const coordinator::Health health = served_.at(addition.name).managed->health();
+  const bool is_being_measured =
+      health.state == coordinator::ModelState::kWaiting && !port_.pool().cluster().workers.empty();
+  if (is_being_measured && addition.waited_s < kLongestVerdictS) return false;
+  try {
+    if (health.is_too_large) throw Error("{}", health.detail);
+    if (!config_.empty()) add_model_to_config(config_, addition.settings);
+    log::info("added {}", addition.name);
+    addition.done({});
+  } catch (const Error& error) {
+    unwanted_.insert(addition.name);
+    drop_unwanted();
+    addition.done(error.what());
+  }
+  return true;
+}
+
+void ServedModels::watch_additions() {
+  std::erase_if(additions_, [&](const Addition& addition) { return conclude(addition); });
+  for (Addition& addition : additions_) addition.waited_s += wire::kTickS;
+  if (!additions_.empty()) timer_.after(wire::kTickS, [this] { watch_additions(); });
+}
+
 void ServedModels::remove(const api::Model& model) {
-  log::info("removing {} once its open replies have ended", model.name);
-  std::erase_if(list_, [&](const auto& listed) { return listed.get() == &model; });
+  if (!config_.empty()) remove_model_from_config(config_, model.name);
+  drop(std::string(model.name));
+}
+
+void ServedModels::drop(const std::string& name) {
+  log::info("removing {} once its open replies have ended", name);
+  served_.erase(name);
+  std::erase_if(list_, [&](const auto& listed) { return listed->name == name; });
+}
+
+void ServedModels::drop_unwanted() {
+  while (!unwanted_.empty() && list_.size() > 1) drop(unwanted_.extract(unwanted_.begin()).value());
+}
+
+void ServedModels::reload(const std::vector<ModelFlags>& models, ModelFlags defaults) {
+  defaults_ = std::move(defaults);
+  const auto is_listed = [&](const std::string& name) {
+    return std::ranges::count(models, name, &ModelFlags::name) > 0;
+  };
+  unwanted_.clear();
+  for (const auto& [name, served] : served_) {
+    if (!is_listed(name)) unwanted_.insert(name);
+  }
+  const std::map<std::string, ModelFlags> were_opening = std::exchange(opening_, {});
+  for (const ModelFlags& flags : models) {
+    if (served_.contains(flags.name)) {
+      // Other aliases alone need nothing loaded again.
+      Served& served = served_.at(flags.name);
+      if (std::exchange(served.opened.flags.aliases, flags.aliases) != flags.aliases) publish(served);
+      if (served.opened.flags == flags) continue;
+    }
+    if (were_opening.contains(flags.name) && were_opening.at(flags.name) == flags) {
+      opening_[flags.name] = flags;
+      continue;
+    }
+    open(flags, [this, name = flags.name](const OpenedModel* opened, const std::string& failure) {
+      if (opened == nullptr) return log::error("{} was not loaded anew: {}", name, failure);
+      enlist(*opened).is_expected = false;
+      log::info("added {}", name);
+      drop_unwanted();
+    });
+  }
+  drop_unwanted();
 }
 
 std::string ServedModels::join_command() const {
-  return "millrace worker --join " + reception_.public_address().text();
+  return "millrace worker --join " + port_.public_address().text();
 }
 
 }  // namespace millrace::cli

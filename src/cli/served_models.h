@@ -1,66 +1,66 @@
 #pragma once
 
-#include "api/models.h"
-#include "coordinator/draft_model.h"
-#include "coordinator/reception.h"
+#include <list>
+
+#include "cli/open_model.h"
+#include "coordinator/cluster_port.h"
 
 namespace millrace::cli {
 
-// What the flags of `serve` say of one model.
-struct ModelFlags {
-  std::string name;
-  std::string quantize;
-  std::vector<std::string> aliases;
-  std::string chat_template;
-  api::PassageSettings passages;
-  std::string draft;
-  std::string draft_quantize;
-  coordinator::DraftOptions drafting;
-  coordinator::Options cluster;  // With a context of 0 for the model's own.
-  bool stays_on_hub = false;     // If it is there, its workers fetch it themselves.
+// Throws InputError if two of the models have a name or an alias in common.
+void require_distinct_names(const std::vector<ModelFlags>& models);
 
-  // For another model of the same server. What suits only this one is left out.
-  [[nodiscard]] ModelFlags for_other(std::string other) const;
-};
-
-inline constexpr int kMaxContextTokens = 1 << 24;
-
-// A model that has been found, checked and hashed, and is ready to join a pool.
-struct OpenedModel {
-  ModelFlags flags;
-  std::shared_ptr<const coordinator::Library> library;
-  std::shared_ptr<const text::TextModel> text;
-  std::shared_ptr<coordinator::Drafter> drafter;
-  std::shared_ptr<const model::EmbeddingModel> embedding;
-  std::shared_ptr<const text::PassageTokenizer> passages;
-};
-
-// On any thread; it may download and convert. Throws InputError or Error.
-OpenedModel open_model(ModelFlags flags);
-
-// Joins the API's models to the pool's. Use it on the loop's thread.
+// Joins the API's models to the pool's, and changes both while the server runs. Use it on the loop's thread.
 class ServedModels final : public api::Models {
  public:
-  // `first` is what a model that is added later takes its flags from.
-  ServedModels(wire::Loop& loop, coordinator::Reception& reception, ModelFlags first);
+  // A model that is added later starts from the flags `defaults`. With a `config` file, such changes are
+  // written to that.
+  ServedModels(wire::Loop& loop, coordinator::ClusterPort& port, ModelFlags defaults, fs::path config);
   ~ServedModels() override;
 
   api::Model& enlist(const OpenedModel& opened);
+  // Serves these models from now on. One whose settings have not changed is left alone, and one whose have
+  // serves on until it has been opened anew.
+  void reload(const std::vector<ModelFlags>& models, ModelFlags defaults);
 
   [[nodiscard]] const api::ModelList& list() const override { return list_; }
-  void add(const std::string& name, const std::string& quantize, api::PassageSettings passages,
-           std::function<void(const std::string&)> done) override;
+  void add(const Json& settings, std::function<void(const std::string&)> done) override;
   void remove(const api::Model& model) override;
+  bool drain(const std::string& worker) override { return port_.pool().drain(worker); }
   [[nodiscard]] std::string join_command() const override;
 
  private:
   // A way to the loop for other threads, which may outlive it.
   struct Mailbox;
+  struct Served {
+    OpenedModel opened;
+    std::shared_ptr<coordinator::ManagedModel> managed;  // It leaves the pool with its last owner.
+  };
+  // A model that has been added, whose client waits to hear whether it fits.
+  struct Addition {
+    std::string name;
+    Json settings;
+    std::function<void(const std::string&)> done;
+    double waited_s = 0;
+  };
 
-  coordinator::Reception& reception_;
-  ModelFlags first_;
+  // Opens the model on another thread, and then calls `then` with it, or with a cause.
+  void open(const ModelFlags& flags, std::function<void(const OpenedModel*, const std::string&)> then);
+  api::Model& publish(const Served& served);
+  void drop(const std::string& name);
+  void drop_unwanted();
+  bool conclude(const Addition& addition);
+  void watch_additions();
+
+  coordinator::ClusterPort& port_;
+  ModelFlags defaults_;
+  const fs::path config_;
   api::ModelList list_;
-  std::set<std::string> opening_;
+  std::map<std::string, Served> served_;       // By name.
+  std::map<std::string, ModelFlags> opening_;  // By name. Only the latest flags of each are wanted.
+  std::set<std::string> unwanted_;             // These go as soon as they are not the last.
+  std::list<Addition> additions_;
+  wire::Timer timer_;
   std::shared_ptr<Mailbox> mailbox_;
 };
 

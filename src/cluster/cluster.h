@@ -28,17 +28,19 @@ struct Machine {
   std::string name;
   std::string type;  // A device of the catalogue, or the name of a profile.
   std::string region;
-  std::uint64_t memory_bytes = 0;  // For weights and KV together; 0 if not known.
+  std::uint64_t memory_bytes = 0;  // The memory for weights and KV together; 0 if not known.
   std::optional<int> max_layers;
   std::optional<double> price_per_hour;
-  std::optional<double> nic_bytes_per_s;   // Each way, over all its links.
+  // The network card's limit in each direction, over all the machine's links.
+  std::optional<double> nic_bytes_per_s;
   std::shared_ptr<const Profile> profile;  // Null while its costs are not known.
-  std::string place;                       // Where a file defines it, for messages.
+  std::string place;                       // Where a file defines the machine, for error messages.
   Host host;
   bool is_gpu = false;
-  bool is_estimated = false;  // Its profile comes from its maker's figures.
+  bool is_estimated = false;  // The profile comes from the maker's figures, not from measurement.
   bool may_group = true;
-  double cache_factor = 1;  // Where it stands for a group: a byte of cache takes so much of `memory_bytes`.
+  // For a machine that stands for a group, the bytes of `memory_bytes` that one byte of cache takes.
+  double cache_factor = 1;
 };
 
 // One direction between two machines.
@@ -68,7 +70,7 @@ class Cluster {
   [[nodiscard]] const Link& link(int from, int to) const { return links_[slot(from, to)]; }
   void set_link(int from, int to, Link link) { links_[slot(from, to)] = link; }
 
-  std::vector<Device> devices;  // Those that the cluster file adds to the catalogue.
+  std::vector<Device> devices;  // The devices that the cluster file adds to the catalogue.
 
  private:
   [[nodiscard]] std::size_t slot(int from, int to) const {

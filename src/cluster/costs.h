@@ -16,13 +16,14 @@ inline double layer_seconds(const Profile& profile, double decodes, double promp
              : std::lerp(profile.decode.at(tokens), profile.prompt.at(tokens), prompt_tokens / tokens);
 }
 
-// What context adds to that. A context is the cached tokens attended to, summed over the batch's tokens.
+// The time that attention over cached tokens adds to layer_seconds(). Each context is the cached tokens
+// attended to, summed over the batch's tokens.
 inline double context_seconds(const Profile& profile, double decode_context, double prompt_context) {
   return profile.context_s_per_token * decode_context + profile.prompt_context_s * prompt_context;
 }
 
-// A thread multiplies an expert by about this many tokens in the time that unpacking it and sending it to the
-// GPU takes. With more tokens for each thread, experts in a GPU's host are sent.
+// A thread multiplies an expert by about this many tokens in the time that unpacking the expert and sending
+// it to the GPU takes. With more tokens for each thread, experts in host memory are sent to the GPU.
 inline constexpr int kSentTokensPerThread = 6;
 
 inline constexpr double kBusBytesPerS = 20e9;
@@ -35,7 +36,7 @@ inline double host_expert_seconds(const Host& host, const Arithmetic& model, dou
          (tokens < kSmallBatchTokens ? host.bytes_per_s : std::min(host.bytes_per_s, kBusBytesPerS));
 }
 
-// Of the range's last `count` layers.
+// The bytes of the experts in the range's last `count` layers.
 inline std::uint64_t last_experts(const Footprint& model, LayerRange range, int count) {
   return count == 0 ? 0 : model.totals({std::max(range.begin, range.end - count), range.end}).expert_bytes;
 }
@@ -45,9 +46,9 @@ inline std::uint64_t sent_expert_bytes(const Footprint& model, LayerRange range)
   return last_experts(model, range, 1) / 2;
 }
 
-// With all of the range's experts in the host and a cache of them on the GPU, this is the share of their time
-// that remains. A miss crosses the bus. Tokens favour some experts, and those of the token before, so a cache
-// is taken to hit with the square root of the share that it holds.
+// The share of the host experts' time that remains when all of the range's experts are in the host and the
+// GPU caches some of them. A miss crosses the bus. Tokens favour some experts, and those of the token before,
+// so the hit rate is taken to be the square root of the share that the cache holds.
 inline double time_left_by_cache(const Footprint& model, LayerRange range, const Host& host,
                                  std::uint64_t cache_bytes) {
   if (cache_bytes == 0) return 1;

@@ -22,14 +22,15 @@ struct Family {
   bool is_gpu = true;
 };
 
-// `catalogue_check --fit` finds these five from llama.cpp's published results.
+// `catalogue_check --fit` fits the next five families to llama.cpp's published results.
 constexpr Family kApple{0.92, 0.67, {67e-6, 10e-6, 7.2, 1.1}};
 constexpr Family kSpark{0.95, 0.24, {7e-6, 1e-6, 1.8, 1.1}};
 constexpr Family kGeForce{0.95, 0.80, {86e-6, 10e-6, 1.9, 2.0}};
 constexpr Family kRadeon{0.95, 0.30, {8e-6, 1e-6, 2.7, 1.7}};
 constexpr Family kCpu{0.80, 0.58, {30e-6, 10e-6, 2.1, 2.0}, false};
-// The shares of the first two are fitted to Helix's Llama 2 70B profiles: cards held to about 70 W (T4, L4)
-// slow their clocks under load, while the A100 and V100 do not. The third is a guess between.
+// The efficiencies of kPowerLimited and kFullPower are fitted to Helix's Llama 2 70B profiles: cards held to
+// about 70 W (T4, L4) slow their clocks under load, while the A100 and V100 do not. The third family is an
+// estimate between those two.
 constexpr Family kPowerLimited{0.8, 0.41, kGeForce.overheads};
 constexpr Family kFullPower{0.8, 0.77, kGeForce.overheads};
 constexpr Family kUnmeasured{0.8, 0.6, kGeForce.overheads};
@@ -129,7 +130,7 @@ std::optional<Device> find_device(std::string_view name, const std::vector<Devic
 
 Profile roofline(const Device& device, const Footprint& footprint) {
   const Arithmetic& model = footprint.arithmetic;
-  // Where they cannot share a layer, each holds some of the layers, and one of them works at a time.
+  // Where a machine's GPUs cannot share a layer, each holds some of the layers, and one GPU works at a time.
   const int count = footprint.spans_gpus ? device.count : 1;
   const double bytes_per_s = count * device.memory_bytes_per_s * device.memory_efficiency;
   const double flops = count * device.flops * device.compute_efficiency;

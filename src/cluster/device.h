@@ -13,10 +13,11 @@ namespace millrace::cluster {
 
 // What small batches and expert models lose beside the roofline.
 struct Overheads {
-  double layer_s = 0;          // Starting a layer's kernels,
-  double routing_s = 0;        // and more for each expert that a token chooses.
-  double least_tokens = 1;     // Unpacking the weights takes as long as multiplying so many tokens by them.
-  double expert_slowness = 1;  // Of arithmetic, when each expert has only a few of the tokens.
+  double layer_s = 0;       // The time to start one layer's kernels.
+  double routing_s = 0;     // The further time in a layer for each expert that a token chooses.
+  double least_tokens = 1;  // Unpacking the weights takes as long as a matmul with this many tokens.
+  // The factor by which arithmetic slows when each expert has only a few of the tokens.
+  double expert_slowness = 1;
 };
 
 // A maker's figures for one accelerator, and the shares of them that inference reaches.
@@ -27,8 +28,8 @@ struct Device {
   double flops = 0;  // Dense 16-bit multiplications and additions a second.
   double memory_efficiency = 0.8;
   double compute_efficiency = 0.5;
-  double interconnect_bytes_per_s = 8e9;  // Between two of them in one machine.
-  int count = 1;                          // How many of them share each layer.
+  double interconnect_bytes_per_s = 8e9;  // The bandwidth between two such devices in one machine.
+  int count = 1;                          // How many such devices share each layer.
   Overheads overheads;
   bool is_gpu = true;
 };

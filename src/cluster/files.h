@@ -11,7 +11,7 @@ namespace millrace::cluster {
 
 inline constexpr int kClusterVersion = 1;
 
-// Our TOML, or Helix's format if the name ends in .ini.
+// Reads Millrace's TOML, or Helix's format if the name ends in .ini.
 Cluster read_cluster(const fs::path& path);
 
 // One TOML file, with every machine's profile inline, that read_cluster() reads back.

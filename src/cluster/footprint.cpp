@@ -27,8 +27,8 @@ Totals combined(const Totals& a, const Totals& b, Combine combine) {
 Arithmetic count_weights(const model::Shape& shape, std::vector<LayerFootprint>& each) {
   Arithmetic sum{.active_share = 0};
   for (const model::Tensor& tensor : shape.tensors) {
-    const auto found = shape.anatomy.weights.find(tensor.name);
-    if (found == shape.anatomy.weights.end() || found->second.multiplied_share == 0) continue;
+    const auto found = shape.traits.weights.find(tensor.name);
+    if (found == shape.traits.weights.end() || found->second.multiplied_share == 0) continue;
     const llama::Weight& weight = found->second;
     const auto bytes = static_cast<double>(tensor.bytes);
     const double parameters = weight.multiplied_share * static_cast<double>(tensor.values());
@@ -114,7 +114,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   Arithmetic arithmetic = count_weights(shape, each);
   double gathered_per_token = 0;
   for (int i = 0; i < shape.layers; ++i) {
-    const llama::Layer& layer = shape.anatomy.layers[i];
+    const llama::Layer& layer = shape.traits.layers[i];
     const double token = model::cache_bytes(layer.per_token, stored);
     const double state = model::cache_bytes(layer.per_sequence, stored);
     const double reserved = model::cache_bytes(layer.per_sequence_token, stored);
@@ -128,7 +128,7 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
     size.fixed_bytes = std::llround(model::cache_bytes(layer.per_stage, stored));
     size.work += kTypicalTokens * state;
     size.attention = token + reserved;
-    each[i].activation_bytes = 2 * (i > 0 ? layer.crossing_values() : shape.anatomy.width);
+    each[i].activation_bytes = 2 * (i > 0 ? layer.crossing_values() : shape.traits.width);
     each[i].forbidden = layer.forbidden;
     arithmetic.state_bytes += state / shape.layers;
     arithmetic.kv_bytes += size.attention / shape.layers;
@@ -139,9 +139,9 @@ Footprint footprint_of(const model::Shape& shape, model::KvType kv_type, int con
   Footprint footprint(std::move(each), shape.shared, kCellBytes);
   footprint.name = shape.name;
   footprint.weight_type = shape.weight_type;
-  footprint.needs_snapshots = shape.anatomy.needs_snapshots;
-  footprint.spans_gpus = shape.anatomy.spans_gpus;
-  footprint.mirrors_cache = shape.anatomy.has_latent_cache;
+  footprint.needs_snapshots = shape.traits.needs_snapshots;
+  footprint.spans_gpus = shape.traits.spans_gpus;
+  footprint.mirrors_cache = shape.traits.has_latent_cache;
   if (stored == model::kQ8_0)
     footprint.gathered_bytes =
         std::llround(gathered_per_token * llama::extra_gathered_keys(std::min(context, shape.context)));

@@ -6,25 +6,27 @@
 
 namespace millrace::cluster {
 
-// Part of a prompt, in one batch.
+// A prefill chunk: the part of a prompt that is in one batch.
 struct Slice {
   double tokens = 0;
-  double prompt_tokens = 0;  // Of the whole prompt.
-  bool continues = false;    // It is not the prompt's first.
+  double prompt_tokens = 0;  // The length of the whole prompt.
+  bool continues = false;    // The chunk is not the prompt's first.
 };
 
-// The rules for a machine whose profile is one that Helix published. Its limits stand in for a memory size,
-// and its times are of whole prompts of 250 tokens or more, without context. No slice may gain by either.
+// The cost rules for a machine whose profile is one that Helix published. The profile's limits stand in for a
+// memory size, and its times are for whole prompts of 250 tokens or more, without context. The rules keep a
+// prefill chunk from seeming cheaper because short prompts and context were not measured.
 class HelixCosts {
  public:
-  // Empty for any other machine. It refers to the machine's profile.
+  // Returns nothing unless the machine has a Helix profile. The result refers to that profile.
   static std::optional<HelixCosts> of(const Machine& machine);
 
-  // Past the published layer counts there is no KV, and batches are as for the last.
+  // Beyond the largest published layer count there is no KV, and the batch limits are those of that count.
   [[nodiscard]] StageLimits limits(int layers) const;
   [[nodiscard]] int batch_tokens(int layers) const;
 
-  // One layer's time: for a batch; for an average one; and under Helix's own rules of execution.
+  // One layer's time. layer_s() is for a given batch, mean_layer_s() for an average batch, and
+  // published_layer_s() follows Helix's own rules of execution.
   [[nodiscard]] double layer_s(double decodes, std::span<const Slice> slices,
                                double billed_slice_tokens) const;
   [[nodiscard]] double mean_layer_s(int decodes, const Slice& slice) const;

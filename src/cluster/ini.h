@@ -19,7 +19,7 @@ class Ini {
     int line = 0;
   };
   struct Section {
-    std::string title;  // As written.
+    std::string title;  // The section's name as the file spells it.
     int line = 0;
     std::map<std::string, Value> values;
   };

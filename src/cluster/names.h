@@ -10,7 +10,8 @@
 // Matching names as people type them.
 namespace millrace::cluster {
 
-// In lower case, without spaces, dashes and underscores: "RTX 4090" and "rtx-4090" are one name.
+// Returns `name` in lower case, without spaces, dashes and underscores, so that "RTX 4090" and "rtx-4090" are
+// one name.
 std::string plain_name(std::string_view name);
 
 // The file or folder in `folder` whose plain name is that of `name`.

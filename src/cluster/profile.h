@@ -56,12 +56,13 @@ struct Profile {
   Curve head;                   // Once a batch on the last stage, by tokens sampled.
   double batch_overhead_s = 0;  // Once a batch on every stage.
   double copy_s_per_byte = 0;   // On every stage, for each byte of activations in the batch.
-  std::vector<StageLimits> limits;  // limits[k - 1] is for k layers. If any, they replace memory sizes.
-  double jitter = 0;                // The standard deviation of a batch's time, as a share of its mean.
+  // limits[k - 1] is for k layers. If there are any limits, they replace memory sizes.
+  std::vector<StageLimits> limits;
+  double jitter = 0;  // The standard deviation of a batch's time, as a share of its mean.
   bool operator==(const Profile&) const = default;
 };
 
-// With every time `factor` times as long.
+// Returns the profile with every time `factor` times as long.
 Profile slowed(Profile profile, double factor);
 
 inline constexpr int kProfileVersion = 1;

@@ -17,16 +17,16 @@ double part_of_units(int units, const GroupShare& share) {
 }  // namespace
 
 Sharing::Sharing(const model::Shape& shape)
-    : obstacle(shape.anatomy.division.obstacle),
-      most_members(shape.anatomy.division.most_members),
-      division_(shape.anatomy.division),
-      row_bytes_(static_cast<double>(sizeof(float)) * shape.anatomy.width),
+    : obstacle(shape.traits.tensor_split.obstacle),
+      most_members(shape.traits.tensor_split.most_members),
+      tensor_split_(shape.traits.tensor_split),
+      row_bytes_(static_cast<double>(sizeof(float)) * shape.traits.width),
       logit_bytes_(static_cast<double>(sizeof(float)) * shape.vocabulary) {
   if (!obstacle.empty()) return;
   std::map<std::pair<Split, std::int64_t>, Portion> alike;
   for (const model::Tensor& tensor : shape.tensors) {
-    const auto found = shape.anatomy.weights.find(tensor.name);
-    if (found == shape.anatomy.weights.end() || !found->second.used || found->second.mtp_only) continue;
+    const auto found = shape.traits.weights.find(tensor.name);
+    if (found == shape.traits.weights.end() || !found->second.used || found->second.mtp_only) continue;
     const llama::Weight& weight = found->second;
     const Portion kind{weight.split.value_or(Split{}), model::weight_type_info(tensor.type)->block_values};
     Portion& portion = alike.try_emplace({kind.split, kind.block}, kind).first->second;
@@ -44,7 +44,7 @@ Sharing::Sharing(const model::Shape& shape)
 
 double Sharing::Portion::part(const GroupShare& share) const {
   if (split.segments.empty()) return 1;
-  return static_cast<double>(cutout_of(split, share, block).size()) /
+  return static_cast<double>(shard_of(split, share, block).size()) /
          static_cast<double>(std::reduce(split.segments.begin(), split.segments.end()));
 }
 
@@ -55,9 +55,9 @@ MemberPart Sharing::part_of(const GroupShare& share) const {
     own.weights += portion.bytes * portion.part(share);
     own.work += portion.layer_work * portion.part(share);
   }
-  if (!division_.whole_kv)
-    own.kv = std::max(part_of_units(division_.attention_units, share),
-                      part_of_units(division_.delta_units, share));
+  if (!tensor_split_.whole_kv)
+    own.kv = std::max(part_of_units(tensor_split_.attention_units, share),
+                      part_of_units(tensor_split_.delta_units, share));
   return own;
 }
 
@@ -69,7 +69,7 @@ Profile Sharing::joint_profile(std::span<const Profile* const> members, const st
       most = std::max(most, seconds(*members[share.member], share));
     return most;
   };
-  // Each sends all of its term to every other.
+  // In an all-reduce, each member sends its whole partial sum to every other member.
   const double others = static_cast<double>(members.size()) - 1;
   const auto joint = [&](Curve Profile::* curve, double Portion::* work, int messages, double token_bytes) {
     std::set<double> sizes{1};
@@ -98,7 +98,7 @@ Profile Sharing::joint_profile(std::span<const Profile* const> members, const st
   profile.head = joint(&Profile::head, &Portion::head_work, 1, logit_bytes_ * others / (others + 1));
   for (const auto cost : {&Profile::context_s_per_token, &Profile::prompt_context_s}) {
     profile.*cost = slowest([&](const Profile& member, const GroupShare& share) {
-      return part_of_units(division_.attention_units, share) * member.*cost;
+      return part_of_units(tensor_split_.attention_units, share) * member.*cost;
     });
   }
   profile.batch_overhead_s += latency_s;

@@ -1,14 +1,13 @@
-// toml++, with two ways closed in which bad input would crash it.
+// Includes toml++, and closes two ways in which bad input would crash it.
 #pragma once
 
 #include <cstdint>
 
-#define TOML_ENABLE_FORMATTERS 0
-// Some of its assertions fail on input such as "[#]", which it otherwise reports as an error.
+// Some of toml++'s assertions fail on input such as "[#]", which it otherwise reports as an error.
 #define TOML_ASSERT(condition) static_cast<void>(0)
 #include <toml++/impl/preprocessor.h>
 
-// Its test for white space takes accented, Greek and Cyrillic letters for unreachable cases.
+// toml++'s test for white space treats accented, Greek and Cyrillic letters as unreachable cases.
 #pragma push_macro("TOML_UNREACHABLE")
 #undef TOML_UNREACHABLE
 #define TOML_UNREACHABLE return false
@@ -16,3 +15,12 @@
 #pragma pop_macro("TOML_UNREACHABLE")
 
 #include <toml++/toml.h>
+
+#include "base/files.h"
+
+namespace millrace::cluster {
+
+// Throws InputError naming the file, the line and the cause.
+toml::table parse_toml(const std::string& content, const fs::path& path);
+
+}  // namespace millrace::cluster

@@ -99,26 +99,6 @@ class Table {
   std::map<std::string, const toml::node*> values_;
 };
 
-toml::table parse(const fs::path& path) {
-  const std::string content = read_text(path);
-  // toml++ limits the nesting of brackets, but recurses without limit into a.b.c.
-  int dots = 0;
-  for (const char c : content) {
-    dots = c == '\n' || c == ',' ? 0 : dots + (c == '.' ? 1 : 0);
-    if (dots > kMaxDotsInKey)
-      throw InputError("{}: keys nest more than {} deep", path.string(), kMaxDotsInKey);
-  }
-  try {
-    return toml::parse(content);
-  } catch (const toml::parse_error& error) {
-    const auto lines = split(content, '\n');
-    const std::size_t line = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
-    throw InputError("{}:{}: not valid TOML at `{}` (names and amounts go in quotes, as in \"8GB\"): {}",
-                     path.string(), line, printable(trim(lines[line - 1]).substr(0, 80)),
-                     printable(error.description()));
-  }
-}
-
 Json to_json(const toml::node& node) {
   if (node.is_string()) return node.as_string()->get();
   if (node.is_number()) return node.value_or(0.0);
@@ -298,8 +278,27 @@ void apply_overrides(const Table& file, Cluster& cluster, const Endpoints& endpo
 
 }  // namespace
 
+toml::table parse_toml(const std::string& content, const fs::path& path) {
+  // toml++ limits the nesting of brackets, but recurses without limit into a.b.c.
+  int dots = 0;
+  for (const char c : content) {
+    dots = c == '\n' || c == ',' ? 0 : dots + (c == '.' ? 1 : 0);
+    if (dots > kMaxDotsInKey)
+      throw InputError("{}: keys nest more than {} deep", path.string(), kMaxDotsInKey);
+  }
+  try {
+    return toml::parse(content);
+  } catch (const toml::parse_error& error) {
+    const auto lines = split(content, '\n');
+    const std::size_t line = std::clamp<std::size_t>(error.source().begin.line, 1, lines.size());
+    throw InputError("{}:{}: not valid TOML at `{}` (names and amounts go in quotes, as in \"8GB\"): {}",
+                     path.string(), line, printable(trim(lines[line - 1]).substr(0, 80)),
+                     printable(error.description()));
+  }
+}
+
 Cluster read_toml_cluster(const fs::path& path) {
-  const toml::table root = parse(path);
+  const toml::table root = parse_toml(read_text(path), path);
   const Table file(root, path.string(),
                    {"machines", "version", "network", "between_regions", "coordinator", "links", "devices"});
   if (file.has("version") && file.text("version") != std::to_string(kClusterVersion)) {

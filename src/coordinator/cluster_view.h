@@ -1,31 +1,22 @@
 #pragma once
 
-#include "coordinator/options.h"
-#include "coordinator/roster.h"
-#include "model/shape.h"
+#include "coordinator/memory.h"
 
 namespace millrace::coordinator {
 
-// Some of the cluster's members at one moment, as the planner takes them. It refers to nothing live, so it
-// can go to another thread.
+// Some of the cluster's workers, as the planner of one language model takes them. It refers to nothing live.
 struct ClusterView {
   plan::Problem problem;
-  std::vector<MemberId> members;  // In the order of the problem's machines.
+  std::vector<WorkerId> workers;  // In the order of the problem's machines.
   plan::Layout serving;
-  plan::Layout held;  // As `serving`, with what is being prepared or was kept from an earlier coordinator.
+  plan::Layout held;  // The same layout, but with the stages that are being prepared where there are any.
+
+  [[nodiscard]] int machine_of(WorkerId worker) const;  // -1 for a worker that is not in the view.
 };
 
-struct ViewTerms {
-  const cluster::Footprint& model;
-  std::string model_hash;
-  int context_tokens = 0;
-  plan::Workload workload;
-  bool for_division = false;  // All that each worker offers, whatever this model needs or has been allotted.
-};
-
-// Members that have not been measured are left out whatever `include` says.
-ClusterView take_view(const Roster& roster, const ViewTerms& terms,
-                      const std::function<bool(const Member&)>& include);
+// `memory` names the workers, which must all be measured, and gives each one's memory.
+ClusterView take_view(const Cluster& cluster, ModelId id, const ModelSpec& model, int context_tokens,
+                      const plan::Workload& workload, const std::map<WorkerId, Memory>& memory);
 
 // Whether every layer has a holder, linked or not.
 bool covers(const plan::Layout& layout, int layers);

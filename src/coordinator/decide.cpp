@@ -1,9 +1,7 @@
 #include "coordinator/decide.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "base/text.h"
 
 namespace millrace::coordinator {
@@ -50,27 +48,6 @@ bool pays(const Question& question, const plan::Plan& current, const plan::Plan&
 }
 
 }  // namespace
-
-ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape) {
-  // The workers are not known yet, so the file is read against a cluster of the very names that it uses.
-  std::vector<cluster::Machine> machines;
-  if (lower(path.extension().string()) == ".ini") {
-    for (int index = 0; index < cluster::kMaxMachines; ++index)
-      machines.push_back({.name = std::to_string(index)});
-  } else if (const Json json = parse_json(read_text(path), path.string()); json.contains("nodes")) {
-    for (const Json& node : json["nodes"]) {
-      if (node.contains("name") && node["name"].is_string()) machines.push_back({.name = node["name"]});
-    }
-  }
-  const plan::Problem problem{.cluster = cluster::Cluster(machines),
-                              .model = cluster::footprint_of(shape, model::KvType::kAuto, 1)};
-  const plan::Layout layout = plan::read_layout(path, problem);
-  ForcedLayout forced;
-  for (std::size_t index = 0; index < layout.size(); ++index) {
-    if (!layout[index].layers.empty()) forced[lower(trim(machines[index].name))] = layout[index];
-  }
-  return forced;
-}
 
 bool have_drifted(const Conditions& before, const Conditions& now) {
   // One worker that slows and another that speeds up, each by this much, make up the least gain.

@@ -4,12 +4,7 @@
 
 namespace millrace::coordinator {
 
-// Layers by worker name, from --plan.
-using ForcedLayout = std::map<std::string, plan::Placement>;
-
-// Throws InputError for a file that is not a whole layout of this model.
-ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape);
-
+// What decide() is asked about one model.
 struct Question {
   ClusterView view;
   plan::Objective objective = plan::Objective::kThroughput;
@@ -22,13 +17,13 @@ struct Question {
 // The inputs of a plan that drift while the workers and links stay the same.
 struct Conditions {
   plan::Workload workload;
-  std::map<MemberId, double> speeds;
+  std::map<WorkerId, double> speeds;
 };
 
 // Whether they differ enough that a plan which did not pay before might pay now.
 bool have_drifted(const Conditions& before, const Conditions& now);
 
-// The plan that the surveyed members should serve. That is the forced layout while its workers cover the
+// The plan that the workers in the view should serve. That is the forced layout while its workers cover the
 // model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about two seconds,
 // on any thread.
 plan::Outcome decide(const Question& question);

@@ -1,13 +1,18 @@
 #pragma once
 
-#include "coordinator/deployment.h"
+#include "base/json.h"
+#include "coordinator/routes.h"
+#include "coordinator/target.h"
 
+// The lists in /cluster, for one model.
 namespace millrace::coordinator {
 
-// The "nodes", "links" and "events" of /cluster.
-Json describe_member(const Member& member);
-Json describe_nodes(const Roster& roster, const Deployment& deployment, const Requests& requests);
-Json describe_links(const Roster& roster, const Deployment& deployment);
-Json describe_events(const Roster& roster);
+// The workers that are present, in the order of their ids.
+Json describe_nodes(const Cluster& cluster, ModelId model, const ModelTarget& target);
+// The workers that were lost within the last hour and have not come back, and those that the model still
+// misses.
+Json describe_absent(const Cluster& cluster, const std::set<std::string>& missing);
+Json describe_links(const Cluster& cluster, const Flow& flow);
+Json describe_events(const Cluster& cluster, ModelId model);
 
 }  // namespace millrace::coordinator

@@ -84,9 +84,20 @@ void check_cluster(const wire::Key& key, const wire::Address& coordinator, const
                         std::format("{} was refused: {}", event.at("worker").get<std::string>(),
                                     event.at("detail").get<std::string>())});
   }
-  const bool serving = cluster.at("state") == "serving";
-  findings.push_back({serving, "cluster",
-                      serving ? "a live route covers every layer" : cluster.at("detail").get<std::string>()});
+  for (const Json& absent : cluster.at("absent")) {
+    if (absent.at("state") == "away")
+      findings.push_back({false, "worker",
+                          std::format("{} is away: {}", absent.at("name").get<std::string>(),
+                                      absent.at("reason").get<std::string>())});
+  }
+  for (const Json& model : cluster.at("models")) {
+    const bool is_whole = model.at("usable_context") == model.at("context");
+    const std::string detail =
+        is_whole ? "a live route covers every layer" : model.at("detail").get<std::string>();
+    const std::string name =
+        cluster.at("models").size() > 1 ? model.at("model").get<std::string>() + ": " : "";
+    findings.push_back({is_whole || model.at("state") == "sleeping", "cluster", name + detail});
+  }
 }
 
 }  // namespace

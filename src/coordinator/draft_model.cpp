@@ -35,7 +35,7 @@ class DraftModel final : public Drafter {
   DraftModel(const model::ModelFile& model, int target_vocabulary, int context, const DraftOptions& options)
       : vocabulary_(std::min(model.shape().vocabulary, target_vocabulary)),
         context_(std::min({context, model.shape().context, kMostDraftContext})),
-        needs_snapshots_(model.shape().anatomy.needs_snapshots),
+        needs_snapshots_(model.shape().traits.needs_snapshots),
         engine_(engine::load(
             model, {.layers = {0, model.shape().layers},
                     .device = options.device,
@@ -103,11 +103,11 @@ class DraftModel final : public Drafter {
 
   void run(Slot& slot, std::span<const Token> slice, int last_certain, bool samples,
            const engine::LogitsHandler& on_logits) {
-    engine::Entry entry{.sequence = slot.id,
-                        .position = static_cast<int>(slot.tokens.size()),
-                        .tokens = static_cast<int>(slice.size()),
-                        .token_ids = slice,
-                        .logit_rows = samples ? 1 : 0};
+    engine::BatchEntry entry{.sequence = slot.id,
+                             .position = static_cast<int>(slot.tokens.size()),
+                             .tokens = static_cast<int>(slice.size()),
+                             .token_ids = slice,
+                             .logit_rows = samples ? 1 : 0};
     // It may have to go back as far as the last token that is no guess.
     if (needs_snapshots_ && entry.position <= last_certain)
       slot.snapshot = entry.snapshots[kDraftSnapshot] = entry.position;

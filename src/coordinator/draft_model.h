@@ -10,6 +10,8 @@ namespace millrace::coordinator {
 struct DraftOptions {
   std::string device = "cpu";
   int threads = 0;  // 0 chooses.
+
+  bool operator==(const DraftOptions&) const = default;
 };
 
 // Throws InputError unless the two models number their tokens alike.

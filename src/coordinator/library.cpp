@@ -42,6 +42,9 @@ Library::Library(std::shared_ptr<const model::EmbeddingModel> model) : whole_(st
   listing.hash = model::remembered_sha256(whole_->file.path());
   listing.path = fs::absolute(whole_->file.path());
   listing.parts[{}] = {.sha256 = listing.hash, .bytes = whole_->file.size()};
+  const std::string architecture = whole_->metadata.text("general.architecture");
+  listing.embedder = {whole_->metadata.integer(architecture + ".block_count"), whole_->width,
+                      whole_->memory_bytes};
   listing_ = std::make_shared<const Listing>(std::move(listing));
 }
 
@@ -94,10 +97,10 @@ wire::Frame Library::answer(const wire::FetchT& fetch) const {
   }
 }
 
-wire::Frame Library::answer(const wire::DivideT& divide) const {
+wire::Frame Library::answer(const wire::ShardT& shard) const {
   try {
-    const model::Part part = source_of(divide.sha256).second;
-    const GroupShare share = wire::share_in(divide.share);
+    const model::Part part = source_of(shard.sha256).second;
+    const GroupShare share = wire::share_in(shard.share);
     std::unique_lock lock(mutex_);
     auto known = std::ranges::find(shares_, share, [](const auto& entry) { return entry.first; });
     if (known == shares_.end()) known = shares_.emplace(known, share, model_->divided(share));

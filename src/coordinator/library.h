@@ -22,7 +22,7 @@ class Library {
 
   // A Chunk or a Part, or a Refused that says why there is none. Dividing a part reads it the first time.
   [[nodiscard]] wire::Frame answer(const wire::FetchT& fetch) const;
-  [[nodiscard]] wire::Frame answer(const wire::DivideT& divide) const;
+  [[nodiscard]] wire::Frame answer(const wire::ShardT& shard) const;
 
  private:
   using Source = std::pair<model::ModelFile, model::Part>;

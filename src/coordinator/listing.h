@@ -10,18 +10,22 @@ namespace millrace::coordinator {
 
 // What workers are told of a model. Its weights are in parts, named by their hashes.
 struct Listing {
-  std::string hash;  // Of all the parts' hashes.
+  std::string hash;  // The hash of all the parts' hashes.
   std::map<model::Part, wire::PartT> parts;
-  std::optional<wire::HubT> hub;  // If the coordinator has only the header.
-  std::string path;               // Otherwise.
-  // Of a language model. An embedding model is one part, its file.
+  std::optional<wire::HubT> hub;  // Where the weights are, if the coordinator has only the header.
+  std::string path;               // The coordinator's own file, if it has one.
+
+  // A language model has a shape and metadata.
   model::Shape shape;
   std::vector<std::uint8_t> metadata;
 
-  void put_source(wire::AssignT& assign) const {
-    assign.path = path;
-    if (hub) assign.hub = std::make_unique<wire::HubT>(*hub);
-  }
+  // An embedding or reranking model has this instead, and is one part: its file.
+  struct Embedder {
+    int layers = 0;
+    int width = 0;  // How many values it gives for a passage.
+    std::uint64_t memory_bytes = 0;
+  };
+  std::optional<Embedder> embedder;
 };
 
 }  // namespace millrace::coordinator

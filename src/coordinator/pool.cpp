@@ -1,222 +1,188 @@
 #include "coordinator/pool.h"
 
-#include "base/log.h"
-
 namespace millrace::coordinator {
 namespace {
 
+// While requests wait that cannot be served, the planner looks this often for a way, since a rival may have
+// fallen idle or a machine have been away for too long.
+constexpr double kRetryIntervalS = 2;
 constexpr double kDivisionIntervalS = 30;  // For demand that has shifted.
+// Workers that keep arriving hold up a plan for this long at most, or a repair for that long.
+constexpr double kLongestSettlingS = 60;
+constexpr double kLongestSettlingInRepairS = 8;
+constexpr double kRejoinS = 3;  // Workers of an earlier coordinator all retry within this time.
+// --wait-for gives up on the rest once no worker has joined for this long.
+constexpr double kWaitForPatienceS = 60;
 
 }  // namespace
 
-template <typename Host>
-std::vector<Host*> Pool::hosts() const {
-  std::vector<Host*> found;
-  for (const Entry& entry : entries_) {
-    if (auto* host = dynamic_cast<Host*>(entry.host.get())) found.push_back(host);
-  }
-  return found;
+Pool::Pool(wire::Executor& executor, PoolOptions options, Searches searches)
+    : executor_(executor), options_(options), searches_(std::move(searches)) {
+  // A late message about an earlier coordinator's stage then finds none.
+  cluster_.newest_stage = executor.random_id() % (1U << 31);
 }
 
-LanguageHost& Pool::add(const std::string& name, std::shared_ptr<const Listing> listing, Options options,
-                        std::shared_ptr<Drafter> drafter) {
-  return dynamic_cast<LanguageHost&>(
-      enlist(name, std::make_unique<LanguageHost>(environment_, std::move(listing), std::move(options),
-                                                  std::move(drafter))));
+template <typename Kind, typename... More>
+Kind& Pool::add(std::shared_ptr<const ModelSpec> spec, More... more) {
+  const ModelId id = ++newest_model_;
+  auto owned = std::make_unique<Kind>(PoolContext{executor_, options_, cluster_, target_}, id,
+                                      std::move(spec), std::move(more)...);
+  Kind& model = *owned;
+  models_[id] = std::move(owned);
+  target_.models[id] = {};
+  for (auto& [worker_id, worker] : cluster_.workers) introduce(id, worker);
+  want_plan();
+  return model;
 }
 
-EmbeddingHost& Pool::add(const std::string& name, std::shared_ptr<const Listing> listing,
-                         EmbeddingHost::Terms terms) {
-  return dynamic_cast<EmbeddingHost&>(
-      enlist(name, std::make_unique<EmbeddingHost>(environment_, std::move(listing), terms)));
+LanguageModel& Pool::add_language_model(std::shared_ptr<const ModelSpec> spec,
+                                        std::shared_ptr<Drafter> drafter) {
+  return add<LanguageModel>(std::move(spec), std::move(drafter));
 }
 
-ModelHost& Pool::enlist(std::string name, std::unique_ptr<ModelHost> host) {
-  // A namesake may still be finishing its replies.
-  while (std::ranges::count(entries_, name, &Entry::name) > 0) name += '+';
-  entries_.push_back({++last_number_, std::move(name), std::move(host)});
-  announce_models();
-  return *entries_.back().host;
+EmbeddingModel& Pool::add_embedding_model(std::shared_ptr<const ModelSpec> spec) {
+  return add<EmbeddingModel>(std::move(spec));
 }
 
 void Pool::remove(const ServedModel& model) {
-  const auto entry =
-      std::ranges::find_if(entries_, [&](const Entry& one) { return one.host.get() == &model; });
-  const std::unique_ptr<ModelHost> host = std::move(entry->host);
-  entries_.erase(entry);
-  for (const auto& [id, member] : host->roster().members()) member.line->send_last(wire::message_of(names()));
-  announce_models();
-}
-
-wire::ModelsT Pool::names() const {
-  wire::ModelsT models;
-  for (const Entry& entry : entries_) models.names.push_back(entry.name);
-  return models;
-}
-
-void Pool::announce_models() const {
-  for (const Entry& entry : entries_) {
-    for (const auto& [id, member] : entry.host->roster().members()) member.send(names());
+  const ModelId id =
+      std::ranges::find_if(models_, [&](const auto& entry) { return entry.second.get() == &model; })->first;
+  models_.erase(id);
+  target_.models.erase(id);
+  for (auto& [worker_id, worker] : cluster_.workers) {
+    worker.models.erase(id);
+    worker.send(wire::DropModelT{.model = id});
   }
+  want_plan();
+  settle();
 }
 
-std::optional<Pool::Seat> Pool::join(std::unique_ptr<Line> line, wire::JoinT join) {
-  const auto entry = join.model.empty() || join.protocol != wire::kProtocol
-                         ? entries_.begin()
-                         : std::ranges::find(entries_, join.model, &Entry::name);
-  if (entry == entries_.end()) {
-    line->send_last(wire::message_of(names()));
-    return std::nullopt;
-  }
-  ModelHost& host = *entry->host;
-  if (const Member* earlier = host.roster().find_instance(join.instance))
-    host.remove(earlier->id, "lost", "it has connected again");
-  // A worker that was given a suffix keeps it for every model.
-  for (const Entry& other : entries_) {
-    if (const Member* known = other.host->roster().find_instance(join.instance)) join.name = known->name;
-  }
-  Member* member = host.roster().admit(std::move(line), std::move(join));
-  if (member == nullptr) return std::nullopt;
-  member->awaits_allotment = entries_.size() > 1;
-  wire::WelcomeT welcome = host.welcome();
-  welcome.name = member->name;
-  welcome.model = entry->name;
-  member->send(std::move(welcome));
-  member->send(names());
-  return Seat{entry->number, member->id};
+LanguageModel* Pool::language_model(ModelId id) const {
+  return models_.contains(id) ? dynamic_cast<LanguageModel*>(models_.at(id).get()) : nullptr;
 }
-
-ModelHost& Pool::host_of(Seat seat) const {
-  return *std::ranges::find(entries_, seat.model, &Entry::number)->host;
-}
-
-void Pool::receive(Seat seat, wire::Message& message) {
-  ModelHost& host = host_of(seat);
-  host.handle(host.roster().members().at(seat.member), message);
-}
-
-void Pool::lose(Seat seat, const std::string& cause) { host_of(seat).remove(seat.member, "lost", cause); }
 
 void Pool::tick() {
-  place_embedders();
-  review_division();
-  for (const Entry& entry : entries_) entry.host->tick();
+  cluster_.now_s += wire::kTickS;
+  for (auto next = cluster_.workers.begin(); next != cluster_.workers.end();) tick_worker((next++)->second);
+  // A stage that has failed is tried again after a delay, which no message ends.
+  const auto is_delayed = [](const auto& entry) { return entry.second.state == StageState::kPlanned; };
+  if (!stale_routes_.empty() || std::ranges::any_of(cluster_.stages, is_delayed)) settle();
+  for (const auto& [id, model] : models_) model->tick();
+  tend_links();
+  look_for_reasons_to_plan();
+  plan_if_due();
 }
 
-std::map<Pool::Instance, std::uint64_t> Pool::embedding_bytes() const {
-  std::map<Instance, std::uint64_t> bytes;
-  for (EmbeddingHost* host : hosts<EmbeddingHost>()) {
-    for (const auto& [id, member] : host->roster().members()) {
-      if (member.serving || member.next) bytes[member.join.instance] += host->memory_bytes();
+void Pool::settle() {
+  for (std::vector<Action> actions; !(actions = reconcile(target_, cluster_)).empty();) {
+    std::set<ModelId> replanned;
+    for (const Action& action : actions) {
+      if (action.event == StageEvent::kServe) replanned.insert(cluster_.stages.at(action.stage).model);
+      perform(action);
     }
+    for (const ModelId model : replanned) announce_plan(model);
   }
-  return bytes;
+  for (const ModelId id : std::exchange(stale_routes_, {})) {
+    if (models_.contains(id)) models_.at(id)->reroute();
+    may_have_links_to_review_ = true;
+  }
+  plan_if_due();
 }
 
-// A copy goes where the most memory is free. Only the first may take any from a language model.
-void Pool::place_embedders() const {
-  for (EmbeddingHost* host : hosts<EmbeddingHost>()) {
-    if (!host->wants_a_copy()) continue;
-    std::map<Instance, std::uint64_t> reserved = embedding_bytes();
-    std::map<Instance, std::uint64_t> taken = reserved;
-    for (LanguageHost* other : hosts<LanguageHost>()) {
-      for (const auto& [id, member] : other->roster().members())
-        taken[member.join.instance] +=
-            member.next.value_or(member.serving.value_or(HeldStage{})).device_bytes;
+void Pool::want_plan() { plan_wanted_s_ = plan_wanted_s_.value_or(cluster_.now_s); }
+
+void Pool::want_review(ModelId model, bool may_grow) {
+  review_.models.insert(model);
+  if (may_grow) review_.growing.insert(model);
+  want_plan();
+}
+
+void Pool::look_for_reasons_to_plan() {
+  int language_models = 0;
+  bool is_under_load = false;
+  for (const auto& [id, model] : models_) {
+    if (model->wants_review()) want_review(id, false);
+    if (const LanguageModel* language = language_model(id)) {
+      ++language_models;
+      is_under_load |= language->is_under_load();
     }
-    const bool has_copy = std::ranges::any_of(host->roster().members(), [](const auto& entry) {
-      return entry.second.serving && !entry.second.draining;
-    });
-    Member* best = nullptr;
-    const auto free_bytes = [&](const Member& member) {
-      return static_cast<double>(member.join.memory_bytes) - static_cast<double>(taken[member.join.instance]);
-    };
-    for (auto& [id, member] : host->roster().members()) {
-      const bool fits = (has_copy ? taken : reserved)[member.join.instance] + host->memory_bytes() <=
-                        member.join.memory_bytes;
-      if (member.serving || member.next || member.draining || member.join.timed || !fits) continue;
-      if (best == nullptr || free_bytes(member) > free_bytes(*best)) best = &member;
-    }
-    if (best != nullptr) host->place_copy(*best);
+    if (is_planning_ || !model->has_requests()) continue;
+    const ModelTarget& target = target_.models.at(id);
+    const bool is_unserved = !model->is_whole() || target.verdict != ModelTarget::Verdict::kPlaced;
+    // A sleeping model that has just been asked for is not kept waiting.
+    const bool has_just_woken = target.verdict == ModelTarget::Verdict::kAsleep &&
+                                !std::exchange(target_.models.at(id).is_awaited, true);
+    if (has_just_woken || (is_unserved && cluster_.now_s >= planned_s_ + kRetryIntervalS)) want_plan();
+  }
+  if (language_models > 1 && is_under_load && cluster_.now_s >= divided_s_ + kDivisionIntervalS) {
+    review_.redivides = true;
+    want_plan();
   }
 }
 
-void Pool::review_division() {
-  std::set<std::pair<std::uint64_t, MemberId>> seats;
-  bool is_measuring = false;
-  for (const Entry& entry : entries_) {
-    if (dynamic_cast<LanguageHost*>(entry.host.get()) == nullptr) continue;
-    is_measuring |= entry.host->roster().is_measuring();
-    for (const auto& [id, member] : entry.host->roster().members()) {
-      if (member.is_measured() && !member.draining) seats.emplace(entry.number, id);
-    }
+std::string Pool::awaited_workers() const {
+  int ready = 0;
+  double last_join_s = 0;
+  for (const auto& [id, worker] : cluster_.workers) {
+    ready += worker.state == WorkerState::kActive && cluster_.links.has(id) ? 1 : 0;
+    last_join_s = std::max(last_join_s, worker.state_since_s);
   }
-  const std::map<Instance, std::uint64_t> reserves = embedding_bytes();
-  const bool is_urgent = !std::ranges::includes(seats, divided_seats_) || reserves != divided_reserves_;
-  const bool is_due = seats != divided_seats_ || environment_.now_s() > divided_s_ + kDivisionIntervalS;
-  if (!is_urgent && (!is_due || is_measuring)) return;
-  divided_seats_ = std::move(seats);
-  divided_reserves_ = reserves;
-  divided_s_ = environment_.now_s();
-  divide(reserves);
+  if (ready == 0 || (ready < options_.wait_for && cluster_.now_s < last_join_s + kWaitForPatienceS))
+    return std::format("waiting for workers: {} of {} are ready", ready, options_.wait_for);
+  const bool has_inherited =
+      std::ranges::any_of(cluster_.stages, [](const auto& entry) { return entry.second.is_live(); });
+  return has_inherited && cluster_.now_s < last_join_s + kRejoinS ? "waiting for the other workers to rejoin"
+                                                                  : "";
 }
 
-void Pool::divide(const std::map<Instance, std::uint64_t>& reserved) const {
-  const std::vector<LanguageHost*> models = hosts<LanguageHost>();
-  const auto allot = [](Member& member, std::optional<plan::Allotment> allotment) {
-    const bool was_waiting = std::exchange(member.awaits_allotment, false);
-    return std::exchange(member.allotment, allotment) != allotment || was_waiting;
-  };
-  if (models.empty() || entries_.size() == 1) {
-    for (LanguageHost* model : models) {
-      int changes = 0;
-      for (auto& [id, member] : model->roster().members()) changes += allot(member, std::nullopt) ? 1 : 0;
-      if (changes > 0) model->deployment().allotments_changed();
-    }
-    return;
+void Pool::plan_if_due() {
+  if (!plan_wanted_s_ || is_planning_) return;
+  if (!has_formed_) {
+    const std::string awaited = awaited_workers();
+    for (auto& [id, target] : target_.models) target.reason = awaited;
+    if (!awaited.empty()) return;
   }
+  if (cluster_.is_measuring()) {
+    const bool is_repair = std::ranges::any_of(
+        models_, [](const auto& entry) { return entry.second->has_served() && !entry.second->is_whole(); });
+    if (cluster_.now_s < *plan_wanted_s_ + (is_repair ? kLongestSettlingInRepairS : kLongestSettlingS))
+      return;
+  }
+  has_formed_ = true;
+  is_planning_ = true;
+  plan_wanted_s_.reset();
+  if (review_.redivides) divided_s_ = cluster_.now_s;
+  Situation situation{cluster_.snapshot(), {}, target_, std::exchange(review_, {}), options_.local_workers};
+  for (const auto& [id, model] : models_) situation.models[id] = {model->spec(), model->demand()};
+  tasks_.offload(
+      kPlanningLane, [this, searches = searches_, situation = std::move(situation)]() -> wire::Task {
+        return [this, target = plan_target(situation, searches)]() mutable { adopt(std::move(target)); };
+      });
+}
 
-  std::vector<ClusterView> views;
-  std::map<Instance, std::size_t> places;
-  std::vector<std::uint64_t> memory;
-  for (LanguageHost* model : models) {
-    const ClusterView& view = views.emplace_back(model->deployment().view_for_division());
-    for (int machine = 0; machine < view.problem.cluster.size(); ++machine) {
-      const wire::JoinT& join = model->roster().members().at(view.members[machine]).join;
-      const Instance instance = join.instance;
-      if (!places.try_emplace(instance, memory.size()).second) continue;
-      const std::uint64_t bytes = view.problem.cluster.machine(machine).memory_bytes;
-      // A GPU's offer allows for the working memory of only one stage.
-      const std::uint64_t taken = (models.size() - 1) * join.working_bytes +
-                                  (reserved.contains(instance) ? reserved.at(instance) : 0);
-      memory.push_back(bytes - std::min(bytes, taken));
+// The cluster may have changed while the planner was at work. A target that this has broken is not intact, so
+// nothing is done about it, and the change has asked for the next.
+void Pool::adopt(Target target) {
+  is_planning_ = false;
+  planned_s_ = cluster_.now_s;
+  target_.newest_stage = target.newest_stage;
+  for (auto& [id, wanted] : target.models) {
+    if (!models_.contains(id)) continue;
+    for (StageSpec& stage : wanted.stages) enter(stage);
+    const ModelTarget before = std::exchange(target_.models.at(id), wanted);
+    if (before.verdict != wanted.verdict) stale_routes_.insert(id);
+    if (wanted.verdict != ModelTarget::Verdict::kUnfit || before.reason == wanted.reason) continue;
+    cluster_.record({"failed", "", wanted.reason, id});
+    for (const Stage* stage : cluster_.live_stages_of(id)) {
+      if (!cluster_.has_member_in(*stage, WorkerState::kDraining)) continue;
+      cluster_.record({"draining", cluster_.workers.at(stage->leader()).name,
+                       std::format("no other worker can take layers [{}, {}), so the model stops being "
+                                   "served once its running requests have ended",
+                                   stage->layers.begin, stage->layers.end),
+                       id});
     }
   }
-  std::vector<plan::Need> needs;
-  for (std::size_t m = 0; m < models.size(); ++m) {
-    plan::Need& need = needs.emplace_back(plan::need_of(views[m].problem));
-    const auto batch_s = std::exchange(need.batch_s, std::vector<cluster::Curve>(memory.size()));
-    const plan::Workload& workload = views[m].problem.workload;
-    need.demand = models[m]->demand() / (1 + workload.prompt_tokens / workload.output_tokens);
-    need.current.resize(memory.size());
-    for (std::size_t machine = 0; machine < batch_s.size(); ++machine) {
-      const Member& member = models[m]->roster().members().at(views[m].members[machine]);
-      need.batch_s[places.at(member.join.instance)] = batch_s[machine];
-      need.current[places.at(member.join.instance)] = member.allotment.value_or(plan::Allotment{});
-    }
-  }
-  const std::vector<std::vector<plan::Allotment>> division = plan::divide(memory, needs);
-  for (std::size_t m = 0; m < models.size(); ++m) {
-    int changes = 0;
-    for (const MemberId id : views[m].members) {
-      Member& member = models[m]->roster().members().at(id);
-      log::debug("model {} needs {} B, and gets {} B of the {} B of {}", m, needs[m].least_bytes,
-                 division[m][places.at(member.join.instance)].memory_bytes,
-                 memory[places.at(member.join.instance)], member.join.name);
-      changes += allot(member, division[m][places.at(member.join.instance)]) ? 1 : 0;
-    }
-    if (changes > 0) models[m]->deployment().allotments_changed();
-  }
+  settle();
 }
 
 }  // namespace millrace::coordinator

@@ -1,64 +1,97 @@
 #pragma once
 
-#include <list>
-
-#include "coordinator/embedding_host.h"
-#include "coordinator/language_host.h"
+#include "coordinator/embedding_model.h"
+#include "coordinator/language_model.h"
 
 namespace millrace::coordinator {
 
-// The workers and the models that share them: a state machine, which workers' messages and tick() drive.
+// The coordinator's control loop. Workers' messages and tick() change the Cluster. The planner makes a Target
+// of that, off the loop, and reconcile() gives the actions that lead there. The pool touches no clock, socket
+// or thread itself. Use it on the loop's thread only.
+//
+// pool.cpp has the models and the planning, pool_workers.cpp the workers and links, and pool_stages.cpp the
+// stages.
 class Pool {
  public:
-  // One worker's connection, which is for one model.
-  struct Seat {
-    std::uint64_t model = 0;
-    MemberId member = 0;
-  };
+  Pool(wire::Executor& executor, PoolOptions options, Searches searches = {});
 
-  explicit Pool(Environment& environment) : environment_(environment) {}
-
-  // A host lives until it is removed, which must wait until it has no request.
-  LanguageHost& add(const std::string& name, std::shared_ptr<const Listing> listing, Options options,
-                    std::shared_ptr<Drafter> drafter);
-  EmbeddingHost& add(const std::string& name, std::shared_ptr<const Listing> listing,
-                     EmbeddingHost::Terms terms);
+  // A model lives until it is removed, which must wait until it has no request.
+  LanguageModel& add_language_model(std::shared_ptr<const ModelSpec> spec, std::shared_ptr<Drafter> drafter);
+  EmbeddingModel& add_embedding_model(std::shared_ptr<const ModelSpec> spec);
   void remove(const ServedModel& model);
 
-  // Empty, with the worker told why, if it cannot join.
-  std::optional<Seat> join(std::unique_ptr<Line> line, wire::JoinT join);
-  // For a seat whose line still exists. receive() throws Error for a message that makes no sense.
-  void receive(Seat seat, wire::Message& message);
-  void lose(Seat seat, const std::string& cause);
-  void tick();  // Every kTickS.
+  // Takes a connection that began with this Join. A worker that cannot join is told why.
+  void join(std::unique_ptr<wire::Connection> connection, wire::JoinT join);
+  // Has the worker of that name hand over its work and exit. False if none is present.
+  bool drain(const std::string& name);
+  void tick();  // Every wire::kTickS.
+
+  [[nodiscard]] const Cluster& cluster() const { return cluster_; }
 
  private:
-  struct Entry {
-    std::uint64_t number;
-    std::string name;  // As workers know it.
-    std::unique_ptr<ModelHost> host;
-  };
-  using Instance = std::uint64_t;  // Of a worker, the same in every roster.
+  // Models and planning.
+  template <typename Kind, typename... More>
+  Kind& add(std::shared_ptr<const ModelSpec> spec, More... more);
+  [[nodiscard]] LanguageModel* language_model(
+      ModelId id) const;  // Null for another kind, or one that is gone.
+  void want_plan();
+  void want_review(ModelId model, bool may_grow);
+  void look_for_reasons_to_plan();
+  [[nodiscard]] std::string awaited_workers() const;
+  void plan_if_due();
+  void adopt(Target target);
+  // Takes every step that can be taken now. Each event ends with this.
+  void settle();
 
-  ModelHost& enlist(std::string name, std::unique_ptr<ModelHost> host);
-  [[nodiscard]] ModelHost& host_of(Seat seat) const;
-  template <typename Host>
-  [[nodiscard]] std::vector<Host*> hosts() const;
-  [[nodiscard]] wire::ModelsT names() const;
-  void announce_models() const;
+  // Workers and links.
+  void admit(std::unique_ptr<wire::Connection> connection, wire::JoinT join);
+  void resume(Worker& worker, std::unique_ptr<wire::Connection> connection, wire::JoinT join);
+  void attach(Worker& worker, std::unique_ptr<wire::Connection> connection, StageId first_stage);
+  void change(Worker& worker, WorkerEvent event);
+  void forget(WorkerId id);
+  void receive(WorkerId id, wire::Message& message);
+  void handle(Worker& worker, wire::Message& message);
+  void introduce(ModelId model, Worker& worker);
+  void measured(Worker& worker, const wire::MeasuredT& measured);
+  void note_failure(Worker& worker, ModelId model, const std::string& error);
+  void take_status(Worker& worker, wire::StatusT status);
+  void tick_worker(Worker& worker);
+  void probe(LinkEnds ends, LinkTable::Purpose purpose);
+  void link_lost(Worker& from, const wire::LinkLostT& lost);
+  void links_changed();
+  void tend_links();
 
-  [[nodiscard]] std::map<Instance, std::uint64_t> embedding_bytes() const;
-  void place_embedders() const;
-  void review_division();
-  void divide(const std::map<Instance, std::uint64_t>& reserved) const;
+  // Stages.
+  void inherit_stages(const Worker& worker);
+  void enter(StageSpec& spec);
+  bool shrink(Stage& stage, const StageSpec& smaller);
+  void perform(const Action& action);
+  void change(Stage& stage, StageEvent event);
+  void close_links_to(StageId stage);
+  void take_report(Worker& worker, Stage& stage, const wire::StageReportT& report);
+  void stage_faulted(Worker& worker, const Stage& stage, wire::Message& message);
+  void announce_plan(ModelId model);
 
-  Environment& environment_;
-  std::list<Entry> entries_;
-  std::uint64_t last_number_ = 0;
-  // What the last division was made for.
-  std::set<std::pair<std::uint64_t, MemberId>> divided_seats_;
-  std::map<Instance, std::uint64_t> divided_reserves_;
+  wire::Executor& executor_;
+  wire::TaskScope tasks_{executor_};
+  const PoolOptions options_;
+  const Searches searches_;
+
+  Cluster cluster_;
+  Target target_;
+  std::map<ModelId, std::unique_ptr<ManagedModel>> models_;
+  ModelId newest_model_ = 0;
+  WorkerId newest_worker_ = 0;
+  std::set<ModelId> stale_routes_;  // The models that settle() must reroute.
+
+  bool has_formed_ = false;              // The workers that the first plan waits for have come.
+  bool is_planning_ = false;             // The planner is at work.
+  std::optional<double> plan_wanted_s_;  // Since when a new target has been wanted, if one is.
+  Review review_;                        // What the next plan is to look at again.
+  double planned_s_ = 0;
   double divided_s_ = 0;
+  double retried_links_s_ = 0;
+  bool may_have_links_to_review_ = false;  // Routes have changed since all links in use were last reviewed.
 };
 
 }  // namespace millrace::coordinator

@@ -49,16 +49,14 @@ std::shared_ptr<const Profile> refined_profile(const Timing& own, std::span<cons
   return mean_of(alike);
 }
 
-void refine_profiles(const Roster& roster, ClusterView& view) {
+void refine_profiles(const Cluster& cluster, ModelId model, ClusterView& view) {
   std::vector<Timing> timings;
-  for (const MemberId id : view.members) {
-    const Member& member = roster.members().at(id);
-    const wire::JoinT& join = member.join;
-    timings.push_back(
-        {.profile = member.profile.get(),
-         .speed = member.status.speed > 0 ? member.status.speed : 1,
-         .kind =
-             join.timed ? "" : std::format("{}/{}/{}", member.profile->device, join.kernels, join.threads)});
+  for (const WorkerId id : view.workers) {
+    const wire::JoinT& join = cluster.workers.at(id).join;
+    const ModelRecord& record = cluster.workers.at(id).models.at(model);
+    timings.push_back({.profile = record.profile.get(), .speed = record.speed});
+    if (!join.timed)
+      timings.back().kind = std::format("{}/{}/{}", record.profile->device, join.kernels, join.threads);
   }
   for (int index = 0; index < view.problem.cluster.size(); ++index)
     view.problem.cluster.machine(index).profile = refined_profile(timings[index], timings);

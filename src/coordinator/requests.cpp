@@ -1,10 +1,11 @@
 #include "coordinator/requests.h"
 
-#include <ranges>
+#include <climits>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "coordinator/passes.h"
 #include "sample/sampler.h"
 
 namespace millrace::coordinator {
@@ -20,13 +21,15 @@ sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
 
 }  // namespace
 
-Requests::Requests(Environment& environment, Roster& roster, const Options& options, int vocabulary,
-                   std::shared_ptr<Drafter> drafter)
-    : errands_(environment),
-      roster_(roster),
-      queue_(options.max_requests),
-      vocabulary_(vocabulary),
-      scheduler_(options.scheduling),
+Requests::Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec,
+                   std::shared_ptr<Drafter> drafter, std::function<double()> wait_clock)
+    : tasks_(pool.executor),
+      cluster_(pool.cluster),
+      model_(model),
+      wait_clock_(std::move(wait_clock)),
+      queue_(spec.options.max_requests),
+      vocabulary_(spec.listing->shape.vocabulary),
+      scheduler_(spec.options.scheduling),
       drafter_(std::move(drafter)) {}
 
 Requests::~Requests() {
@@ -47,12 +50,12 @@ std::optional<GenerationId> Requests::submit(Generation generation) {
                           .claim = {user, turn.priority, turn.is_batch},
                           .screen = generation.screen};
   queue_.add(turn, std::ssize(generation.prompt));
-  const auto& active = active_[id] = std::make_shared<Active>(std::move(generation));
+  const auto& active = active_[id] = std::make_shared<Active>(std::move(generation), wait_clock_());
   if (submit.lockstep) active->constraint = active->generation.constraint;
   if (active->generation.on_prompt) active->prompt_scores.resize(submit.prompt.size() - 1);
   // A prompt that the context cannot hold ends at once, but its caller must not hear of that from in here.
   if (std::vector<schedule::Action> actions = scheduler_.step(std::move(submit)); !actions.empty())
-    errands_.post([this, actions = std::move(actions)] { perform(actions); });
+    tasks_.post([this, actions = std::move(actions)] { perform(actions); });
   routes_changed_ = true;
   dispatch_soon();
   return id;
@@ -80,17 +83,32 @@ void Requests::fail(GenerationId id, const std::string& cause, Ending ending) {
   active->generation.on_end({.ending = ending, .message = cause});
 }
 
-void Requests::set_unavailable(std::optional<std::string> cause) {
-  unavailable_ = std::move(cause);
-  dispatch_soon();
+std::vector<Requests::Blocked> Requests::find_blocked(int usable_context) {
+  std::vector<Blocked> blocked;
+  for (const auto& [id, active] : active_) {
+    if (std::ssize(active->generation.prompt) + active->emitted < usable_context) {
+      active->could_run_s = wait_clock_();
+    } else {
+      blocked.push_back({id, active->could_run_s, active->generation.turn.is_batch});
+    }
+  }
+  return blocked;
+}
+
+void Requests::add_demand(Demand& demand) const {
+  demand.workload = workload_;
+  demand.shortest_request_tokens = active_.empty() ? 0 : INT_MAX;
+  for (const auto& [id, active] : active_) {
+    const Generation& generation = active->generation;
+    demand.urgency = std::max(demand.urgency,
+                              generation.turn.is_batch ? Demand::Urgency::kBatch : Demand::Urgency::kAwaited);
+    const int length = static_cast<int>(generation.prompt.size()) + active->emitted;
+    demand.shortest_request_tokens = std::min(demand.shortest_request_tokens, length);
+    demand.longest_request_tokens = std::max(demand.longest_request_tokens, length);
+  }
 }
 
 void Requests::step(schedule::Event event) {
-  if (const auto* change = std::get_if<schedule::SetTopology>(&event);
-      change && change->topology.context > 0) {
-    context_ = change->topology.context;
-    longest_context_ = std::max(longest_context_, context_);
-  }
   perform(scheduler_.step(std::move(event)));
   routes_changed_ = true;
   dispatch_soon();
@@ -117,7 +135,7 @@ void Requests::receive(wire::ResultsT& results) {
   }
   dispatch();
   if (constrained.empty()) return;
-  errands_.offload(Environment::Work::kMasks, [this, constrained = std::move(constrained)] {
+  tasks_.offload(kMaskLane, [this, constrained = std::move(constrained)] {
     for (const auto& [constraint, result] : constrained) constraint->prepare(result.tokens[0]);
     return [this, constrained] {
       for (const auto& [constraint, result] : constrained) take(result);
@@ -127,44 +145,33 @@ void Requests::receive(wire::ResultsT& results) {
 }
 
 void Requests::take(const wire::ResultT& result) {
-  // The scheduler forgets a request in the very step that brings its last token.
-  if (const auto found = active_.find(result.request); found != active_.end() && found->second->emitted == 0)
-    found->second->cached_tokens = scheduler_.cached_tokens(result.request);
-  if (const auto found = active_.find(result.request);
-      found != active_.end() && !result.prompt_logprobs.empty()) {
+  if (const auto found = active_.find(result.request); found != active_.end()) {
     Active& active = *found->second;
+    active.could_run_s = wait_clock_();
+    // The scheduler forgets a request in the very step that brings its last token.
+    if (active.emitted == 0) active.cached_tokens = scheduler_.cached_tokens(result.request);
     const std::size_t stride = 1 + std::clamp(active.generation.sampling.logprobs, 0, vocabulary_);
-    for (std::size_t row = 0; row < result.prompt_logprobs.size() / stride && result.position >= 0 &&
-                              result.position + row < active.prompt_scores.size();
-         ++row)
+    const std::size_t rows = result.position < 0 ? 0 : result.prompt_logprobs.size() / stride;
+    for (std::size_t row = 0; row < rows && result.position + row < active.prompt_scores.size(); ++row) {
       active.prompt_scores[result.position + row] =
           choice_of(std::span(result.prompt_logprobs).subspan(row * stride, stride));
+    }
   }
-  schedule::PassDone done{result.sequence, result.position, result.tokens, result.continues};
-  for (const wire::Weighted& guess : result.guesses) done.guesses.push_back({guess.token(), guess.value()});
-  done.guess_s = result.guess_s;
-  perform(scheduler_.step(std::move(done)), &result);
+  perform(scheduler_.step(pass_done_in(result)), &result);
 }
 
 void Requests::dispatch_soon() {
   if (std::exchange(dispatch_posted_, true)) return;
-  errands_.post([this] {
+  tasks_.post([this] {
     dispatch_posted_ = false;
     dispatch();
   });
 }
 
 void Requests::dispatch() {
-  if (unavailable_) {
-    std::vector<GenerationId> stranded;
-    for (const auto& [id, active] : active_) {
-      if (!scheduler_.route(id)) stranded.push_back(id);
-    }
-    for (const GenerationId id : stranded) fail(id, *unavailable_);
-  }
   perform(scheduler_.dispatch());
   send_releases();
-  if (std::exchange(routes_changed_, false)) send_outlooks();
+  if (std::exchange(routes_changed_, false)) send_occupancy();
 }
 
 void Requests::perform(std::vector<schedule::Action> actions, const wire::ResultT* result) {
@@ -183,43 +190,33 @@ void Requests::perform(std::vector<schedule::Action> actions, const wire::Result
 }
 
 void Requests::send_releases() {
-  for (auto& [stage, release] : std::exchange(releases_, {})) {
-    if (const Member* member = roster_.holder(stage)) member->send(std::move(release));
-  }
+  for (auto& [stage, release] : std::exchange(releases_, {}))
+    cluster_.send_to_stage(stage, std::move(release));
 }
 
-void Requests::send_outlooks() {
-  for (auto& [id, member] : roster_.members()) {
-    if (!member.join.harvests) continue;
-    const bool routed = member.serving && scheduler_.use(member.serving->id).running > 0;
-    if (routed != std::exchange(member.routed, routed)) member.send(wire::OutlookT{.routed = routed});
+void Requests::send_occupancy() {
+  for (auto& [id, stage] : cluster_.stages) {
+    if (stage.model != model_ || !stage.is_live() || !cluster_.workers.at(stage.leader()).join.harvests)
+      continue;
+    const bool has_requests = scheduler_.use(id).running > 0;
+    if (has_requests != std::exchange(stage.has_requests, has_requests))
+      cluster_.send_to_stage(id, wire::OccupancyT{.stage = id, .has_requests = has_requests});
   }
 }
 
 void Requests::send(schedule::Dispatch& dispatch) {
   send_releases();  // The batch may need the blocks that they free.
-  wire::BatchT batch;
-  batch.stage = dispatch.stage;
-  for (const schedule::Pass& pass : dispatch.passes) {
-    wire::PassT& sent = *batch.passes.emplace_back(std::make_unique<wire::PassT>());
-    batch.tokens.insert(batch.tokens.end(), pass.tokens.begin(), pass.tokens.end());
-    sent.sequence = pass.sequence;
-    sent.position = pass.position;
-    sent.count = pass.count;
-    sent.batch_tokens = pass.batch_tokens;
-    sent.samples = pass.samples;
-    sent.drafts.assign(pass.tokens.end() - pass.drafts, pass.tokens.end());
-    sent.run_ahead = pass.run_ahead;
-    sent.guessed = pass.guessed;
-    sent.guesses = pass.guesses;
-    if (pass.snapshots != Snapshots{}) sent.snapshots.assign(pass.snapshots.begin(), pass.snapshots.end());
-    if (pass.opens) sent.opening = opening(pass);
-    const auto active = active_.find(pass.request);
-    if (active == active_.end()) continue;
-    active->second->sequence = pass.sequence;
-    if (pass.samples && active->second->constraint) sent.allowed = active->second->constraint->allowed();
+  wire::BatchT batch = batch_for(dispatch);
+  for (std::size_t i = 0; i < batch.passes.size(); ++i) {
+    wire::PassT& pass = *batch.passes[i];
+    const auto found = active_.find(dispatch.passes[i].request);
+    if (found == active_.end()) continue;
+    Active& active = *found->second;
+    active.sequence = pass.sequence;
+    if (pass.opening) add_sampling(active, *pass.opening);
+    if (pass.samples && active.constraint) pass.allowed = active.constraint->allowed();
   }
-  if (const Member* member = roster_.holder(dispatch.stage)) member->send(std::move(batch));
+  cluster_.send_to_stage(dispatch.stage, std::move(batch));
 }
 
 void Requests::order(const schedule::Draft& draft) {
@@ -231,8 +228,8 @@ void Requests::order(const schedule::Draft& draft) {
                    draft.count,   active.generation.sampling,     active.generation.cache_group};
   order.tokens.insert(order.tokens.end(), draft.guessed.begin(), draft.guessed.end());
   *active.order = draft.order;
-  errands_.offload(Environment::Work::kDrafts, [this, drafter = drafter_, order = std::move(order),
-                                                number = draft.order, latest = std::weak_ptr(active.order)] {
+  tasks_.offload(kDraftLane, [this, drafter = drafter_, order = std::move(order), number = draft.order,
+                              latest = std::weak_ptr(active.order)] {
     schedule::Drafted drafted;
     try {
       drafted = drafter->guess(order, [&] {
@@ -251,35 +248,27 @@ void Requests::order(const schedule::Draft& draft) {
   });
 }
 
-std::unique_ptr<wire::OpeningT> Requests::opening(const schedule::Pass& pass) const {
-  auto opening = std::make_unique<wire::OpeningT>();
-  opening->request = pass.request;
-  opening->parent = pass.parent;
-  for (const schedule::Hop& hop : *pass.route) opening->route.emplace_back(hop.stage, hop.layer);
-  const auto active = active_.find(pass.request);
-  if (active == active_.end()) return opening;
-
-  const Generation& generation = active->second->generation;
+void Requests::add_sampling(const Active& active, wire::OpeningT& opening) const {
+  const Generation& generation = active.generation;
   const sample::Params& sampling = generation.sampling;
-  opening->temperature = sampling.temperature;
-  opening->top_p = sampling.top_p;
-  opening->top_k = sampling.top_k;
-  opening->min_p = sampling.min_p;
-  opening->presence_penalty = sampling.presence_penalty;
-  opening->frequency_penalty = sampling.frequency_penalty;
-  opening->repetition_penalty = sampling.repetition_penalty;
-  opening->seed = sampling.seed;
-  opening->logprobs = sampling.logprobs;
-  for (const auto& [token, bias] : sampling.logit_bias) opening->logit_bias.emplace_back(token, bias);
-  opening->stop_tokens = generation.stop_tokens;
-  opening->prompt_tokens = static_cast<int>(generation.prompt.size());
-  opening->is_batch = generation.turn.is_batch;
-  opening->scores_prompt = generation.on_prompt && active->second->emitted == 0;
-  if (sample::needs_history(sampling) || opening->scores_prompt) {
-    const auto tokens = scheduler_.tokens(pass.request);
-    opening->history.assign(tokens.begin(), tokens.end());
+  opening.temperature = sampling.temperature;
+  opening.top_p = sampling.top_p;
+  opening.top_k = sampling.top_k;
+  opening.min_p = sampling.min_p;
+  opening.presence_penalty = sampling.presence_penalty;
+  opening.frequency_penalty = sampling.frequency_penalty;
+  opening.repetition_penalty = sampling.repetition_penalty;
+  opening.seed = sampling.seed;
+  opening.logprobs = sampling.logprobs;
+  for (const auto& [token, bias] : sampling.logit_bias) opening.logit_bias.emplace_back(token, bias);
+  opening.stop_tokens = generation.stop_tokens;
+  opening.prompt_tokens = static_cast<int>(generation.prompt.size());
+  opening.is_batch = generation.turn.is_batch;
+  opening.scores_prompt = generation.on_prompt && active.emitted == 0;
+  if (sample::needs_history(sampling) || opening.scores_prompt) {
+    const auto tokens = scheduler_.tokens(opening.request);
+    opening.history.assign(tokens.begin(), tokens.end());
   }
-  return opening;
 }
 
 void Requests::emit(const schedule::Emit& emit, const wire::ResultT& result) {
@@ -308,27 +297,14 @@ void Requests::redraw(const schedule::Redraw& redraw) {
   active.sequence = 0;
   // The token that is drawn again must not depend on the draw that was thrown away.
   active.generation.sampling.seed = mix(active.generation.sampling.seed + 1);
-  errands_.offload(Environment::Work::kMasks,
-                   [this, id = redraw.request, constraint = active.constraint]() -> Environment::Task {
-                     try {
-                       constraint->take_over();
-                       return [this, id] { step(schedule::Resume{id}); };
-                     } catch (const std::exception& error) {
-                       return [this, id, cause = std::string(error.what())] {
-                         fail(id, cause, Ending::kUnfollowable);
-                       };
-                     }
-                   });
-}
-
-std::string Requests::why_context_is_short(std::int64_t tokens) const {
-  std::string cause = std::format("the cluster has memory for only {} tokens of context, of its usual {}",
-                                  tokens, longest_context_);
-  for (const Event& event : std::views::reverse(roster_.events())) {
-    if (event.kind == "lost" || event.kind == "left")
-      return cause + std::format(", since {} went away", event.worker);
-  }
-  return cause;
+  tasks_.offload(kMaskLane, [this, id = redraw.request, constraint = active.constraint]() -> wire::Task {
+    try {
+      constraint->take_over();
+      return [this, id] { step(schedule::Resume{id}); };
+    } catch (const std::exception& error) {
+      return [this, id, cause = std::string(error.what())] { fail(id, cause, Ending::kUnfollowable); };
+    }
+  });
 }
 
 void Requests::finish(const schedule::Finish& finish) {
@@ -341,14 +317,9 @@ void Requests::finish(const schedule::Finish& finish) {
   workload_.prompt_tokens += kWeight * (static_cast<double>(active.generation.prompt.size()) -
                                         finish.cached_tokens - workload_.prompt_tokens);
   workload_.output_tokens += kWeight * (active.emitted - workload_.output_tokens);
-  Outcome outcome{
-      .ending = finish.ending == schedule::Ending::kStopToken ? Ending::kStopToken : Ending::kLength,
-      .route = names(finish.route.get())};
-  const std::int64_t length = std::ssize(active.generation.prompt) + active.emitted;
-  if (finish.ending == schedule::Ending::kOutOfContext && length < longest_context_) {
-    outcome.ending = Ending::kCutShort;
-    outcome.message = why_context_is_short(std::min<std::int64_t>(length, context_));
-  }
+  Outcome outcome{.route = names(finish.route.get())};
+  if (finish.ending == schedule::Ending::kStopToken) outcome.ending = Ending::kStopToken;
+  if (finish.ending == schedule::Ending::kOutOfContext) outcome.ending = Ending::kEndOfContext;
   active.generation.on_end(outcome);
 }
 
@@ -356,7 +327,8 @@ std::vector<std::string> Requests::names(const schedule::Route* route) const {
   std::vector<std::string> names;
   if (route == nullptr) return names;
   for (const schedule::Hop& hop : *route) {
-    if (const Member* member = roster_.holder(hop.stage)) names.push_back(member->name);
+    if (const Stage* stage = cluster_.live_stage(hop.stage))
+      names.push_back(cluster_.workers.at(stage->leader()).name);
   }
   return names;
 }

@@ -1,13 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <unordered_map>
 
 #include "coordinator/drafter.h"
-#include "coordinator/options.h"
+#include "coordinator/managed_model.h"
 #include "coordinator/queue_limit.h"
-#include "coordinator/roster.h"
-#include "coordinator/service.h"
 #include "schedule/scheduler.h"
 
 namespace millrace::coordinator {
@@ -16,8 +13,9 @@ namespace millrace::coordinator {
 // clients.
 class Requests {
  public:
-  Requests(Environment& environment, Roster& roster, const Options& options, int vocabulary,
-           std::shared_ptr<Drafter> drafter);
+  // `wait_clock` is the model's clock for how long a request has been held up.
+  Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec, std::shared_ptr<Drafter> drafter,
+           std::function<double()> wait_clock);
   Requests(const Requests&) = delete;
   Requests& operator=(const Requests&) = delete;
   ~Requests();
@@ -25,8 +23,16 @@ class Requests {
   std::optional<GenerationId> submit(Generation generation);
   Outcome cancel(GenerationId id);
   void fail(GenerationId id, const std::string& cause, Ending ending = Ending::kUnavailable);
-  // With a cause, requests that have no route end with it instead of waiting for one.
-  void set_unavailable(std::optional<std::string> cause);
+
+  // A request that is at least as long as the context that can be served now.
+  struct Blocked {
+    GenerationId id = 0;
+    double since_s = 0;  // By the wait clock.
+    bool is_batch = false;
+  };
+  std::vector<Blocked> find_blocked(int usable_context);
+  void add_demand(Demand& demand) const;
+  [[nodiscard]] bool is_empty() const { return active_.empty(); }
 
   void step(schedule::Event event);
   void receive(wire::ResultsT& results);
@@ -34,8 +40,7 @@ class Requests {
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
   [[nodiscard]] std::uint64_t decoded_tokens() const { return decoded_tokens_; }
   [[nodiscard]] int cached_tokens(GenerationId id) const;
-  [[nodiscard]] int longest_context() const { return longest_context_; }  // Of all topologies so far.
-  // The lengths of recent requests.
+  // The mean lengths of recent requests.
   [[nodiscard]] const plan::Workload& workload() const { return workload_; }
 
  private:
@@ -49,14 +54,14 @@ class Requests {
   void dispatch_soon();
   void dispatch();
   void send_releases();
-  void send_outlooks();
-  [[nodiscard]] std::unique_ptr<wire::OpeningT> opening(const schedule::Pass& pass) const;
+  void send_occupancy();
+  struct Active;
+  void add_sampling(const Active& active, wire::OpeningT& opening) const;
   [[nodiscard]] std::vector<std::string> names(const schedule::Route* route) const;
-
-  [[nodiscard]] std::string why_context_is_short(std::int64_t tokens) const;
 
   struct Active {
     Generation generation;
+    double could_run_s = 0;  // When it could last be served, by the wait clock.
     int emitted = 0;
     int cached_tokens = 0;              // Known once it has emitted a token.
     schedule::SequenceId sequence = 0;  // Its latest.
@@ -66,19 +71,18 @@ class Requests {
     std::shared_ptr<std::atomic<std::uint64_t>> order = std::make_shared<std::atomic<std::uint64_t>>();
   };
 
-  Errands errands_;
-  Roster& roster_;
+  wire::TaskScope tasks_;
+  Cluster& cluster_;
+  ModelId model_;
+  std::function<double()> wait_clock_;
   QueueLimit queue_;
   int vocabulary_;
   schedule::Scheduler scheduler_;
   // Shared, so that one outlives a cancel() from inside its own callback.
-  std::unordered_map<GenerationId, std::shared_ptr<Active>> active_;
+  std::map<GenerationId, std::shared_ptr<Active>> active_;
   std::map<std::string, std::uint32_t> user_numbers_;
-  int context_ = 0;
-  int longest_context_ = 0;
   GenerationId next_id_ = 1;
   std::map<StageId, wire::ReleaseT> releases_;
-  std::optional<std::string> unavailable_;
   bool dispatch_posted_ = false;
   bool routes_changed_ = false;
   std::uint64_t decoded_tokens_ = 0;

@@ -18,76 +18,98 @@ int choose_bits(const plan::Plan& plan, int from, int to) {
   return 32;
 }
 
-void tell_peers(const schedule::Topology& topology, const std::optional<Flow>& flow, int activation_bits,
-                Roster& roster) {
-  std::set<MemberId> changed;
-  // A link that the flow no longer uses stays open while its stage lives, for the sequences still on it.
-  for (auto& [id, member] : roster.members()) {
-    if (std::erase_if(member.peers, [&](const auto& peer) { return !roster.holder(peer.first); }) > 0)
-      changed.insert(id);
-  }
-  for (const auto* edges : {&topology.edges, &topology.returns}) {
-    for (const schedule::Edge& edge : *edges) {
-      Member* from = roster.holder(edge.from);
-      const Member* to = roster.holder(edge.to);
-      if (from == nullptr || to == nullptr || from == to || from->peers.contains(edge.to)) continue;
-      const auto& members = flow->view.members;
-      const auto index = [&](const Member* member) {
-        return std::ranges::find(members, member->id) - members.begin();
-      };
-      const int bits =
-          activation_bits != 0 ? activation_bits : choose_bits(flow->plan, index(from), index(to));
-      from->peers[edge.to] = {.stage = edge.to,
-                              .address = to->join.peer_address,
-                              .activation_bits = static_cast<std::uint8_t>(bits)};
-      changed.insert(from->id);
-    }
-  }
-  for (const MemberId id : changed) {
-    const Member& member = roster.members().at(id);
-    wire::PeersT peers;
-    for (const auto& [stage, peer] : member.peers) peers.peers.push_back(std::make_unique<wire::PeerT>(peer));
-    member.send(std::move(peers));
-  }
-}
-
 }  // namespace
 
-std::optional<Flow> install_routes(ClusterView view, int activation_bits, Roster& roster,
-                                   Requests& requests) {
-  std::optional<Flow> flow;
-  schedule::Topology topology{.layers = view.problem.model.layers,
-                              .needs_snapshots = view.problem.model.needs_snapshots};
-  plan::Outcome outcome = score_remains(view.problem, view.serving);
-  if (auto* plan = std::get_if<plan::Plan>(&outcome)) {
-    std::vector<StageId> ids;
-    ids.reserve(view.members.size());
-    for (const MemberId id : view.members)
-      ids.push_back(roster.members().at(id).serving.value_or(HeldStage{}).id);
-    topology = plan::make_topology(view.problem, *plan, ids);
-    topology.context = view.problem.context_tokens;
-    flow = {std::move(view), std::move(*plan)};
+std::optional<Flow> solve_flow(const Cluster& cluster, ModelId id, const ModelSpec& model,
+                               const plan::Workload& workload, const std::vector<const Stage*>& stages) {
+  plan::Layout layers;
+  std::map<WorkerId, Memory> memory;
+  std::map<WorkerId, StageId> stage_ids;
+  int context = model.options.context_tokens;
+  for (const Stage* stage : stages) {
+    layers.push_back({stage->layers});
+    context = std::min(context, stage->context_tokens);
+    for (const Member& member : stage->members) {
+      memory[member.worker] = {
+          static_cast<std::int64_t>(member.budget_bytes),
+          static_cast<std::int64_t>(cluster.workers.at(member.worker).join.host_memory_bytes)};
+      stage_ids[member.worker] = stage->id;
+    }
   }
-  for (const auto& [id, member] : roster.members()) {
-    if (!member.leads()) continue;
-    auto stage = std::ranges::find(topology.stages, member.serving->id, &schedule::Stage::id);
+  if (!covers(layers, model.layers())) return std::nullopt;
+  Flow flow{take_view(cluster, id, model, context, workload, memory)};
+  plan::Outcome outcome = score_remains(flow.view.problem, flow.view.serving);
+  if (!std::holds_alternative<plan::Plan>(outcome)) return std::nullopt;
+  flow.plan = std::get<plan::Plan>(std::move(outcome));
+  for (const auto& [worker, stage] : stage_ids) flow.stages.push_back(stage);
+  return flow;
+}
+
+std::vector<LinkEnds> links_in_use(const Flow& flow) {
+  std::vector<LinkEnds> used;
+  for (const plan::Edge& edge : flow.plan.edges) {
+    if (edge.route_share <= 0) continue;
+    const bool is_between_workers = edge.from != cluster::kCoordinator && edge.to != cluster::kCoordinator;
+    const int from = edge.from == cluster::kCoordinator ? edge.to : edge.from;
+    used.emplace_back(flow.view.workers[from], is_between_workers ? flow.view.workers[edge.to] : 0);
+  }
+  return used;
+}
+
+schedule::Topology topology_of(const Cluster& cluster, ModelId id, const ModelSpec& model,
+                               const std::optional<Flow>& flow) {
+  schedule::Topology topology{.layers = model.layers(),
+                              .needs_snapshots = model.footprints.begin()->second.needs_snapshots};
+  if (flow) topology = plan::make_topology(flow->view.problem, flow->plan, flow->stages);
+  for (const Stage* held : cluster.live_stages_of(id)) {
+    if (held->state != StageState::kServing) continue;
+    const Worker& leader = cluster.workers.at(held->leader());
+    const ModelRecord& record = leader.models.at(id);
+    auto stage = std::ranges::find(topology.stages, held->id, &schedule::Stage::id);
     if (stage == topology.stages.end()) {
-      const auto seconds = [profile = member.profile,
-                            layers = member.serving->layers.size()](const schedule::Load& load) {
+      const auto seconds = [profile = record.profile,
+                            layers = held->layers.size()](const schedule::Load& load) {
         return layers * (profile->decode.at(load.decodes) + profile->prompt.at(load.prompt_tokens));
       };
-      stage = topology.stages.insert(
-          stage, {.id = member.serving->id, .layers = member.serving->layers, .seconds = seconds});
+      stage = topology.stages.insert(stage, {.id = held->id, .layers = held->layers, .seconds = seconds});
     }
-    stage->kv_blocks = member.serving->kv_blocks;
-    stage->sequences = member.serving->sequences;
-    stage->limits.tokens = std::min(stage->limits.tokens, member.max_batch_tokens);
-    stage->limits.decodes = std::min(stage->limits.decodes, member.max_batch_tokens);
-    if (member.join.device != "cpu") stage->limits.slice_step = schedule::kGpuSliceStep;
+    stage->kv_blocks = held->kv_blocks;
+    stage->sequences = held->sequences;
+    stage->is_away = cluster.is_away(*held);
+    stage->limits.tokens = std::min(stage->limits.tokens, record.max_batch_tokens);
+    stage->limits.decodes = std::min(stage->limits.decodes, record.max_batch_tokens);
+    if (leader.join.device != "cpu") stage->limits.chunk_step = schedule::kGpuChunkStep;
   }
-  tell_peers(topology, flow, activation_bits, roster);
-  requests.step(schedule::SetTopology{std::move(topology)});
-  return flow;
+  return topology;
+}
+
+void open_links(Cluster& cluster, const schedule::Topology& topology, const std::optional<Flow>& flow,
+                int activation_bits) {
+  std::set<WorkerId> changed;
+  for (const auto* edges : {&topology.edges, &topology.returns}) {
+    for (const schedule::Edge& edge : *edges) {
+      if (edge.from == schedule::kCoordinator || edge.to == schedule::kCoordinator) continue;
+      Worker& from = cluster.workers.at(cluster.stages.at(edge.from).leader());
+      if (from.peers.contains(edge.to)) continue;
+      const int to = flow->view.machine_of(cluster.stages.at(edge.to).leader());
+      from.peers[edge.to] = activation_bits != 0
+                                ? activation_bits
+                                : choose_bits(flow->plan, flow->view.machine_of(from.id), to);
+      changed.insert(from.id);
+    }
+  }
+  for (const WorkerId id : changed) send_peers(cluster, cluster.workers.at(id));
+}
+
+void send_peers(const Cluster& cluster, const Worker& worker) {
+  wire::PeersT message;
+  for (const auto& [stage, bits] : worker.peers) {
+    message.peers.push_back(std::make_unique<wire::PeerT>(
+        wire::PeerT{.stage = stage,
+                    .address = cluster.workers.at(cluster.stages.at(stage).leader()).join.peer_address,
+                    .activation_bits = static_cast<std::uint8_t>(bits)}));
+  }
+  worker.send(std::move(message));
 }
 
 }  // namespace millrace::coordinator

@@ -1,19 +1,33 @@
 #pragma once
 
 #include "coordinator/cluster_view.h"
-#include "coordinator/requests.h"
 
 namespace millrace::coordinator {
 
-// The flow over the stages that are being served, with the members that it was solved for.
+// The maximum flow over a language model's serving stages, with the workers that it was solved for.
 struct Flow {
   ClusterView view;
   plan::Plan plan;
+  std::vector<StageId> stages;  // The stage of each of the view's machines.
 };
 
-// Solves the flow over the surveyed members' loaded stages, tells each worker its peers, and gives the
-// scheduler the result. Stages of members outside the view are left to drain. Empty if no route covers the
-// model. `activation_bits` is 0 to choose for each link.
-std::optional<Flow> install_routes(ClusterView view, int activation_bits, Roster& roster, Requests& requests);
+// Empty if no route through these stages covers the model.
+std::optional<Flow> solve_flow(const Cluster& cluster, ModelId id, const ModelSpec& model,
+                               const plan::Workload& workload, const std::vector<const Stage*>& stages);
+
+// The links that carry some of the flow. A worker measures its link to the coordinator for both directions.
+std::vector<LinkEnds> links_in_use(const Flow& flow);
+
+// What the scheduler is told: the flow, and beside it the serving stages that are draining or away.
+schedule::Topology topology_of(const Cluster& cluster, ModelId id, const ModelSpec& model,
+                               const std::optional<Flow>& flow);
+
+// Tells each worker of the stages that the topology has it send to. `activation_bits` is 0 to choose for each
+// link. A link that the flow no longer uses stays open while its stage lives, for the sequences still on it.
+void open_links(Cluster& cluster, const schedule::Topology& topology, const std::optional<Flow>& flow,
+                int activation_bits);
+
+// Sends the worker its list of peers, with their present addresses.
+void send_peers(const Cluster& cluster, const Worker& worker);
 
 }  // namespace millrace::coordinator

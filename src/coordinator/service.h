@@ -28,10 +28,11 @@ class Constraint {
 
 enum class Ending {
   kStopToken,
-  kLength,        // It has all the tokens that it asked for, or that the model's usual context has room for.
-  kCutShort,      // The context is shorter than usual just now; Outcome::message says why.
+  kLength,        // It has all the tokens that it asked for.
+  kEndOfContext,  // It has fewer, or even none, since the model's context ends there.
+  kCutShort,      // The cluster lacks the memory for its length just now; Outcome::message says why.
   kUnavailable,   // The cluster cannot serve it; Outcome::message says why.
-  kUnfollowable,  // Its constraint cannot go on, for that reason.
+  kUnfollowable,  // Its constraint cannot go on; Outcome::message says why.
 };
 
 struct Outcome {
@@ -72,9 +73,24 @@ struct Generation {
 
 using GenerationId = std::uint64_t;
 
+// The states of a model, as /cluster names them. docs/coordinator.md explains each.
+enum class ModelState { kWaiting, kLoading, kServing, kSleeping, kUnavailable };
+
 struct Health {
-  bool ready = false;  // A live route covers every layer.
-  std::string detail;  // Otherwise, why not.
+  ModelState state = ModelState::kWaiting;
+  std::string detail;         // What is missing or under way, if anything.
+  bool is_too_large = false;  // The workers are all present and well, and could not hold it even alone.
+  bool is_reduced = false;  // It is served, but for now only requests that are shorter than its context are.
+
+  [[nodiscard]] bool is_ready() const { return state == ModelState::kServing; }
+  // A sleeping model is loaded for the first request that it gets.
+  [[nodiscard]] bool takes_requests() const { return is_ready() || state == ModelState::kSleeping; }
+};
+
+// How far an open request has got.
+struct RequestProgress {
+  bool is_running = false;
+  std::int64_t prompt_tokens_done = 0;  // Those that were cached count too.
 };
 
 // What the API sees of one model's cluster. Every call and callback happens on the one thread that runs the
@@ -83,21 +99,20 @@ class ServedModel {
  public:
   virtual ~ServedModel() = default;
 
-  // It may change as workers come and go.
+  // Until the model is first served this is the most that it could be. From then on it can only grow.
   [[nodiscard]] virtual int context_tokens() const = 0;
-  // The longest that it has had. A request within it is not at fault if the context is too short for it now.
-  [[nodiscard]] virtual int usual_context_tokens() const { return context_tokens(); }
+  [[nodiscard]] virtual RequestProgress progress(GenerationId id) const = 0;
   [[nodiscard]] virtual Health health() const = 0;
   // The model's part of /cluster.
   [[nodiscard]] virtual Json describe() const = 0;
 };
 
-// Of a language model.
+// What the API sees of a language model.
 class Service : public virtual ServedModel {
  public:
   // Empty if the queue is full. While the cluster is forming or replanning, generations wait.
   virtual std::optional<GenerationId> submit(Generation generation) = 0;
-  // Of its prompt, those that were found in the prefix cache. It is known by the first token.
+  // How many of the prompt's tokens were found in the prefix cache. That is known by the first token.
   [[nodiscard]] virtual int cached_tokens(GenerationId id) const = 0;
   // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
   virtual Outcome cancel(GenerationId id) = 0;
@@ -113,7 +128,7 @@ struct Embedding {
   std::function<void(std::vector<float> values, const std::string& failure)> on_end;
 };
 
-// Of an embedding or reranking model.
+// What the API sees of an embedding or reranking model.
 class EmbeddingService : public virtual ServedModel {
  public:
   // Empty if the queue is full.

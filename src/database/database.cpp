@@ -65,7 +65,7 @@ std::string_view Statement::bytes(int column) const {
 void Statement::bind(int place, std::int64_t value) { sqlite3_bind_int64(statement_.get(), place, value); }
 
 void Statement::bind(int place, std::string_view value) {
-  // With a null pointer it would be NULL.
+  // SQLite would bind a null pointer as NULL, not as an empty value.
   const char* data = value.empty() ? "" : value.data();
   // NOLINTNEXTLINE(performance-no-int-to-ptr): SQLITE_TRANSIENT is a cast.
   if (sqlite3_bind_blob64(statement_.get(), place, data, value.size(), SQLITE_TRANSIENT) != SQLITE_OK) fail();

@@ -17,16 +17,16 @@ namespace millrace::database {
 // An SQLite file, for one thread at a time. Every failure throws Error, naming the file.
 class Database {
  public:
-  // `steps[n]` is the SQL that makes version n + 1 of version n, and a new file is version 0. A file of a
-  // later version than they reach is refused. `settings` are pragmas, which are run first.
+  // `steps[n]` is the SQL that upgrades the file from version n to n + 1, and a new file is version 0. A file
+  // of a later version than the steps reach is refused. `settings` are pragmas, which are run first.
   Database(const fs::path& path, const std::vector<std::string>& steps, const std::string& settings);
 
-  // The first column of the first row, or 0.
+  // Runs a query, and returns the first column of its first row, or 0 if there is no row.
   template <typename... Values>
   [[nodiscard]] std::int64_t number(const std::string& sql, const Values&... values) const;
   [[nodiscard]] std::string name() const;
   [[nodiscard]] std::int64_t last_row() const;
-  // All of what `work` does is kept, or if it throws, none.
+  // Runs `work` in a transaction: all of its changes are kept, or none if it throws.
   void transact(const std::function<void()>& work) const;
 
   template <typename... Values>
@@ -37,7 +37,7 @@ class Database {
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
 };
 
-// Its values are integers and bytes.
+// A prepared SQL statement, whose parameters and columns are integers or bytes.
 class Statement {
  public:
   template <typename... Values>
@@ -50,7 +50,7 @@ class Statement {
   // Runs the statement; true while it has a row to give.
   bool next();
   [[nodiscard]] std::int64_t integer(int column) const;
-  [[nodiscard]] std::string_view bytes(int column) const;  // Valid until next().
+  [[nodiscard]] std::string_view bytes(int column) const;  // The view is valid until next() is called.
 
  private:
   void prepare(const std::string& sql);

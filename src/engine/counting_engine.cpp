@@ -45,7 +45,7 @@ const CountingEngine::Sequence* CountingEngine::find(SequenceId id) const {
   return found == sequences_.end() ? nullptr : &found->second;
 }
 
-void CountingEngine::check_contents(const Entry& entry) const {
+void CountingEngine::check_contents(const BatchEntry& entry) const {
   const auto refuse = [&](const std::string& cause) {
     throw InputError("sequence {} {}", entry.sequence, cause);
   };
@@ -74,7 +74,7 @@ void CountingEngine::check_contents(const Entry& entry) const {
   }
 }
 
-void CountingEngine::check_start(const Entry& entry) const {
+void CountingEngine::check_start(const BatchEntry& entry) const {
   const Sequence* own = find(entry.sequence);
   if (own != nullptr && entry.parent != 0)
     throw InputError("cannot fork into sequence {}: it exists", entry.sequence);
@@ -92,12 +92,12 @@ void CountingEngine::check_start(const Entry& entry) const {
   }
 }
 
-void CountingEngine::check(std::span<const Entry> batch) const {
-  std::unordered_map<SequenceId, const Entry*> latest;
+void CountingEngine::check(std::span<const BatchEntry> batch) const {
+  std::unordered_map<SequenceId, const BatchEntry*> latest;
   std::int64_t tokens = 0;
-  for (const Entry& entry : batch) {
+  for (const BatchEntry& entry : batch) {
     check_contents(entry);
-    const Entry* earlier = std::exchange(latest[entry.sequence], &entry);
+    const BatchEntry* earlier = std::exchange(latest[entry.sequence], &entry);
     if (earlier == nullptr) {
       check_start(entry);
     } else if (entry.position != earlier->position + earlier->tokens || entry.layer != earlier->layer ||
@@ -115,9 +115,9 @@ void CountingEngine::check(std::span<const Entry> batch) const {
   }
 }
 
-bool CountingEngine::has_room(std::span<const Entry> batch) const {
+bool CountingEngine::has_room(std::span<const BatchEntry> batch) const {
   std::unordered_map<SequenceId, int> lengths;
-  for (const Entry& entry : batch)
+  for (const BatchEntry& entry : batch)
     lengths[entry.sequence] =
         static_cast<int>(std::min<std::int64_t>(std::int64_t{entry.position} + entry.tokens, 1 << 30));
   std::int64_t blocks = 0;
@@ -130,7 +130,7 @@ bool CountingEngine::has_room(std::span<const Entry> batch) const {
   return blocks <= free_blocks() && slots <= free_slots_.size();
 }
 
-const CountingEngine::Sequence& CountingEngine::count(const Entry& entry) {
+const CountingEngine::Sequence& CountingEngine::count(const BatchEntry& entry) {
   const auto [place, is_new] = sequences_.try_emplace(entry.sequence);
   Sequence& sequence = place->second;
   if (is_new) sequence.slot = free_slots_.extract(free_slots_.begin()).value();
@@ -142,6 +142,12 @@ const CountingEngine::Sequence& CountingEngine::count(const Entry& entry) {
     if (entry.snapshots[kind] != 0 || position > entry.position) position = entry.snapshots[kind];
   }
   return sequence;
+}
+
+void CountingEngine::shrink(int kv_blocks, int sequences) {
+  limits_.kv_blocks = std::min(limits_.kv_blocks, kv_blocks);
+  for (; limits_.sequences > sequences && !free_slots_.empty(); --limits_.sequences)
+    free_slots_.erase(std::prev(free_slots_.end()));
 }
 
 void CountingEngine::release(SequenceId sequence) {

@@ -12,7 +12,8 @@ class CountingEngine : public Engine {
  public:
   struct Limits {
     LayerRange layers;
-    std::vector<int> row_values;  // For each of those layers and the one after.
+    // Activation floats per token at the cut before each held layer, and after the last.
+    std::vector<int> row_values;
     int vocabulary = 0;
     int context = 0;
     int batch_tokens = 0;
@@ -21,15 +22,16 @@ class CountingEngine : public Engine {
     bool needs_snapshots = false;
   };
 
-  [[nodiscard]] bool has_room(std::span<const Entry> batch) const override;
+  [[nodiscard]] bool has_room(std::span<const BatchEntry> batch) const override;
   [[nodiscard]] int free_blocks() const override { return limits_.kv_blocks - used_blocks_; }
+  void shrink(int kv_blocks, int sequences) override;
   void release(SequenceId sequence) override;
   [[nodiscard]] int row_values(int layer) const override;
   [[nodiscard]] LayerRange layers() const override { return limits_.layers; }
 
  protected:
   struct Sequence {
-    int slot = 0;  // Below Limits::sequences.
+    int slot = 0;  // The sequence's index in the caches, below Limits::sequences.
     int length = 0;
     int layer = 0;
     Snapshots snapshots{};
@@ -38,14 +40,14 @@ class CountingEngine : public Engine {
   explicit CountingEngine(Limits limits);
 
   // Throws InputError unless run() takes the batch.
-  void check(std::span<const Entry> batch) const;
-  // Makes the entry's tokens the end of its sequence.
-  const Sequence& count(const Entry& entry);
+  void check(std::span<const BatchEntry> batch) const;
+  // Records that the entry's sequence now ends with the entry's tokens, and updates the count of blocks.
+  const Sequence& count(const BatchEntry& entry);
   [[nodiscard]] const Sequence* find(SequenceId id) const;  // Null if unknown.
 
  private:
-  void check_contents(const Entry& entry) const;
-  void check_start(const Entry& entry) const;
+  void check_contents(const BatchEntry& entry) const;
+  void check_start(const BatchEntry& entry) const;
 
   Limits limits_;
   std::unordered_map<SequenceId, Sequence> sequences_;

@@ -13,25 +13,26 @@ namespace millrace::engine {
 namespace {
 
 constexpr int kPercentOfMainMemory = 85;
+constexpr std::uint64_t kMainWorkingBytes = 512 << 20;
 
 // The larger a GPU, the larger the batches that it needs to be kept busy.
 std::uint64_t working_bytes_for(std::uint64_t total_bytes) {
   return std::min(std::clamp<std::uint64_t>(total_bytes / 36, 400'000'000, 2'400'000'000), total_bytes / 8);
 }
 
-struct Known {
+struct FoundDevice {
   std::string name;
   ggml_backend_dev_t handle;
 };
 
-Known cpu_device() {
+FoundDevice cpu_device() {
   llama::start();
   return {"cpu", ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)};
 }
 
-std::vector<Known> discover() {
+std::vector<FoundDevice> discover() {
   for (const std::string& failure : llama::start_gpus()) log::warning("{}", failure);
-  std::vector<Known> known;
+  std::vector<FoundDevice> known;
   for (std::size_t r = 0; r < ggml_backend_reg_count(); ++r) {
     ggml_backend_reg_t registry = ggml_backend_reg_get(r);
     const std::string kind = lower(ggml_backend_reg_name(registry));
@@ -46,16 +47,16 @@ std::vector<Known> discover() {
   return known;
 }
 
-const std::vector<Known>& known_devices() {
-  static const std::vector<Known> known = discover();
+const std::vector<FoundDevice>& known_devices() {
+  static const std::vector<FoundDevice> known = discover();
   return known;
 }
 
-Known known_device(std::string_view name) {
+FoundDevice known_device(std::string_view name) {
   const std::string wanted = lower(trim(name));
   if (wanted == "cpu") return cpu_device();
   std::vector<std::string> names;
-  for (const Known& known : known_devices()) {
+  for (const FoundDevice& known : known_devices()) {
     if (known.name == wanted || known.name == wanted + ":0") return known;
     names.push_back(known.name);
   }
@@ -78,7 +79,7 @@ std::string cpu_kernel_names(ggml_backend_dev_t device) {
   return names;
 }
 
-Device describe(const Known& known) {
+Device describe(const FoundDevice& known) {
   const bool gpu = known.name != "cpu";
   const std::string back_end = ggml_backend_reg_name(ggml_backend_dev_backend_reg(known.handle));
   return {.name = known.name,
@@ -105,8 +106,13 @@ Device with_memory(Device device) {
   // Besides a stage's working memory, a GPU's back end has pools and graphs of its own.
   if (device.gpu) device.working_bytes = working_bytes_for(device.total_bytes);
   device.usable_bytes = device.free_bytes - std::min(device.free_bytes, device.working_bytes * 7 / 5);
-  // Other programs need main memory too.
-  if (is_main_memory) device.usable_bytes = device.usable_bytes / 100 * kPercentOfMainMemory;
+  // Other programs need main memory too. Where there is little of it, so do the worker itself and its
+  // batches.
+  if (is_main_memory) {
+    const std::uint64_t for_batches = std::min(kMainWorkingBytes, device.usable_bytes / 5 * 2);
+    device.usable_bytes =
+        std::min(device.usable_bytes / 100 * kPercentOfMainMemory, device.usable_bytes - for_batches);
+  }
   return device;
 }
 
@@ -114,7 +120,7 @@ Device with_memory(Device device) {
 
 std::vector<Device> list_devices() {
   std::vector<Device> devices;
-  for (const Known& known : known_devices()) devices.push_back(describe(known));
+  for (const FoundDevice& known : known_devices()) devices.push_back(describe(known));
   return devices;
 }
 
@@ -134,7 +140,7 @@ Device find_device(std::string_view name) {
          {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes, &Device::working_bytes})
       all.*bytes = std::min(all.*bytes, one.*bytes);
   }
-  // Each gets an equal share, so the one with the least memory sets it.
+  // Each GPU gets an equal share of the model, so the GPU with the least memory sets the size of all shares.
   for (const auto bytes : {&Device::free_bytes, &Device::total_bytes, &Device::usable_bytes})
     all.*bytes *= parts.size();
   all.description = std::format("{} of {}", parts.size(), all.description);

@@ -18,7 +18,7 @@ CountingEngine::Limits limits_of(const model::Shape& shape, const Options& optio
                                  const llama::Settings& settings) {
   std::vector<int> row_values;
   for (int layer = options.layers.begin; layer <= options.layers.end; ++layer)
-    row_values.push_back(layer < shape.layers ? shape.anatomy.layers[layer].crossing_values() : 0);
+    row_values.push_back(layer < shape.layers ? shape.traits.layers[layer].crossing_values() : 0);
   return {options.layers,
           row_values,
           shape.vocabulary,
@@ -26,7 +26,7 @@ CountingEngine::Limits limits_of(const model::Shape& shape, const Options& optio
           max_batch_tokens(shape, !settings.gpus.empty()),
           options.kv_blocks,
           options.sequences,
-          shape.anatomy.needs_snapshots};
+          shape.traits.needs_snapshots};
 }
 
 llama::ReadWeight reader_of(const model::ModelFile& model) {
@@ -43,23 +43,23 @@ class ModelEngine final : public CountingEngine {
  public:
   ModelEngine(const model::ModelFile& model, const Options& options, const llama::Settings& settings)
       : CountingEngine(limits_of(model.shape(), options, settings)),
-        anatomy_(model.shape().anatomy),
+        traits_(model.shape().traits),
         kernels_(find_device(options.device).kernels),
         is_last_(options.layers.end == model.shape().layers),
         on_gpu_(!settings.gpus.empty()),
         has_mtp_(settings.mtp_states > 0),
         out_width_(row_values(options.layers.end)),
-        runner_(model.shape().outline, anatomy_, settings, reader_of(model)),
+        runner_(model.shape().outline, traits_, settings, reader_of(model)),
         snapshots_(options.sequences) {}
 
-  Outputs run(std::span<const Entry> batch, const LogitsHandler& on_logits) override {
+  Outputs run(std::span<const BatchEntry> batch, const LogitsHandler& on_logits) override {
     Outputs outputs;
     start(batch, on_logits, [&](const Outputs& own) { outputs = own; });
     finish();
     return outputs;
   }
 
-  void start(std::span<const Entry> batch, const LogitsHandler& on_logits,
+  void start(std::span<const BatchEntry> batch, const LogitsHandler& on_logits,
              const std::function<void(const Outputs&)>& then) override {
     check(batch);
     std::vector<Piece> pieces = begin(batch);
@@ -100,14 +100,15 @@ class ModelEngine final : public CountingEngine {
     deliver(own);
   }
 
-  void guess(std::span<const Entry> batch, std::span<const Sequel> sequels,
+  void guess(std::span<const BatchEntry> batch, std::span<const Acceptance> acceptances,
              const GuessHandler& choose) override {
     if (!has_mtp_) return;
     const std::vector<std::size_t> firsts = first_rows(batch);
     std::vector<Finished> finished;
     finished.reserve(batch.size());
     for (std::size_t i = 0; i < batch.size(); ++i)
-      finished.push_back({&batch[i], sequels[i], find(batch[i].sequence)->slot, static_cast<int>(firsts[i])});
+      finished.push_back(
+          {&batch[i], acceptances[i], find(batch[i].sequence)->slot, static_cast<int>(firsts[i])});
     guess_with_mtp(runner_, finished, choose);
   }
 
@@ -116,7 +117,7 @@ class ModelEngine final : public CountingEngine {
   void release(SequenceId id) override {
     if (const Sequence* sequence = find(id)) {
       runner_.clear(sequence->slot);
-      // A GPU would wait while the pages of a new one are made, so there the memory is kept for the next
+      // A GPU would wait while a new snapshot's pages are allocated, so there the memory is kept for the next
       // sequence.
       if (!on_gpu_) snapshots_[sequence->slot] = {};
     }
@@ -126,26 +127,27 @@ class ModelEngine final : public CountingEngine {
   [[nodiscard]] std::string kernels() const override { return kernels_; }
 
  private:
-  // Tokens of one entry, with no snapshot to take among them but before the first.
+  // Consecutive tokens of one entry. A snapshot may be due before the first of them, but not between them.
   struct Piece {
     std::size_t entry;
     int first;
     int tokens;
     int slot;
-    int round;  // It runs after the pieces of earlier rounds.
+    int round;  // A piece runs after all pieces of earlier rounds.
   };
 
+  // A batch that has been started, kept until its outputs are delivered.
   struct Started {
-    std::span<const Entry> batch;
+    std::span<const BatchEntry> batch;
     std::function<void(const Outputs&)> then;  // Empty once it has been called.
-    std::vector<Piece> pieces;                 // In the order in which they ran,
-    std::vector<float> rows;                   // and what came out of them.
+    std::vector<Piece> pieces;                 // The batch's pieces, in the order in which they ran.
+    std::vector<float> rows;                   // The pieces' output activations, in that order.
   };
 
-  // Of each entry, among all of the batch's, and then their number.
-  static std::vector<std::size_t> first_rows(std::span<const Entry> batch) {
+  // The index of each entry's first row among the batch's rows, followed by the total number of rows.
+  static std::vector<std::size_t> first_rows(std::span<const BatchEntry> batch) {
     std::vector<std::size_t> firsts{0};
-    for (const Entry& entry : batch) firsts.push_back(firsts.back() + entry.tokens);
+    for (const BatchEntry& entry : batch) firsts.push_back(firsts.back() + entry.tokens);
     return firsts;
   }
 
@@ -166,20 +168,21 @@ class ModelEngine final : public CountingEngine {
     std::exchange(started.then, {})(outputs);
   }
 
-  [[nodiscard]] int first_logit(const Entry& entry) const {
+  [[nodiscard]] int first_logit(const BatchEntry& entry) const {
     return entry.tokens - (is_last_ ? entry.logit_rows : 0);
   }
 
-  // Makes `slot` the first `tokens` of `source`.
+  // Makes `slot` hold the first `tokens` tokens of `source`.
   void branch(const Sequence& source, int slot, int tokens) {
     if (tokens == 0) return runner_.clear(slot);
-    const bool restores = anatomy_.needs_snapshots && tokens < source.length;
+    const bool restores = traits_.needs_snapshots && tokens < source.length;
     const auto kind = std::ranges::find(source.snapshots, tokens) - source.snapshots.begin();
     runner_.branch(source.slot, slot, tokens, restores ? &snapshots_[source.slot][kind] : nullptr);
   }
 
-  // Counts the entries, and brings each sequence to where its first entry starts.
-  std::vector<Piece> begin(std::span<const Entry> batch) {
+  // Counts the entries' blocks, brings each sequence to where its first entry starts, and cuts the batch into
+  // pieces.
+  std::vector<Piece> begin(std::span<const BatchEntry> batch) {
     // Forks come first, while their parents are as they were.
     std::vector<int> slots(batch.size());
     for (std::size_t i = 0; i < batch.size(); ++i) {
@@ -188,9 +191,9 @@ class ModelEngine final : public CountingEngine {
       if (batch[i].position > 0) branch(*find(batch[i].parent), slots[i], batch[i].position);
     }
     std::vector<Piece> pieces;
-    std::unordered_map<int, int> rounds;  // By slot.
+    std::unordered_map<int, int> rounds;  // Each slot's current round.
     for (std::size_t i = 0; i < batch.size(); ++i) {
-      const Entry& entry = batch[i];
+      const BatchEntry& entry = batch[i];
       if (entry.parent == 0) {
         const Sequence* known = find(entry.sequence);
         if (known != nullptr && entry.position < known->length) branch(*known, known->slot, entry.position);
@@ -200,7 +203,7 @@ class ModelEngine final : public CountingEngine {
         int end = entry.tokens;
         const auto [round, is_first] = rounds.try_emplace(slots[i], 0);
         bool waits = false;
-        for (const int position : anatomy_.needs_snapshots ? entry.snapshots : Snapshots{}) {
+        for (const int position : traits_.needs_snapshots ? entry.snapshots : Snapshots{}) {
           if (position > entry.position + first) end = std::min(end, position - entry.position);
           waits |= position == entry.position + first && !is_first;
         }
@@ -210,7 +213,7 @@ class ModelEngine final : public CountingEngine {
     return pieces;
   }
 
-  static std::size_t count_together(std::span<const Entry> batch, std::span<const Piece> pieces) {
+  static std::size_t count_together(std::span<const BatchEntry> batch, std::span<const Piece> pieces) {
     const auto apart = std::ranges::find_if(pieces, [&](const Piece& piece) {
       return piece.round != pieces[0].round || batch[piece.entry].layer != batch[pieces[0].entry].layer;
     });
@@ -228,8 +231,8 @@ class ModelEngine final : public CountingEngine {
     return arranged;
   }
 
-  // Returns how many rows it started.
-  std::size_t compute(std::span<const Entry> batch, std::span<const Piece> pieces, std::span<float> out,
+  // Starts the pieces on the runner, and returns how many rows they have.
+  std::size_t compute(std::span<const BatchEntry> batch, std::span<const Piece> pieces, std::span<float> out,
                       const LogitsHandler& on_logits) {
     const int layer = batch[pieces[0].entry].layer;
     const std::size_t width = row_values(layer);
@@ -238,8 +241,8 @@ class ModelEngine final : public CountingEngine {
     const std::vector<std::size_t> firsts = first_rows(batch);
     in_.clear();
     for (const Piece& piece : pieces) {
-      const Entry& entry = batch[piece.entry];
-      for (int kind = 0; kind < kSnapshotKinds && anatomy_.needs_snapshots; ++kind) {
+      const BatchEntry& entry = batch[piece.entry];
+      for (int kind = 0; kind < kSnapshotKinds && traits_.needs_snapshots; ++kind) {
         if (entry.snapshots[kind] != 0 && entry.snapshots[kind] == entry.position + piece.first)
           runner_.snapshot(piece.slot, snapshots_[piece.slot][kind], kind == kDraftSnapshot);
       }
@@ -258,7 +261,7 @@ class ModelEngine final : public CountingEngine {
     return rows.size();
   }
 
-  llama::Anatomy anatomy_;
+  llama::GraphTraits traits_;
   std::string kernels_;
   bool is_last_;
   bool on_gpu_;
@@ -276,7 +279,7 @@ class ModelEngine final : public CountingEngine {
 
 int max_batch_tokens(const model::Shape& shape, bool on_gpu) {
   if (on_gpu) return kMostBatchTokens;
-  return std::clamp((1 << 21) / shape.anatomy.width, shape.anatomy.batch_tokens, kMostBatchTokens);
+  return std::clamp((1 << 21) / shape.traits.width, shape.traits.batch_tokens, kMostBatchTokens);
 }
 
 std::unique_ptr<Engine> load(const model::ModelFile& model, const Options& options) {

@@ -7,15 +7,17 @@
 
 namespace millrace::engine {
 
+// A range of layers that is timed on behalf of all the model's layers of the same kinds.
 struct LayerSample {
   LayerRange layers;
-  double work = 0;  // Of all the model's layers of the kinds that it is the first to hold.
+  double work = 0;  // The total work of all the model's layers of those kinds that no earlier sample holds.
   double attention = 0;
 };
 
-// Layers that stand for the model. Each sample begins with the kind that has the most work still untimed, a
-// growing cache coming first, and takes the layers that follow up to `bytes`. The last layer is shunned,
-// since it brings the head and skips the tokens that have no logits.
+// Chooses the layers to time in place of the whole model. Each sample begins with the kind of layer that has
+// the most work still untimed, though the first sample prefers a kind with a growing KV cache. A sample then
+// takes the following layers, up to `bytes` of weights. The last layer is avoided, since it brings the head
+// and skips the tokens that have no logits.
 std::vector<LayerSample> choose_samples(const model::Shape& shape, const cluster::Footprint& model,
                                         std::uint64_t bytes);
 

@@ -42,7 +42,9 @@ struct Extent {
   int sequences;
   int head_rows;
   int prompt_tokens;
-  int runs;  // Of which the last is timed. The first builds the graph, and CUDA captures it in the second.
+  // Runs of a batch, of which the last is timed. The first builds the graph, and CUDA captures it in the
+  // second.
+  int runs;
 };
 constexpr Extent kCpuExtent{128, 32, 512, 2};
 constexpr Extent kGpuExtent{256, 256, 2048, 3};
@@ -56,11 +58,11 @@ struct Probe {
   std::vector<double> head_seconds;
   bool is_warm = false;
   double spent_s = 0;
-  double layer_s = 0;  // What those samples come to.
+  double layer_s = 0;  // The single time that is estimated from `layer_seconds`.
 };
 
-// Serving pays for slow batches too, and for other programs' turns on its cores; but one long stall among so
-// few samples counts only in part.
+// Sorts the samples and caps the longest. Slow batches and other programs' turns on the cores should count,
+// since serving pays for them too, but one long stall among so few samples should count only in part.
 std::vector<double> capped(std::vector<double> seconds) {
   std::ranges::sort(seconds);
   const double most_s = 2 * seconds[(seconds.size() - 1) / 2] + kTimeSliceS;
@@ -73,9 +75,9 @@ double typical(const std::vector<double>& seconds) {
   return std::accumulate(samples.begin(), samples.end(), 0.0) / samples.size();
 }
 
-// Another program slows a core for longer than a batch lasts, and a long batch is timed only a few times. So
-// the batches that arithmetic bounds are each read from their quickest run, and share one slowness. Otherwise
-// the curve would have steps, and the scheduler would size its batches by them.
+// Sets each probe's `layer_s`. Another program slows a core for longer than a batch lasts, and a long batch
+// is timed only a few times. So each compute-bound batch is read from its quickest run, and all are scaled by
+// one mean slowdown. Otherwise the curve would have steps, and the scheduler would size its batches by them.
 void pool_slowness(std::span<Probe* const> probes) {
   const auto quickest_s = [](const Probe* probe) { return std::ranges::min(probe->layer_seconds); };
   auto pooled = probes | std::views::filter([&](const Probe* probe) {
@@ -125,6 +127,7 @@ bool uses_ggml_products(const model::Shape& shape) {
 
 int size_factor(const MeasureOptions& options) { return find_device(options.device).gpu ? kGpuFactor : 1; }
 
+// Runs probes on a sample of the model's layers and on a stand-in head, all with random weights.
 class Trial {
  public:
   Trial(const model::Shape& shape, const cluster::Footprint& model, LayerRange layers,
@@ -135,7 +138,7 @@ class Trial {
                                        kMostContext / kKvBlockTokens);
     sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
                                           kContextSequences, std::min(extent().sequences, blocks_));
-    body_.emplace(shape.outline, shape.anatomy,
+    body_.emplace(shape.outline, shape.traits,
                   runner_settings(shape, {.layers = layers_,
                                           .device = options.device,
                                           .threads = options.threads,
@@ -151,13 +154,13 @@ class Trial {
     head_shape_ = head_stand_in(
         shape, std::min(shape.vocabulary, (static_cast<int>(share * shape.vocabulary) / 64 + 1) * 64));
     head_.emplace(
-        head_shape_.outline, head_shape_.anatomy,
+        head_shape_.outline, head_shape_.traits,
         runner_settings(head_shape_,
                         {{0, 1}, options.device, options.threads, extent().head_rows, KvType::kF16}),
         random_weights(head_shape_));
 
     int widest = 0;
-    for (const llama::Layer& layer : shape.anatomy.layers) widest = std::max(widest, layer.crossing_values());
+    for (const llama::Layer& layer : shape.traits.layers) widest = std::max(widest, layer.crossing_values());
     in_.resize(static_cast<std::size_t>(extent().prompt_tokens) * widest);
     out_.resize(in_.size());
     Random random(1);
@@ -169,7 +172,7 @@ class Trial {
   [[nodiscard]] int blocks() const { return blocks_; }
   [[nodiscard]] int sequences() const { return sequences_; }
   [[nodiscard]] bool has_experts() const { return held_.expert_bytes > 0; }
-  // For the model's mean layer, and for the whole head.
+  // These scale a probe's times to the model's mean layer, and to the whole head.
   [[nodiscard]] double layer_s(const Probe& probe) const { return probe.layer_s / held_.work; }
   [[nodiscard]] double context_s(const Probe& longer, const Probe& plain) const {
     const double added_s = std::max(0.0, longer.layer_s - plain.layer_s);
@@ -208,7 +211,8 @@ class Trial {
   }
 
  private:
-  static constexpr double kLongRunS = 0.05;  // Building a graph is nothing beside it.
+  // A run this long counts at once, since building its graph is negligible beside it.
+  static constexpr double kLongRunS = 0.05;
 
   [[nodiscard]] std::vector<llama::Row> rows_of(std::pair<int, int> slots, int position, int tokens,
                                                 bool logits) const {
@@ -248,7 +252,7 @@ class Trial {
   std::vector<float> out_;
 };
 
-// Straight lines between the points, and in proportion beyond the last.
+// Interpolates linearly between the curve's points, and scales in proportion to the tokens beyond the last.
 double read_curve(const std::vector<Timing>& curve, int tokens) {
   if (tokens <= 0 || curve.empty()) return 0;
   const auto above = std::ranges::lower_bound(curve, tokens, {}, &Timing::tokens);
@@ -259,7 +263,8 @@ double read_curve(const std::vector<Timing>& curve, int tokens) {
                    static_cast<double>(tokens - below.tokens) / (above->tokens - below.tokens));
 }
 
-// A larger batch cannot take less time, so points that say it does give way to their mean.
+// Appends a point to the curve. A larger batch cannot take less time, so points that say it does are replaced
+// by their mean.
 void add_point(std::vector<Timing>& curve, int tokens, double seconds) {
   curve.push_back({tokens, seconds});
   auto first = curve.end() - 1;
@@ -274,7 +279,7 @@ void run_while_quick(Trial& trial, std::vector<Probe>& probes, double limit_s) {
   for (std::size_t i = 0; i < probes.size(); ++i) {
     trial.run(probes[i]);
     if (i > 0 && probes[i].layer_seconds.back() > limit_s && trial.on_gpu())
-      trial.run(probes[i]);  // Was it a stall?
+      trial.run(probes[i]);  // Time it again, in case that was a stall.
     if (i > 0 && probes[i].layer_seconds.back() > limit_s) probes.resize(i + 1);
   }
 }
@@ -351,7 +356,7 @@ Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& op
   return costs;
 }
 
-// Moves `mean` so far towards `curve`, at the points of the longer.
+// Moves `mean` towards `curve` by the fraction `share`, at the points of whichever has more.
 void blend(std::vector<Timing>& mean, const std::vector<Timing>& curve, double share) {
   std::vector<Timing> blended = mean.size() < curve.size() ? curve : mean;
   for (Timing& point : blended)

@@ -7,6 +7,7 @@
 
 namespace millrace::engine {
 
+// One point of a cost curve: the time that a batch of this many tokens takes.
 struct Timing {
   int tokens = 0;
   double seconds = 0;
@@ -14,31 +15,37 @@ struct Timing {
 
 // What a batch costs on one device. Each curve has rising token counts, starting at 1.
 struct Costs {
-  std::vector<Timing> decode;   // The mean layer; one token of each of this many sequences, with no context.
-  std::vector<Timing> prompt;   // One layer; the first tokens of one sequence, their attention included.
-  std::vector<Timing> head;     // The output head and sampling, for this many logit rows.
-  double decode_context_s = 0;  // Added in each layer for each cached token that a decoding token attends to.
-  double prompt_context_s = 0;  // The same for each token of a prompt slice.
-  double jitter = 0;            // The standard deviation of a batch's time, as a share of its mean.
+  // The mean layer's time for one token of each of `tokens` sequences, with no context.
+  std::vector<Timing> decode;
+  // One layer's time for the first `tokens` tokens of one sequence, attention included.
+  std::vector<Timing> prompt;
+  std::vector<Timing> head;  // The time of the output head and sampling, for `tokens` logit rows.
+  // Seconds added in each layer for each cached token that a decode token attends to.
+  double decode_context_s = 0;
+  // Seconds added in each layer for each cached token that a token of a prefill chunk attends to.
+  double prompt_context_s = 0;
+  double jitter = 0;  // The standard deviation of a batch's time, as a share of its mean.
 };
 
 struct MeasureOptions {
   std::string device = "cpu";
   int threads = 1;
   KvType kv_type = KvType::kAuto;
-  double seconds = 1;  // For each kind of layer. One too slow for that gets fewer points.
+  // The time allowed for each kind of layer. A kind that is too slow for this gets fewer points.
+  double seconds = 1;
 };
 
-// Times each kind of the model's own layers with random weights, one after another. They are given more
-// memory than the processor's caches hold, as a real stage has, but at most about 110 MB or the fewest layers
-// that can be cut out.
+// Times each kind of the model's own layers with random weights, one kind after another. The timed layers
+// take more memory than the processor's caches hold, as a real stage does, but at most about 110 MB on a CPU,
+// or else the fewest layers that can be cut out.
 Costs measure(const model::Shape& shape, const MeasureOptions& options);
 
-// Bytes a second that so many threads read from main memory.
+// Measures the bytes per second that `threads` threads together read from main memory.
 double measure_main_memory(int threads);
 
-// One layer's time for a batch, and the head's, read off the curves. `context` counts cached tokens attended
-// to, summed over the tokens.
+// The size of a batch, for which layer_seconds() reads one layer's time off the curves, as head_seconds()
+// does the head's. Each `_context` member counts the cached tokens attended to, summed over the batch's
+// tokens of that kind.
 struct BatchLoad {
   int decode_tokens = 0;
   int prompt_tokens = 0;

@@ -7,13 +7,13 @@
 namespace millrace::engine {
 namespace {
 
-// An entry that wants so many more guesses after a row.
+// An entry of the batch, and how many more draft tokens it wants after a row.
 struct Guesser {
   std::size_t entry = 0;
   int left = 0;
 };
 
-// Rows for the MTP layer, each with its guesser.
+// The rows of one run of the MTP layer, each with the entry that it drafts for.
 struct Round {
   std::vector<llama::Row> rows;
   std::vector<Guesser> guessers;
@@ -24,7 +24,7 @@ struct Round {
   }
 };
 
-// Adds to `next` the rows that go on from its guesses.
+// Runs one round of the MTP layer, and adds to `next` the rows that go on from the new draft tokens.
 void run_round(llama::Runner& runner, const Round& round, const GuessHandler& choose, Round& next) {
   runner.run_mtp(round.rows, [&](int index, const Logits& logits) {
     const auto [entry, left] = round.guessers[index];
@@ -43,21 +43,21 @@ void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch, cons
 
   Round round;
   Round next;
-  std::unordered_set<int> slots;  // In the round.
+  std::unordered_set<int> slots;  // The slots that already have rows in `round`.
   int spare_rows = llama::kMostGuessedRows;
   for (std::size_t index = 0; index < batch.size(); ++index) {
-    const auto& [entry, sequel, slot, first_state] = batch[index];
+    const auto& [entry, acceptance, slot, first_state] = batch[index];
     if (!slots.insert(slot).second) {
       run_round(runner, std::exchange(round, {}), choose, next);
       slots = {slot};
     }
     // An entry after one whose drafts were rejected follows tokens that the cache never got.
     if (runner.mtp_length(slot) < entry->position) continue;
-    const int guesses = latest[slot] == index ? std::min(sequel.guesses, spare_rows) : 0;
+    const int guesses = latest[slot] == index ? std::min(acceptance.guesses, spare_rows) : 0;
     spare_rows -= guesses;
-    for (int i = 0; i < sequel.kept; ++i) {
-      const bool last = i + 1 == sequel.kept;
-      round.add({.token = last ? sequel.next : entry->token_ids[i + 1],
+    for (int i = 0; i < acceptance.kept; ++i) {
+      const bool last = i + 1 == acceptance.kept;
+      round.add({.token = last ? acceptance.next : entry->token_ids[i + 1],
                  .position = entry->position + i,
                  .slot = slot,
                  .logits = last && guesses > 0,
@@ -70,8 +70,8 @@ void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch, cons
     run_round(runner, round, choose, next);
     round = std::exchange(next, {});
   } while (!round.rows.empty());
-  for (const auto& [entry, sequel, slot, first_state] : batch) {
-    if (sequel.guesses > 1) runner.shorten_mtp(slot, entry->position + entry->tokens);
+  for (const auto& [entry, acceptance, slot, first_state] : batch) {
+    if (acceptance.guesses > 1) runner.shorten_mtp(slot, entry->position + entry->tokens);
   }
 }
 

@@ -7,14 +7,15 @@ namespace millrace::engine {
 
 // An entry that the last layer has just run.
 struct Finished {
-  const Entry* entry = nullptr;
-  Sequel sequel;
+  const BatchEntry* entry = nullptr;
+  Acceptance acceptance;
   int slot = 0;
-  int first_state = 0;  // Where the runner keeps its tokens' states.
+  // The index of the first of the hidden states that the runner keeps for the entry's tokens.
+  int first_state = 0;
 };
 
-// Brings the MTP layer's cache up to the tokens that stand. Then it guesses one token after another, each
-// from the layer's own state for the one before.
+// Brings the MTP layer's cache up to date with the accepted tokens. Then makes one draft token after another,
+// each from the MTP layer's own state for the token before.
 void guess_with_mtp(llama::Runner& runner, std::span<const Finished> batch, const GuessHandler& choose);
 
 }  // namespace millrace::engine

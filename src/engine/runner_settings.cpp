@@ -6,18 +6,18 @@
 
 #include "base/error.h"
 #include "engine/cpu/choice.h"
-#include "engine/cpu/tuning.h"
+#include "engine/cpu/rewriter.h"
 #include "engine/devices.h"
 
 namespace millrace::engine {
 namespace {
 
-const llama::Tuning* chosen_tuning() {
+const llama::GraphRewriter* chosen_rewriter() {
   static std::mutex mutex;
-  static std::map<const cpu::Kernels*, cpu::KernelTuning> tunings;
+  static std::map<const cpu::Kernels*, cpu::KernelRewriter> rewriters;
   const cpu::Kernels* kernels = cpu::chosen_kernels();
   const std::lock_guard lock(mutex);
-  return kernels == nullptr ? nullptr : &tunings.try_emplace(kernels, *kernels).first->second;
+  return kernels == nullptr ? nullptr : &rewriters.try_emplace(kernels, *kernels).first->second;
 }
 
 }  // namespace
@@ -28,24 +28,24 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
     throw InputError("[{}, {}] is not a range of the model's {} layers", layers.begin, layers.end,
                      shape.layers);
   for (const int cut : {layers.begin, layers.end}) {
-    if (cut < shape.layers && !shape.anatomy.layers[cut].forbidden.empty())
+    if (cut < shape.layers && !shape.traits.layers[cut].forbidden.empty())
       throw InputError("the model cannot be cut before layer {}: {}", cut,
-                       shape.anatomy.layers[cut].forbidden);
+                       shape.traits.layers[cut].forbidden);
   }
   if (options.threads < 1 || options.threads > GGML_MAX_N_THREADS)
     throw InputError("an engine takes 1 to {} threads, not {}", GGML_MAX_N_THREADS, options.threads);
   const Device device = find_device(options.device);
-  if (device.handles.size() > 1 && !shape.anatomy.spans_gpus) {
+  if (device.handles.size() > 1 && !shape.traits.spans_gpus) {
     throw InputError(
         "llama.cpp cannot share the layers of a {} model among GPUs; leave --device out, and each GPU holds "
         "layers of its own",
-        shape.anatomy.architecture);
+        shape.traits.architecture);
   }
   const int context = options.context > 0 ? std::min(options.context, shape.context) : shape.context;
   const std::int64_t cells =
       std::min(std::int64_t{options.kv_blocks} * kKvBlockTokens, std::int64_t{options.sequences} * context);
   const bool runs_mtp =
-      options.mtp && shape.anatomy.has_mtp && layers.end == shape.layers && options.group == nullptr;
+      options.mtp && shape.traits.has_mtp && layers.end == shape.layers && options.group == nullptr;
   return {.layers = layers,
           .gpus = device.gpu ? device.handles : std::vector<ggml_backend_dev_t>(),
           .host_expert_layers = options.host_expert_layers,
@@ -53,7 +53,7 @@ llama::Settings runner_settings(const model::Shape& shape, const Options& option
           .working_bytes = device.gpu ? options.working_bytes : 0,
           .threads = options.threads,
           // llama.cpp's cache of experts takes them only in ggml's own layout.
-          .tuning = options.expert_cache_bytes > 0 ? nullptr : chosen_tuning(),
+          .rewriter = options.expert_cache_bytes > 0 ? nullptr : chosen_rewriter(),
           .kv_type = static_cast<ggml_type>(stored_kv_type(options.kv_type, shape)),
           .context = context,
           .cells = static_cast<int>(std::min<std::int64_t>(cells, 1 << 30)),

@@ -11,17 +11,18 @@
 namespace millrace::engine {
 namespace {
 
-constexpr int kPieceValues = 256;  // Whole blocks of any type.
+constexpr int kPieceValues = 256;  // A multiple of every type's block size.
 constexpr int kPieces = 61;
 constexpr int kLeastSize = 64;
 constexpr float kMatrixRange = 1.0F / 16;
-// An embedding that outweighs what the layers add keeps each token's experts its own.
+// An embedding that outweighs what the layers add makes different tokens choose different experts.
 constexpr float kEmbeddingRange = 16;
 
 std::vector<char> noise(ggml_type type, float range) {
   constexpr int kValues = kPieces * kPieceValues;
   std::vector<char> bytes(ggml_row_size(type, kValues));
-  if (type != GGML_TYPE_F32 && ggml_get_type_traits(type)->to_float == nullptr) return bytes;  // Indices.
+  // An integer tensor holds indices, which stay 0.
+  if (type != GGML_TYPE_F32 && ggml_get_type_traits(type)->to_float == nullptr) return bytes;
   Random random(1);
   std::vector<float> values(kValues);
   for (float& value : values) value = static_cast<float>(random.uniform() - 0.5) * range;
@@ -31,7 +32,8 @@ std::vector<char> noise(ggml_type type, float range) {
   return bytes;
 }
 
-// Norms pass their input on, a recurrent state decays, and a router has its favourites, as after training.
+// A weight value that acts as a trained one: norms pass their input on, a recurrent state decays, and a
+// router favours some experts.
 float trained_value(const model::Tensor& tensor, std::uint64_t seed, std::uint64_t index) {
   if (tensor.name.ends_with("norm.weight")) return 1;
   if (tensor.name.ends_with(".ssm_a")) return -0.1F;

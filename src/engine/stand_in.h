@@ -6,11 +6,12 @@
 // What is timed in place of a model's real weights.
 namespace millrace::engine {
 
-// Small random values in each tensor's own type. The shape must outlive it.
+// Gives weights of small random values, in each tensor's own type. `shape` must outlive the returned
+// function.
 llama::ReadWeight random_weights(const model::Shape& shape);
 
-// A model that is all head: the first `vocabulary` rows of the real one's, behind one layer of almost no
-// size.
+// Makes a model for timing the output head: the first `vocabulary` rows of the real head, after one tiny
+// layer.
 model::Shape head_stand_in(const model::Shape& real, int vocabulary);
 
 // The matrix that turns the last layer's output into logits.

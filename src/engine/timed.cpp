@@ -19,11 +19,11 @@ class TimedEngine final : public CountingEngine {
         options_(std::move(options)),
         logits_(options_.vocabulary) {}
 
-  std::vector<std::span<const float>> run(std::span<const Entry> batch,
+  std::vector<std::span<const float>> run(std::span<const BatchEntry> batch,
                                           const LogitsHandler& on_logits) override {
     const auto start = std::chrono::steady_clock::now();
     check(batch);
-    for (const Entry& entry : batch) count(entry);
+    for (const BatchEntry& entry : batch) count(entry);
     std::this_thread::sleep_until(start + std::chrono::duration<double>(options_.batch_seconds(batch)));
 
     std::vector<std::span<const float>> outputs(batch.size());
@@ -31,7 +31,7 @@ class TimedEngine final : public CountingEngine {
       for (std::size_t i = 0; i < batch.size(); ++i) invent_logits(batch[i], i, on_logits);
       return outputs;
     }
-    for (const Entry& entry : batch) zeros_.resize(std::max(zeros_.size(), values_in(entry)));
+    for (const BatchEntry& entry : batch) zeros_.resize(std::max(zeros_.size(), values_in(entry)));
     for (std::size_t i = 0; i < batch.size(); ++i) outputs[i] = std::span(zeros_).first(values_in(batch[i]));
     return outputs;
   }
@@ -44,12 +44,13 @@ class TimedEngine final : public CountingEngine {
   static constexpr int kAny = std::numeric_limits<int>::max() / 2;
   static constexpr int kBatchTokens = 1 << 16;
 
-  [[nodiscard]] std::size_t values_in(const Entry& entry) const {
+  [[nodiscard]] std::size_t values_in(const BatchEntry& entry) const {
     return static_cast<std::size_t>(entry.tokens) * options_.row_values.back();
   }
 
-  // One token stands out. It depends on the position alone, and repeats too rarely to reward speculation.
-  void invent_logits(const Entry& entry, std::size_t index, const LogitsHandler& on_logits) {
+  // Makes logits in which one token stands out. The token depends on the position alone, and repeats too
+  // rarely to reward speculation.
+  void invent_logits(const BatchEntry& entry, std::size_t index, const LogitsHandler& on_logits) {
     for (int row = 0; row < entry.logit_rows; ++row) {
       std::ranges::fill(logits_, 0.0F);
       logits_[mix(entry.position + entry.tokens - entry.logit_rows + row + 1) % logits_.size()] = 100;

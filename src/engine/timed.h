@@ -10,11 +10,13 @@ namespace millrace::engine {
 struct TimedOptions {
   LayerRange layers;
   int model_layers = 0;
-  std::vector<int> row_values;  // At each of its layers and the one after; may be less than the model's.
-  int vocabulary = 0;           // Of the logits it gives; may be less than the model's.
+  // Activation floats per token before each held layer and after the last. They may be fewer than the
+  // model's.
+  std::vector<int> row_values;
+  int vocabulary = 0;  // The length of a row of logits, which may be less than the model's vocabulary.
   int kv_blocks = 0;
   int sequences = kMaxStageSequences;
-  std::function<double(std::span<const Entry> batch)> batch_seconds;
+  std::function<double(std::span<const BatchEntry> batch)> batch_seconds;
 };
 
 // For rehearsing a plan: counts KV as a real engine does, computes nothing, and makes each run() last as long

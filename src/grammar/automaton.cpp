@@ -59,7 +59,7 @@ Automaton combined(const Automaton& a, const Automaton& b, bool (*keeps)(bool in
       });
 }
 
-// The start of `words`, each of which leads to `end`.
+// Adds a path to `end` for each of `words`, and returns the state at which they all start.
 int add_words(Network& network, const std::vector<std::u32string>& words, int end) {
   const int start = network.add();
   for (const std::u32string& word : words) {

@@ -20,15 +20,17 @@ struct Automaton {
     int to;
   };
   struct State {
-    std::vector<Edge> edges;  // In order.
+    std::vector<Edge> edges;  // The edges are sorted by character.
     bool ends = false;
   };
 
   static Automaton of_length(int least, int most);
   static Automaton of_words(const std::vector<std::u32string>& words);
-  static Automaton without(const std::vector<std::u32string>& words);  // Texts that hold none of them.
+  // Returns the set of texts that contain none of `words`.
+  static Automaton without(const std::vector<std::u32string>& words);
 
-  // Every state that `step` reaches from `start`; it gives none for a character that may not follow.
+  // Builds the automaton of every state that `step` reaches from `start`. `step` returns nothing for a
+  // character that may not follow.
   template <typename Key, typename Step, typename Ends>
   static Automaton explore(const Key& start, std::u32string_view alphabet, const Step& step,
                            const Ends& ends) {
@@ -71,7 +73,7 @@ Automaton operator&(const Automaton& a, const Automaton& b);
 Automaton operator|(const Automaton& a, const Automaton& b);
 Automaton operator-(const Automaton& a, const Automaton& b);
 
-// An automaton that may be in several states at once, which is easier to build.
+// A nondeterministic automaton, which may be in several states at once and so is easier to build.
 class Network {
  public:
   enum class When { kAlways, kAtStart, kPastStart, kAtEnd };
@@ -79,7 +81,7 @@ class Network {
 
   Network();
   int add();
-  int add(const Automaton& automaton);  // Gives its start.
+  int add(const Automaton& automaton);  // Copies `automaton` into the network, and returns its start state.
   void take(int from, const Characters& characters, int to);
   void skip(int from, int to, When when = When::kAlways);
 

@@ -14,14 +14,15 @@ inline constexpr char32_t kLastCharacter = 0x10ffff;
 // A set of characters, as ranges that include both their ends.
 using Characters = std::vector<std::pair<char32_t, char32_t>>;
 
-// These give ranges that are in order and do not touch.
+// These functions return ranges that are sorted and do not touch.
 Characters tidied(Characters characters);
 Characters all_but(const Characters& characters);
 Characters common_to(const Characters& a, const Characters& b);
 
-Characters text_characters();  // Without surrogates and markers.
+Characters text_characters();  // Returns every character except surrogates and markers.
 Characters text_and(const Characters& markers);
-// Those of a general category such as "Lu", or of all whose names begin so. Empty if there is none.
+// Returns the characters of a Unicode general category such as "Lu", or of all categories whose names begin
+// with `name`. The set is empty if there is no such category.
 Characters category(std::string_view name);
 
 std::u32string decoded(std::string_view utf8);

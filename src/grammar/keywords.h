@@ -10,7 +10,7 @@ namespace millrace::grammar {
 
 inline constexpr std::array kTypes = {"null", "boolean", "integer", "number", "string", "array", "object"};
 
-// A member without a copy of it; null if there is none.
+// Returns a member of `part` without copying it, or a JSON null if there is none.
 const Json& member(const Json& part, std::string_view keyword);
 bool is_whole(const Json& number);
 // The keyword that lists the schemas of an array's first items, which older drafts call "items".

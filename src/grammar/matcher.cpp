@@ -7,7 +7,8 @@
 #include "base/budget.h"
 #include "grammar/characters.h"
 
-// XGrammar's hooks: for its messages, which quote the request, and from cmake/xgrammar/interrupt.patch.
+// The hooks that XGrammar calls: two for its messages, which quote the request, and Interrupt(), which
+// cmake/xgrammar/interrupt.patch adds.
 namespace xgrammar {
 
 [[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& message) {

@@ -7,10 +7,11 @@
 
 #include "base/types.h"
 
-// XGrammar, which finds the tokens that a grammar allows. Its work heeds the thread's Budget.
+// A wrapper of XGrammar, which finds the tokens that a grammar allows. Its work heeds the thread's Budget.
 namespace millrace::grammar {
 
-// Follows one reply through a grammar. One thread at a time. A call that throws leaves it of no further use.
+// Follows one reply through a grammar. One thread at a time may use a Matcher, and none after a call has
+// thrown.
 class Matcher {
  public:
   struct State;
@@ -19,7 +20,7 @@ class Matcher {
   Matcher(const Matcher& other);
   ~Matcher();
 
-  // These change nothing if the grammar does not allow it.
+  // Both overloads return false and change nothing if the grammar does not allow the token or text.
   bool accept(Token token);
   bool accept(std::u32string_view text);
   void undo_token();

@@ -19,7 +19,8 @@ struct Expression {
   int most = kUnbounded;
 };
 
-// A class, as every dialect has it and as some do.
+// A character class: the characters that it holds in every dialect of regular expressions (`surely`), and in
+// at least one (`perhaps`).
 struct CharacterClass {
   Characters surely;
   Characters perhaps;

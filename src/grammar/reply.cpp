@@ -13,19 +13,21 @@
 namespace millrace::grammar {
 namespace {
 
-using llama::Syntax;
+using chat::Syntax;
 using Kind = Syntax::Kind;
 using Role = Syntax::Role;
 
-// What lies under each node of a syntax.
+// Finds and caches what lies under each node of a syntax.
 class Outline {
  public:
   struct Facts {
-    std::set<Role> roles;  // Outside any call.
-    bool is_call = false;  // The smallest node that holds both a tool's name and its arguments.
+    std::set<Role> roles;  // The roles at or under the node, outside any call.
+    // Whether this is the smallest node that holds both a tool's name and its arguments.
+    bool is_call = false;
     bool has_call = false;
-    std::string tool;                 // The first name of a tool.
-    std::set<std::string> arguments;  // The names that are spelled out. An empty one stands for any other.
+    std::string tool;  // The first tool name under the node.
+    // The argument names that the syntax spells out. An empty name stands for any other.
+    std::set<std::string> arguments;
 
     [[nodiscard]] bool has_arguments() const {
       return roles.contains(Role::kArguments) || roles.contains(Role::kArgument);
@@ -36,7 +38,7 @@ class Outline {
 
   const Facts& at(int id) {
     if (std::optional<Facts>& known = facts_[id]) return *known;
-    facts_[id].emplace();  // For a node that lies under itself.
+    facts_[id].emplace();  // This placeholder ends the recursion for a node that lies under itself.
     const Syntax::Node& node = nodes_[id];
     Facts facts{.roles = {node.role}, .has_call = node.role == Role::kToolName};
     if (node.role == Role::kToolName) facts.tool = text_of(id);
@@ -82,14 +84,14 @@ class Translator {
   struct Argument {
     Item name;
     Parts value;
-    std::optional<Automaton> strings;  // Empty if any string will do.
+    std::optional<Automaton> strings;  // The strings that the argument may be; empty if any string will do.
   };
 
   // A node, and what is known where it is used.
   struct Use {
     int node = 0;
-    int call = -1;             // The node of the call that it lies in.
-    Values* strict = nullptr;  // For that call's schema, if it is enforced.
+    int call = -1;             // The node of the call that this node lies in.
+    Values* strict = nullptr;  // The rules for the enclosing call's schema, if that is enforced.
     const Argument* argument = nullptr;
 
     auto operator<=>(const Use&) const = default;
@@ -192,8 +194,9 @@ class Translator {
     return writable_names_.emplace(Automaton::without(ends) & shapes);
   }
 
-  // Without a schema to enforce, an argument may have any name and any text. Those that the syntax names are
-  // arrays or objects, and must be well formed. Empty for a node that follows its own kind.
+  // Without a schema to enforce, an argument may have any name and any text. The arguments that the syntax
+  // names are arrays or objects, and must be well formed. Returns nothing for a node that is translated by
+  // its kind alone.
   std::optional<Item> loose_part(const Use& use) {
     const Role role = syntax_.nodes[use.node].role;
     if (role == Role::kValue && !is_python_call()) return any_.value({});
@@ -209,7 +212,8 @@ class Translator {
   }
 
   // With a schema, the syntax's list of arguments is replaced by the schema's, each of which is written as
-  // the syntax writes an argument of any name. Empty for a node that follows its own kind.
+  // the syntax writes an argument of any name. Returns nothing for a node that is translated by its kind
+  // alone.
   std::optional<Item> strict_part(const Use& use) {
     const Syntax::Node& node = syntax_.nodes[use.node];
     if (use.argument == nullptr) return argument_list(use);
@@ -292,17 +296,17 @@ class Translator {
     Sequence items;
     for (std::size_t index = 0; index < children.size(); ++index) {
       const Syntax::Node& child = syntax_.nodes[children[index]];
-      // What closes a thought may be left out for a parser, but then it would take the answer for more
-      // thought.
-      const bool closes_thought = !is_free() && index > 0 &&
-                                  syntax_.nodes[children[index - 1]].role == Role::kThought &&
-                                  child.kind == Kind::kRepeat && child.most == 1;
-      items.push_back(rule(use.of(closes_thought ? child.children[0] : children[index])));
+      // The syntax may let the marker that closes the reasoning be left out, but the parser would then take
+      // the answer for more reasoning. So the grammar requires the marker.
+      const bool closes_reasoning = !is_free() && index > 0 &&
+                                    syntax_.nodes[children[index - 1]].role == Role::kReasoning &&
+                                    child.kind == Kind::kRepeat && child.most == 1;
+      items.push_back(rule(use.of(closes_reasoning ? child.children[0] : children[index])));
     }
     return items;
   }
 
-  // A lookahead lets a parser bear with a part that is left unclosed.
+  // Lookaheads are left out of a choice: they only let a parser tolerate a part that is left unclosed.
   Alternatives choice(const Use& use) {
     Alternatives alternatives;
     for (const int child : syntax_.nodes[use.node].children) {
@@ -316,7 +320,7 @@ class Translator {
     const int child = node.children[0];
     const Item once = rule(use.of(child));
     if (shape_.answer && has(child, Role::kContent)) return {{once}};
-    const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kThought) &&
+    const bool is_idle = !is_free() && has(child, Role::kContent) && !has(child, Role::kReasoning) &&
                          !outline_.at(child).has_call;
     return {{rules_.repeat(once, node.least, is_idle ? std::max(node.least, 1) : node.most)}};
   }
@@ -362,13 +366,14 @@ class Translator {
   std::map<std::string, Values> strict_;
   std::deque<Argument> arguments_;
   std::optional<Automaton> writable_names_;
-  std::map<std::set<std::string>, Item> other_names_;  // By the names that they leave out.
+  // Rules for other argument names, keyed by the names that each rule leaves out.
+  std::map<std::set<std::string>, Item> other_names_;
   std::map<Use, Item> known_;
 };
 
 }  // namespace
 
-Item reply_rule(Rules& rules, const llama::Syntax& syntax, const ReplyShape& shape, const Markers& markers) {
+Item reply_rule(Rules& rules, const chat::Syntax& syntax, const ReplyShape& shape, const Markers& markers) {
   return Translator(rules, syntax, shape, markers).whole();
 }
 

@@ -184,8 +184,9 @@ Item Rules::space() {
 }
 
 std::vector<bool> Rules::rules_that_end() const {
-  std::vector<std::pair<int, int>> sequences;  // Each one's rule, and how many of its items may not end.
-  std::vector<std::vector<int>> users(rules_.size());  // Of each rule: sequences.
+  // For each sequence, its rule and the number of its items that are not yet known to end.
+  std::vector<std::pair<int, int>> sequences;
+  std::vector<std::vector<int>> users(rules_.size());  // For each rule, the sequences that use it.
   std::vector<int> open;
   for (int rule = 0; rule < std::ssize(rules_); ++rule) {
     for (const Sequence& sequence : rules_[rule]) {

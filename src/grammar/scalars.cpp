@@ -24,7 +24,7 @@ class DigitComparison {
     bool negative = false;
     bool in_fraction = false;
     int digits = 0;
-    int order = 0;  // Of the magnitudes.
+    int order = 0;  // How the magnitude so far compares with the bound's: -1, 0 or 1.
 
     auto operator<=>(const Progress&) const = default;
   };
@@ -108,7 +108,7 @@ std::optional<std::string> format_pattern(const std::string& format) {
 
 std::string plain_decimal(const Json& number) {
   if (number.is_number_integer()) return number.dump();
-  std::array<char, 400> text{};  // Enough for the largest and the smallest.
+  std::array<char, 400> text{};  // This is enough for the largest and the smallest double.
   return {text.data(),
           std::to_chars(text.begin(), text.end(), number.get<double>() + 0.0, std::chars_format::fixed).ptr};
 }

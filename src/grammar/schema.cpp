@@ -23,7 +23,7 @@ constexpr std::size_t kMaxNamePatterns = 6;
 
 bool allows_anything(const Json& part) { return part == true || part == Json::object(); }
 
-// Reading it as a double has changed its digits.
+// Whether `value` holds an integer so large that reading it as a double may have changed its digits.
 bool holds_rounded_integer(const Json& value) {
   return value.is_structured() ? std::ranges::any_of(value, holds_rounded_integer)
                                : value.is_number_float() && std::abs(value.get<double>()) >= 0x1p63;
@@ -310,7 +310,8 @@ std::set<std::string> Schema::required_names(const Parts& parts) const {
   std::set<std::string> names;
   for (const Json* part : parts) {
     for (const Json& name : member(*part, "required")) names.insert(name.get<std::string>());
-    // OpenAPI's, which pydantic writes. Without that property a value could fit several branches.
+    // "discriminator" is OpenAPI's keyword, which pydantic writes. Its property is required, since without it
+    // a value could fit several branches.
     if (const Json& tag = member(member(*part, "discriminator"), "propertyName"); tag.is_string())
       names.insert(tag.get<std::string>());
   }

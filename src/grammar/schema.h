@@ -25,7 +25,7 @@ class Schema {
   };
   struct Strings {
     Bounds length;
-    std::optional<Automaton> texts;  // If more than their length is asked of them.
+    std::optional<Automaton> texts;  // The allowed strings, if the schema limits more than their length.
 
     [[nodiscard]] Automaton automaton() const;
   };
@@ -38,9 +38,10 @@ class Schema {
   // only the other keywords count. `is_empty` tells whether the branches of a oneOf exclude each other.
   std::vector<Parts> cases(const Parts& parts, const IsEmpty& is_empty);
 
-  // All of these take a case.
+  // In the functions below, `parts` must be one of the cases that cases() returns.
   [[nodiscard]] std::set<std::string> types(const Parts& parts) const;
-  std::optional<std::vector<const Json*>> listed_values(const Parts& parts);  // Those that fit the rest too.
+  // Returns the values listed by "enum" or "const" that also fit the other keywords.
+  std::optional<std::vector<const Json*>> listed_values(const Parts& parts);
   [[nodiscard]] Bounds bounds(const Parts& parts, const char* least_keyword, const char* most_keyword) const;
   [[nodiscard]] Automaton numbers(const Parts& parts, bool integers) const;
   Strings strings(const Parts& parts);

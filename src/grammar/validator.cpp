@@ -78,7 +78,7 @@ bool Validator::fits(const Json& schema, Path path, const Json& value, int depth
   if (schema.contains("const") && !is_it(schema["const"])) return false;
   if (const Json& listed = member(schema, "enum"); listed.is_array() && std::ranges::none_of(listed, is_it))
     return false;
-  if (value.is_null() && member(schema, "nullable") == true) return true;  // OpenAPI's keyword.
+  if (value.is_null() && member(schema, "nullable") == true) return true;  // "nullable" is OpenAPI's keyword.
   return allows_type_of(value) && (only_type_ || fits_keywords(schema, value, depth));
 }
 

@@ -18,11 +18,11 @@ class Validator {
   using Step = std::variant<std::string, std::size_t>;  // A member's name, or an item's index.
   using Path = std::span<const Step>;
 
-  explicit Validator(const Json& schema) : root_(schema) {}  // The schema must outlive it.
+  explicit Validator(const Json& schema) : root_(schema) {}  // The schema must outlive the validator.
 
-  // Whether the value may stand at that place, if the rest of the whole is suitable.
+  // Whether `value` may stand at `path`, provided that the rest of the document is suitable.
   bool admits(Path path, const Json& value);
-  // The same for some value of the example's type.
+  // Whether some value of the type of `example` may stand at `path`.
   bool admits_type_of(Path path, const Json& example);
 
  private:
@@ -36,7 +36,8 @@ class Validator {
   const Json& root_;
   bool only_type_ = false;
   int steps_left_ = 0;
-  std::map<std::string, std::optional<Automaton>> patterns_;  // Empty for one that cannot be followed.
+  // Compiled patterns. An entry is empty if no automaton can follow its pattern.
+  std::map<std::string, std::optional<Automaton>> patterns_;
 };
 
 }  // namespace millrace::grammar

@@ -115,7 +115,7 @@ Item Values::listed(const Json& value) {
   return rules_.add({sequence});
 }
 
-// With its colon.
+// Returns a rule for a member's key together with its colon.
 Item Values::key(const Names& names) {
   static const Automaton kBareNames = matching(R"(^[^\x00-\x20"':{}][^:}]*$)");
   const bool is_bare = !dialect_.quote.empty();

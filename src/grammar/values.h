@@ -13,23 +13,25 @@ namespace millrace::grammar {
 
 // How a model's values differ from plain JSON whose properties come in the schema's order.
 struct Dialect {
-  std::u32string quote;    // If set, keys are bare, and strings lie unescaped between two of it.
-  PythonSpellings python;  // They are allowed beside those of JSON.
-  bool any_order = false;  // Of an object's members.
-  Characters markers;      // Those that a string of any length may hold.
+  // If this is set, keys are bare, and each string lies unescaped between two such quotes.
+  std::u32string quote;
+  PythonSpellings python;  // Python spellings that are allowed beside those of JSON.
+  bool any_order = false;  // Whether an object's members may come in any order.
+  Characters markers;      // The markers that a string of unlimited length may hold.
 };
 
 // Rules for the values that fit one schema.
 class Values {
  public:
-  using Names = std::variant<std::string, Automaton>;  // A declared one, or a set of others.
+  // One declared property name, or a set of undeclared names.
+  using Names = std::variant<std::string, Automaton>;
   using WriteMember = std::function<Member(const Names& names, const Parts& value)>;
 
-  // The schema must outlive this.
+  // The schema must outlive this object.
   Values(Rules& rules, const Json& schema, Dialect dialect = {});
 
   Item value(const Parts& parts, bool strings_too = true);
-  // The strings among them, as they are. Empty if any string will do.
+  // Returns the strings that fit `parts`, unquoted and unescaped, or nothing if any string will do.
   std::optional<Automaton> strings(const Parts& parts);
   std::vector<Parts> cases(const Parts& parts);
   // The members of an object that fits one case, without its braces.

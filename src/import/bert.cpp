@@ -14,7 +14,8 @@ namespace {
 
 using model::Config;
 
-// What sentence-transformers would do with the encoder's outputs, and to a text before it.
+// Writes keys that say what sentence-transformers would do to a text before the encoder, and to the encoder's
+// outputs.
 void write_passage_keys(const fs::path& folder, const SentenceModules& modules, int positions,
                         model::Metadata& keys) {
   const Config tokenizer = Config::if_present(folder / "tokenizer_config.json");

@@ -10,7 +10,8 @@ namespace millrace::import {
 
 bool is_bert(const fs::path& folder);  // Needs only config.json.
 
-// The files besides the weights that an import reads, where they exist. Some are named in others.
+// The files besides the weights that an import reads, where they exist. Some are listed only once the files
+// that name them are in `folder`.
 std::vector<std::string> bert_side_files(const fs::path& folder);
 
 // Throws InputError for whatever sentence-transformers would run differently.

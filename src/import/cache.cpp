@@ -85,7 +85,7 @@ fs::path cached_import(const std::string& name, int recipe, const std::vector<fs
   if (opens(path)) return path;
   const FileLock lock(models_directory() / (stem + ".lock"));
   if (opens(path)) return path;
-  // Imports of earlier states of the sources, and what a killed run left.
+  // Removes imports of earlier states of the sources, and whatever a killed run left.
   for (const fs::path& old : children(models_directory())) {
     if (old.filename().string().starts_with(stem + '-')) fs::remove(old);
   }

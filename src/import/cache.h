@@ -24,8 +24,9 @@ struct CacheEntry {
   std::string name;
   fs::path path;
   std::uint64_t bytes = 0;
-  double idle_s = 0;            // Since it was last read or written, as far as the file system tracks that.
-  std::vector<fs::path> files;  // What removing it removes.
+  // Seconds since the entry was last read or written, as far as the file system tracks that.
+  double idle_s = 0;
+  std::vector<fs::path> files;  // The files that remove_entry() deletes.
 };
 
 // Each import, each downloaded repository and each part that a worker was sent.

@@ -31,9 +31,11 @@ std::optional<unsigned> consume_number(std::string_view& text) {
   return number;
 }
 
+// Where a stored tensor belongs in the GGUF.
 struct Target {
-  std::string name;                // In the GGUF.
-  std::optional<unsigned> expert;  // If the stored tensor is one expert's slice of it.
+  std::string name;  // The tensor's name in the GGUF.
+  // Set if the stored tensor is only this expert's matrix of the GGUF tensor.
+  std::optional<unsigned> expert;
 };
 
 std::optional<Target> target_of(const model::Family& family, std::string_view stored) {
@@ -60,7 +62,8 @@ std::optional<Target> target_of(const model::Family& family, std::string_view st
   return std::nullopt;
 }
 
-// Constants that older versions of transformers saved along with the weights.
+// Whether the tensor is one of the constants that older versions of transformers saved along with the
+// weights.
 bool is_buffer(std::string_view name) {
   return name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") ||
          name.ends_with(".attn.masked_bias");
@@ -108,7 +111,7 @@ ValueSource interleaved(ValueSource source, std::int64_t run, int head_size) {
   };
 }
 
-// Gathers the stored tensors under their GGUF names.
+// Whether two stored tensors hold the same values.
 bool are_equal(const StoredTensor& a, const StoredTensor& b) {
   std::vector<float> row_of_a(a.dims.back());
   std::vector<float> row_of_b(row_of_a.size());
@@ -120,7 +123,7 @@ bool are_equal(const StoredTensor& a, const StoredTensor& b) {
   return true;
 }
 
-// Under llama.cpp's keys.
+// Copies the sampling defaults of generation_config.json to llama.cpp's keys.
 void write_sampling(const fs::path& folder, model::Metadata& metadata) {
   const model::Config config = model::Config::if_present(folder / "generation_config.json");
   const auto copy = [&](const char* name, const char* key, double least, double most) {
@@ -138,6 +141,7 @@ void write_sampling(const fs::path& folder, model::Metadata& metadata) {
   if (!config.flag("do_sample", true)) metadata.set_number("general.sampling.temp", 0);
 }
 
+// Gathers the stored tensors under their GGUF names.
 class Gatherer {
  public:
   Gatherer(const Hyperparameters& model, const model::Metadata& keys)
@@ -175,7 +179,8 @@ class Gatherer {
 
   std::map<std::string, std::vector<Slice>> finish() {
     if (model_.tied_head) {
-      // Either name may be the one that was saved. As in transformers, a head that differs is kept.
+      // A tied matrix may have been saved as the head or as the embedding. As in transformers, a head that
+      // differs from the embedding is kept.
       const auto head = slices_.find("output.weight");
       if (head != slices_.end() &&
           are_equal(*head->second[0].stored,
@@ -195,7 +200,8 @@ class Gatherer {
                      printable(std::format("tensor {} {}", stored.name, complaint)));
   }
 
-  // Each of the stored matrices is `shares` of the target's on top of each other; this takes one of them.
+  // Each stored matrix is `shares` matrices of the target's size on top of each other. This takes the one
+  // numbered `share`.
   void place(const StoredTensor& stored, const Target& target, int share, int shares) {
     const std::optional<Dims> dims = dims_of(target.name);
     if (!dims || target.expert.value_or(0) >= (*dims)[2])
@@ -287,7 +293,7 @@ Conversion convert_checkpoint(const fs::path& folder, const std::string& name,
   parameters.name = name;
   Conversion conversion{model::gguf_keys(parameters, folder.string())};
   add_tensors(conversion, parameters, folder);
-  // llama.cpp would let the embedding stand in for it.
+  // llama.cpp would silently let the embedding stand in for a missing head.
   if (!parameters.tied_head &&
       std::ranges::count(conversion.tensors, "output.weight", &model::Tensor::name) == 0)
     throw InputError("{}: tensor output.weight is missing", folder.string());

@@ -17,7 +17,7 @@ std::vector<std::string> files_under(const fs::path& folder);
 // Held by one process at a time, and released when that process ends in any way. Leaves no file behind.
 class FileLock {
  public:
-  explicit FileLock(fs::path path);  // Waits, and says so.
+  explicit FileLock(fs::path path);  // Waits for the lock, and tells the user that it is waiting.
   FileLock(const FileLock&) = delete;
   FileLock& operator=(const FileLock&) = delete;
   ~FileLock();

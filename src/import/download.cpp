@@ -70,7 +70,7 @@ void fetch_rest(const RemoteFile& remote, PartialFile& file) {
   const double start_s = monotonic_seconds();
   double received = 0;
   std::uint64_t furthest = file.size();
-  for (Patience patience; file.size() < remote.bytes;) {
+  for (Backoff patience; file.size() < remote.bytes;) {
     bool first_piece = true;
     const auto receive = [&](long status, std::string_view bytes) {
       if (std::exchange(first_piece, false) && status != 206) file.clear();  // The server ignored the range.
@@ -112,7 +112,8 @@ void download(const RemoteFile& remote, const fs::path& path) {
   const std::uint64_t present = fs::exists(partial) ? fs::file_size(partial) : 0;
   require_room(path, remote.bytes - std::min(present, remote.bytes));
   PartialFile file(partial);
-  // What an earlier run left may itself be the damage, so that earns a second go from the start.
+  // A partial file from an earlier run may be what is damaged, so a resumed download gets a second try from
+  // the start.
   for (int goes = present > 0 ? 2 : 1; goes > 0; --goes) {
     fetch_rest(remote, file);
     if (intact(remote, partial)) return file.rename_to(path);
@@ -138,7 +139,7 @@ std::string RangeReader::read(std::uint64_t offset, std::uint64_t count) {
   const std::string storage_url = storage_url_;
   lock.unlock();
   if (!storage_url.empty()) perform({storage_url, std::nullopt, range, receive});
-  for (Patience patience; bytes.size() < count;) {
+  for (Backoff patience; bytes.size() < count;) {
     bytes.clear();
     const HttpResponse response = perform({remote_.url, remote_.token, range, receive});
     if (bytes.size() == count) {

@@ -14,15 +14,16 @@ struct RemoteFile {
   std::string url;
   std::optional<std::string> token;
   std::uint64_t bytes = 0;
-  std::string hash;  // Its SHA-256, or Git's SHA-1 of it. With anything else, only the size is checked.
+  // The file's SHA-256, or Git's SHA-1 of it. With any other value, only the size is checked.
+  std::string hash;
 };
 
 // Downloads to `path` + ".incomplete", going on from where an earlier try stopped, and renames that once the
 // hash matches. The caller holds a lock. A broken connection keeps what has arrived; a full disk does not.
 void download(const RemoteFile& remote, const fs::path& path);
 
-// Downloads ranges of one file. The hub limits how often it may be asked, so they are asked of the storage
-// that it redirects to for as long as that answers. Any thread may use it.
+// Downloads ranges of one file. The hub limits how often it may be asked, so ranges are requested from the
+// storage that the hub redirects to, for as long as that storage answers. Any thread may use a RangeReader.
 class RangeReader {
  public:
   explicit RangeReader(RemoteFile remote) : remote_(std::move(remote)) {}

@@ -15,7 +15,7 @@ namespace millrace::import {
 // Fills `out` with whole rows of a tensor, from the value with the given index on. Many threads call it.
 using ValueSource = std::function<void(std::int64_t first_value, std::span<float> out)>;
 
-// The same for a tensor that is copied as it is stored.
+// Fills `out` with a tensor's bytes from `offset` on, for a tensor that is copied as it is stored.
 using ByteSource = std::function<void(std::uint64_t offset, std::span<char> out)>;
 
 // A model that is ready to be written: nothing of its weights has been read yet.

@@ -47,7 +47,8 @@ std::size_t on_body(char* data, std::size_t, std::size_t size, void* context) {
   return transfer.stopped || transfer.thrown ? CURL_WRITEFUNC_ERROR : size;
 }
 
-// libcurl's own default lies in the environment that it was installed into, which a copy of it outlives.
+// Finds the CA certificates. libcurl's default path lies in the environment that it was installed into, which
+// may be gone when a copy of the library runs.
 std::optional<std::string> certificate_bundle() {
   for (const char* variable : {"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}) {
     if (auto bundle = environment(variable)) return bundle;
@@ -94,7 +95,7 @@ std::string HttpResponse::trouble() const {
                      message == headers.end() ? "" : ": " + printable(message->second.substr(0, 400)));
 }
 
-bool Patience::waits_after(const HttpResponse& response, std::string_view label) {
+bool Backoff::waits_after(const HttpResponse& response, std::string_view label) {
   const double outage_s = parse_number(environment("MILLRACE_OUTAGE_S").value_or("")).value_or(kOutageS);
   if (!response.may_pass() && response.status / 100 != 2) return false;
   const double asked_s = response.asked_wait_s();

@@ -20,25 +20,27 @@ struct HttpRequest {
 
 struct HttpResponse {
   long status = 0;
-  std::map<std::string, std::string> headers;  // Lower-case names; of every response that redirects led to.
-  std::string failure;                         // Empty unless the connection failed or broke off.
-  bool is_misdirected = false;                 // The failure is of the host's name or its certificate.
-  std::string url;                             // Where redirects led.
+  // The headers of every response that redirects led to, by lower-case name.
+  std::map<std::string, std::string> headers;
+  std::string failure;          // Empty unless the connection failed or broke off.
+  bool is_misdirected = false;  // Whether the failure concerns the host's name or its certificate.
+  std::string url;              // Where redirects led.
 
   void add_header(std::string_view line);
-  [[nodiscard]] double asked_wait_s() const;  // Before the next try.
+  [[nodiscard]] double asked_wait_s() const;  // Seconds that the server asks to wait before the next try.
   [[nodiscard]] bool may_pass() const;        // Whether the same request could do better later.
   [[nodiscard]] std::string trouble() const;
 };
 
 // Waits between the tries of one request: as long as the server asks, or else longer each time.
-class Patience {
+class Backoff {
  public:
-  // False, at once, if the request was refused or has failed for too long.
+  // Waits before the next try. Returns false, without waiting, if the request was refused or has failed for
+  // too long.
   bool waits_after(const HttpResponse& response, std::string_view label);
 
  private:
-  double waited_s_ = 0;  // Without what the server asked for.
+  double waited_s_ = 0;  // Seconds waited so far, not counting the waits that the server asked for.
   double asked_s_ = 0;
 };
 

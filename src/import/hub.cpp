@@ -36,7 +36,8 @@ bool is_switched_on(const char* variable) {
 std::optional<std::string> hub_token() {
   if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return std::nullopt;
   std::optional<std::string> token = environment("HF_TOKEN");
-  const fs::path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");  // By `hf auth login`.
+  // `hf auth login` writes this file.
+  const fs::path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");
   std::error_code unreadable;
   if (!token && fs::is_regular_file(saved, unreadable)) token = read_text(saved);
   if (!token || trim(*token).empty()) return std::nullopt;
@@ -134,8 +135,9 @@ std::string HubRepository::list_from_hub() {
     return (body += bytes).size() < kMaxListingBytes;
   };
   HttpResponse response;
-  const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);  // Then there is no need to wait.
-  for (Patience patience;; body.clear()) {
+  // With a cached copy there is no need to wait for a hub that fails.
+  const bool has_copy = fs::exists(folder_ / "refs" / name_.revision);
+  for (Backoff patience;; body.clear()) {
     response = perform({.url = url, .token = token_, .receive = receive});
     if (response.status == 401 && token_) {  // An expired token is refused even for a public model.
       token_.reset();
@@ -179,7 +181,7 @@ RemoteFile HubRepository::locate(const std::string& file) const {
   remote.url =
       std::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, commit_, percent_encoded(file, true));
   HttpResponse response;
-  for (Patience patience;;) {
+  for (Backoff patience;;) {
     response = perform({.url = remote.url, .token = token_});
     if (!response.may_pass() || describes_large_file(response) ||
         !patience.waits_after(response, remote.label))
@@ -208,7 +210,7 @@ void HubRepository::fetch_one(const std::string& file) const {
   const bool ours = !fs::exists(blob);
   if (ours) download(remote, blob);
   fs::create_directories(link.parent_path());
-  fs::remove(link);  // If it dangles.
+  fs::remove(link);  // A dangling link may be in the way.
   std::error_code no_links_here;
   fs::create_symlink(blob.lexically_relative(link.parent_path()), link, no_links_here);
   if (no_links_here) ours ? fs::rename(blob, link) : static_cast<void>(fs::copy_file(blob, link));

@@ -22,10 +22,10 @@ std::optional<HubName> parse_hub_name(std::string_view text);
 
 // The cache that Hugging Face's own libraries use.
 fs::path hub_cache_directory();
-fs::path repository_folder(const HubName& name);  // In that cache.
+fs::path repository_folder(const HubName& name);  // The repository's folder in Hugging Face's cache.
 
-// Whether `snapshot` has the file, once it has been linked to the content of that `hash` if another commit
-// has brought that into the cache.
+// Links `file` into `snapshot` if another commit has already brought content with that `hash` into the cache.
+// Returns whether `snapshot` now has the file.
 bool link_if_cached(const fs::path& snapshot, const std::string& file, const std::string& hash);
 
 // One revision of a repository. Files are shared with Hugging Face's libraries through their cache. With
@@ -41,7 +41,7 @@ class HubRepository {
   // Where fetched files appear.
   [[nodiscard]] fs::path snapshot() const { return folder_ / "snapshots" / commit_; }
 
-  // Whether fetching it would download nothing.
+  // Whether fetching `file` would download nothing.
   [[nodiscard]] bool is_cached(const std::string& file) const;
   void fetch(const std::vector<std::string>& files) const;
   // Asks the hub about a file without downloading it.

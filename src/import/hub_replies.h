@@ -13,13 +13,14 @@ bool stays_inside(std::string_view path);
 
 struct HubListing {
   std::string commit;
-  std::vector<std::string> files;  // Those that stay inside.
+  std::vector<std::string> files;  // Only the files whose names pass stays_inside().
 };
 
 // Throws InputError naming `url`.
 HubListing read_listing(std::string_view body, const std::string& url);
 
-// The hub describes a large file itself, and then redirects to where it is stored.
+// Whether `head` is the hub's answer for a large file, which the hub describes itself before redirecting to
+// its storage.
 bool describes_large_file(const HttpResponse& head);
 // Sets the file's size and hash. Throws Error if the answer has no size.
 void read_file_head(HttpResponse head, RemoteFile& file);

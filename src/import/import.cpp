@@ -105,8 +105,8 @@ bool is_downloaded(const HubRepository& repository, const std::string& gguf) {
                              std::bind_front(&HubRepository::is_cached, &repository));
 }
 
-// Those that are there and will be read. Other programs add the rest to Hugging Face's cache at any time,
-// which must not outdate an import that is being served.
+// Keeps only the files that exist and that the import will read. Other programs may add the rest to Hugging
+// Face's cache at any time, which must not outdate an import that is being served.
 std::vector<std::string> files_read(std::vector<std::string> files,
                                     const std::function<bool(const std::string&)>& has) {
   std::erase_if(files, [&](const std::string& file) {
@@ -125,7 +125,8 @@ void fetch_checkpoint(const HubRepository& repository, const HubName& name) {
     repository.fetch(files_read({"modules.json"}, has));
     repository.fetch(files_read(bert_side_files(repository.snapshot()), has));
   } else {
-    importable_hyperparameters(repository.snapshot());  // Before any weight is downloaded.
+    // Refuses a bad model before any weight is downloaded.
+    importable_hyperparameters(repository.snapshot());
   }
   if (repository.has(kShardIndex) && !repository.has("model.safetensors")) {
     return repository.fetch(shard_names(repository.snapshot() / kShardIndex));

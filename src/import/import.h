@@ -15,7 +15,8 @@ namespace millrace::import {
 // safetensors become F16. Throws InputError for a bad model, and Error if the network or the disk fails.
 fs::path prepare_model(const std::string& model, std::optional<model::Quantization> quantization = {});
 
-// MODEL, if it is a language model's GGUF on the hub that has not been downloaded and can be used as it is.
+// Opens MODEL on the hub, if it is a language model's GGUF that has not been downloaded and can be used as it
+// is.
 std::optional<RemoteModel> find_remote(const std::string& model,
                                        std::optional<model::Quantization> quantization);
 

@@ -12,7 +12,8 @@ namespace millrace::import {
 namespace {
 
 constexpr std::uint64_t kLeastHeaderBytes = 1 << 18;
-// A group's share of a matrix is a piece of each row, and asking for each would take hours.
+// A run of small reads makes the reader fetch ahead. A group's share of a matrix is a piece of each row, and
+// a request for each piece would take hours.
 constexpr std::uint64_t kRowBytes = 1 << 16;
 constexpr int kRowsBeforeReadingAhead = 16;
 constexpr std::uint64_t kAheadBytes = 4 << 20;
@@ -62,9 +63,9 @@ class RemoteReader {
   }
 
   RangeReader ranges_;
-  std::string header_;  // And a little more.
+  std::string header_;  // The file's header, and perhaps some bytes after it.
   bool has_header_ = false;
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards the members below.
   std::string ahead_;
   std::uint64_t ahead_from_ = 0;
   std::uint64_t last_end_ = 0;
@@ -82,7 +83,8 @@ HubName name_of(const HubModel& origin) {
 model::InputFile open_remote_file(const HubRepository& repository, const std::string& gguf) {
   const RemoteFile remote = repository.locate(gguf);
   const auto reader = std::make_shared<RemoteReader>(remote);
-  // Without a SHA-256, as for a small file, the commit says as much.
+  // The file's identity is its SHA-256. Where the hub gives none, as for a small file, the commit and name
+  // serve.
   model::InputFile file(
       gguf, remote.bytes,
       model::is_hex(remote.hash, 64) ? remote.hash : repository.snapshot().filename().string() + gguf,

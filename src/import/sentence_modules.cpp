@@ -21,7 +21,8 @@ std::string class_of(const std::string& python_name) {
   return python_name.substr(python_name.rfind('.') + 1);
 }
 
-// Those after the encoder. A copy of a folder that lacks modules.json has them in their usual places.
+// The modules that follow the encoder. A copy of a folder that lacks modules.json has them in their usual
+// places.
 std::vector<Module> modules_in(const fs::path& folder) {
   std::vector<Module> modules;
   if (!fs::exists(folder / "modules.json")) {
@@ -91,7 +92,8 @@ void read_model_settings(const Config& settings, bool is_normalized, SentenceMod
   if (settings.has("truncate_dim")) modules.dimensions = settings.integer("truncate_dim");
   if (modules.dimensions.value_or(1) < 1) settings.refuse("truncate_dim", "must be at least 1");
   modules.keeps_length = !is_normalized && settings.text("similarity_fn_name", "cosine") != "cosine";
-  // A reranker's score is always the sigmoid of its logit, which keeps the order of both of these.
+  // A reranker's score is always the sigmoid of its logit, which ranks passages as either of these
+  // activations would.
   const std::string activation = class_of(settings.text("activation_fn", "Sigmoid"));
   if (activation != "Sigmoid" && activation != "Identity")
     settings.refuse("activation_fn", "must be Sigmoid or Identity");

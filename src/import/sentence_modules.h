@@ -14,9 +14,9 @@ struct SentenceModules {
   Pooling pooling = Pooling::kMean;
   std::optional<int> longest_passage;  // In tokens.
   std::optional<int> dimensions;       // Only so many values of each vector are given.
-  bool lowers_case = false;            // Whatever the tokenizer does.
+  bool lowers_case = false;            // Whether text is put in lower case, whatever the tokenizer does.
   bool keeps_length = false;           // The length of a vector has a meaning, so it is not scaled to 1.
-  std::string prompt;                  // It goes before every text.
+  std::string prompt;                  // Text that goes before every passage.
 };
 
 // The files that read_sentence_modules() reads where they exist. The list grows once modules.json is there.

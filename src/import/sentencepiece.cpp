@@ -86,7 +86,8 @@ Vocabulary read_sentencepiece(const fs::path& path) {
     }
     if (field.number != 2 && field.number != 3) continue;
     for (const Field& setting : fields_of(field.bytes, vocabulary.file)) {
-      const bool trainer = field.number == 2;  // Otherwise the normalizer's.
+      // Whether these are the trainer's settings, and not the normalizer's.
+      const bool trainer = field.number == 2;
       if (trainer && setting.number == 3) bpe = setting.integer == 2;
       if (!trainer && setting.number == 3 && setting.integer == 0) vocabulary.space_prefix.clear();
       if (!trainer && setting.number == 2 && !setting.bytes.empty()) {

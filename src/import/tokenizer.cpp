@@ -42,7 +42,7 @@ Vocabulary read_vocabulary(const fs::path& folder, const Config& settings,
     vocabulary = read_tokenizer_json(folder / "tokenizer.json");
   } else if (fs::exists(folder / "tokenizer.model")) {
     vocabulary = read_sentencepiece(folder / "tokenizer.model");
-    // As transformers runs it.
+    // The leading space follows the "legacy" setting, as it does in transformers.
     if (!vocabulary.space_prefix.empty())
       vocabulary.space_prefix = settings.flag("legacy", false) ? "always" : "first";
   } else if (fs::exists(folder / "vocab.json")) {
@@ -187,7 +187,7 @@ class TokenizerWriter {
     metadata_.set_flag("tokenizer.ggml.add_eos_token", false);
   }
 
-  // Each name that a template may use, such as pad_token, and then its spelling.
+  // Writes each name that a template may use, such as pad_token, followed by its spelling.
   void write_names() {
     std::vector<std::string> pairs;
     for (const Config& names : {settings_, Config::if_present(folder_ / "special_tokens_map.json")}) {

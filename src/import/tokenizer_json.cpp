@@ -71,7 +71,8 @@ void read_byte_level(const Config& root, Vocabulary& vocabulary) {
   const bool whole_words_first = root.section("model").flag("ignore_merges", false);
   for (const Splitter& splitter : kSplitters) {
     if (splitter.pattern != pattern) continue;
-    // Merging reaches every whole word in a vocabulary that training built, so either kind will do.
+    // Merging reaches every whole word in a vocabulary that training built, so a splitter will do even if its
+    // `whole_words_first` differs.
     if (vocabulary.pre_tokenizer.empty() || splitter.whole_words_first == whole_words_first) {
       vocabulary.pre_tokenizer = splitter.name;
     }

@@ -12,7 +12,7 @@
 namespace millrace::import {
 namespace {
 
-// F16 is not a word of BF16, nor Q4_K of Q4_K_M.
+// Whether the file's name has `word` as a whole word: F16 is not a word of BF16, nor Q4_K of Q4_K_M.
 bool has_word(const std::string& file, const std::string& word) {
   const std::string text = '/' + lower(file) + '/';
   for (std::size_t at = text.find(word, 1); at != std::string::npos; at = text.find(word, at + 1)) {
@@ -24,7 +24,8 @@ bool has_word(const std::string& file, const std::string& word) {
   return false;
 }
 
-// Of several, the one with the shortest name: the plain Q4_K_M, not UD-Q4_K_M.
+// The model whose name has `word`, or empty. If several do, the shortest name wins: the plain Q4_K_M, not
+// UD-Q4_K_M.
 std::string with_word(const std::vector<std::string>& models, const std::string& word) {
   std::string best;
   if (word.empty()) return best;
@@ -34,7 +35,7 @@ std::string with_word(const std::vector<std::string>& models, const std::string&
   return best;
 }
 
-// Whether its name, such as m-Q4_K_M.gguf, gives fewer bits than the type `wanted` has.
+// Whether the file's name, such as m-Q4_K_M.gguf, gives fewer bits than the type `wanted` has.
 bool names_a_rounded_type(const std::string& file, const std::string& wanted) {
   static const std::regex kBits(R"((?:^|[^a-z0-9])(?:i?q|tq|mxfp)([1-8])[_.-])");
   std::smatch bits;
@@ -44,19 +45,19 @@ bool names_a_rounded_type(const std::string& file, const std::string& wanted) {
 
 // Projectors, importance matrices, draft heads and adapters are published beside a model. Some words are also
 // in the names of whole models, into which such a part has been merged.
-enum class Likeness { kModel, kPerhapsCompanion, kCompanion };
+enum class FileRole { kModel, kPerhapsCompanion, kCompanion };
 
-Likeness likeness_of(const std::string& name) {
+FileRole likeness_of(const std::string& name) {
   static const std::regex kCompanion(R"(mmproj|imatrix\.gguf$|^(mtp|eagle3|dflash|dspark)[-_.])");
   static const std::regex kPerhaps(R"((^|[^a-z])(lora|adapter|mtp|eagle3|dflash|dspark)[^a-z])");
-  if (std::regex_search(name, kCompanion)) return Likeness::kCompanion;
-  return std::regex_search(name, kPerhaps) ? Likeness::kPerhapsCompanion : Likeness::kModel;
+  if (std::regex_search(name, kCompanion)) return FileRole::kCompanion;
+  return std::regex_search(name, kPerhaps) ? FileRole::kPerhapsCompanion : FileRole::kModel;
 }
 
 }  // namespace
 
 std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
-  std::map<Likeness, std::vector<std::string>> ranked;
+  std::map<FileRole, std::vector<std::string>> ranked;
   for (const std::string& file : files) {
     const std::string name = lower(fs::path(file).filename().string());
     if (name.ends_with(".gguf") && !name.starts_with('.') && model::split_names(file).front() == file)

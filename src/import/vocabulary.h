@@ -19,7 +19,7 @@ struct Piece {
   std::string text;
   float score = 0;
   TokenType type = TokenType::kNormal;
-  bool strips_left = false;  // An added token that takes the white space beside it.
+  bool strips_left = false;  // Whether this is an added token that takes the white space on its left.
   bool strips_right = false;
 };
 
@@ -27,15 +27,16 @@ struct Vocabulary {
   std::string file;
   std::map<int, Piece> pieces;     // By token id.
   std::optional<std::string> bos;  // The token that the tokenizer's own template starts a text with.
-  std::optional<bool> add_bos;     // Empty where only tokenizer_config.json can tell.
-  bool nfc = false;                // Text is put into Unicode's composed form first.
+  // Whether a text starts with the BOS token. Empty where only tokenizer_config.json can tell.
+  std::optional<bool> add_bos;
+  bool nfc = false;  // Text is put into Unicode's composed form first.
 
   // Byte-level BPE.
   std::string pre_tokenizer;  // libllama's name for the pattern that splits text. Empty for SentencePiece.
   std::vector<std::string> merges;
 
-  // SentencePiece. A space goes before "every" run of text; or only before a run that has none, and that is
-  // the "first" one or, with "always", any. Empty for no space.
+  // Where SentencePiece adds a leading space. "every": before every run of text. "first": before the first
+  // run, if it has none. "always": before any run that has none. Empty: nowhere.
   std::string space_prefix;
 };
 

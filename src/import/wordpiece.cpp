@@ -58,7 +58,7 @@ std::map<std::string, int> read_vocabulary(const fs::path& folder, const Config&
   return ids;
 }
 
-// By their ids.
+// Reads the added tokens, keyed by their ids.
 std::map<int, Config> read_added_tokens(const fs::path& folder, const Config& tokenizer,
                                         const Config& settings) {
   std::map<int, Config> added;
@@ -107,7 +107,7 @@ void write_wordpiece(const fs::path& folder, int size, bool lowers_case, model::
     tokens[id] = spelling;
     types[id] = static_cast<int>(type);
   };
-  // A GGUF marks the start of a word, where WordPiece marks the rest.
+  // A GGUF marks the piece that starts a word, whereas WordPiece marks the pieces that continue one.
   for (const auto& [word, id] : ids)
     put(id, word.starts_with("##") ? word.substr(2) : "\u2581" + word, TokenType::kNormal);
 

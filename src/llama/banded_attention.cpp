@@ -27,7 +27,7 @@ ggml_tensor* new_input(ggml_context* arena, ggml_type type, std::array<std::int6
   return input;
 }
 
-// The same bytes as another type. `strides` are those of the second and later dimensions.
+// Views a tensor's bytes as another type. `strides` are those of the second and later dimensions.
 ggml_tensor* reinterpreted(ggml_context* arena, ggml_tensor* bytes, ggml_type type,
                            std::array<std::int64_t, 4> dims, std::array<std::size_t, 3> strides,
                            std::size_t offset) {
@@ -48,7 +48,7 @@ ggml_tensor* gather(ggml_context* arena, ggml_tensor* cache, ggml_tensor* cells)
                        cells);
 }
 
-// Whether it shows a cache's own bytes, with a row for each cell.
+// Whether `tensor` is a view of a cache's own bytes, with a row for each cell.
 bool is_plain_view(ggml_tensor* tensor) {
   const ggml_tensor* cache = storage_of(tensor);
   return cache->op == GGML_OP_NONE && cache_layer(cache) >= 0 && tensor->nb[1] == cache->nb[1] &&
@@ -162,7 +162,8 @@ void BandedAttention::replace(ggml_tensor* node) {
   std::ranges::copy(last->op_params, node->op_params);
 }
 
-// A query that saw nothing would give no number, so each that is only padding sees the lane's first key.
+// Fills one lane's mask and list of cells. A query that saw no key would give NaN, so each padding query sees
+// the lane's first key.
 void BandedAttention::fill_lane(std::size_t band_index, int place,
                                 std::span<const Visibility::Token> tokens) const {
   const Band& band = bands_.bands[band_index];
@@ -199,9 +200,9 @@ void BandedAttention::fill_lane(std::size_t band_index, int place,
   }
 }
 
-void BandedAttention::set_inputs(const Seating& seating) const {
+void BandedAttention::set_inputs(const LaneAssignment& lane_assignment) const {
   if (inputs_[0].mask->data == nullptr) return;  // None of the stage's layers uses this cache.
-  const std::span<const Visibility::Token> tokens = seating.visibility.tokens;
+  const std::span<const Visibility::Token> tokens = lane_assignment.visibility.tokens;
   const auto indices = [](const ggml_tensor* tensor) {
     const std::span all(static_cast<std::int32_t*>(tensor != nullptr ? tensor->data : nullptr),
                         tensor != nullptr ? tensor->ne[0] : 0);
@@ -211,9 +212,9 @@ void BandedAttention::set_inputs(const Seating& seating) const {
   const std::span tokens_of_rows = indices(tokens_of_rows_);
   const std::span rows_of_tokens = indices(rows_of_tokens_);
   std::vector<int> taken(inputs_.size());
-  for (std::size_t i = 0; i < seating.lanes.size(); ++i) {
-    const Lane& lane = seating.lanes[i];
-    const auto [band, place] = seating.seats[i];
+  for (std::size_t i = 0; i < lane_assignment.lanes.size(); ++i) {
+    const Lane& lane = lane_assignment.lanes[i];
+    const auto [band, place] = lane_assignment.lane_positions[i];
     fill_lane(band, place, tokens.subspan(lane.first, lane.tokens));
     ++taken[band];
     if (bands_.in_order) continue;

@@ -8,27 +8,27 @@
 
 namespace millrace::llama {
 
-// How `gpu` can attend in bands in a graph like this one, if it can. `lists_cells` says that its attention
-// takes lists of cells.
+// How a GPU would reach the keys if it attended in bands in a graph like this one. Empty if bands cannot be
+// used. `lists_cells` says that the GPU's attention kernel takes lists of cells.
 std::optional<Reach> reach_for(const llm_graph_result& graph, bool lists_cells);
 
 // Puts one attention node for each band in place of each of llama.cpp's, over one cache.
 class BandedAttention {
  public:
-  // How many tensors it may add for each node that it replaces.
+  // The most tensors that replace() adds for each node.
   static int added_tensors(const Bands& bands);
 
   BandedAttention(ggml_context* arena, Bands bands, int batch_tokens, Reach reach);
 
   void replace(ggml_tensor* node);
-  // Once the graph has memory.
-  void set_inputs(const Seating& seating) const;
+  // Fills the masks and lists of cells for a batch. Call this once the graph has memory.
+  void set_inputs(const LaneAssignment& lane_assignment) const;
 
  private:
   struct Inputs {
     ggml_tensor* mask = nullptr;
     ggml_tensor* cells = nullptr;  // Null for a band that reads its keys in place.
-    int first_row = 0;             // Of its queries, among those of all bands.
+    int first_row = 0;             // The row of the band's first query, among the queries of all bands.
   };
 
   ggml_tensor* attend(const ggml_tensor& node, ggml_tensor* queries, const Band& band,
@@ -40,7 +40,9 @@ class BandedAttention {
   Bands bands_;
   Reach reach_;
   std::vector<Inputs> inputs_;
-  ggml_tensor* tokens_of_rows_ = nullptr;  // Both are null if the bands are in order.
+  // This and rows_of_tokens_ map between the bands' rows and the batch's tokens. Both are null if the bands
+  // are in order.
+  ggml_tensor* tokens_of_rows_ = nullptr;
   ggml_tensor* rows_of_tokens_ = nullptr;
 };
 

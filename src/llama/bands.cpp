@@ -8,14 +8,16 @@
 namespace millrace::llama {
 namespace {
 
-constexpr int kKeyStep = 256;  // CUDA's quick kernels need a multiple of it.
-// A prompt's lanes are narrow, so that few of their pairs lie past the causal edge. Where keys are copied for
-// each lane and there are many, they are wide.
+constexpr int kKeyStep = 256;  // CUDA's quick kernels need the number of keys to be a multiple of this.
+// A prefill chunk's lanes have few tokens, so that few of their query-key pairs are hidden by the causal
+// mask. Lanes are wide only where keys are copied for each lane and there are many keys.
 constexpr int kLaneTokens = 32;
 constexpr int kWideLaneTokens = 512;
 constexpr int kManyKeys = 2048;
-constexpr int kLeastKeysInPlace = 8192;  // Each such lane is a band of its own, and seldom recurs.
-constexpr double kLeastFill = 0.8;       // Of a band's keys, by each of its lanes.
+// Among other lanes, one needs this many keys to be read in place, since it is then a band of its own that
+// seldom recurs.
+constexpr int kLeastKeysInPlace = 8192;
+constexpr double kLeastFill = 0.8;  // The least share of a band's keys that each of its lanes must use.
 
 int round_up(int count, int step) { return (count + step - 1) / step * step; }
 
@@ -41,7 +43,7 @@ std::optional<CellRange> place_for(const Lane& lane, const Visibility& visibilit
   return std::nullopt;
 }
 
-// The lanes that are hardest to seat come first.
+// Orders the lanes so that those that are hardest to fit into a band come first.
 std::vector<int> widest_first(std::span<const Lane> lanes) {
   std::vector<int> order(lanes.size());
   std::iota(order.begin(), order.end(), 0);
@@ -119,10 +121,11 @@ Bands bands_for(std::span<const Lane> lanes, int batch_tokens, int cells, Reach 
   return {std::move(bands), in_order};
 }
 
-std::optional<std::vector<Seat>> find_seats(const Bands& bands, std::span<const Lane> lanes) {
+std::optional<std::vector<LanePosition>> find_lane_positions(const Bands& bands,
+                                                             std::span<const Lane> lanes) {
   const std::span<const Band> all = bands.bands;
   if (bands.in_order && !is_in_order(all[0], lanes)) return std::nullopt;
-  std::vector<Seat> seats(lanes.size());
+  std::vector<LanePosition> lane_positions(lanes.size());
   std::vector<int> taken(all.size());
   for (const int index : widest_first(lanes)) {
     const Band* best = nullptr;
@@ -133,10 +136,10 @@ std::optional<std::vector<Seat>> find_seats(const Bands& bands, std::span<const 
     }
     if (best == nullptr) return std::nullopt;
     const auto band = static_cast<int>(best - all.data());
-    seats[index] = {band, bands.in_order ? index : taken[band]};
+    lane_positions[index] = {band, bands.in_order ? index : taken[band]};
     ++taken[band];
   }
-  return seats;
+  return lane_positions;
 }
 
 }  // namespace millrace::llama

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "llama/tuning.h"
+#include "llama/graph_rewriter.h"
 
 // A GPU's attention takes a box: some sequences, each with the same number of queries and of keys. A real
 // batch is ragged, and no two are alike. So it is cut into lanes, and lanes of about one size share a box,
@@ -15,18 +15,20 @@ namespace millrace::llama {
 
 // How a device's attention gets at a sequence's keys, which lie anywhere in the cache.
 enum class Reach : std::uint8_t {
-  kListed,          // Through a list of cells.
-  kGathered,        // They are copied together first. A very long sequence is read in place, through a mask.
-  kAlwaysGathered,  // For a quantized cache, since CUDA would convert every cell that lies between them.
+  kListed,    // The kernel reads the keys through a list of cells.
+  kGathered,  // The keys are copied together first. A very long sequence is read in place, through a mask.
+  // Even long sequences are copied. This is for a quantized cache, where CUDA would convert every cell
+  // between the keys.
+  kAlwaysGathered,
 };
 
-// Up to here, each further token makes a GPU's products slower, so such a batch is not padded.
+// Up to this many tokens, each further one makes a GPU's matmuls slower, so such a batch is not padded.
 inline constexpr int kExactTokens = 8;
 
 // No band has more copied keys than this, unless it has only one lane.
 inline constexpr int kMostGatheredKeys = 1 << 14;
 
-// For a quantized cache and such a context, so many more than that may be copied.
+// How many keys beyond kMostGatheredKeys may be copied from a quantized cache, with a context of this length.
 int extra_gathered_keys(int context);
 
 struct CellRange {
@@ -36,27 +38,30 @@ struct CellRange {
 
 // Consecutive tokens of one sequence.
 struct Lane {
-  int first = 0;  // In the batch.
+  int first = 0;  // The index of the lane's first token in the batch.
   int tokens = 0;
-  int keys = 0;                    // That any of them sees.
-  std::optional<CellRange> place;  // Of those keys, if they are to be read where they lie.
+  int keys = 0;                    // The number of keys that at least one of the lane's tokens sees.
+  std::optional<CellRange> place;  // The cells that hold those keys, if the keys are to be read in place.
 };
 
+// The dimensions of one attention call, which takes several lanes padded to the same size.
 struct Band {
   int lanes = 0;
-  int tokens = 0;                 // In each lane,
-  int keys = 0;                   // and likewise.
-  std::optional<int> first_cell;  // If its one lane reads that many consecutive cells.
+  int tokens = 0;  // Query tokens in each lane.
+  int keys = 0;    // Keys in each lane.
+  // Set if the band's single lane reads `keys` consecutive cells in place, starting at this one.
+  std::optional<int> first_cell;
 };
 
 struct Bands {
   std::vector<Band> bands;
-  bool in_order = false;  // There is one, whose lanes are the batch's tokens as they stand.
+  // Whether there is a single band, whose lanes hold the batch's tokens in their original order.
+  bool in_order = false;
 
-  [[nodiscard]] std::int64_t pairs() const;  // Of a query and a key.
+  [[nodiscard]] std::int64_t pairs() const;  // The number of query-key pairs in all bands.
 };
 
-struct Seat {
+struct LanePosition {
   int band = 0;
   int lane = 0;
 };
@@ -65,9 +70,9 @@ struct Seat {
 int regular_size(int count);
 
 std::vector<Lane> lanes_of(const Visibility& visibility, Reach reach);
-// For a batch that is padded to `batch_tokens`, over a cache of `cells`.
+// Chooses bands that hold `lanes`, for a batch that is padded to `batch_tokens` and a cache of `cells` cells.
 Bands bands_for(std::span<const Lane> lanes, int batch_tokens, int cells, Reach reach);
-// A seat for each lane, or nothing if the bands cannot hold them all.
-std::optional<std::vector<Seat>> find_seats(const Bands& bands, std::span<const Lane> lanes);
+// Assigns each lane a position in the bands. Returns nothing if the bands cannot hold them all.
+std::optional<std::vector<LanePosition>> find_lane_positions(const Bands& bands, std::span<const Lane> lanes);
 
 }  // namespace millrace::llama

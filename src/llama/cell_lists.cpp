@@ -15,9 +15,9 @@ int first_visible(const llama_kv_cache& cache, int position) {
 
 }  // namespace
 
-// From `begin` to the end of what the cache holds.
+// Extends the list to cover the positions from `begin` to the last that the cache holds for the slot.
 void CellLists::List::cover(const llama_kv_cache& cache, int slot, int begin) {
-  // It also starts again once most of it lies behind a window.
+  // The list starts again if it begins too late, or once most of it lies behind a window.
   if (begin < first || begin - first > end() - begin) {
     cells.clear();
     first = begin;

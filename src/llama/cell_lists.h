@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "llama-kv-cache.h"
-#include "llama/tuning.h"
+#include "llama/graph_rewriter.h"
 
 namespace millrace::llama {
 
@@ -12,7 +12,8 @@ namespace millrace::llama {
 // batch would take longer than a GPU's whole step. These lists only grow by the cells that are new.
 class CellLists {
  public:
-  // The cache must already hold the batch's cells. The result is good until the next call for that cache.
+  // Lists the cells that each of the batch's tokens attends to. The cache must already hold the batch's
+  // cells. The result is valid until the next call for that cache.
   Visibility visible(const llama_kv_cache& cache, const llama_ubatch& batch);
   // Call it whenever a slot's cells from `position` on are removed or moved.
   void forget(int slot, int position = 0);
@@ -20,13 +21,13 @@ class CellLists {
  private:
   struct List {
     std::vector<std::int32_t> cells;
-    int first = 0;  // The position of the first.
+    int first = 0;  // The position of the token in cells[0].
 
     [[nodiscard]] int end() const { return first + static_cast<int>(cells.size()); }
     void cover(const llama_kv_cache& cache, int slot, int begin);
   };
 
-  std::map<const llama_kv_cache*, std::vector<List>> lists_;  // Then by slot.
+  std::map<const llama_kv_cache*, std::vector<List>> lists_;  // For each cache, a list for each slot.
 };
 
 }  // namespace millrace::llama

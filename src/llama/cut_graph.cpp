@@ -55,11 +55,11 @@ CutGraph::CutGraph(const GraphSetup& setup, int entry, BatchShape shape, const l
   std::vector<ggml_tensor*> kept;
   cut(kept);
   if (Group* group = setup.model.group())
-    add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.cutouts(), *group);
+    add_all_reduces(graph_->get_ctx(), kept, results(), setup.model.shards(), *group);
   if (setup.model.gpu() != nullptr) {
     adapt_to_gpu(kept, cache);
-  } else if (setup.settings.tuning != nullptr) {
-    tuned_ = setup.settings.tuning->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
+  } else if (setup.settings.rewriter != nullptr) {
+    rewritten_ = setup.settings.rewriter->rewrite(graph_->get_ctx(), kept, masks_.visibilities());
   }
   replace_nodes(kept);
 }
@@ -73,10 +73,10 @@ void CutGraph::cut(std::vector<ggml_tensor*>& kept) {
   if (entry_ < model.layers()) {
     const int from = liveness.point(entry_);
     kept = liveness.nodes_between(liveness.point(held.begin), from, to);
-    inputs_ = ports(liveness.crossing(from), setup_.anatomy, entry_, shape_.tokens);
+    inputs_ = ports(liveness.crossing(from), setup_.traits, entry_, shape_.tokens);
   }
   if (held.end < model.layers()) {
-    outputs_ = ports(liveness.crossing(to), setup_.anatomy, held.end, shape_.tokens);
+    outputs_ = ports(liveness.crossing(to), setup_.traits, held.end, shape_.tokens);
   } else {
     logits_ = graph_->get_logits();
     keep_until_read(logits_);
@@ -100,9 +100,9 @@ void CutGraph::adapt_to_gpu(std::vector<ggml_tensor*>& kept, const llama_memory_
         std::string_view(node->src[0]->name).starts_with("moe_cache.slot_map"))
       pins_.emplace_back(node, context.backend_ptrs[0]);
   }
-  if (settings.tuning != nullptr && settings.host_expert_layers > 0) {
-    HostProducts products = settings.tuning->rewrite_products(arena, kept, settings.threads);
-    tuned_ = std::move(products.operators);
+  if (settings.rewriter != nullptr && settings.host_expert_layers > 0) {
+    HostMatmuls products = settings.rewriter->rewrite_matmuls(arena, kept, settings.threads);
+    rewritten_ = std::move(products.operators);
     for (ggml_tensor* node : products.on_cpu) pins_.emplace_back(node, context.backend_cpu);
     for (ggml_tensor* node : products.on_gpu) pins_.emplace_back(node, context.backend_ptrs[0]);
   }
@@ -136,9 +136,9 @@ std::vector<ggml_tensor*> CutGraph::results() const {
   return leaving;
 }
 
-std::vector<CutGraph::Port> CutGraph::ports(const std::vector<ggml_tensor*>& tensors, const Anatomy& anatomy,
-                                            int layer, std::int64_t tokens) {
-  const Layer& cut = anatomy.layers[layer];
+std::vector<CutGraph::Port> CutGraph::ports(const std::vector<ggml_tensor*>& tensors,
+                                            const GraphTraits& traits, int layer, std::int64_t tokens) {
+  const Layer& cut = traits.layers[layer];
   const auto matches = [&](const ggml_tensor* tensor, Crossing layout) {
     return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor) &&
            ggml_nelements(tensor) == layout.inner * layout.outer * tokens;
@@ -178,7 +178,7 @@ void CutGraph::replace_nodes(const std::vector<ggml_tensor*>& kept) {
     if (!is_read(input))
       ggml_build_forward_expand(graph, ggml_view_1d(graph_->get_ctx(), input, ggml_nelements(input), 0));
   }
-  // ggml's back end for several GPUs cannot end on such a view.
+  // Those views move to the front, since ggml's back end for several GPUs cannot end a graph on one.
   std::rotate(graph->nodes, graph->nodes + computed, graph->nodes + graph->n_nodes);
 }
 
@@ -230,8 +230,8 @@ void CutGraph::set_inputs(Microbatch& batch, std::span<const Row> rows, std::spa
     std::fill(places.begin() + std::ssize(batch.rows()), places.end(), states->ne[1] - 1);
   }
   graph_->set_inputs(&padded);
-  if (setup_.model.gpu() == nullptr && tuned_) masks_.list_cells(padded, lists);
-  for (std::size_t i = 0; i < attention_.size(); ++i) attention_[i].set_inputs(batch.seatings()[i]);
+  if (setup_.model.gpu() == nullptr && rewritten_) masks_.list_cells(padded, lists);
+  for (std::size_t i = 0; i < attention_.size(); ++i) attention_[i].set_inputs(batch.lane_assignments()[i]);
 }
 
 void CutGraph::get_outputs(std::span<const std::int32_t> places, std::span<float> activations,

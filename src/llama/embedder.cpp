@@ -10,8 +10,8 @@
 namespace millrace::llama {
 namespace {
 
-// Flash attention rounds values to 16 bits, which some models' values overflow. It only pays on long
-// passages.
+// Flash attention is used only for contexts longer than this, where it pays. It rounds values to 16 bits,
+// which some models' values overflow.
 constexpr int kLongestExactAttention = 512;
 
 void add_row(const ggml_tensor* table, int row, float factor, std::span<float> sum) {

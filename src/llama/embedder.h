@@ -34,7 +34,8 @@ class Embedder {
   std::unique_ptr<Parts> parts_;
 };
 
-// The model's width, once it has run in a child process. Throws InputError if it cannot.
+// Tries the model in a child process, and then returns the width of its output. Throws InputError if the
+// model cannot run.
 int examine_embedder(const std::filesystem::path& gguf, bool ranks);
 
 }  // namespace millrace::llama

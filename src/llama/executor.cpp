@@ -9,15 +9,15 @@
 namespace millrace::llama {
 namespace {
 
-// The batches in flight round a pipeline differ a little in size, and take turns.
+// How many graphs a CPU keeps. The batches in flight differ a little in size, and take turns.
 constexpr std::size_t kCpuGraphs = 8;
-// A size that passes soon is not worth a graph. After so many runs in loose ones, the next batch gets its
-// own.
+// A batch size that passes soon is not worth a graph. After this many runs in oversized graphs, the next
+// batch gets its own.
 constexpr int kMostLooseRuns = 8;
 
 class CpuExecutor final : public Executor {
  public:
-  // Its idle threads sleep at once, so that the network thread and side tasks can use their cores.
+  // Idle threads sleep at once, so that the network thread and side tasks can use their cores.
   CpuExecutor(llama_context& context, int threads)
       : Executor(context, threads, false, kCpuGraphs),
         backend_(context.backend_cpu),

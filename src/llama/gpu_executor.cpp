@@ -28,8 +28,9 @@ std::size_t result_bytes(const CutGraph& graph) {
 
 }  // namespace
 
-// With experts in main memory, the threads have work in every layer, and waking them would take as long as
-// it. For several GPUs, ggml keeps the parts of only the latest graph's tensors.
+// With experts in main memory the threads spin, since they have work in every layer and waking them would
+// take as long as that work. With several GPUs only one graph is kept, since ggml keeps the parts of only the
+// latest graph's tensors.
 GpuExecutor::GpuExecutor(llama_context& context, const Settings& settings)
     : Executor(context, settings.threads, settings.host_expert_layers > 0,
                settings.gpus.size() > 1 ? 1 : kGpuGraphs),

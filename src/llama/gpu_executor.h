@@ -9,7 +9,7 @@ namespace millrace::llama {
 struct WorkingMemory {
   std::size_t device_bytes = 0;
   std::size_t host_bytes = 0;    // For the inputs, and for whatever the CPU computes.
-  std::size_t result_bytes = 0;  // Also in main memory.
+  std::size_t result_bytes = 0;  // For the copies of a graph's results, in main memory.
 };
 
 // Each graph has one of ggml's schedulers, which places its nodes and copies what crosses between back ends.
@@ -21,9 +21,10 @@ class GpuExecutor final : public Executor {
   GpuExecutor& operator=(const GpuExecutor&) = delete;
   ~GpuExecutor() override;
 
-  // It leaves the graph unfit to run.
+  // Returns the working memory that `graph` needs. The graph cannot be run afterwards.
   [[nodiscard]] WorkingMemory measure(const CutGraph& graph) const;
-  // Graphs that need no more than this then allocate nothing. `row_bytes` is for row().
+  // Reserves `memory`, so that graphs that need no more allocate nothing. `row_bytes` is the size of the
+  // buffer for row().
   void reserve(WorkingMemory memory, std::size_t row_bytes);
 
   void launch(const CutGraph& graph) override;
@@ -36,11 +37,12 @@ class GpuExecutor final : public Executor {
   [[nodiscard]] ggml_backend_sched_ptr new_schedule(int tensors) const;
   [[nodiscard]] ggml_backend_sched_ptr schedule_for(const CutGraph& graph) const;
   bool place(Kept& kept) override;
-  // Returns the start of at least so much pinned memory.
+  // Makes `buffer` at least `bytes` of pinned memory, and returns its start.
   char* grow(ggml_backend_buffer_ptr& buffer, std::size_t bytes) const;
 
   llama_context& context_;
-  ggml_backend_sched_ptr owner_;  // Of the working memory. It has no graph.
+  // The scheduler that owns the working memory, which the others borrow. It has no graph.
+  ggml_backend_sched_ptr owner_;
   ggml_backend_buffer_ptr result_buffer_;
   ggml_backend_buffer_ptr row_buffer_;
   std::unordered_map<const ggml_tensor*, void*> results_;

@@ -17,8 +17,8 @@ class Group {
 
   // Adds up every member's `own` in the members' order, so that all get the same bits. It runs inside a graph
   // and cannot throw: once the group has broken it only copies.
-  virtual void sum(std::span<const float> own, std::span<float> total) noexcept = 0;
-  // The leader gets each other member's `own` in `others[member]`, which it has sized.
+  virtual void all_reduce(std::span<const float> own, std::span<float> total) noexcept = 0;
+  // Sends each other member's `own` to the leader's `others[member]`, which the leader must have sized.
   virtual void gather(std::span<const float> own, std::span<std::vector<float>> others) noexcept = 0;
   // Throws Error if the group has broken.
   virtual void check() const = 0;

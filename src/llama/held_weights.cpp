@@ -14,8 +14,10 @@ namespace {
 constexpr std::size_t kReadBytes = 256 * 1024;
 constexpr std::size_t kUploadBytes = 64 * kReadBytes;
 
+// A weight that this stage holds, with its layout and the kind of memory that it goes to.
 struct Held {
-  enum class Layout { kRepacked, kPlain, kTuned };  // Repacked by ggml, which must be given a tensor whole.
+  // kRepacked is ggml's own repacking, which must be given a tensor whole.
+  enum class Layout { kRepacked, kPlain, kTuned };
 
   ggml_tensor* tensor;
   const std::string* name;
@@ -47,11 +49,11 @@ bool multiplies_in(ggml_backend_buffer_type_t type, const Held& held) {
   return ggml_backend_dev_supports_op(cpu(), product);
 }
 
-void place_on_cpu(Held& held, const Tuning* tuning) {
+void place_on_cpu(Held& held, const GraphRewriter* rewriter) {
   held.type = ggml_backend_dev_buffer_type(lazy_host_device());
   if (held.use.multiplied_share == 0 || held.use.viewed || held.use.otherwise) return;
-  if (tuning != nullptr && (ggml_is_matrix(held.tensor) || !held.use.looked_up))
-    held.bytes = tuning->packed_bytes(*held.tensor);
+  if (rewriter != nullptr && (ggml_is_matrix(held.tensor) || !held.use.looked_up))
+    held.bytes = rewriter->packed_bytes(*held.tensor);
   if (held.bytes > 0) {
     held.layout = Held::Layout::kTuned;
     return;
@@ -78,33 +80,34 @@ void place_beside_gpu(Held& held, int layer, const Settings& settings) {
   held.type = ggml_backend_buffer_get_type(held.tensor->buffer);  // llama.cpp's choice.
   if (settings.gpus.size() > 1) return;
   ggml_backend_dev_t gpu = settings.gpus[0];
-  // It would leave the embedding in main memory, and the host would look up and send every token's row.
+  // llama.cpp would leave the embedding in main memory, and the host would look up and send every token's
+  // row.
   if (held.use.looked_up && looks_up(gpu, held.tensor)) held.type = ggml_backend_dev_buffer_type(gpu);
-  // The experts' biases go with them.
+  // The name matches the experts' biases too, so those go to main memory with their experts.
   if (held.name->find("_exps.") == std::string::npos ||
       layer < settings.layers.end - settings.host_expert_layers || layer >= settings.layers.end) {
     return;
   }
-  if (settings.tuning != nullptr && held.use.experts && !held.use.viewed && !held.use.otherwise)
-    held.bytes = settings.tuning->packed_bytes(*held.tensor);
+  if (settings.rewriter != nullptr && held.use.experts && !held.use.viewed && !held.use.otherwise)
+    held.bytes = settings.rewriter->packed_bytes(*held.tensor);
   if (held.bytes > 0) held.layout = Held::Layout::kTuned;
   // ggml sends plain experts to the GPU as they lie, which is faster from pinned memory.
   held.type = held.bytes > 0 ? nullptr : ggml_backend_dev_host_buffer_type(gpu);
   if (held.type == nullptr) held.type = ggml_backend_dev_buffer_type(lazy_host_device());
 }
 
-// In order of first use, so that reading ahead past one matrix fetches the next.
-std::vector<Held> choose(const WeightlessModel& model, const Anatomy& anatomy, const WeightUses& uses,
+// Chooses the weights to hold, in order of first use, so that reading ahead past one matrix fetches the next.
+std::vector<Held> choose(const WeightlessModel& model, const GraphTraits& traits, const WeightUses& uses,
                          const Settings& settings) {
   std::vector<Held> all;
   for (const auto& [name, tensor] : model.model().tensors_by_name) {
-    const Weight& weight = anatomy.weights.at(name);
+    const Weight& weight = traits.weights.at(name);
     const auto use = uses.find(tensor);
     const bool spare = settings.layers.contains(weight.layer) || (!weight.used && !weight.users.empty());
     if (use == uses.end() && !spare) continue;
     Held& held = all.emplace_back(tensor, &name, use == uses.end() ? WeightUse{} : use->second);
     !settings.gpus.empty() ? place_beside_gpu(held, weight.layer, settings)
-                           : place_on_cpu(held, settings.tuning);
+                           : place_on_cpu(held, settings.rewriter);
     held.bytes = GGML_PAD(std::max(held.bytes, ggml_backend_buft_get_alloc_size(held.type, tensor)),
                           ggml_backend_buft_get_alignment(held.type));
   }
@@ -148,7 +151,7 @@ ggml_backend_buffer_ptr allocate(std::span<const Held* const> group, std::size_t
   return buffer;
 }
 
-void fill(const Held& held, const Tuning* tuning, const ReadWeight& read) {
+void fill(const Held& held, const GraphRewriter* rewriter, const ReadWeight& read) {
   ggml_tensor* tensor = held.tensor;
   const std::size_t bytes = ggml_nbytes(tensor);
   const std::size_t row_bytes = tensor->nb[1];
@@ -163,7 +166,7 @@ void fill(const Held& held, const Tuning* tuning, const ReadWeight& read) {
     const auto piece = std::span(buffer).first(std::min(step, bytes - offset));
     read(*held.name, offset, piece);
     if (held.layout == Held::Layout::kTuned) {
-      tuning->pack(*tensor, static_cast<std::int64_t>(offset / row_bytes), piece);
+      rewriter->pack(*tensor, static_cast<std::int64_t>(offset / row_bytes), piece);
     } else {
       ggml_backend_tensor_set(tensor, piece.data(), offset, piece.size());
     }
@@ -172,10 +175,10 @@ void fill(const Held& held, const Tuning* tuning, const ReadWeight& read) {
 
 }  // namespace
 
-std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, const Anatomy& anatomy,
+std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, const GraphTraits& traits,
                                                   const WeightUses& uses, const Settings& settings,
                                                   const ReadWeight& read) {
-  std::vector<Held> all = choose(model, anatomy, uses, settings);
+  std::vector<Held> all = choose(model, traits, uses, settings);
   const std::vector<std::pair<ggml_tensor*, ggml_tensor*>> twins = take_twins(all);
   std::map<ggml_backend_buffer_type_t, std::vector<const Held*>> by_type;
   for (const Held& held : all) by_type[held.type].push_back(&held);
@@ -194,11 +197,12 @@ std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, 
     twin->data = original->data;
   }
 
-  // The largest temporary copies come while the least is resident.
+  // Repacked weights are filled first, so that the largest temporary copies are made while the least is
+  // resident.
   std::ranges::stable_sort(all, std::greater{}, [](const Held& held) {
     return held.layout == Held::Layout::kRepacked ? held.bytes : 0;
   });
-  for (const Held& held : all) fill(held, settings.tuning, read);
+  for (const Held& held : all) fill(held, settings.rewriter, read);
 
   llama_model& whole = model.model();
   if (const ggml_tensor* scale = whole.per_layer_tok_embd_s; scale != nullptr && scale->data != nullptr)

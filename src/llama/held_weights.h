@@ -11,7 +11,7 @@ namespace millrace::llama {
 
 // Gives memory and values to the weights of the settings' layers, each in the layout that is fastest for
 // `uses`. The buffers must outlive every graph. Throws Error if memory is short.
-std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, const Anatomy& anatomy,
+std::vector<ggml_backend_buffer_ptr> load_weights(const WeightlessModel& model, const GraphTraits& traits,
                                                   const WeightUses& uses, const Settings& settings,
                                                   const ReadWeight& read);
 

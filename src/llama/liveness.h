@@ -25,9 +25,10 @@ class Liveness {
  public:
   Liveness(llm_graph_result& graph, const WeightlessModel& model);
 
-  // Empty if there is a cut before `layer`.
+  // Why the graph cannot be cut before `layer`. Empty if it can.
   [[nodiscard]] std::string obstacle(int layer) const;
-  // Throws Error if there is none. The model's two ends count as cuts.
+  // The point of the cut before `layer`. Throws Error if there is no such cut. The model's two ends count as
+  // cuts.
   [[nodiscard]] int point(int layer) const;
   // The activations that are made before the point and used after it.
   [[nodiscard]] std::vector<ggml_tensor*> crossing(int point) const;
@@ -38,9 +39,9 @@ class Liveness {
 
   [[nodiscard]] const std::vector<ggml_tensor*>& nodes() const { return nodes_; }
   [[nodiscard]] std::set<ggml_tensor*> caches(const WeightlessModel& model) const;
-  // A weight or a cache, or a view of one.
+  // Whether the tensor is a weight or a cache, or a view of one.
   [[nodiscard]] bool is_stored(ggml_tensor* tensor) const { return place(storage_of(tensor)) < 0; }
-  // -1 for a tensor that the graph did not make.
+  // The tensor's index in the order of creation, or -1 for a tensor that the graph did not make.
   [[nodiscard]] int place(const ggml_tensor* tensor) const;
 
  private:
@@ -50,7 +51,8 @@ class Liveness {
     int sources = 0;
     int last_use = -1;
 
-    // Every stage computes the others for itself: masks, position tables and constants.
+    // Only activations cross a cut. Every stage computes the other values for itself: masks, position tables
+    // and constants.
     [[nodiscard]] bool is_activation() const {
       return (sources & kCache) != 0 || (sources & (kInput | kWeight)) == (kInput | kWeight);
     }
@@ -62,9 +64,10 @@ class Liveness {
 
   std::vector<Value> values_;
   std::vector<ggml_tensor*> nodes_;
-  std::vector<int> first_use_;  // Of each layer's weights and caches.
+  // For each layer, the place of the first node that uses its weights or caches.
+  std::vector<int> first_use_;
   std::vector<int> last_use_;
-  std::vector<int> live_;  // At each point.
+  std::vector<int> live_;  // The number of live activations at each point.
   std::ptrdiff_t stride_ = static_cast<std::ptrdiff_t>(ggml_tensor_overhead());
 };
 

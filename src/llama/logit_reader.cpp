@@ -31,10 +31,10 @@ bool LogitReader::gather(const ggml_tensor* logits, const Executor& executor) {
   Group& group = *model_.group();
   GroupShare share = group.share();
   const bool leads = share.member == 0;
-  const Split& vocabulary = *model_.cutouts().at(model_.model().output).first;
+  const Split& vocabulary = *model_.shards().at(model_.model().output).first;
   others_.resize(leads ? share.members() : 0);
   for (share.member = 1; share.member < std::ssize(others_); ++share.member)
-    others_[share.member].resize(logits->ne[1] * cutout_of(vocabulary, share, 1).size());
+    others_[share.member].resize(logits->ne[1] * shard_of(vocabulary, share, 1).size());
   group.gather(
       {static_cast<const float*>(executor.result(logits)), static_cast<std::size_t>(ggml_nelements(logits))},
       others_);

@@ -12,8 +12,8 @@ class LogitReader {
  public:
   LogitReader(const WeightlessModel& model, int vocabulary) : model_(model), vocabulary_(vocabulary) {}
 
-  // `wanted` has, for each of the graph's rows of logits, the caller's row that asked for it, or -1.
-  // `temperatures` has one for each too.
+  // For each of the graph's rows of logits, `wanted` has the caller's row that asked for it, or -1, and
+  // `temperatures` has the temperature of its shortlist.
   void read(const CutGraph& graph, Executor& executor, std::span<const int> wanted,
             std::span<const float> temperatures, const RowHandler& on_logits);
 

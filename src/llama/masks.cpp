@@ -10,13 +10,14 @@
 namespace millrace::llama {
 namespace {
 
-// A subclass may fill its masks in another way.
+// Casts `input` only if its type is exactly Input, since a subclass may fill its masks in another way.
 template <typename Input>
 const Input* exactly(const llm_graph_input_i& input) {
   return typeid(input) == typeid(Input) ? static_cast<const Input*>(&input) : nullptr;
 }
 
-// Each slice of the batch has as many rows in the mask, so those with fewer outputs repeat their last.
+// The visibility of only the tokens that have logits. The mask has the same number of rows for each part of
+// the batch along its last axis, so a part with fewer outputs repeats its last.
 Visibility outputs_of(const Visibility& all, const llama_ubatch& batch, const ggml_tensor& mask) {
   Visibility outputs;
   const std::int64_t slice_tokens = batch.n_tokens / mask.ne[3];

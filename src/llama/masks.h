@@ -19,7 +19,7 @@ class Masks {
   using Inputs = std::array<ggml_tensor*, 3>;
   [[nodiscard]] std::vector<Inputs> optional_inputs() const;
 
-  // Null unless it is one of these masks.
+  // The cache that `mask` is for, or null if it is not one of these masks.
   [[nodiscard]] const llama_kv_cache* cache_of(const ggml_tensor* mask) const;
 
   // Fills the visibilities. The cache must already hold the batch's cells.
@@ -29,7 +29,8 @@ class Masks {
   struct Mask {
     llm_attn_mask tensors;
     const llama_kv_cache* cache;
-    ggml_tensor* for_outputs = nullptr;  // Its rows for the tokens that have logits, if the graph has that.
+    // The mask's rows for only the tokens that have logits, if the graph has such a tensor.
+    ggml_tensor* for_outputs = nullptr;
   };
 
   void add(const llm_attn_mask& mask, const llama_kv_cache_context* cache);

@@ -8,7 +8,7 @@
 // nothing; they only say where that is.
 namespace millrace::llama {
 
-// Its buffers have addresses but no memory, so other stages' caches cost nothing.
+// A device whose buffers have addresses but no memory, so that other stages' caches cost nothing.
 ggml_backend_dev_t absent_device();
 bool is_absent(const ggml_tensor* tensor);
 

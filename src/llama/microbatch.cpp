@@ -9,12 +9,13 @@
 namespace millrace::llama {
 namespace {
 
-// A graph that is already there is taken if it has at most this many times the tokens, or the pairs, of a new
+// An existing graph is reused if it has at most this many times the tokens, or the query-key pairs, of a new
 // one.
 constexpr double kMostSpareTokens = 1.15;
 constexpr double kMostSparePairs = 1.2;
 constexpr int kSpareOutputs = 4;
-// A small batch waits for memory, so a loose graph of so many tokens, or pairs, costs it little.
+// A small batch is bound by memory, so an oversized graph of this many tokens, or extra query-key pairs,
+// costs it little.
 constexpr int kFreeTokens = 128;
 constexpr int kFreePairs = 1 << 16;
 
@@ -54,14 +55,15 @@ Microbatch::Microbatch(llama_memory_context_i& context, CellLists& lists, std::o
       outputs_(static_cast<int>(std::count(real_.output, real_.output + real_.n_tokens, 1))),
       tightest_{static_cast<int>(real_.n_tokens), outputs_} {
   if (!reach) return;
-  // A recurrent state would take padding for text.
+  // A batch for a recurrent model is not padded, since the state would take the padding for text.
   if (!real_.equal_seqs()) tightest_ = {regular_size(tightest_.tokens), regular_size(outputs_)};
   caches_ = plain_caches(context);
   for (llama_kv_cache_context* cache : caches_) {
     cache->n_kv = all_cells(*cache);  // Otherwise the graph would change as the cache fills.
-    Seating& seating = seatings_.emplace_back(lists.visible(*cache->kv, real_));
-    seating.lanes = lanes_of(seating.visibility, *reach);
-    tightest_.attention.push_back(bands_for(seating.lanes, tightest_.tokens, all_cells(*cache), *reach));
+    LaneAssignment& lane_assignment = lane_assignments_.emplace_back(lists.visible(*cache->kv, real_));
+    lane_assignment.lanes = lanes_of(lane_assignment.visibility, *reach);
+    tightest_.attention.push_back(
+        bands_for(lane_assignment.lanes, tightest_.tokens, all_cells(*cache), *reach));
   }
 }
 
@@ -83,10 +85,11 @@ bool Microbatch::has_suitable_size(const BatchShape& shape) const {
 
 bool Microbatch::take_shape(const BatchShape& shape) {
   if (!has_suitable_size(shape)) return false;
-  for (std::size_t i = 0; i < seatings_.size(); ++i) {
-    std::optional<std::vector<Seat>> seats = find_seats(shape.attention[i], seatings_[i].lanes);
-    if (!seats) return false;
-    seatings_[i].seats = std::move(*seats);
+  for (std::size_t i = 0; i < lane_assignments_.size(); ++i) {
+    std::optional<std::vector<LanePosition>> lane_positions =
+        find_lane_positions(shape.attention[i], lane_assignments_[i].lanes);
+    if (!lane_positions) return false;
+    lane_assignments_[i].lane_positions = std::move(*lane_positions);
   }
   pad(shape);
   return true;

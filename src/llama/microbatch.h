@@ -8,13 +8,15 @@
 
 namespace millrace::llama {
 
-// The attention caches in a batch's context, if it is of a kind that has only plain ones.
+// The attention caches in a batch's context. Empty unless the context is of a kind whose attention caches are
+// all plain.
 std::vector<llama_kv_cache_context*> plain_caches(const llama_memory_context_i& context);
 
-// Takes the last cell of each from its users, so that padding has a place for its keys and values.
+// Withholds the last cell of each plain cache from sequences, so that padding has a place for its keys and
+// values.
 void set_aside_spare_cells(llama_memory_i& cache);
 
-// What a graph is built for. It can run any batch that it has room for.
+// The sizes that a graph is built for. The graph can run any batch that fits within them.
 struct BatchShape {
   int tokens = 0;
   int outputs = 0;
@@ -24,30 +26,31 @@ struct BatchShape {
 };
 
 // Where a batch's tokens sit in the bands of one cache.
-struct Seating {
+struct LaneAssignment {
   Visibility visibility;
   std::vector<Lane> lanes;
-  std::vector<Seat> seats;
+  std::vector<LanePosition> lane_positions;
 };
 
 // The part of a batch that one graph computes, once the cache has given it cells.
 class Microbatch {
  public:
-  // Without a `reach`, it stays as llama.cpp made it.
+  // Without a `reach`, the batch stays as llama.cpp made it, with no bands or padding.
   Microbatch(llama_memory_context_i& context, CellLists& lists, std::optional<Reach> reach);
 
   [[nodiscard]] const BatchShape& tightest_shape() const { return tightest_; }
-  // Seats and pads its tokens for that shape. False if there is no room, or far more than it needs.
+  // Assigns the batch's lanes to the bands of `shape`, and pads its tokens. Returns false if the shape has no
+  // room, or far more than the batch needs.
   bool take_shape(const BatchShape& shape);
   // From now on, a small batch takes a shape even if that has several times the room that it needs.
   void loosen() { is_loose_ = true; }
 
-  // Padding repeats the last token, and its results are dropped.
+  // The batch with its padding, which repeats the last token and whose results are dropped.
   [[nodiscard]] llama_ubatch& padded() { return padded_; }
   [[nodiscard]] const llama_memory_context_i& context() const { return context_; }
-  // For each real token, its place among the rows that were divided.
+  // For each real token, its index among the rows that were divided into microbatches.
   [[nodiscard]] const std::vector<std::int32_t>& rows() const { return real_.data->batch_idxs; }
-  [[nodiscard]] const std::vector<Seating>& seatings() const { return seatings_; }
+  [[nodiscard]] const std::vector<LaneAssignment>& lane_assignments() const { return lane_assignments_; }
 
  private:
   [[nodiscard]] bool has_suitable_size(const BatchShape& shape) const;
@@ -59,7 +62,7 @@ class Microbatch {
   llama_ubatch padded_;
   int outputs_;
   bool is_loose_ = false;
-  std::vector<Seating> seatings_;
+  std::vector<LaneAssignment> lane_assignments_;
   BatchShape tightest_;
 };
 

@@ -12,11 +12,12 @@ constexpr int kUsualOutputs = 256;
 constexpr int kMostGpuTokens = 2048;
 constexpr int kLeastGpuTokens = 32;
 constexpr int kTokensPerOutput = 4;
-constexpr int kMostMeanKeys = 48 << 10;  // Further into a sequence, a run has fewer tokens.
+// The mask has room for this many keys per token, so further into a sequence a run has fewer tokens.
+constexpr int kMostMeanKeys = 48 << 10;
 constexpr int kKeyPadding = 256;
 // A lane has a list of cells beside its mask, which is as large as the mask for two tokens.
 constexpr int kTokensPerList = 2;
-constexpr int kBytesPerMaskValue = 4;  // Two, and as many again for what the bands add.
+constexpr int kBytesPerMaskValue = 4;  // Two bytes for the F16 value, and two more for what the bands add.
 
 RunLimits limits_for(int tokens, const GraphSetup& setup) {
   const int outputs = std::max(kLeastGpuTokens, tokens / kTokensPerOutput);
@@ -24,7 +25,8 @@ RunLimits limits_for(int tokens, const GraphSetup& setup) {
   return {tokens, outputs, outputs, setup.reach ? tokens * keys : 0};
 }
 
-// For copies of so many keys and values of one layer. CUDA converts a quantized copy to F16 as well.
+// The memory for gathered copies of `keys` keys and values of one layer. CUDA converts a quantized copy to
+// F16 as well.
 std::size_t gathered_bytes(const GraphSetup& setup, int keys) {
   if (!setup.reach || setup.reach == Reach::kListed) return 0;
   const llama_hparams& sizes = setup.model.model().hparams;
@@ -34,7 +36,8 @@ std::size_t gathered_bytes(const GraphSetup& setup, int keys) {
   return keys * (ggml_row_size(setup.settings.kv_type, values) + converted);
 }
 
-// One long sequence needs the most in some models, and many short ones in others.
+// The working memory for runs within `limits`. Both one long sequence and many short ones are measured, since
+// models differ in which needs more.
 WorkingMemory needed_for(const RunLimits& limits, const GraphSetup& setup, llama_memory_i& cache,
                          const GpuExecutor& executor) {
   WorkingMemory most;
@@ -82,27 +85,27 @@ std::size_t RunLimits::count_within(std::span<const Row> rows, const GraphSetup&
                    (starts ? 1 + kTokensPerList : 1);
     if (std::cmp_equal(i, tokens) || used_outputs > outputs || used_sequences > sequences ||
         (mask_values > 0 && used_values > mask_values) ||
-        (!setup.anatomy.shares_batches && used_sequences > 1))
+        (!setup.traits.shares_batches && used_sequences > 1))
       return std::max<std::size_t>(i, 1);
   }
   return rows.size();
 }
 
-RunLimits usual_limits(const Anatomy& anatomy) { return {anatomy.batch_tokens, kUsualOutputs}; }
+RunLimits usual_limits(const GraphTraits& traits) { return {traits.batch_tokens, kUsualOutputs}; }
 
 // A window's cache has room for one run's tokens, and the plan allows for no more than the usual ones.
-int most_gpu_tokens(const Anatomy& anatomy) {
-  return anatomy.computes_window ? anatomy.batch_tokens : kMostGpuTokens;
+int most_gpu_tokens(const GraphTraits& traits) {
+  return traits.computes_window ? traits.batch_tokens : kMostGpuTokens;
 }
 
 RunLimits reserve_working_memory(const GraphSetup& setup, llama_memory_i& cache, GpuExecutor& executor) {
   const Settings& settings = setup.settings;
-  int tokens = most_gpu_tokens(setup.anatomy);
+  int tokens = most_gpu_tokens(setup.traits);
   while (tokens > kLeastGpuTokens && tokens / 2 >= settings.cells) tokens /= 2;
   WorkingMemory memory = needed_for(limits_for(tokens, setup), setup, cache, executor);
   while (tokens > kLeastGpuTokens && memory.device_bytes > settings.working_bytes)
     memory = needed_for(limits_for(tokens /= 2, setup), setup, cache, executor);
-  // The plan allows for this apart from the working memory.
+  // The plan allows for these extra copied keys apart from the working memory.
   if (setup.reach == Reach::kAlwaysGathered)
     memory.device_bytes +=
         gathered_bytes(setup, extra_gathered_keys(std::min(settings.context, settings.cells)));

@@ -19,7 +19,7 @@ namespace {
 
 static_assert(kMaxStageSequences == LLAMA_MAX_SEQ);
 
-// llama.cpp's exceptions, as ours.
+// Runs `work`, and turns llama.cpp's exceptions into Error.
 template <typename Work>
 auto guarded(const Work& work) {
   try {
@@ -35,22 +35,23 @@ auto guarded(const Work& work) {
 
 class Runner::Parts {
  public:
-  Parts(const Outline& outline, const Anatomy& anatomy, const Settings& settings, const ReadWeight& read)
-      : anatomy_(anatomy),
+  Parts(const Outline& outline, const GraphTraits& traits, const Settings& settings, const ReadWeight& read)
+      : traits_(traits),
         settings_(settings),
         // ggml's flash attention would round an F32 cache to F16.
         model_(outline, settings.gpus, settings.kv_type,
-               (settings.tuning != nullptr && settings.gpus.empty()) || settings.kv_type != GGML_TYPE_F32),
+               (settings.rewriter != nullptr && settings.gpus.empty()) || settings.kv_type != GGML_TYPE_F32),
         placed_(load_without_weights(outline, cache_placement())),
         batches_(model_.model().hparams.n_pos_per_embd()),
-        // Told of the cache, llama.cpp would check every pair of slots for each batch.
+        // The batch is not given the cache, since llama.cpp would then check every pair of slots for each
+        // batch.
         batch_(most_tokens(), model_.model().hparams.n_embd_inp(), model_.model().hparams.n_embd_inp_enc(),
                settings.slots, nullptr, outline.vocabulary, model_.model().hparams.n_pos_per_embd()),
         logits_(model_, outline.vocabulary) {
     MILLRACE_CHECK(llama_max_parallel_sequences() == kMaxStageSequences);
     if (settings.group != nullptr) {
-      model_.join(*settings.group, anatomy);
-      shrink_to_share(*placed_, anatomy, settings.group->share());
+      model_.join(*settings.group, traits);
+      shrink_to_share(*placed_, traits, settings.group->share());
     }
     cache_ = model_.make_cache(cache_shape(), placed_.get());
     if (settings.mtp_states > 0) {
@@ -61,7 +62,7 @@ class Runner::Parts {
       mtp_cache_ = model_.make_cache(shape, placed_.get());
     }
     model_.configure(cache_shape(), std::max(settings.context, settings.rope_context));
-    weights_ = load_weights(model_, anatomy, weight_uses(), settings, read);
+    weights_ = load_weights(model_, traits, weight_uses(), settings, read);
     if (model_.gpu() != nullptr) {
       prepare_gpu();
     } else {
@@ -78,7 +79,7 @@ class Runner::Parts {
           divide(rows.subspan(first, count), is_mtp ? *mtp_cache_ : *cache_);
       do {
         if (!pieces->apply()) throw Error("the cache has no room for a batch");
-        // So that they count among all the caller's rows.
+        // Makes the indices count among all of the caller's rows.
         for (std::int32_t& row : pieces->get_ubatch().data->batch_idxs)
           row += static_cast<std::int32_t>(first);
         Microbatch batch(*pieces, lists_, setup_.reach);
@@ -107,7 +108,7 @@ class Runner::Parts {
       logits_.read(*run->graph, *executor_, run->wanted, run->temperatures, run->on_logits);
   }
 
-  // Only a hybrid cache takes its sequences in any order.
+  // The recurrent states of a hybrid cache, or null. Only a hybrid cache takes its sequences in any order.
   [[nodiscard]] const llama_memory_recurrent* states() const {
     const auto* hybrid = dynamic_cast<const llama_memory_hybrid*>(cache_.get());
     return hybrid != nullptr ? hybrid->get_mem_recr() : nullptr;
@@ -144,20 +145,21 @@ class Runner::Parts {
   }
 
   void branch(int from, int to, int tokens, const Snapshot* snapshot) {
-    // A cell that two sequences share is never reused, not even behind their windows, and a long sequence has
-    // been through them all. A snapshot has only those that are still seen.
-    if (from != to && snapshot == nullptr && anatomy_.computes_window) {
+    // With a window, a fork goes through a snapshot, which has only the cells that are still seen. A cell
+    // that two sequences share is never reused, not even behind their windows, and a long sequence has been
+    // through all of the cells.
+    if (from != to && snapshot == nullptr && traits_.computes_window) {
       Snapshot end;
       this->snapshot(from, end, false);
       return branch(from, to, tokens, &end);
     }
-    // Otherwise only the records of cells change, which a batch that is running no longer needs.
-    if (anatomy_.needs_snapshots) finish();
+    // Without snapshots only the records of cells change, which a running batch no longer needs.
+    if (traits_.needs_snapshots) finish();
     lists_.forget(to, from == to && snapshot == nullptr ? tokens : 0);
     if (mtp_cache_ && from != to) mtp_cache_->seq_cp(from, to, -1, tokens);
     if (mtp_cache_) mtp_cache_->seq_rm(to, tokens, -1);
     if (from != to) {
-      cache_->seq_cp(from, to, -1, anatomy_.needs_snapshots ? -1 : tokens);
+      cache_->seq_cp(from, to, -1, traits_.needs_snapshots ? -1 : tokens);
       const llama_memory_context_ptr copies = cache_->init_update(&model_.context(), false);
       if (copies->get_status() == LLAMA_MEMORY_STATUS_SUCCESS && !copies->apply())
         throw Error("cannot copy a cache");
@@ -171,7 +173,7 @@ class Runner::Parts {
   struct Run {
     const CutGraph* graph;
     std::vector<std::int32_t> rows;
-    std::vector<int> wanted;  // As LogitReader takes these two.
+    std::vector<int> wanted;  // `wanted` and `temperatures` are as LogitReader::read() takes them.
     std::vector<float> temperatures;
     std::span<float> out;
     RowHandler on_logits;
@@ -212,8 +214,8 @@ class Runner::Parts {
     if (setup_.reach) set_aside_spare_cells(*cache_);
     if (setup_.reach && mtp_cache_) set_aside_spare_cells(*mtp_cache_);
 
-    if (anatomy_.needs_snapshots && !model_.spans_gpus() && settings_.group == nullptr)
-      rooms_.emplace(model_.gpu(), anatomy_, settings_);
+    if (traits_.needs_snapshots && !model_.spans_gpus() && settings_.group == nullptr)
+      rooms_.emplace(model_.gpu(), traits_, settings_);
     auto executor = std::make_unique<GpuExecutor>(context, settings_);
     if (settings_.working_bytes > 0) limits_ = reserve_working_memory(setup_, *cache_, *executor);
     executor_ = std::move(executor);
@@ -233,7 +235,7 @@ class Runner::Parts {
     return executor_->keep(std::move(graph));
   }
 
-  // Into the pieces that the cache wants computed together.
+  // Divides the rows into the microbatches that the cache wants computed together.
   llama_memory_context_ptr divide(std::span<const Row> rows, llama_memory_i& cache) {
     batch_.clear();
     for (const Row& row : rows) {
@@ -252,7 +254,7 @@ class Runner::Parts {
   }
 
   [[nodiscard]] int most_tokens() const {
-    return settings_.working_bytes > 0 ? most_gpu_tokens(anatomy_) : anatomy_.batch_tokens;
+    return settings_.working_bytes > 0 ? most_gpu_tokens(traits_) : traits_.batch_tokens;
   }
 
   [[nodiscard]] ggml_backend_dev_t cache_device() const {
@@ -268,7 +270,7 @@ class Runner::Parts {
   }
 
   [[nodiscard]] CacheShape cache_shape() const {
-    const bool apart = std::ranges::any_of(anatomy_.layers, [](const Layer& layer) {
+    const bool apart = std::ranges::any_of(traits_.layers, [](const Layer& layer) {
       return layer.per_sequence_token.kv_values + layer.per_sequence_token.other_bytes > 0;
     });
     const int spare = model_.gpu() != nullptr && !apart ? 1 : 0;  // A cell for padding.
@@ -291,7 +293,7 @@ class Runner::Parts {
     return uses;
   }
 
-  const Anatomy& anatomy_;
+  const GraphTraits& traits_;
   Settings settings_;
   WeightlessModel model_;
   llama_model_ptr placed_;  // The same model, only to tell the cache where each layer's part goes.
@@ -300,8 +302,8 @@ class Runner::Parts {
   llama_batch_allocr batches_;
   llama_batch_ext batch_;
   std::vector<ggml_backend_buffer_ptr> weights_;
-  GraphSetup setup_{model_, anatomy_, settings_};
-  RunLimits limits_ = usual_limits(anatomy_);
+  GraphSetup setup_{model_, traits_, settings_};
+  RunLimits limits_ = usual_limits(traits_);
   CellLists lists_;
   std::optional<SnapshotRooms> rooms_;
   LogitReader logits_;
@@ -309,9 +311,9 @@ class Runner::Parts {
   std::optional<Run> running_;
 };
 
-Runner::Runner(const Outline& outline, const Anatomy& anatomy, const Settings& settings,
+Runner::Runner(const Outline& outline, const GraphTraits& traits, const Settings& settings,
                const ReadWeight& read)
-    : parts_(guarded([&] { return std::make_unique<Parts>(outline, anatomy, settings, read); })) {}
+    : parts_(guarded([&] { return std::make_unique<Parts>(outline, traits, settings, read); })) {}
 
 Runner::~Runner() = default;
 
@@ -352,7 +354,7 @@ std::vector<std::size_t> Runner::cheapest_order(std::span<const int> slots) cons
   };
   std::ranges::stable_sort(order, {}, cell);
   const std::size_t first = cell(order[0]);
-  // From the back, so that each goes to a place that is not needed by another.
+  // The slots are placed from the back, so that each goes to a place that no other needs.
   for (std::size_t i = order.size(); i-- > 0;) {
     if (const std::size_t place = cell(order[i]) - first; place > i && place < order.size())
       std::swap(order[i], order[place]);

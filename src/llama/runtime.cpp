@@ -39,7 +39,8 @@ void report_abort(const char* message) {
 
 std::filesystem::path library_folder() {
   Dl_info info{};
-  dladdr(ggml_version(), &info);  // The text lies in the library.
+  // The version string lies in ggml's library, so its address finds that file.
+  dladdr(ggml_version(), &info);
   return std::filesystem::absolute(info.dli_fname).parent_path();
 }
 

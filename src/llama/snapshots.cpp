@@ -93,11 +93,11 @@ struct SnapshotReader final : llama_io_read_i {
 
 }  // namespace
 
-SnapshotRooms::SnapshotRooms(ggml_backend_dev_t gpu, const Anatomy& anatomy, const Settings& settings)
+SnapshotRooms::SnapshotRooms(ggml_backend_dev_t gpu, const GraphTraits& traits, const Settings& settings)
     : arena_(ggml_init({settings.slots * ggml_tensor_overhead(), nullptr, true})) {
   const double value_bytes = 1.0 * ggml_type_size(settings.kv_type) / ggml_blck_size(settings.kv_type);
   double bytes = 1;
-  for (const Layer& layer : std::span(anatomy.layers).subspan(settings.layers.begin, settings.layers.size()))
+  for (const Layer& layer : std::span(traits.layers).subspan(settings.layers.begin, settings.layers.size()))
     bytes += layer.per_sequence.kv_values * value_bytes + layer.per_sequence.other_bytes;
   for (int slot = 0; slot < settings.slots; ++slot)
     rooms_.push_back(ggml_new_tensor_1d(arena_.get(), GGML_TYPE_I8, static_cast<std::int64_t>(bytes)));

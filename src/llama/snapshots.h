@@ -12,7 +12,7 @@ namespace millrace::llama {
 class SnapshotRooms {
  public:
   // Throws Error if the GPU is short of memory.
-  SnapshotRooms(ggml_backend_dev_t gpu, const Anatomy& anatomy, const Settings& settings);
+  SnapshotRooms(ggml_backend_dev_t gpu, const GraphTraits& traits, const Settings& settings);
 
   [[nodiscard]] ggml_tensor* room_for(int slot) const { return rooms_[slot]; }
 

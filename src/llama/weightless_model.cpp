@@ -15,11 +15,12 @@ namespace millrace::llama {
 namespace {
 
 constexpr int kCellPadding = 256;
-constexpr int kRoomForEdits = 3;  // Times the nodes that llama.cpp allows for.
+constexpr int kRoomForEdits = 3;  // A graph has room for this many times the nodes that llama.cpp allows for.
 
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-// The loader insists on a file that is as long as the tensors need. This one is all hole.
+// llama.cpp's loader insists on a file that is as long as the tensors need. This one is the header and then a
+// hole.
 File sparse_file(const Outline& outline) {
   File file(std::tmpfile(), std::fclose);
   if (!file || std::fwrite(outline.header.data(), outline.header.size(), 1, file.get()) != 1 ||
@@ -60,7 +61,7 @@ llama_model_ptr load(llama_model_loader& loader, const Outline& outline, const P
   return model;
 }
 
-// Those whose MTP layer the tests run. Any other's stays in the file.
+// Whether the architecture is one whose MTP layer the tests run. Any other's MTP layer is not loaded.
 bool runs_mtp(llm_arch architecture) {
   return architecture == LLM_ARCH_QWEN35 || architecture == LLM_ARCH_QWEN35MOE ||
          architecture == LLM_ARCH_QWEN3NEXT || architecture == LLM_ARCH_DEEPSEEK2 ||
@@ -156,9 +157,9 @@ void WeightlessModel::feed_mtp(int rows, ggml_backend_buffer_type_t memory) {
   if (!mtp_buffer_) throw Error("{} has no room for the MTP layer's states", ggml_backend_buft_name(memory));
 }
 
-void WeightlessModel::join(Group& group, const Anatomy& anatomy) {
+void WeightlessModel::join(Group& group, const GraphTraits& traits) {
   group_ = &group;
-  cutouts_ = shrink_to_share(*model_, anatomy, group.share());
+  shards_ = shrink_to_share(*model_, traits, group.share());
 }
 
 std::optional<int> WeightlessModel::layer_of(const ggml_tensor* weight) const {
@@ -183,8 +184,8 @@ llama_memory_ptr WeightlessModel::make_cache(CacheShape shape, const llama_model
 void WeightlessModel::configure(CacheShape shape, int context) {
   llama_cparams& settings = context_->cparams;
   settings.n_ctx = GGML_PAD(shape.cells, kCellPadding);
-  settings.n_ctx_seq =
-      context;  // It chooses between a model's sets of RoPE factors, so all stages must agree.
+  // The context chooses between a model's sets of RoPE factors, so all stages must agree on it.
+  settings.n_ctx_seq = context;
   settings.n_seq_max = shape.sequences;
   settings.n_batch = settings.n_ubatch = shape.batch_tokens;
   settings.n_outputs_max = settings.n_outputs_max_per_seq = shape.batch_tokens;
@@ -193,13 +194,15 @@ void WeightlessModel::configure(CacheShape shape, int context) {
 std::unique_ptr<llm_graph_result> WeightlessModel::build(const llama_ubatch& batch,
                                                          const llama_memory_context_i& cache, bool mtp,
                                                          int added) const {
-  // A matrix with some of its neighbours' columns hides them meanwhile. Its input is padded afterwards.
+  // A shard that includes some of its neighbours' columns hides them while the graph is built.
+  // add_all_reduces() pads the matmul's input afterwards.
   const auto widen = [&](int sign) {
-    for (const auto& [tensor, held] : cutouts_)
+    for (const auto& [tensor, held] : shards_)
       tensor->ne[0] += sign * (held.second.before + held.second.after);
   };
   auto graph = std::make_unique<llm_graph_result>(kRoomForEdits * context_->graph_max_nodes() + added);
-  ggml_backend_sched_reset(context_->get_sched());  // The builder tells it where some nodes must run.
+  // The graph's builder tells this scheduler where some nodes must run.
+  ggml_backend_sched_reset(context_->get_sched());
   widen(-1);
   const std::shared_ptr<void> restore(nullptr, [&](void*) { widen(1); });
   model_->build_graph(parameters(*graph, batch, cache, mtp));
@@ -217,7 +220,8 @@ llm_graph_params WeightlessModel::parameters(llm_graph_result& graph, const llam
   // llama.cpp's own callback names tensors, which takes time, and spreads norms over several devices.
   params.cb = [scales = scales_experts_](const llama_ubatch&, ggml_tensor* tensor, const char* name, int) {
     if (scales || std::string_view(name) != "ffn_moe_weights_norm") return;
-    tensor->op = GGML_OP_CONT;  // It was the weights divided by their sum.
+    // The node divided the experts' weights by their sum, and now only copies them.
+    tensor->op = GGML_OP_CONT;
     tensor->src[1] = nullptr;
   };
   return params;

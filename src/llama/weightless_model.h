@@ -9,18 +9,21 @@
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
-#include "llama/division.h"
 #include "llama/group.h"
+#include "llama/tensor_split.h"
 
 namespace millrace::llama {
 
+// How a model's layers are spread over devices.
 struct Placement {
   std::vector<ggml_backend_dev_t> devices;  // None for the CPU.
-  std::vector<float> shares;                // Of the layers and the head, for each device.
-  bool shares_layers = false;               // Instead, the devices have equal parts of each.
+  std::vector<float> shares;                // Each device's share of the layers and the head.
+  // Whether the devices have equal parts of every layer, in which case `shares` does not apply.
+  bool shares_layers = false;
 };
 
-// A model whose tensors have no memory. Throws InputError. With `any_tensors` it has all that it may have.
+// Loads a model whose tensors have no memory. With `any_tensors` the model has every tensor that its keys
+// allow. Throws InputError.
 llama_model_ptr load_without_weights(const Outline& outline, const Placement& placement,
                                      bool any_tensors = false);
 
@@ -28,13 +31,13 @@ struct CacheShape {
   int cells = 0;
   int sequences = 0;
   int batch_tokens = 0;
-  bool mtp = false;  // For the MTP layer alone.
+  bool mtp = false;  // Whether the cache is for the MTP layer alone.
 };
 
 // Builds a model's whole graph, for one device. It holds no weights and no cache.
 class WeightlessModel {
  public:
-  // With no `gpus`, it is for the CPU. Throws InputError.
+  // With no `gpus`, the model is for the CPU. Throws InputError.
   WeightlessModel(const Outline& outline, const std::vector<ggml_backend_dev_t>& gpus, ggml_type kv_type,
                   bool flash_attention);
 
@@ -48,25 +51,27 @@ class WeightlessModel {
   [[nodiscard]] int layers() const { return static_cast<int>(model_->hparams.n_layer()); }
 
   [[nodiscard]] bool has_mtp() const;
-  // Graphs from now on keep what the MTP layer takes from each token, in so many rows of that memory and a
-  // spare.
+  // Makes later graphs keep each token's hidden state for the MTP layer, in a tensor in `memory` that has
+  // `rows` rows and a spare one.
   void feed_mtp(int rows, ggml_backend_buffer_type_t memory);
-  [[nodiscard]] const ggml_tensor* mtp_states() const { return mtp_states_; }  // Null until then.
+  // Null until feed_mtp() is called.
+  [[nodiscard]] const ggml_tensor* mtp_states() const { return mtp_states_; }
 
-  // From now on it is one member's share. Both must outlive it.
-  void join(Group& group, const Anatomy& anatomy);
-  [[nodiscard]] Group* group() const { return group_; }  // Null if it is whole.
-  [[nodiscard]] const Cutouts& cutouts() const { return cutouts_; }
+  // Shrinks the model to one member's share. `group` and `traits` must outlive the model.
+  void join(Group& group, const GraphTraits& traits);
+  [[nodiscard]] Group* group() const { return group_; }  // Null unless join() was called.
+  [[nodiscard]] const Shards& shards() const { return shards_; }
 
   // The layer that a weight of the file belongs to, or -1 for none. Empty for any other tensor.
   [[nodiscard]] std::optional<int> layer_of(const ggml_tensor* weight) const;
 
-  // Lies on the devices that `placed`, the same model, gives its layers; with no `placed`, it has no memory.
+  // Makes a cache on the devices that `placed`, a copy of this model, gives its layers. Without `placed`, the
+  // cache has no memory.
   [[nodiscard]] llama_memory_ptr make_cache(CacheShape shape, const llama_model* placed = nullptr) const;
   // Graphs from now on are for such a cache, and for sequences of up to `context` tokens.
   void configure(CacheShape shape, int context);
 
-  // The model's graph, or its MTP layer's, with room for so many more tensors.
+  // Builds the model's graph, or its MTP layer's, with room for `added` more tensors.
   [[nodiscard]] std::unique_ptr<llm_graph_result> build(const llama_ubatch& batch,
                                                         const llama_memory_context_i& cache, bool mtp,
                                                         int added = 0) const;
@@ -87,7 +92,7 @@ class WeightlessModel {
   ggml_type kv_type_;
   bool scales_experts_ = true;
   Group* group_ = nullptr;
-  Cutouts cutouts_;
+  Shards shards_;
   ggml_context_ptr mtp_arena_;
   ggml_backend_buffer_ptr mtp_buffer_;
   ggml_tensor* mtp_states_ = nullptr;

@@ -11,7 +11,7 @@ namespace millrace::model {
 
 namespace {
 
-// The value is never copied or printed, so any depth is safe.
+// The parsed value is never copied or printed, so no depth of nesting can overflow the stack.
 std::shared_ptr<const nlohmann::json> parsed(std::string_view json, const std::string& file) try {
   return std::make_shared<nlohmann::json>(nlohmann::json::parse(json));
 } catch (const nlohmann::json::exception& error) {

@@ -19,14 +19,15 @@ class Config {
  public:
   explicit Config(const fs::path& path);
   Config(std::string_view json, std::string file);
-  // Empty if there is no such file.
+  // Reads the file, or gives an empty Config if there is no such file.
   static Config if_present(const fs::path& path);
   // The objects in a file that holds a list of them.
   static std::vector<Config> listed_in(const fs::path& path);
 
   [[nodiscard]] const std::string& file() const { return file_; }
   [[nodiscard]] bool has(std::string_view key) const;
-  [[nodiscard]] bool is_empty(std::string_view key) const;  // Absent, or a list or object with nothing in it.
+  // Whether the key is absent, or is a list or object with nothing in it.
+  [[nodiscard]] bool is_empty(std::string_view key) const;
   [[nodiscard]] bool has_text(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
 

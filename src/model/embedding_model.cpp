@@ -20,7 +20,8 @@ std::optional<EmbeddingKind> embedding_kind(const Metadata& metadata) {
   const float pooling = metadata.number(architecture + ".pooling_type", 0);
   if (pooling == kRankPooling) return EmbeddingKind::kReranking;
   if (pooling > 0 && pooling < kRankPooling) return EmbeddingKind::kEmbedding;
-  // llama.cpp's converter gives these a pooling unless they have a classifier.
+  // llama.cpp's converter gives a BERT a pooling type unless it has a classifier, so one without is a
+  // reranker.
   return architecture.find("bert") != std::string::npos ? std::optional(EmbeddingKind::kReranking)
                                                         : std::nullopt;
 }
@@ -51,7 +52,7 @@ EmbeddingModel::EmbeddingModel(const fs::path& gguf) : file(gguf) {
             .keeps_length = metadata.flag("millrace.embedding.keeps_length", false),
             .cuts_start = metadata.flag("millrace.embedding.cuts_start", false),
             .gives_probabilities = prefix.starts_with("qwen3")};
-  // Attention's scores, some activations, and KV where the model has it.
+  // Each token needs memory for attention's scores, some activations, and KV where the model has it.
   const std::uint64_t token_bytes =
       8ULL * context + 128ULL * hidden + 4ULL * hidden * metadata.integer(prefix + "block_count");
   memory_bytes = file.size() + context * token_bytes;

@@ -49,7 +49,7 @@ class HeaderReader {
     throw InputError("{} is corrupt near byte {}: {}", file_.name(), position_, printable(cause));
   }
 
-  // Valid until the next call.
+  // Returns the next `count` bytes, which are valid until the next call.
   std::string_view take(std::uint64_t count) {
     if (count > kMaxHeaderBytes - position_) corrupt("its header would be larger than 128 MB");
     if (count > file_.size() - position_) {
@@ -147,7 +147,7 @@ class HeaderReader {
   }
 
   const InputFile& file_;
-  std::string bytes_;  // The file so far.
+  std::string bytes_;  // The part of the file that has been read so far.
   std::uint64_t position_ = 0;
 };
 

@@ -10,7 +10,8 @@ namespace {
 struct Mix {
   std::string_view name;
   ggml_type usual;
-  ggml_type sensitive;  // For values and down projections: in all layers, or in half of them.
+  // The type of value and down projections: in all layers if `in_all_layers`, or else in half of them.
+  ggml_type sensitive;
   bool in_all_layers = false;
 };
 
@@ -21,14 +22,14 @@ constexpr Mix kMixes[] = {
     {"iq4_xs", GGML_TYPE_IQ4_XS, GGML_TYPE_IQ4_XS}, {"q3_k_m", GGML_TYPE_Q3_K, GGML_TYPE_Q4_K, true},
     {"q3_k_s", GGML_TYPE_Q3_K, GGML_TYPE_Q3_K},     {"q2_k", GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, true}};
 
-// The first and last eighth of the layers, and every third between.
+// The layers that get more bits are the first and last eighth, and every third in between.
 bool gets_more_bits(int layer, int layers) {
   return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
 ggml_type type_in(const Mix& mix, const Shape& shape, const Tensor& tensor) {
   if (mix.usual == GGML_TYPE_BF16) return mix.usual;
-  const llama::Weight& weight = shape.anatomy.weights.at(tensor.name);
+  const llama::Weight& weight = shape.traits.weights.at(tensor.name);
   const auto has = [&](const char* word) { return tensor.name.find(word) != std::string::npos; };
   const bool is_sensitive = has("attn_v.") || has("ffn_down") || (mix.in_all_layers && has("attn_output"));
   ggml_type type = mix.usual;
@@ -52,7 +53,7 @@ Shape in_gguf_mix(const Shape& shape, std::string_view mix) {
   std::vector<Tensor> tensors = quantized(shape, Quantization::kQ8_0).tensors;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (shape.tensors[i].type == kMxfp4) tensors[i] = shape.tensors[i];
-    if (tensors[i].type != kQ8_0 || !shape.anatomy.weights.contains(tensors[i].name)) continue;
+    if (tensors[i].type != kQ8_0 || !shape.traits.weights.contains(tensors[i].name)) continue;
     tensors[i] = make_tensor(tensors[i].name, type_in(chosen, shape, tensors[i]), tensors[i].dims);
   }
   Shape mixed = examine_again(shape.keys, std::move(tensors), shape.vocabulary);

@@ -51,10 +51,10 @@ Hyperparameters read_hyperparameters(const fs::path& config_json);
 // Throws InputError, naming `source`, if the dimensions contradict each other or are out of all proportion.
 void check_dimensions(const Hyperparameters& model, std::string_view source);
 
-// `source` names them in messages.
+// The GGUF keys that describe the model. `source` is the file name that messages about them give.
 Metadata gguf_keys(const Hyperparameters& model, std::string source);
 
-// As importing it would give, without optional biases.
+// The shape that importing the model would give, without optional biases.
 Shape shape_of(const Hyperparameters& model, Quantization quantization);
 
 }  // namespace millrace::model

@@ -17,7 +17,8 @@ inline constexpr std::uint64_t kChunkBytes = 1 << 20;
 class InputFile {
  public:
   explicit InputFile(fs::path path);
-  // One that is not on this machine. Its identity is the same everywhere.
+  // A file that is not on this machine is read through such a function. Its identity is the same on every
+  // machine.
   using Read = std::function<void(std::uint64_t offset, std::span<char> out)>;
   InputFile(fs::path name, std::uint64_t size, std::string identity, Read read);
   InputFile(InputFile&& other) noexcept;
@@ -37,7 +38,7 @@ class InputFile {
 
   // Throws if the file has been written to since it was opened, so no reader mixes two versions of it.
   void read(std::uint64_t offset, std::span<char> out) const;
-  // Of a file that is elsewhere, pieces that lie close together are fetched as one.
+  // A byte range for read_pieces(). In a remote file, pieces that lie close together are fetched as one.
   struct Piece {
     std::uint64_t offset;
     std::span<char> out;

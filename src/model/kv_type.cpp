@@ -26,7 +26,7 @@ std::string_view kv_type_name(KvType type) {
 }
 
 int stored_kv_type(KvType type, const Shape& shape) {
-  if (type == KvType::kQ8) return shape.anatomy.heads_fill_blocks ? kQ8_0 : kF16;
+  if (type == KvType::kQ8) return shape.traits.heads_fill_blocks ? kQ8_0 : kF16;
   return type == KvType::kF32 || (type == KvType::kAuto && shape.weight_type == "f32") ? kF32 : kF16;
 }
 

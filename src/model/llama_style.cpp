@@ -82,7 +82,8 @@ void read_llama_config(const Config& config, Hyperparameters& model) {
   model.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
   model.tied_head = config.flag("tie_word_embeddings", false);
   read_rope(config, model);
-  // llama.cpp computes no window for these families. Within the first one, that makes no difference.
+  // llama.cpp computes no sliding window for these families, so the context is cut to one window, within
+  // which that makes no difference.
   const bool slides = config.flag("use_sliding_window", config.text("model_type", "") == "mistral");
   if (slides) model.context = std::min(model.context, config.integer("sliding_window", model.context));
 }

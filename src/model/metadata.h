@@ -30,7 +30,7 @@ enum class ValueType : std::uint32_t {
 std::size_t size_of(ValueType type);
 
 struct Value {
-  ValueType type = ValueType::kU8;  // Of the items, for a list.
+  ValueType type = ValueType::kU8;  // For a list, this is the type of the items.
   bool list = false;
   std::uint64_t count = 1;
   std::string bytes;  // The items as a file holds them. Each text follows its 64-bit length.

@@ -48,9 +48,10 @@ struct PartLayout {
   std::uint64_t bytes = 0;
 };
 
-constexpr std::size_t kTensorNumbers = 5;  // The type and the dimensions.
+// Numbers listed for each tensor: its type and its four dimensions.
+constexpr std::size_t kTensorNumbers = 5;
 
-// The keys, and a list of the whole model's tensors.
+// The content of the metadata part: the model's keys, and a list of all of its tensors.
 Metadata metadata_part(const Shape& shape) {
   Metadata part = shape.keys;
   std::vector<std::string> names;
@@ -84,7 +85,7 @@ Shape read_metadata_part(const Metadata& part) {
   return examine_again(part, std::move(tensors), part.integer("millrace.part.vocabulary"));
 }
 
-// Repositories hold other GGUF files beside a model's.
+// Refuses the other kinds of GGUF file that repositories hold beside a model's.
 void require_whole_model(const Metadata& metadata) {
   const std::map<std::string, std::string_view> others = {
       {"adapter", "a LoRA adapter, which must first be merged into its model, as llama-export-lora does"},
@@ -109,7 +110,7 @@ struct ModelFile::Contents {
   Shape shape;
   std::vector<Tensor> tensors;  // In order of name, once indexed.
   std::map<Part, PartLayout> parts;
-  // For a share, which has no files of its own.
+  // Set for a group member's share, which has no files of its own and reads from the whole model.
   std::shared_ptr<const Contents> whole;
   GroupShare share;
 
@@ -224,13 +225,13 @@ ModelFile ModelFile::from_parts(const std::vector<fs::path>& parts) {
 
 ModelFile ModelFile::divided(const GroupShare& share) const {
   if (share.is_whole()) return *this;
-  if (!share.is_valid(shape().anatomy.division.most_members))
+  if (!share.is_valid(shape().traits.tensor_split.most_members))
     throw InputError("{} cannot be divided among these {} workers", metadata().file(), share.members());
   auto contents = std::make_shared<Contents>(Contents{
       .paths = files(), .metadata = metadata(), .shape = shape(), .whole = contents_, .share = share});
   for (const Tensor& tensor : tensors()) {
-    const auto weight = shape().anatomy.weights.find(tensor.name);
-    if (weight != shape().anatomy.weights.end() && !weight->second.mtp_only)
+    const auto weight = shape().traits.weights.find(tensor.name);
+    if (weight != shape().traits.weights.end() && !weight->second.mtp_only)
       contents->tensors.push_back(SharedTensor(tensor, weight->second, share).tensor());
   }
   for (const auto& [part, layout] : contents_->parts) contents->parts.try_emplace(part);
@@ -292,7 +293,7 @@ void ModelFile::read(const Tensor& tensor, std::uint64_t offset, std::span<char>
   if (!contents_->whole) return contents_->files.at(tensor.file).read(tensor.offset + offset, out);
   const ModelFile model(contents_->whole);
   const Tensor& whole = *model.find(tensor.name);
-  SharedTensor(whole, shape().anatomy.weights.at(tensor.name), contents_->share)
+  SharedTensor(whole, shape().traits.weights.at(tensor.name), contents_->share)
       .read(offset, out, [&](std::uint64_t from, std::span<char> bytes) { model.read(whole, from, bytes); });
 }
 

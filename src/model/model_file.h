@@ -21,10 +21,10 @@ namespace millrace::model {
 // A truncated or corrupt file, and a model that llama.cpp cannot run, throw InputError.
 class ModelFile {
  public:
-  // A whole model. For one that is split, name any of its files. If it can only be of use with an `expected`
-  // shape, that spares examining it.
+  // Opens a whole model. For a split model, name any of its files. A caller that can only use a model of the
+  // `expected` shape passes that shape, which spares examining the model.
   explicit ModelFile(const fs::path& gguf, const Shape* expected = nullptr);
-  // The same, where `open` gives each of its files.
+  // Opens a whole model, calling `open` for each of its files.
   ModelFile(const fs::path& gguf, const std::function<InputFile(const fs::path&)>& open,
             const Shape* expected);
   // Some parts of a model, in any order; the metadata must be among them. shape() describes the whole model.
@@ -53,12 +53,13 @@ class ModelFile {
   // Fills `out` with the tensor's bytes from `offset` on.
   void read(const Tensor& tensor, std::uint64_t offset, std::span<char> out) const;
 
-  // A part as the bytes of a GGUF file, made as they are read. They depend on nothing but the part's content.
+  // The size of a part as a GGUF file. That file's bytes are made as read_part() reads them, and depend on
+  // nothing but the part's content.
   [[nodiscard]] std::uint64_t part_bytes(Part part) const;
   // Fills `out` from `offset` on, and returns how much it wrote: less than out.size() only at the end.
   [[nodiscard]] std::size_t read_part(Part part, std::uint64_t offset, std::span<char> out) const;
-  // In hexadecimal. Reads the part the first time; the answer is kept on disk until the file changes.
-  // A model that is elsewhere is not read: its parts are named by the hashes of its files.
+  // The part's SHA-256 in hexadecimal. The first call reads the part, and the answer is kept on disk until
+  // the file changes. A remote model is not read: its parts are named by the hashes of its files.
   [[nodiscard]] std::string part_sha256(Part part) const;
 
  private:

@@ -21,8 +21,8 @@ Metadata graph_keys(const Metadata& all) {
   return keys;
 }
 
-// Converters dropped the window of Mistral 7B v0.1 and of its fine-tunes. Later versions have another RoPE
-// base.
+// Recognises Mistral 7B v0.1 and its fine-tunes, whose sliding window converters dropped. Later versions have
+// another RoPE base.
 bool is_first_mistral(const Metadata& keys) {
   constexpr std::pair<const char*, float> kTraits[] = {{"llama.block_count", 32},
                                                        {"llama.embedding_length", 4096},
@@ -37,12 +37,13 @@ bool is_first_mistral(const Metadata& keys) {
          keys.integer("llama.expert_count", 0) == 0;
 }
 
-// Within its first window, sliding attention is plain attention.
-int correct_context(const Metadata& keys, const llama::Anatomy& anatomy) {
-  const std::string key = anatomy.architecture + ".attention.sliding_window";
+// The longest context that is computed correctly. If llama.cpp ignores the model's sliding window, that is
+// one window, within which sliding attention is plain attention.
+int correct_context(const Metadata& keys, const llama::GraphTraits& traits) {
+  const std::string key = traits.architecture + ".attention.sliding_window";
   const int window =
-      anatomy.computes_window ? 0 : keys.integer(key, is_first_mistral(keys) ? kMistralWindow : 0);
-  return window > 0 ? std::min(window, anatomy.context) : anatomy.context;
+      traits.computes_window ? 0 : keys.integer(key, is_first_mistral(keys) ? kMistralWindow : 0);
+  return window > 0 ? std::min(window, traits.context) : traits.context;
 }
 
 void measure_weights(Shape& shape) {
@@ -50,8 +51,8 @@ void measure_weights(Shape& shape) {
   std::map<std::vector<int>, SharedWeights> shared;
   std::map<int, std::uint64_t> bytes_by_type{{kF32, 0}};
   for (const Tensor& tensor : shape.tensors) {
-    const auto found = shape.anatomy.weights.find(tensor.name);
-    if (found == shape.anatomy.weights.end()) continue;
+    const auto found = shape.traits.weights.find(tensor.name);
+    if (found == shape.traits.weights.end()) continue;
     const llama::Weight& weight = found->second;
     if (weight.layer >= 0) {
       shape.layer_bytes[weight.layer] += tensor.bytes;
@@ -71,8 +72,8 @@ void measure_weights(Shape& shape) {
 }
 
 int stored_type(const Shape& shape, const Tensor& tensor, Quantization quantization) {
-  const auto weight = shape.anatomy.weights.find(tensor.name);
-  if (weight == shape.anatomy.weights.end() || !weight->second.any_type || tensor.dims[1] == 1 ||
+  const auto weight = shape.traits.weights.find(tensor.name);
+  if (weight == shape.traits.weights.end() || !weight->second.any_type || tensor.dims[1] == 1 ||
       tensor.type == kI32) {
     return tensor.type;
   }
@@ -100,8 +101,8 @@ std::vector<Part> Shape::parts(LayerRange range) const {
 }
 
 std::optional<Part> Shape::part_of(const std::string& tensor) const {
-  const auto weight = anatomy.weights.find(tensor);
-  if (weight == anatomy.weights.end()) return std::nullopt;
+  const auto weight = traits.weights.find(tensor);
+  if (weight == traits.weights.end()) return std::nullopt;
   if (weight->second.layer >= 0) return Part{Part::Kind::kLayer, weight->second.layer};
   const auto group = std::ranges::find(shared, weight->second.users, &SharedWeights::users);
   if (group == shared.end()) return std::nullopt;
@@ -139,11 +140,11 @@ Shape examine_again(const Metadata& keys, std::vector<Tensor> tensors, int vocab
   Shape shape{
       .vocabulary = vocabulary, .keys = graph_keys(keys), .outline = outline_of(keys, tensors, vocabulary)};
   shape.tensors = std::move(tensors);
-  shape.anatomy = llama::inspect(shape.outline);
-  shape.name = keys.text("general.name", shape.anatomy.architecture);
-  shape.layers = static_cast<int>(shape.anatomy.layers.size());
-  shape.context = correct_context(keys, shape.anatomy);
-  if (shape.context < 1) keys.refuse(shape.anatomy.architecture + ".context_length", "must be above zero");
+  shape.traits = llama::inspect(shape.outline);
+  shape.name = keys.text("general.name", shape.traits.architecture);
+  shape.layers = static_cast<int>(shape.traits.layers.size());
+  shape.context = correct_context(keys, shape.traits);
+  if (shape.context < 1) keys.refuse(shape.traits.architecture + ".context_length", "must be above zero");
   measure_weights(shape);
   return shape;
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/types.h"
-#include "llama/anatomy.h"
+#include "llama/graph_traits.h"
 #include "model/metadata.h"
 #include "model/tensors.h"
 
@@ -17,7 +17,7 @@ namespace millrace::model {
 // Weights that are no layer's own, such as the embedding. A stage needs them if it holds any of their users.
 struct SharedWeights {
   std::string name;
-  std::vector<int> users;  // Rising.
+  std::vector<int> users;  // The layers that use these weights, in ascending order.
   std::uint64_t bytes = 0;
 
   [[nodiscard]] bool is_needed_by(LayerRange range) const;
@@ -27,7 +27,7 @@ struct SharedWeights {
 struct Part {
   enum class Kind { kMetadata, kShared, kLayer };
   Kind kind = Kind::kMetadata;
-  int index = 0;  // In Shape::shared, or the layer.
+  int index = 0;  // An index into Shape::shared, or the layer's number.
 
   auto operator<=>(const Part&) const = default;
 };
@@ -44,8 +44,8 @@ struct Shape {
 
   Metadata keys;
   std::vector<Tensor> tensors;  // In order of name.
-  llama::Outline outline;       // Those two, for llama.cpp.
-  llama::Anatomy anatomy;
+  llama::Outline outline;       // The keys and tensors, in the form that llama.cpp takes.
+  llama::GraphTraits traits;
 
   // The metadata, the shared weights and the layers that a worker holding `range` loads.
   [[nodiscard]] std::vector<Part> parts(LayerRange range) const;
@@ -59,16 +59,17 @@ struct Shape {
 // Has llama.cpp build the model's graph, first in a child process, since it aborts on some bad files. Throws
 // InputError, naming the keys' file, if it cannot run the model.
 Shape examine(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary);
-// Without that process, for what has been examined before.
+// Examines a model without the child process. Use this only for a model that has been through examine().
 Shape examine_again(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary);
 
-// Equal for any two files of a model, however they are split and ordered.
+// Makes a model's outline, which is equal for any two copies of the model, however their files are split and
+// ordered.
 llama::Outline outline_of(const Metadata& keys, std::vector<Tensor> tensors, int vocabulary);
 
 // Every tensor that a model with these keys may have. Throws InputError.
 std::map<std::string, Dims> possible_tensors(const Metadata& keys, int vocabulary);
 
-// With its matrices stored as `quantization`, except those whose exact values matter most.
+// The shape with its matrices stored as `quantization`, except those whose exact values matter most.
 Shape quantized(Shape shape, Quantization quantization);
 
 // Well-known models, such as "llama2-70b", for planning without any download. Letter case is ignored. Without

@@ -16,12 +16,12 @@ SharedTensor::SharedTensor(const Tensor& whole, const llama::Weight& weight, con
     for (int inner = 0; inner < axis; ++inner) length *= whole.dims[inner];
     return static_cast<std::int64_t>(bytes_of(whole.type, length));
   };
-  const Cutout cutout = cutout_of(*weight.split, share, weight_type_info(whole.type)->block_values);
+  const Shard shard = shard_of(*weight.split, share, weight_type_info(whole.type)->block_values);
   stride_ = bytes(whole.dims[axis]);
-  kept_ = bytes(cutout.size());
+  kept_ = bytes(shard.size());
   pieces_.clear();
-  for (const Interval& piece : cutout.pieces) pieces_.push_back({bytes(piece.begin), bytes(piece.end)});
-  tensor_.dims[axis] = cutout.size();
+  for (const Interval& piece : shard.pieces) pieces_.push_back({bytes(piece.begin), bytes(piece.end)});
+  tensor_.dims[axis] = shard.size();
   tensor_.bytes = bytes_of(whole.type, tensor_.values());
 }
 
@@ -34,7 +34,7 @@ void SharedTensor::read(std::uint64_t offset, std::span<char> out, const Read& r
   constexpr std::uint64_t kBufferBytes = 256 * 1024;
   const std::uint64_t end_run = (offset + out.size() + kept_ - 1) / kept_;
   std::vector<char> buffer;
-  std::uint64_t buffered = 0;  // Where the buffer starts in the whole.
+  std::uint64_t buffered = 0;  // The offset in the whole tensor at which the buffer starts.
   while (!out.empty()) {
     const std::uint64_t run = offset / kept_;
     auto inside = static_cast<std::int64_t>(offset % kept_);

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/group_share.h"
-#include "llama/anatomy.h"
+#include "llama/graph_traits.h"
 #include "model/tensors.h"
 
 namespace millrace::model {
@@ -16,7 +16,7 @@ class SharedTensor {
 
   SharedTensor(const Tensor& whole, const llama::Weight& weight, const GroupShare& share);
 
-  // With the part's dimensions and size, and the whole's place in its file.
+  // The tensor with the part's dimensions and size, but with the whole tensor's place in its file.
   [[nodiscard]] const Tensor& tensor() const { return tensor_; }
   // Fills `out` with the part's bytes from `offset` on.
   void read(std::uint64_t offset, std::span<char> out, const Read& read_whole) const;
@@ -24,10 +24,10 @@ class SharedTensor {
  private:
   Tensor tensor_;
   bool zeros_;
-  // The whole is runs of `stride_` bytes, and the part is the same pieces of each.
+  // The whole tensor is runs of `stride_` bytes, and the part consists of the same `pieces_` of each run.
   std::uint64_t stride_;
   std::vector<Interval> pieces_;
-  std::uint64_t kept_;  // Of each run.
+  std::uint64_t kept_;  // The bytes that the part keeps of each run.
 };
 
 }  // namespace millrace::model

@@ -42,7 +42,7 @@ int type_of(Quantization quantization) {
 std::optional<TypeInfo> weight_type_info(std::uint32_t type) {
   if (type >= GGML_TYPE_COUNT) return std::nullopt;
   const ggml_type_traits* traits = ggml_get_type_traits(static_cast<ggml_type>(type));
-  // Retired types, and those that only hold activations.
+  // This rules out retired types, and those that only hold activations.
   if (traits->blck_size == 0 || (traits->is_quantized && traits->to_float == nullptr)) return std::nullopt;
   return TypeInfo{traits->type_name, traits->blck_size, traits->type_size};
 }

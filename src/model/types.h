@@ -20,7 +20,7 @@ enum class Quantization { kF32, kF16, kQ8_0, kQ4_0 };
 
 // "f32", "f16", "q8_0" or "q4_0", in any letter case. Throws InputError otherwise.
 Quantization parse_quantization(std::string_view text);
-// The same for a flag, which is empty if it was not given.
+// Parses a flag's value like parse_quantization(). The result is empty if the flag was not given.
 std::optional<Quantization> optional_quantization(std::string_view text);
 std::string_view name_of(Quantization quantization);
 int type_of(Quantization quantization);

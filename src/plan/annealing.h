@@ -29,7 +29,7 @@ class Cooling {
         deadline_(deadline),
         half_s_(std::max(deadline.left_s() / 2, 1e-9)) {}
 
-  // False when the run is over.
+  // Advances the run by one step. Returns false when the run is over.
   bool step() {
     if (done_++ % 64 != 0) return true;
     const double progress = std::max(static_cast<double>(done_) / steps_, 1 - deadline_.left_s() / half_s_);

@@ -13,7 +13,7 @@ namespace {
 
 class Baselines {
  public:
-  // Helix lets weights fill half of a machine's memory; `weight_share` is that half.
+  // `weight_share` is the share of a machine's memory that weights may fill. Helix uses one half.
   Baselines(const Costs& costs, std::uint64_t seed, double weight_share)
       : costs_(costs), total_(costs.layers()), layout_(costs.machines()), most_(costs.machines()) {
     const Problem& problem = costs.problem();
@@ -88,7 +88,8 @@ class Baselines {
     return layout_;
   }
 
-  // One chain for each kind of machine that can hold the model, and with `plus` one of all the others.
+  // Makes one chain for each kind of machine that can hold the model. With `plus`, the other machines form
+  // one more chain.
   Layout separate(bool plus) {
     std::ranges::sort(shuffled_);
     std::map<int, std::vector<int>> kinds;
@@ -129,7 +130,7 @@ class Baselines {
   int total_;
   Layout layout_;
   std::vector<int> most_;
-  std::vector<int> shuffled_;  // Those that can hold a layer.
+  std::vector<int> shuffled_;  // The machines that can hold a layer.
   int pipelines_ = 0;
 };
 

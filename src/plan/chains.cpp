@@ -21,10 +21,11 @@ LayerRange longest_range(const Costs& costs, int machine, int begin, double flow
   return {};
 }
 
-// Goes on to the machine with the fewest ways onward, so it uses up a region before the machine that leads
-// out.
+// Walks from `first`, always on to the machine with the fewest ways onward, so that the walk uses up a region
+// before it takes the machine that leads out.
 Route walk(const Costs& costs, const Machines& machines, int first, double flow) {
-  std::vector<std::pair<int, int>> unused;  // Ways onward, and the machine.
+  // Each pair is a machine's number of ways onward, and the machine.
+  std::vector<std::pair<int, int>> unused;
   const auto leads = [&](int from, int to) {
     return from != to && costs.link_capacity(from, to) >= flow ? 1 : 0;
   };

@@ -9,6 +9,7 @@
 
 namespace millrace::plan {
 
+// A batch's seconds for each unit of a StageCost's `work`, `attention` and `host_expert_bytes`.
 struct BatchCost {
   double layer_s = 0;
   double context_s = 0;
@@ -17,24 +18,27 @@ struct BatchCost {
 
 // What one machine does with one range of layers, under the problem's workload.
 struct StageCost {
-  double capacity = 0;  // Its arc in the flow graph, in tokens a second. 0: it may not hold the range.
-  double kv_requests =
-      0;  // The requests that fit in its KV. 0: the range does not fit, or costs are unknown.
+  // The capacity of the machine's arc in the flow graph, in tokens a second. 0 means it may not hold the
+  // range.
+  double capacity = 0;
+  // How many requests fit in the machine's KV. 0 means the range does not fit, or costs are unknown.
+  double kv_requests = 0;
   double max_batch = 0;
   double single_token_s = 0;  // One stream's decode pass, plus that token's share of the prompt.
   double single_decode_s = 0;
-  // Only decodes use the head, and their share of a batch rises and falls as prompts come and go. A stage
-  // that is mostly head is then too slow half the time, and idle the rest. This is the share of its time that
-  // varies so.
+  // The share of the stage's time that varies from batch to batch. Only decodes use the output head, and
+  // their share of a batch rises and falls as prompts come and go. A stage that is mostly head is then too
+  // slow half the time, and idle the rest.
   double swing = 0;
-  // A batch's time has a part that is paid once, and one for each unit of these three.
+  // A batch's time is a part that is paid once, plus a part for each unit of `work`, `attention` and
+  // `host_expert_bytes`.
   double work = 0;
   double attention = 0;
   double host_expert_bytes = 0;
-  const BatchCost* batches = nullptr;  // By decode passes.
+  const BatchCost* batches = nullptr;  // Indexed by the number of decode passes in the batch.
   const double* once_s = nullptr;
 
-  // A batch of decode passes, with the slice of a prompt that keeps prompts and outputs in step.
+  // The time of a batch of decode passes, with the prefill chunk that keeps prompts and outputs in step.
   [[nodiscard]] double seconds(double decodes) const {
     const auto at = [&](int whole) {
       const BatchCost& batch = batches[whole];
@@ -65,21 +69,22 @@ class Costs {
     const std::vector<StageCost>& row = kinds_[kind_of_[machine]].stages[row_of(range)];
     return range.size() < std::ssize(row) ? row[range.size()] : impossible_;
   }
-  // In a uniform model, where only these matter.
+  // The cost of `count` layers in a uniform model, where only their number and whether they include the first
+  // or the last layer matter.
   [[nodiscard]] const StageCost& stage(int machine, int count, bool first, bool last) const {
     const int begin = first ? 0 : last ? layers() - count : 1;
     const bool possible =
         begin + count <= layers() && (begin == 0) == first && (begin + count == layers()) == last;
     return possible && begin >= 0 ? stage(machine, {begin, begin + count}) : impossible_;
   }
-  // Its capacity with this many layers, where in the model that is highest.
+  // The machine's capacity with `count` layers, at the place in the model where that capacity is highest.
   [[nodiscard]] double best_capacity(int machine, int count) const {
     return kinds_[kind_of_[machine]].best_capacities[count];
   }
   [[nodiscard]] int max_layers(int machine) const { return kinds_[kind_of_[machine]].max_layers; }
 
-  // Tokens a second, prompt and decode together, where the model is cut before layer `cut`; 0 is a usual
-  // place.
+  // The link's capacity in tokens a second, prompt and decode together, when the model is cut before layer
+  // `cut`. A `cut` of 0 stands for a cut of the usual width.
   [[nodiscard]] double link_capacity(int from, int to, int cut = 0) const {
     const bool ids_only = from == cluster::kCoordinator || to == cluster::kCoordinator;
     return problem_.cluster.link(from, to).bytes_per_s / (ids_only ? kTokenBytes : token_bytes_[cut]);
@@ -90,10 +95,11 @@ class Costs {
  private:
   static constexpr double kTokenBytes = 2;
 
+  // The cost tables that all machines of one kind share.
   struct Kind {
     std::vector<BatchCost> batches;
-    std::array<std::vector<double>, 4> once_s;   // By the ends of the model that it holds.
-    std::vector<std::vector<StageCost>> stages;  // By row_of(), then by size.
+    std::array<std::vector<double>, 4> once_s;  // The seconds paid once for each batch, indexed by ends_of().
+    std::vector<std::vector<StageCost>> stages;  // Indexed by row_of(), then by the number of layers.
     std::vector<double> best_capacities;
     int max_layers = 0;
   };
@@ -109,7 +115,7 @@ class Costs {
   [[nodiscard]] StageCost cost_of(const Kind& kind, int machine, LayerRange range) const;
 
   const Problem& problem_;
-  std::vector<double> token_bytes_;  // By cut.
+  std::vector<double> token_bytes_;  // The bytes of one token's activations, indexed by cut.
   StageCost impossible_;
   double tokens_per_decode_;
   std::deque<Kind> kinds_;

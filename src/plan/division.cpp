@@ -11,16 +11,22 @@ namespace {
 
 using Division = std::vector<std::vector<Allotment>>;
 
-constexpr int kSlicesOfMachine = 8;
+constexpr int kLeastSlicesOfMachine = 8;
 constexpr double kLeastWeight = 0.05;  // A model that is idle now must be able to answer.
-// By these factors a model prefers a machine of which it has a part, or had one, and one that is untouched.
+// By kWholeMachineBonus, a model prefers a machine of which it already has a part to an untouched one, and an
+// untouched one to one that other models use. By kStayingBonus, it prefers a machine that it is on now.
 constexpr double kWholeMachineBonus = 1.3;
 constexpr double kStayingBonus = 1.1;
 constexpr double kWorthKeeping = 0.8;
 constexpr double kWorthTrading = 1.02;
 // The cost of a model on one more machine, or on one where it must load weights, as a share of that machine.
 constexpr double kSeatCost = 0.1;
-constexpr double kSharpness = 16;  // Of the soft minimum over the models.
+constexpr double kSharpness = 16;  // The sharpness of the soft minimum over the models.
+
+// A machine's time is handed out in so many equal slices, which are enough for every model to get some.
+int slices_for(const std::vector<Need>& needs) {
+  return kLeastSlicesOfMachine * (1 + static_cast<int>(needs.size() - 1) / 4);
+}
 
 double total_worth(const Need& need) {
   double total = 1e-12;
@@ -38,7 +44,8 @@ std::vector<double> weights_of(const std::vector<Need>& needs) {
   return weights;
 }
 
-// Slice by slice, the model that is furthest behind takes from the machine where its advantage is greatest.
+// Hands out the machines' time in small parts. Each time, the model that is furthest behind takes from the
+// machine where its advantage is greatest.
 Division divide_time(std::size_t machines, const std::vector<Need>& needs,
                      const std::vector<double>& weights) {
   std::vector<std::vector<double>> value;
@@ -50,7 +57,7 @@ Division divide_time(std::size_t machines, const std::vector<Need>& needs,
       price[i] += weights[m] * (value[m][i] = needs[m].worth(i) / total);
   }
   Division division(needs.size(), std::vector<Allotment>(machines));
-  std::vector<int> left(machines, kSlicesOfMachine);
+  std::vector<int> left(machines, slices_for(needs));
   for (std::vector<double> progress(needs.size()); std::isfinite(std::ranges::min(progress));) {
     const auto m = static_cast<std::size_t>(std::ranges::min_element(progress) - progress.begin());
     std::size_t best = machines;
@@ -58,9 +65,9 @@ Division divide_time(std::size_t machines, const std::vector<Need>& needs,
     for (std::size_t i = 0; i < machines; ++i) {
       if (left[i] == 0 || value[m][i] == 0) continue;
       const bool stays = !needs[m].current.empty() && needs[m].current[i].time > 0;
-      const double bonus = division[m][i].time > 0       ? kWholeMachineBonus
-                           : left[i] == kSlicesOfMachine ? 1
-                                                         : 1 / kWholeMachineBonus;
+      const double bonus = division[m][i].time > 0        ? kWholeMachineBonus
+                           : left[i] == slices_for(needs) ? 1
+                                                          : 1 / kWholeMachineBonus;
       const double appeal = value[m][i] / price[i] * bonus * (stays ? kStayingBonus : 1);
       if (appeal > best_appeal) std::tie(best, best_appeal) = std::tie(i, appeal);
     }
@@ -69,14 +76,14 @@ Division divide_time(std::size_t machines, const std::vector<Need>& needs,
       continue;
     }
     --left[best];
-    division[m][best].time += 1.0 / kSlicesOfMachine;
-    progress[m] += value[m][best] / kSlicesOfMachine / weights[m];
+    division[m][best].time += 1.0 / slices_for(needs);
+    progress[m] += value[m][best] / slices_for(needs) / weights[m];
   }
   return division;
 }
 
-// Moves memory to the model until it fits: on its own machines first, and what others can spare before what
-// later models need.
+// Moves memory to model `m` until it fits. Its own machines come first, and memory that other models can
+// spare is taken before memory that later models need.
 void make_room(std::size_t m, const std::vector<Need>& needs, Division& division) {
   std::vector<Allotment>& own = division[m];
   for (const bool only_spare : {true, false}) {
@@ -101,15 +108,15 @@ void make_room(std::size_t m, const std::vector<Need>& needs, Division& division
       if (bytes <= waste) continue;
       theirs.memory_bytes -= static_cast<std::uint64_t>(bytes);
       own[i].memory_bytes += static_cast<std::uint64_t>(bytes);
-      // It cannot hold layers there without some of the time.
-      const double time = own[i].time > 0 ? 0 : std::min(1.0 / kSlicesOfMachine, theirs.time / 2);
+      // The model cannot hold layers on a machine without some of that machine's time.
+      const double time = own[i].time > 0 ? 0 : std::min(1.0 / slices_for(needs), theirs.time / 2);
       own[i].time += time;
       theirs.time -= time;
     }
   }
 }
 
-// The models that fit, and then how well the worst of them is served.
+// Ranks a division: first by the number of models that fit, and then by how well the worst of them is served.
 std::pair<int, double> merit(const std::vector<Need>& needs, const std::vector<double>& weights,
                              const Division& division) {
   std::pair<int, double> merit(0, INFINITY);
@@ -152,7 +159,7 @@ Division trade(const std::vector<Need>& needs, const std::vector<double>& weight
     while (division[from][i].time == 0 && random.below(2 * machines) > 0) i = random.below(machines);
     if (needs[to].batch_s[i].empty()) return;
     Allotment& source = division[from][i];
-    const int parts = source.time * kSlicesOfMachine >= 2 && random.below(4) == 0 ? 2 : 1;
+    const int parts = source.time * slices_for(needs) >= 2 && random.below(4) == 0 ? 2 : 1;
     const Allotment gift{source.time / parts, source.memory_bytes / parts};
     source = {source.time - gift.time, source.memory_bytes - gift.memory_bytes};
     division[to][i] = {division[to][i].time + gift.time, division[to][i].memory_bytes + gift.memory_bytes};
@@ -192,19 +199,19 @@ bool still_stands(const std::vector<std::uint64_t>& memory, const std::vector<Ne
 
 }  // namespace
 
-Division divide(const std::vector<std::uint64_t>& memory, const std::vector<Need>& needs) {
+Division divide(const std::vector<std::uint64_t>& memory, const std::vector<Need>& needs, bool anneals) {
   const std::vector<double> weights = weights_of(needs);
   Division fresh = divide_time(memory.size(), needs, weights);
   for (std::vector<Allotment>& own : fresh) {
     for (std::size_t i = 0; i < memory.size(); ++i)
-      own[i].memory_bytes = memory[i] / kSlicesOfMachine * std::lround(own[i].time * kSlicesOfMachine);
+      own[i].memory_bytes = memory[i] / slices_for(needs) * std::lround(own[i].time * slices_for(needs));
   }
   for (std::size_t m = 0; m < needs.size(); ++m) make_room(m, needs, fresh);
   const auto beats = [&](const Division& one, const Division& other, double factor) {
     const auto [fitting, served] = merit(needs, weights, other);
     return merit(needs, weights, one) >= std::pair(fitting, factor * served);
   };
-  if (Division traded = trade(needs, weights, fresh); beats(traded, fresh, kWorthTrading))
+  if (Division traded = anneals ? trade(needs, weights, fresh) : fresh; beats(traded, fresh, kWorthTrading))
     fresh = std::move(traded);
   if (!still_stands(memory, needs)) return fresh;
   Division current;
@@ -222,7 +229,7 @@ Problem allotted(Problem problem, const std::vector<Allotment>& allotments) {
         static_cast<std::uint64_t>(time * static_cast<double>(machine.host.memory_bytes));
     if (time == 0) machine.max_layers = 0;
     if (time == 0 || time >= 1 || !machine.profile) continue;
-    machine.may_group = false;  // Its partners would wait for the other models' batches.
+    machine.may_group = false;  // Partners in a group would wait for the other models' batches.
     machine.profile = std::make_shared<cluster::Profile>(cluster::slowed(*machine.profile, 1 / time));
   }
   return problem;

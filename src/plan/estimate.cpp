@@ -15,7 +15,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kQueueingOnReplicas = 5;
 constexpr double kQueueingOnLinks = 2;
 
-void time_batch(std::span<const Part> parts, const Wires& wires, Service& service) {
+void time_batch(std::span<const Part> parts, const LinkTotals& wires, Service& service) {
   service.pace_s = std::max(wires.busiest_s * service.batch, 1e-12);
   service.slowest = kCoordinator;
   service.round_trip_s =
@@ -40,7 +40,7 @@ void time_batch(std::span<const Part> parts, const Wires& wires, Service& servic
 
 }  // namespace
 
-double Wires::add(const Costs& costs, int from, int to, int cut, double share) {
+double LinkTotals::add(const Costs& costs, int from, int to, int cut, double share) {
   const double capacity = costs.link_capacity(from, to, cut);
   if (capacity <= 0) {
     missing += share;
@@ -59,7 +59,7 @@ double Wires::add(const Costs& costs, int from, int to, int cut, double share) {
   return seconds;
 }
 
-Service serve(std::span<const Part> parts, const Wires& wires) {
+Service serve(std::span<const Part> parts, const LinkTotals& wires) {
   Service service{.kv_requests = kInfinity};
   double largest_batch = kInfinity;
   for (const Part& part : parts) {
@@ -96,7 +96,7 @@ Service StagedEstimator::estimate(std::span<const Replicas> stages) {
   }
   Service best;
   for (int pass = 0; pass < 4; ++pass) {
-    const Wires wires = connect(stages);
+    const LinkTotals wires = connect(stages);
     const Service service = serve(parts_, wires);
     if (service.decode_tokens_per_s <= best.decode_tokens_per_s) break;
     best = service;
@@ -107,9 +107,10 @@ Service StagedEstimator::estimate(std::span<const Replicas> stages) {
   return best;
 }
 
-// A request picks each replica whatever it picked before, so a link's share is the product of its ends'.
-Wires StagedEstimator::connect(std::span<const Replicas> stages) {
-  Wires wires;
+// A request picks each replica regardless of its earlier picks, so a link's share is the product of the
+// shares of its two ends.
+LinkTotals StagedEstimator::connect(std::span<const Replicas> stages) {
+  LinkTotals wires;
   link_s_.assign(parts_.size(), 0);
   std::size_t previous = 0;
   std::size_t begin = 0;

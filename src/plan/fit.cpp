@@ -61,7 +61,8 @@ Room room_of(const Problem& problem, int machine, std::uint64_t extra_bytes) {
   return room;
 }
 
-// Those that can hold a layer, and the one being enlarged, the roomiest first.
+// Returns the rooms of the machines that can hold a layer, and of the machine being enlarged, the roomiest
+// first.
 std::vector<Room> rooms_of(const Problem& problem, int enlarged = -1, std::uint64_t extra_bytes = 0) {
   std::vector<Room> rooms;
   rooms.reserve(problem.cluster.size());
@@ -173,7 +174,8 @@ std::optional<NoFit> find_shortage(const Problem& problem) {
                                "max layers",
                                layers - allowed, layers)};
   }
-  // The least that one machine could be given; where max layers rule that out, what the missing layers take.
+  // The shortage is the least extra memory with which one machine would make the model fit. Where max layers
+  // rule that out, it is what the missing layers take.
   std::ranges::stable_sort(growable, std::greater{},
                            [&](int i) { return problem.cluster.machine(i).memory_bytes; });
   growable.resize(std::min(growable.size(), kMachinesToEnlarge));

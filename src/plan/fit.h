@@ -8,7 +8,7 @@
 // Whether the machines can hold the model at all, whatever their links and speeds.
 namespace millrace::plan {
 
-// What is lacking, if they cannot.
+// Returns what is lacking if the machines cannot hold the model, and nothing if they can.
 std::optional<NoFit> find_shortage(const Problem& problem);
 
 // An order of machines in which one pipeline holds the most layers.

@@ -7,7 +7,9 @@ namespace millrace::plan {
 namespace {
 
 constexpr double kMostExpansions = 3e7;
-constexpr double kCreditForProgress = 1.5;  // At 1, waste in step with progress counts as none.
+// How much waste a partial order is forgiven for its progress. At 1, waste in step with progress counts as
+// none.
+constexpr double kCreditForProgress = 1.5;
 
 struct Waiting {
   int layer;
@@ -15,7 +17,7 @@ struct Waiting {
 };
 
 struct Partial {
-  std::vector<int> left;         // Machines of each kind.
+  std::vector<int> left;         // The number of unused machines of each kind.
   std::vector<Waiting> waiting;  // By layer.
   double wasted = 0;
   double covered = 0;
@@ -140,7 +142,7 @@ class Beam {
     return hash;
   }
 
-  // Ends with the machines that it does not need.
+  // The genome ends with the machines that the order does not need.
   Genome last_genome() {
     Genome genome;
     int index = static_cast<int>(history_.back().size()) - 1;

@@ -15,16 +15,17 @@ struct FlowGraph {
   FlowGraph(const Costs& costs, const Layout& layout, bool overlap);
 
   [[nodiscard]] double max_flow() const;
-  // Also fills in the flows and the cut. Of the many maximum flows, it finds one that loads equal choices
-  // evenly.
+  // Returns the max flow, and fills in the flows and the min cut of `nodes` and `edges`. Among the many
+  // maximum flows, it finds one that loads equal choices evenly.
   double solve();
 
   std::vector<Node> nodes;
   std::vector<Edge> edges;  // Every edge into a machine comes before every edge out of it.
 };
 
-// No layout has more flow. A flow F must pass each of L layers, and a machine with k layers carries at most
-// min(T(k), F) of it, so F is possible only if the sum over machines of max_k k * min(T(k), F) reaches L * F.
+// Returns a flow that no layout can exceed. A flow F must pass each of L layers, and a machine with k layers
+// carries at most min(T(k), F) of it, so F is possible only if the sum over machines of max_k k * min(T(k),
+// F) reaches L * F.
 double area_bound(const Costs& costs);
 
 // Whether `flow` equals `bound`, apart from rounding.

@@ -27,7 +27,8 @@ class Decoder {
  public:
   Decoder(const Costs& costs, bool overlap) : costs_(costs), overlap_(overlap) {}
 
-  // The layers that the flow falls short of the end by, on average. 0: the layout carries the target.
+  // Returns the mean number of layers by which the flow falls short of the model's end. 0 means that the
+  // layout carries the target.
   double shortfall(const Genome& genome, double target, Layout* layout = nullptr) {
     waiting_.assign(1, {0, kCoordinator, target});
     for (const Gene& gene : genome) {

@@ -12,15 +12,17 @@
 namespace millrace::plan {
 namespace {
 
-// Coarse, so that the noise of a measurement seldom changes a share and the weights that go with it.
+// Shares come in coarse steps, so that the noise of a measurement seldom changes a share and the weights that
+// go with it.
 constexpr int kSpeedSteps = 5;
 constexpr int kMemorySteps = 12;
-// Every sum waits for the last member, and a slow one that is late loses far more than a fast one that takes
-// a little extra. So one that is half as fast gets two fifths as much.
+// Every all-reduce waits for the last member, and a slow member that is late loses far more than a fast one
+// that takes a little extra. So a member that is half as fast gets two fifths as much.
 constexpr double kSpeedPower = 1.25;
-constexpr double kLeastGroupGain = 1.05;  // For one stream, from each further member.
+constexpr double kLeastGroupGain = 1.05;  // The speed-up for one stream that each further member must bring.
 constexpr std::size_t kMostPartnersTried = 8;
-// A guess at what a GPU loses in each sum, by stopping to copy its term to main memory and the total back.
+// An estimate of the time that a GPU loses in each all-reduce, by stopping to copy its partial sum to main
+// memory and the total back.
 constexpr double kGpuSumS = 100e-6;
 
 bool can_share(const Problem& problem, int index) {
@@ -29,7 +31,8 @@ bool can_share(const Problem& problem, int index) {
          problem.capacities.empty();
 }
 
-// As slow as the worst between any two of them, and absent if one is.
+// Returns a link as slow as the worst between any two of `machines`. The link is absent if any two are not
+// linked.
 cluster::Link link_among(const cluster::Cluster& cluster, const std::vector<int>& machines) {
   cluster::Link worst{INFINITY, 0};
   for (const int from : machines) {
@@ -215,7 +218,7 @@ std::vector<Groups> propose_groups(const Problem& problem, int size) {
   for (const int most : size > 0 ? std::vector{size} : std::vector{2, 4, kMaxGroupMembers}) {
     Groups groups = form_groups(problem, std::min(most, sharing.most_members), size > 0);
     add(groups);
-    // Shares by speed may ask more of the fastest than its memory holds.
+    // Shares by speed may ask more of the fastest member than its memory holds.
     const auto memory = [&](int machine) {
       return static_cast<double>(problem.cluster.machine(machine).memory_bytes);
     };

@@ -8,6 +8,7 @@
 
 namespace millrace::plan {
 
+// The layers that one machine holds, and the pipeline and group that it belongs to.
 struct Placement {
   LayerRange layers;  // Empty: the machine is not used.
   int pipeline = 0;   // A request stays among machines that have the same number.
@@ -21,8 +22,9 @@ struct Placement {
 // One placement for each machine, in the cluster's order.
 using Layout = std::vector<Placement>;
 
-// Our plan JSON, or Helix's layout if the name ends in .ini. Machines are matched by name, and one that the
-// file leaves out is unused. Throws InputError for an unknown machine or a layer that nobody holds.
+// Reads Millrace's plan JSON, or Helix's layout if the name ends in .ini. Machines are matched by name, and
+// one that the file leaves out is unused. Throws InputError for an unknown machine or a layer that nobody
+// holds.
 Layout read_layout(const fs::path& path, const Problem& problem);
 
 }  // namespace millrace::plan

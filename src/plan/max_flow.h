@@ -26,6 +26,7 @@ class MaxFlow {
   [[nodiscard]] bool in_min_cut(int arc) const;
 
  private:
+  // One direction of an arc in the residual graph.
   struct Half {
     int to;
     Amount room;

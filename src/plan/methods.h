@@ -5,13 +5,14 @@
 #include "plan/costs.h"
 #include "plan/plan.h"
 
-// The ways to propose layouts. A layout that one returns may have holes; the caller scores it.
+// The methods that propose layouts. A proposed layout may have holes, and the caller scores it.
 namespace millrace::plan {
 
 // Beam search and annealing over an order of machines and a layer count for each, for the most flow.
 Layout search_flow(const Costs& costs, const Options& options);
 
-// Annealing over pipelines, stages and replicas, for throughput or latency. Different layouts, best first.
+// Anneals over pipelines, stages and replicas, for throughput or latency. Returns distinct layouts, best
+// first.
 std::vector<Layout> search_pipelines(const Costs& costs, const Options& options);
 
 struct MilpResult {

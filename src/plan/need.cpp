@@ -15,14 +15,15 @@ struct Holder {
   const cluster::Curve* batch_s;
   double time;
   double bytes;
-  double whole_s = 0;  // For a batch through all the layers.
+  double whole_s = 0;  // The time that a batch would take through all the layers on this machine.
 };
 
 double usable_bytes(const Need& need, const Allotment& part) {
   return static_cast<double>(part.memory_bytes - std::min(part.memory_bytes, need.wasted_bytes));
 }
 
-// Each stage takes layers until it is as slow as the others, or full. `bytes` is the model with its caches.
+// Returns the slowest stage's time for a batch, when each stage takes layers until it is as slow as the
+// others, or full. `bytes` is the size of the model with its caches.
 double pace_of(const std::vector<Holder>& holders, double bytes) {
   double pace_s = 0;
   for (std::size_t round = 0; round < holders.size(); ++round) {

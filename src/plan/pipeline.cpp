@@ -8,12 +8,14 @@
 namespace millrace::plan {
 namespace {
 
-// Strains fall in three bands: a time, short of KV room, and not fitting at all.
+// A stage's strain falls in one of three bands: a plain time if all is well, kCramped if the stage is short
+// of KV room, and kImpossible if it does not fit at all.
 constexpr double kCramped = 1e9;
 constexpr double kImpossible = 1e18;
 // Loading all of a pipeline's weights anew must gain this share of its speed to be worth it.
 constexpr double kCostOfMoving = 0.1;
-// Low enough that any linked layout wins, and not zero, so that the search can mend links one at a time.
+// This penalty is low enough that any linked layout wins. It is not zero, so that the search can mend links
+// one at a time.
 constexpr double kMissingLinkFactor = 1e-6;
 
 }  // namespace
@@ -49,7 +51,7 @@ bool PipelineJudge::balance(Pipeline& pipeline, double requests) {
 
 bool PipelineJudge::shift(Pipeline& pipeline, std::size_t from, std::size_t to) const {
   std::vector<Replicas>& stages = pipeline.stages;
-  int cut = 0;  // The one beside `from` that moves.
+  int cut = 0;  // The cut beside stage `from` that moves.
   for (std::size_t i = 0; i < from + (to > from ? 1 : 0); ++i) cut += stages[i].layers;
   const cluster::Footprint& model = costs_.problem().model;
   const int count = to > from ? cut - model.cut_at_or_before(cut - 1) : model.cut_after(cut) - cut;
@@ -140,7 +142,7 @@ void PipelineJudge::score(Pipeline& pipeline) {
   pipeline.score = service.decode_tokens_per_s;
   if (pipeline.score == 0) return;
   pipeline.requests = service.kv_requests;
-  const Wires& wires = estimator_.wires();
+  const LinkTotals& wires = estimator_.wires();
   if (options_.objective == Objective::kLatency) {
     double token_s = wires.latency_s + wires.total_s + 1e-12;
     for (const Part& part : estimator_.parts()) token_s += part.share * part.cost->single_token_s;

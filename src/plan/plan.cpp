@@ -93,7 +93,7 @@ std::variant<std::vector<Plan>, NoFit> make_candidates(const Problem& problem, c
     options.objective = Objective::kFlow;
     const MilpResult result = solve_milp(costs, options);
     consider(without_idle_machines(costs, result.layout));
-    // The program takes every cut to be as wide as a usual one.
+    // The MILP takes every cut to be as wide as a usual one.
     const bool even = std::ranges::all_of(problem.model.cuts(), [&](int cut) {
       return problem.model.activation_bytes(cut) == problem.model.activation_bytes();
     });

@@ -16,6 +16,7 @@
 // Flows count prompt and decode tokens together; predictions count decode tokens alone.
 namespace millrace::plan {
 
+// One machine's part in a plan.
 struct Node {
   LayerRange layers;  // Empty: left out, and `left_out` says why.
   int pipeline = 0;
@@ -26,12 +27,14 @@ struct Node {
   double route_share = 0;  // The share of all requests that should pass through it.
   bool in_min_cut = false;
   std::string left_out;
-  int sequences = kMaxStageSequences;  // The most that it holds, running and cached.
-  int host_expert_layers = 0;          // So many of its last layers keep their experts in its host's memory.
-  std::uint64_t expert_cache_bytes = 0;  // These three are as in Holding.
+  int sequences = kMaxStageSequences;  // The most sequences that the machine holds, running and cached.
+  int host_expert_layers = 0;          // This many of the last layers keep their experts in host memory.
+  // `expert_cache_bytes`, `host_bytes` and `added_bytes` mean what they do in Holding.
+  std::uint64_t expert_cache_bytes = 0;
   std::uint64_t host_bytes = 0;
   std::uint64_t added_bytes = 0;
-  // As in Placement. Edges name only a group's leader, and its members have the same flow and KV blocks.
+  // `group` and `share` mean what they do in Placement. Edges name only a group's leader, and the group's
+  // members have the same flow and KV blocks.
   int group = 0;
   int share = 1;
 };
@@ -42,8 +45,9 @@ struct Edge {
   int from = cluster::kCoordinator;
   int to = cluster::kCoordinator;
   double capacity_tokens_per_s = 0;
-  double flow_tokens_per_s = 0;  // In a maximum flow, spread over equal choices.
-  double route_share = 0;        // The routing weight: the share of all requests that should take it.
+  // The edge's part of a maximum flow that is spread evenly over equal choices.
+  double flow_tokens_per_s = 0;
+  double route_share = 0;  // The routing weight: the share of all requests that should take it.
   bool in_min_cut = false;
 };
 
@@ -52,7 +56,7 @@ inline int cut_of(const std::vector<Node>& nodes, const Edge& edge) {
   return edge.from == cluster::kCoordinator ? 0 : nodes[edge.from].layers.end;
 }
 
-// Simulated, with so many requests always open.
+// The simulated speeds with `users` requests always open.
 struct UnderLoad {
   int users = 0;
   double decode_tokens_per_s = 0;
@@ -62,13 +66,14 @@ struct UnderLoad {
 
 struct Prediction {
   double decode_tokens_per_s = 0;  // Under saturating load.
-  double concurrent_requests = 0;  // Running at once under that load.
-  double token_gap_s = 0;          // Under that load.
+  double concurrent_requests = 0;  // The requests that run at once under saturating load.
+  double token_gap_s = 0;          // The inter-token latency under saturating load.
   double single_stream_tokens_per_s = 0;
-  std::optional<double> first_token_s;  // Of one stream, where that has been simulated.
+  std::optional<double> first_token_s;  // One stream's time to first token, if that has been simulated.
   std::optional<UnderLoad> under_load;
-  std::optional<double> price_per_million_tokens;  // Decode tokens, on the machines used.
-  bool simulated = false;                          // decode_tokens_per_s comes from the simulator.
+  // The price of a million decode tokens, counting only the machines in use.
+  std::optional<double> price_per_million_tokens;
+  bool simulated = false;  // decode_tokens_per_s comes from the simulator.
 };
 
 struct Plan {
@@ -78,19 +83,21 @@ struct Plan {
   double flow_tokens_per_s = 0;
   double flow_bound_tokens_per_s = 0;   // No layout of this cluster has more flow.
   bool optimal = false;                 // No layout has more flow than this one.
-  std::optional<Prediction> predicted;  // Where every machine used has a profile.
+  std::optional<Prediction> predicted;  // Set only if every machine in use has a profile.
   std::string min_cut;                  // A sentence on what limits the flow.
   std::string bottleneck;               // A sentence on what limits the objective.
-  std::string choice;                   // A sentence on why it has groups, or has none.
+  std::string choice;                   // A sentence on why the plan has groups, or has none.
   std::uint64_t moved_bytes = 0;        // Weights to load that Options::current does not have in place.
 
   [[nodiscard]] Layout layout() const;
 };
 
-// There is no plan. At most one of the two numbers is above zero; neither is if links are what is missing.
+// The reason why there is no plan. At most one of the two numbers is above zero; neither is if links are what
+// is missing.
 struct NoFit {
   std::uint64_t short_bytes = 0;
-  int short_layers = 0;  // Max layers, not memory, is the limit.
+  // The layers that are missing, when machines' max layers rather than memory are the limit.
+  int short_layers = 0;
   std::string message;
 };
 
@@ -98,8 +105,8 @@ using Outcome = std::variant<Plan, NoFit>;
 
 inline constexpr int kMaxLayers = 1000;
 
-// kBalanced is the fastest for one stream among those near the best throughput. Only tune::best_plan() takes
-// it.
+// What a plan is optimised for. kBalanced is the fastest plan for one stream among those near the best
+// throughput, and only tune::best_plan() accepts it.
 enum class Objective { kThroughput, kLatency, kFlow, kBalanced };
 inline const std::map<std::string, Objective> kObjectives = {{"throughput", Objective::kThroughput},
                                                              {"latency", Objective::kLatency},
@@ -113,18 +120,19 @@ struct Options {
   Method method = Method::kAuto;
   double time_limit_s = 10;  // A search that converges stops sooner, and then depends on the seed alone.
   std::uint64_t seed = 0;
-  Layout current;  // If any: where to start from. It may have holes. Layers stay put unless moving pays.
-  Groups groups;   // Each is planned for as one machine.
+  // An optional layout to start from, which may have holes. Layers stay put unless moving pays.
+  Layout current;
+  Groups groups;                // Each group is planned for as one machine.
   bool one_pipeline = false;    // Every machine is one stage of a single pipeline.
   bool partial_overlap = true;  // For Objective::kFlow: a route may enter a machine past its first layer.
-  // For Method::kMilp.
+  // `warm_start` and `prune_to_links` apply only to Method::kMilp.
   bool warm_start = true;
   int prune_to_links = 12;  // Each machine keeps this many of its fastest links; 0 keeps all.
 };
 
-// These may be called from any thread, and use only that thread.
+// The planning functions below may be called from any thread, and use only that thread.
 Outcome make_plan(const Problem& problem, const Options& options);
-// NoFit if the layout has a hole, has no linked route, or gives a machine more than it can hold.
+// Returns NoFit if the layout has a hole, has no linked route, or gives a machine more than it can hold.
 Outcome score_layout(const Problem& problem, const Layout& layout,
                      Objective objective = Objective::kThroughput);
 

@@ -184,6 +184,7 @@ std::string plan_to_text(const Problem& problem, const Plan& plan) {
           std::format("{} tokens/s in all; {}", rate_text(load->decode_tokens_per_s), each_text(*load)));
     add("Throughput", std::format("{} decode tokens/s at most ({})",
                                   rate_text(predicted->decode_tokens_per_s), load_text(*predicted)));
+    add("Context", std::format("{} tokens for each request", problem.context_tokens));
     if (const auto& price = predicted->price_per_million_tokens)
       add("Cost", std::format("{:.2f} for a million decode tokens", *price));
   }

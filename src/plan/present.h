@@ -13,7 +13,7 @@ struct Baseline {
   Outcome outcome;
 };
 
-// What the placements of the Helix paper's other systems make of the problem.
+// Plans the problem with the placement of each system that the Helix paper compares itself with.
 std::vector<Baseline> make_baselines(const Problem& problem, std::uint64_t seed);
 
 std::string plan_to_text(const Problem& problem, const Plan& plan);

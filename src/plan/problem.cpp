@@ -37,10 +37,14 @@ Capacities read_capacities(const fs::path& path) {
   return capacities;
 }
 
-// One to serve, and the earlier one whose prefix it takes over.
+// A stage needs room for one sequence to serve, and for the earlier one whose prefix that sequence takes
+// over.
 constexpr int kLeastSequences = 2;
 // Where sequences have states, memory is divided as if each used this share of the context.
 constexpr double kUsualContextShare = 0.25;
+// With a long context that would allow very few, though most requests are far shorter. So up to this many
+// sequences may have half of the room that one whole context leaves.
+constexpr int kAssuredSequences = 48;
 
 std::int64_t context_blocks(const Problem& problem) {
   return (std::max(problem.context_tokens, 1) + kKvBlockTokens - 1) / kKvBlockTokens;
@@ -60,7 +64,7 @@ int layers_to_spill(const cluster::Footprint& model, LayerRange layers, const cl
                           counts.begin());
 }
 
-// Puts experts in the host until the GPU has so many bytes to spare, if the host can hold them.
+// Puts experts in the host until the GPU has `bytes` to spare, if the host can hold them.
 void spill(const cluster::Footprint& model, LayerRange layers, const cluster::Host& host, std::uint64_t bytes,
            Holding& holding) {
   const std::uint64_t sent = sent_expert_bytes(model, layers);
@@ -90,7 +94,11 @@ std::uint64_t add_sequences(const cluster::Totals& held, const cluster::Machine&
     const double each =
         static_cast<double>(state_bytes) + kUsualContextShare * static_cast<double>(context_bytes);
     const double count = static_cast<double>(room - std::min(room, kLeastSequences * context_bytes)) / each;
-    return static_cast<std::uint64_t>(std::min<double>(count, kMaxStageSequences - kLeastSequences));
+    const std::uint64_t half_of_rest = (room - std::min(room, context_bytes)) / 2;
+    const std::uint64_t assured =
+        std::min<std::uint64_t>(half_of_rest / state_bytes, kAssuredSequences - kLeastSequences);
+    return std::max(
+        assured, static_cast<std::uint64_t>(std::min<double>(count, kMaxStageSequences - kLeastSequences)));
   };
   // A GPU's snapshots lie in its host. Where that offers too little memory, the GPU's own still limits them.
   const std::uint64_t host_room =

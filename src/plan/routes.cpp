@@ -62,7 +62,8 @@ double capacity_at(const Costs& costs, const StageCost& cost, const Service& ser
          std::min(batch / service.pace_s, cost.kv_requests / service.round_trip_s);
 }
 
-// For any other shape, shares come from a max flow, whose capacities are refined by the last estimate.
+// Routes a pipeline whose shape staged_routes() cannot handle. Shares come from a max flow, whose capacities
+// are refined by the last estimate.
 Routes general_routes(const Costs& costs, const Layout& layout, const std::vector<int>& machines,
                       bool overlap) {
   Layout own(layout.size());

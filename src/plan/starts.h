@@ -7,8 +7,8 @@
 
 namespace millrace::plan {
 
-// A point in the search over pipelines. The first pipeline is not one: it keeps the machines that are not in
-// use.
+// A point in the search over pipelines. `pipelines[0]` is not a real pipeline: it keeps the machines that are
+// not in use.
 struct Arrangement {
   std::vector<Pipeline> pipelines{1};
 

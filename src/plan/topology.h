@@ -7,9 +7,9 @@
 
 namespace millrace::plan {
 
-// A plan as the scheduler sees it; it keeps no reference to either argument. Machine i becomes stage
-// `ids[i]`, or stage i if there are no `ids`. A link without a share of the routes becomes a spare edge.
-// Throws InputError if a machine that is used has no profile.
+// Converts a plan to the scheduler's topology, which keeps no reference to the arguments. Machine i becomes
+// stage `ids[i]`, or stage i if there are no `ids`. A link without a share of the routes becomes a spare
+// edge. Throws InputError if a machine that is used has no profile.
 schedule::Topology make_topology(const Problem& machines, const Plan& members,
                                  std::span<const schedule::StageId> ids = {});
 

@@ -12,7 +12,8 @@ namespace millrace::report {
 // The top of pictures.js lists the kinds and their keys. Every string in the document is shown as text.
 std::string page(const Json& document);
 
-// The library itself, for a page that redraws as data arrives: millrace.draw(element, section).
+// The script and style of the drawing library, for a page that redraws as data arrives by calling
+// millrace.draw(element, section).
 std::string_view script();
 std::string_view style();
 

@@ -16,11 +16,11 @@ struct Bias {
 struct Params {
   float temperature = 1;  // 0 is greedy.
   float top_p = 1;
-  int top_k = 0;  // 0 is off.
+  int top_k = 0;  // 0 turns top-k off.
   float min_p = 0;
-  float presence_penalty = 0;    // On generated tokens.
-  float frequency_penalty = 0;   // On generated tokens.
-  float repetition_penalty = 1;  // On the prompt's tokens too.
+  float presence_penalty = 0;    // Applies to generated tokens only.
+  float frequency_penalty = 0;   // Applies to generated tokens only.
+  float repetition_penalty = 1;  // Applies to both the prompt's tokens and generated tokens.
   std::uint64_t seed = 0;
   std::vector<Bias> logit_bias;
   int logprobs = -1;  // How many alternatives to report beside the choice's own logprob; -1 reports nothing.

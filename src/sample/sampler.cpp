@@ -23,7 +23,7 @@ namespace {
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 constexpr float kGreedyTemperature = 1e-6F;
-// Each pass keeps one figure a chunk, so that later ones skip most chunks.
+// Each pass over the vocabulary keeps one figure for each chunk of it, so that later passes skip most chunks.
 constexpr std::size_t kChunk = 512;
 constexpr std::size_t kSmallChunk = 64;
 
@@ -92,7 +92,8 @@ void keep_best(std::vector<Candidate>& candidates, std::size_t count) {
   std::ranges::sort(candidates, ranks_before);
 }
 
-// The first of the largest. Throws if all are banned.
+// Returns the token with the largest logit, or the first such token in a tie. Throws if all tokens are
+// banned.
 Candidate best_of(std::span<const float> logits) {
   float top = kBanned;
   std::size_t top_start = 0;
@@ -116,7 +117,7 @@ std::vector<Candidate> likeliest(std::span<const float> logits, std::size_t coun
   };
   std::vector<float> tops((logits.size() + kSmallChunk - 1) / kSmallChunk);
   for (std::size_t i = 0; i < tops.size(); ++i) tops[i] = largest(part(i).data(), part(i).size());
-  // At least `count` logits reach the top of the chunk that ranks so far down.
+  // The floor is the `count`-th largest of the chunks' maxima, so at least `count` logits reach it.
   float floor = std::numeric_limits<float>::lowest();
   if (std::vector<float> ranked = tops; count <= ranked.size()) {
     std::ranges::nth_element(ranked, ranked.begin() + (count - 1), std::greater{});
@@ -148,7 +149,8 @@ bool in_vocabulary(Token token, std::span<const float> logits) {
 }
 
 void penalise(std::span<float> logits, const Params& params, const Context& context) {
-  // 1 for being seen, plus 1 for each time generated. All are 0 between calls.
+  // Each token counts 1 for being in the history, plus 1 for each time it was generated. All counts are 0
+  // between calls.
   thread_local std::vector<int> uses;
   uses.resize(std::max(uses.size(), logits.size()));
   for (std::size_t i = 0; i < context.history.size(); ++i) {
@@ -231,7 +233,7 @@ class Head {
   double total_;
 };
 
-// The weights of all other tokens, with the sum of each chunk.
+// The weights of all tokens outside the Head, with the sum of each chunk.
 class Tail {
  public:
   // Takes over the memory of `logits`.
@@ -279,7 +281,7 @@ Random randomness_for(const Params& params, int position) {
   return Random(mix(params.seed) + static_cast<std::uint64_t>(position));
 }
 
-// Among candidates that are all there is to choose from.
+// Picks a token when `ranked` holds all the candidates that there are to choose from.
 Token pick_among(std::vector<Candidate> ranked, const Params& params, int position) {
   if (ranked.size() == 1) return ranked[0].token;
   const Head head(std::move(ranked), params);
@@ -313,7 +315,7 @@ bool raises_any_logit(const Params& params) {
 // The shortlist's tokens that still outrank all others after the penalties, the bias and the mask.
 std::vector<Candidate> sure_candidates(const Shortlist& shortlist, const Params& params,
                                        const Context& context) {
-  thread_local std::vector<float> row;  // Only the shortlist's places in it mean anything.
+  thread_local std::vector<float> row;  // Only the entries at the shortlist's tokens are meaningful.
   row.resize(std::max<std::size_t>(row.size(), std::ranges::max(shortlist.tokens) + 1));
   for (std::size_t i = 0; i < shortlist.tokens.size(); ++i) row[shortlist.tokens[i]] = shortlist.logits[i];
   apply_penalties_and_bias(row, params, context);

@@ -8,8 +8,9 @@
 
 namespace millrace::sample {
 
+// What sampling needs to know about the sequence at one step.
 struct Context {
-  int position = 0;  // Of the token being chosen.
+  int position = 0;  // The position of the token being chosen.
   // The prompt and then the generated tokens. Read only if needs_history().
   std::span<const Token> history;
   int prompt_tokens = 0;
@@ -26,9 +27,9 @@ bool needs_history(const Params& params);
 // the choice, which is the same either way.
 Choice choose(const Logits& logits, const Params& params, const Context& context);
 
-// A drafter's guess at what choose() will give for the model that it drafts for. It draws with the same
-// randomness, so that models which nearly agree mostly draw the same token. Its logprob is set, and may
-// leave out the tokens that are not on a shortlist.
+// Chooses a draft token from a drafter's logits, as a prediction of what choose() will give for the main
+// model. Both draw with the same randomness, so that models which nearly agree mostly draw the same token.
+// The result's logprob is always set, and may ignore the tokens that are not on the shortlist.
 Choice guess(const Logits& logits, Params params, int position);
 
 // The model's own logprob of `token`, and of its likeliest `alternatives`.

@@ -8,12 +8,14 @@ namespace {
 
 using Phase = Sequence::Phase;
 
-constexpr std::size_t kMaxPrefilling = 64;  // In one lane, where the prefix cache is the reason to go there.
-constexpr double kThrottledShare = 0.05;    // Prompts slow down as this last share of a stage's KV fills.
-constexpr int kDecodesPerStall = 16;  // While fewer than one in this many stall, they wait for an ending.
+// A request follows its cached prefix to a lane only while fewer prompts than this are prefilling there.
+constexpr std::size_t kMaxPrefilling = 64;
+constexpr double kThrottledShare = 0.05;  // Prompts slow down as this last share of a stage's KV fills.
+// While fewer than one stream in this many is stalled, stalled streams wait for a request to end.
+constexpr int kDecodesPerStall = 16;
 constexpr std::size_t kMostOvertaking = 4;
 
-// What admission may take: running sequences keep a little to grow into.
+// The KV blocks that admission may take on a stage. Running sequences keep a few to grow into.
 int admissible_blocks(const Node& node) { return node.available_blocks() - (node.use.running + 1) / 2; }
 
 bool is_welcome(const Request& request, const Lane& lane) {
@@ -23,11 +25,12 @@ bool is_welcome(const Request& request, const Lane& lane) {
 
 }  // namespace
 
-// Strictly in the queue's order, so that a long prompt is not starved by short ones.
+// Admits strictly in the queue's order, so that a long prompt is not starved by short ones.
 bool Admission::admit() {
   bool any = false;
-  for (std::optional<RequestId> next; (next = books_.waiting.front()) && admit(books_.requests.at(*next));) {
-    pace_prompts(books_.requests.at(*next));
+  for (std::optional<RequestId> next;
+       (next = ledger_.waiting.front()) && admit(ledger_.requests.at(*next));) {
+    pace_prompts(ledger_.requests.at(*next));
     any = true;
   }
   return any;
@@ -38,7 +41,8 @@ bool Admission::admit(Request& request) {
   const int most_blocks = blocks_for(request.max_length);
   const auto has_room = [&](const Node* node, int needed) {
     return admissible_blocks(*node) >= needed && node->available_sequences() > 0 &&
-           books_.lanes[node->pipeline].stalled.empty() && is_welcome(request, books_.lanes[node->pipeline]);
+           ledger_.lanes[node->pipeline].stalled.empty() &&
+           is_welcome(request, ledger_.lanes[node->pipeline]);
   };
   // A fork is counted in full, since an engine may copy the blocks, and its parent cannot be evicted
   // meanwhile.
@@ -53,8 +57,9 @@ bool Admission::admit(Request& request) {
   std::vector<PrefixCache::Match> matches;
   if (request.cache_group) {
     const auto shareable = std::span(request.tokens).first(request.length - 1);
-    matches = books_.needs_snapshots ? sequences_.prefixes().find_fork_points(*request.cache_group, shareable)
-                                     : sequences_.prefixes().find(*request.cache_group, shareable);
+    matches = ledger_.needs_snapshots
+                  ? sequences_.prefixes().find_fork_points(*request.cache_group, shareable)
+                  : sequences_.prefixes().find(*request.cache_group, shareable);
   }
   const std::optional<PrefixCache::Match> best = matches.empty() ? std::nullopt : std::optional(matches[0]);
   std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences_.all().at(match.sequence)); });
@@ -62,14 +67,15 @@ bool Admission::admit(Request& request) {
   for (const auto& match : matches) {
     Sequence& parent = sequences_.all().at(match.sequence);
     const bool worth_it = 4 * match.tokens >= request.length;
-    if (worth_it && books_.lanes[parent.lane].prefilling.size() < kMaxPrefilling &&
-        std::ranges::none_of(parent.nodes, [&](const Node* node) { return books_.network.crowded(*node); })) {
+    if (worth_it && ledger_.lanes[parent.lane].prefilling.size() < kMaxPrefilling &&
+        std::ranges::none_of(parent.nodes,
+                             [&](const Node* node) { return ledger_.network.crowded(*node); })) {
       sequences_.open(request, parent.nodes, &parent, match.tokens);
       return true;
     }
   }
 
-  std::vector<Node*> nodes = books_.network.choose(most_blocks, [&](const Link& link) {
+  std::vector<Node*> nodes = ledger_.network.choose(most_blocks, [&](const Link& link) {
     return has_time(link, request) && (!link.to || has_room(link.to, blocks));
   });
   if (nodes.empty())
@@ -86,14 +92,15 @@ bool Admission::admit(Request& request) {
   return true;
 }
 
-// Without room for a fork beside it, a conversation's next turn goes on in the cached sequence itself.
+// When there is no room for a fork beside a cached sequence, a conversation's next turn goes on in that
+// sequence itself.
 bool Admission::take_over(Request& request, const PrefixCache::Match& match) {
   Sequence& cached_one = sequences_.all().at(match.sequence);
   const int blocks = std::max(cached_one.blocks, blocks_for(request.length));
   const bool fits = std::ranges::all_of(cached_one.nodes, [&](const Node* node) {
     return node->active && node->capacity_blocks >= blocks_for(request.max_length) &&
-           admissible_blocks(*node) >= blocks && books_.lanes[node->pipeline].stalled.empty() &&
-           is_welcome(request, books_.lanes[node->pipeline]);
+           admissible_blocks(*node) >= blocks && ledger_.lanes[node->pipeline].stalled.empty() &&
+           is_welcome(request, ledger_.lanes[node->pipeline]);
   });
   if (!fits || cached_one.phase != Phase::kCached || 2 * blocks_for(match.tokens) < blocks) return false;
   sequences_.take_over(request, cached_one, match.tokens);
@@ -104,13 +111,13 @@ bool Admission::take_over(Request& request, const PrefixCache::Match& match) {
 // then, so each goes where there is time for it when its turn comes.
 bool Admission::has_time(const Link& link, const Request& request) const {
   if (!link.to) return true;
-  const Lane& lane = books_.lanes[link.to->pipeline];
+  const Lane& lane = ledger_.lanes[link.to->pipeline];
   const auto gives_way = [&](const Sequence* other) {
-    return books_.waiting.outranks(request.claim, other->request->claim);
+    return ledger_.waiting.outranks(request.claim, other->request->claim);
   };
   if (std::ranges::all_of(lane.prefilling, gives_way)) return true;
   const auto presses = [&](const Sequence* other) {
-    return books_.waiting.outranks(other->request->claim, request.claim);
+    return ledger_.waiting.outranks(other->request->claim, request.claim);
   };
   if (std::ranges::any_of(lane.prefilling, presses)) return false;
   if (lane.prefilling.size() <= kMostOvertaking && lane.may_overtake(request.length)) return true;
@@ -122,7 +129,7 @@ bool Admission::has_time(const Link& link, const Request& request) const {
 
 void Admission::pace_prompts(const Request& admitted) {
   const Sequence& sequence = *admitted.sequence;
-  Lane& lane = books_.lanes[sequence.lane];
+  Lane& lane = ledger_.lanes[sequence.lane];
   lane.peak_pending = 0;
   turns_.expect_more_like(lane, admitted, sequence.unsent());
   double free_share = 1;
@@ -147,11 +154,11 @@ void Admission::relieve(Lane& lane) {
     if (turns_.preempt_for(*oldest.request, [&](const Node* node) { return node == full; })) continue;
     if (full->leaving > 0 || std::ssize(lane.stalled) * kDecodesPerStall < lane.decoding) return;
     Sequence* youngest = &oldest;
-    for (Sequence* sequence : books_.lanes[full->pipeline].holders) {
-      if (books_.waiting.is_behind(*sequence->request, *youngest->request) && sequence->passes(full))
+    for (Sequence* sequence : ledger_.lanes[full->pipeline].holders) {
+      if (ledger_.waiting.is_behind(*sequence->request, *youngest->request) && sequence->passes(full))
         youngest = sequence;
     }
-    ++books_.counters.preemptions;
+    ++ledger_.counters.preemptions;
     sequences_.restart(*youngest);
   }
 }

@@ -4,11 +4,12 @@
 
 namespace millrace::schedule {
 
-// Decides who has KV: which waiting request gets a route, and who gives up blocks when they run out.
+// Decides which waiting request gets a route and its KV, and which sequence gives up blocks when they run
+// out.
 class Admission {
  public:
-  Admission(Books& books, Sequences& sequences, Turns& turns)
-      : books_(books), sequences_(sequences), turns_(turns) {}
+  Admission(Ledger& ledger, Sequences& sequences, Turns& turns)
+      : ledger_(ledger), sequences_(sequences), turns_(turns) {}
 
   bool admit();  // True if any request got a route.
   void relieve(Lane& lane);
@@ -19,7 +20,7 @@ class Admission {
   [[nodiscard]] bool has_time(const Link& link, const Request& request) const;
   void pace_prompts(const Request& admitted);
 
-  Books& books_;
+  Ledger& ledger_;
   Sequences& sequences_;
   Turns& turns_;
 };

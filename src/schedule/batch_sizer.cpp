@@ -9,15 +9,18 @@ namespace {
 
 constexpr std::size_t kMaxRemembered = 2048;
 constexpr int kMaxWindow = 1024;
-// Larger slices keep arrivals and cancels waiting, so they are used only if they cost each token clearly
-// less.
-constexpr int kLargeSliceTokens = 512;
-// A slow machine times only slices shorter than this, and so hides what each token saves in a longer one.
-constexpr int kShortSliceTokens = 128;
+// Prefill chunks larger than this keep arrivals and cancels waiting, so they are used only if they cost each
+// token clearly less.
+constexpr int kLargeChunkTokens = 512;
+// A slow machine times only prefill chunks shorter than this, so its costs hide what each token saves in a
+// longer chunk.
+constexpr int kShortChunkTokens = 128;
 constexpr double kTimingError = 0.02;
 constexpr double kClearlyCheaper = 1.25;
 constexpr double kFarDearer = 2;
-constexpr double kHurriedSlowdown = 1.12;  // Costs are measured in a second, and flatter small slices.
+// A hurried prompt may take this multiple of its time alone. The margin is small because costs are measured
+// in only a second, and make small chunks look cheaper than they are.
+constexpr double kHurriedSlowdown = 1.12;
 
 // Keeps the highest `bits` bits, rounding to the nearest.
 int rounded(double value, int bits) {
@@ -40,26 +43,26 @@ typename Map::mapped_type remembered(Map& map, const typename Map::key_type& key
 
 }  // namespace
 
-BatchSizer::BatchSizer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_slice_(kLargeSliceTokens) {
+BatchSizer::BatchSizer(const Pipeline& pipeline) : pipeline_(&pipeline), largest_chunk_(kLargeChunkTokens) {
   if (pipeline.nodes.empty()) return;
   double tokens = 1e6;
   double decodes = 1e6;
   for (const Node* node : pipeline.nodes) {
     tokens = std::min(tokens, node->stage.limits.tokens / node->share);
     decodes = std::min(decodes, node->stage.limits.decodes / node->share);
-    limits_.slice_step = std::max(limits_.slice_step, node->stage.limits.slice_step);
+    limits_.chunk_step = std::max(limits_.chunk_step, node->stage.limits.chunk_step);
   }
   limits_.tokens = static_cast<int>(std::lround(tokens));
   limits_.decodes = static_cast<int>(std::lround(decodes));
-  const auto run_s = [&](int slice) { return times({{}, 0, static_cast<double>(slice)}).busiest_s; };
-  while (2 * largest_slice_ <= limits_.tokens &&
-         2 * run_s(largest_slice_) > kClearlyCheaper * run_s(2 * largest_slice_))
-    largest_slice_ *= 2;
+  const auto run_s = [&](int chunk) { return times({{}, 0, static_cast<double>(chunk)}).busiest_s; };
+  while (2 * largest_chunk_ <= limits_.tokens &&
+         2 * run_s(largest_chunk_) > kClearlyCheaper * run_s(2 * largest_chunk_))
+    largest_chunk_ *= 2;
 }
 
-BatchSizer::Batch BatchSizer::part(Demand demand, double prompt_tokens, int window) {
-  const double slice = prompt_tokens > 0 ? std::max(1.0, prompt_tokens / window) : 0;
-  return {demand, std::max(1.0, static_cast<double>(demand.decodes) / window), slice};
+BatchSizer::Batch BatchSizer::part(Demand demand, double prompt_tokens, int batches_in_flight) {
+  const double chunk = prompt_tokens > 0 ? std::max(1.0, prompt_tokens / batches_in_flight) : 0;
+  return {demand, std::max(1.0, static_cast<double>(demand.decodes) / batches_in_flight), chunk};
 }
 
 // A stage that only some routes pass sees its share of the batch, and at least one token if it sees any.
@@ -67,11 +70,11 @@ double BatchSizer::run_s(const Node& node, const Batch& batch, double share) {
   Load load;
   load.decodes = batch.decodes > 0 ? std::max(1.0, batch.decodes * share) : 0;
   const double drafts = batch.drafts * load.decodes;
-  const double slice = batch.prompt_tokens * share;
-  load.prompt_tokens = slice + drafts;
+  const double chunk = batch.prompt_tokens * share;
+  load.prompt_tokens = chunk + drafts;
   load.samples = load.decodes + drafts;
   load.decode_context = load.decodes * batch.demand.context;
-  load.prompt_context = slice * batch.demand.position + drafts * batch.demand.context;
+  load.prompt_context = chunk * batch.demand.position + drafts * batch.demand.context;
   return std::max(1e-9, node.stage.seconds(load)) / node.speed;
 }
 
@@ -91,58 +94,61 @@ BatchSizer::Times BatchSizer::times(const Batch& batch) const {
   return times;
 }
 
-// A soft maximum of the two bounds, because batches are never quite equal and so queue a little near the
-// point where they meet.
-double BatchSizer::loop_s(const Batch& batch, int window) const {
+// The inter-token latency is a soft maximum of one batch's trip and the busiest resource's time for all
+// batches, because batches are never quite equal and so queue a little near the point where the two meet.
+double BatchSizer::token_gap_s(const Batch& batch, int batches_in_flight) const {
   constexpr double kSharpness = 10;
   const Times t = times(batch);
-  if (window == 1) return t.trip_s;
-  const auto [low, high] = std::minmax({t.trip_s, window * t.busiest_s});
+  if (batches_in_flight == 1) return t.trip_s;
+  const auto [low, high] = std::minmax({t.trip_s, batches_in_flight * t.busiest_s});
   return high * std::pow(1 + std::pow(low / high, kSharpness), 1 / kSharpness);
 }
 
 BatchSizer::Cut BatchSizer::best_cut(Demand demand, double prompt_tokens) const {
   const double least =
       std::max({static_cast<double>(demand.decodes) / limits_.decodes,
-                (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / largest_slice_, 1.0});
+                (demand.decodes + prompt_tokens) / limits_.tokens, prompt_tokens / largest_chunk_, 1.0});
   const int first = static_cast<int>(std::ceil(std::min<double>(least, kMaxWindow)));
   const int last = std::clamp(demand.decodes + static_cast<int>(prompt_tokens), first, kMaxWindow);
-  const auto cut = [&](int window) {
-    return Cut{window, loop_s(part(demand, prompt_tokens, window), window)};
+  const auto cut = [&](int batches_in_flight) {
+    return Cut{batches_in_flight,
+               token_gap_s(part(demand, prompt_tokens, batches_in_flight), batches_in_flight)};
   };
   Cut best = cut(first);
-  const auto consider = [&](int window) {
-    const Cut other = cut(std::clamp(window, first, last));
-    if (other.loop_s < best.loop_s) best = other;
+  const auto consider = [&](int batches_in_flight) {
+    const Cut other = cut(std::clamp(batches_in_flight, first, last));
+    if (other.token_gap_s < best.token_gap_s) best = other;
     return other;
   };
-  for (int window = 2 * first; window < 2 * last; window *= 2) {
-    if (consider(window).loop_s > 1.1 * best.loop_s) break;
+  for (int batches_in_flight = 2 * first; batches_in_flight < 2 * last; batches_in_flight *= 2) {
+    if (consider(batches_in_flight).token_gap_s > 1.1 * best.token_gap_s) break;
   }
-  for (int step = best.window / 2; step >= std::max(1, best.window / 32); step /= 2) {
-    const int centre = best.window;
+  for (int step = best.batches_in_flight / 2; step >= std::max(1, best.batches_in_flight / 32); step /= 2) {
+    const int centre = best.batches_in_flight;
     consider(centre - step);
     consider(centre + step);
   }
   return best;
 }
 
-// The scheduler knows an expert model by its costs: a small slice takes far longer a token than a large one.
+// The scheduler recognises an expert model by its costs: a token takes far longer in a small prefill chunk
+// than in a large one.
 bool BatchSizer::has_experts(Batch batch) const {
-  // As if each batch took one route whole. Shared out, a few tokens would seem dear in any model.
-  const auto busiest_s = [&](int slice) {
-    batch.prompt_tokens = slice;
+  // Each batch is costed as if it took one route whole. Shared out among routes, a few tokens would seem
+  // expensive in any model.
+  const auto busiest_s = [&](int chunk) {
+    batch.prompt_tokens = chunk;
     double seconds = 0;
     for (const Node* node : pipeline_->nodes)
       seconds = std::max(seconds, node->share * run_s(*node, batch, 1));
     for (const Link* link : pipeline_->links)
-      seconds = std::max(seconds, link->share * link->edge.token_s * (1 + slice));
+      seconds = std::max(seconds, link->share * link->edge.token_s * (1 + chunk));
     return seconds;
   };
   batch.decodes = 1;
   const double bare_s = busiest_s(0);
   return (busiest_s(kKvBlockTokens) - bare_s) / kKvBlockTokens >
-         kFarDearer * (busiest_s(largest_slice_) - bare_s) / largest_slice_;
+         kFarDearer * (busiest_s(largest_chunk_) - bare_s) / largest_chunk_;
 }
 
 std::vector<int> BatchSizer::allowance(const Batch& batch) const {
@@ -171,10 +177,10 @@ std::shared_ptr<const BatchSizes> BatchSizer::sizes(Demand demand, double prompt
     auto sizes = std::make_shared<BatchSizes>();
     if (pipeline_->nodes.empty()) return sizes;
     const Cut cut = best_cut(demand, prompt);
-    const Batch batch = part(demand, prompt, cut.window);
-    sizes->window = cut.window;
-    sizes->loop_s = cut.loop_s;
-    sizes->slice_tokens = static_cast<int>(std::ceil(batch.prompt_tokens));
+    const Batch batch = part(demand, prompt, cut.batches_in_flight);
+    sizes->batches_in_flight = cut.batches_in_flight;
+    sizes->token_gap_s = cut.token_gap_s;
+    sizes->chunk_tokens = static_cast<int>(std::ceil(batch.prompt_tokens));
     if (prompt > 0) sizes->allowance = allowance(batch);
 
     constexpr double kFreeShare = 0.03;
@@ -184,23 +190,24 @@ std::shared_ptr<const BatchSizes> BatchSizer::sizes(Demand demand, double prompt
     sizes->decode_slack = has_experts(batch) ? 1 : 1 + kFreeShare / std::max(growth, 2 * kFreeShare);
 
     more.decodes = std::floor(batch.decodes);
-    const double fewer_s = loop_s(more, cut.window);
+    const double fewer_s = token_gap_s(more, cut.batches_in_flight);
     ++more.decodes;
-    sizes->decode_cost = loop_s(more, cut.window) / fewer_s - 1;
+    sizes->decode_cost = token_gap_s(more, cut.batches_in_flight) / fewer_s - 1;
 
     more = batch;
     more.drafts = 4;
-    sizes->draft_cost = (loop_s(more, cut.window) / cut.loop_s - 1) / more.drafts;
+    sizes->draft_cost = (token_gap_s(more, cut.batches_in_flight) / cut.token_gap_s - 1) / more.drafts;
 
     constexpr double kMostDepth = 8;
     const Times trip = times(batch);
     sizes->depth = static_cast<int>(std::clamp(
         std::ceil(trip.trip_s / trip.busiest_s - 0.3) / std::max(1, demand.decodes), 1.0, kMostDepth));
 
-    // One batch of two would set the pace of all the batches of one.
-    sizes->loose =
-        prompt == 0 && cut.window < demand.decodes && demand.decodes < 2 * cut.window && has_experts(batch);
-    if (sizes->loose) sizes->window = demand.decodes;
+    // If only some batches held two streams, those batches would set the pace of all the others. So each
+    // stream gets a batch of its own.
+    sizes->loose = prompt == 0 && cut.batches_in_flight < demand.decodes &&
+                   demand.decodes < 2 * cut.batches_in_flight && has_experts(batch);
+    if (sizes->loose) sizes->batches_in_flight = demand.decodes;
     return sizes;
   });
 }
@@ -209,15 +216,16 @@ double BatchSizer::prompt_budget(Demand demand, double stretch) {
   demand = rounded(demand);
   const int tenths = rounded(stretch * 10, 4);
   return remembered(budgets_, {demand, tenths}, [&]() -> double {
-    if (pipeline_->nodes.empty()) return BatchSizes().slice_tokens;
-    // Where even the smallest slices cost more than that, they may as well be larger.
+    if (pipeline_->nodes.empty()) return BatchSizes().chunk_tokens;
+    // Where even the smallest prefill chunks exceed the stretch, the chunks may as well be somewhat larger.
     const Cut bare = best_cut(demand, 0);
-    const double limit_s = std::max(bare.loop_s * tenths / 10, 1.1 * best_cut(demand, bare.window).loop_s);
+    const double limit_s =
+        std::max(bare.token_gap_s * tenths / 10, 1.1 * best_cut(demand, bare.batches_in_flight).token_gap_s);
     double low = 1;
     double high = 1 << 17;
     while (high > 1.05 * low) {
       const double middle = std::sqrt(low * high);
-      (best_cut(demand, middle).loop_s <= limit_s ? low : high) = middle;
+      (best_cut(demand, middle).token_gap_s <= limit_s ? low : high) = middle;
     }
     return low;
   });
@@ -226,8 +234,8 @@ double BatchSizer::prompt_budget(Demand demand, double stretch) {
 double BatchSizer::lone_token_s(int position) {
   const Demand demand = rounded(Demand{0, 0, position});
   return remembered(lone_tokens_s_, demand.position, [&] {
-    const double slice = std::min(largest_slice_, limits_.tokens);
-    return times({demand, 0, slice}).busiest_s / slice;
+    const double chunk = std::min(largest_chunk_, limits_.tokens);
+    return times({demand, 0, chunk}).busiest_s / chunk;
   });
 }
 
@@ -237,18 +245,20 @@ double BatchSizer::hurried_budget(Demand demand, double most_stretch) {
     const double token_s = kHurriedSlowdown * lone_token_s(demand.position);
     const double most = prompt_budget(demand, most_stretch);
     double tokens = kKvBlockTokens;
-    while (tokens < most && best_cut(demand, tokens).loop_s > tokens * token_s) tokens *= 1.125;
+    while (tokens < most && best_cut(demand, tokens).token_gap_s > tokens * token_s) tokens *= 1.125;
     return std::min(tokens, most);
   });
 }
 
-std::shared_ptr<const BatchSizes> BatchSizer::large_slice_sizes(Demand demand) {
+std::shared_ptr<const BatchSizes> BatchSizer::large_chunk_sizes(Demand demand) {
   demand = rounded(demand);
-  return remembered(large_slice_paces_, demand, [&]() -> std::shared_ptr<const BatchSizes> {
+  return remembered(large_chunk_paces_, demand, [&]() -> std::shared_ptr<const BatchSizes> {
     if (pipeline_->nodes.empty() || !has_experts({demand})) return nullptr;
     auto large = std::make_shared<BatchSizes>(*sizes(demand, 0));
-    large->slice_tokens = std::min(largest_slice_, limits_.tokens);
-    large->loop_s = loop_s(part(demand, large->slice_tokens * large->window, large->window), large->window);
+    large->chunk_tokens = std::min(largest_chunk_, limits_.tokens);
+    large->token_gap_s =
+        token_gap_s(part(demand, large->chunk_tokens * large->batches_in_flight, large->batches_in_flight),
+                    large->batches_in_flight);
     return large;
   });
 }
@@ -260,19 +270,20 @@ std::shared_ptr<const BatchSizes> BatchSizer::prefill_sizes(int position, double
     auto sizes = std::make_shared<BatchSizes>();
     if (pipeline_->nodes.empty()) return sizes;
     double best_s = std::numeric_limits<double>::infinity();
-    for (int slice = kKvBlockTokens; slice <= largest_slice_; slice *= 2) {
-      // The smaller the slices, the more of the prompt's attention to itself is to earlier ones.
-      const int tokens = std::min(slice, total);
-      const Demand middle{0, 0, demand.position + (std::min(total, largest_slice_) - tokens) / 2};
+    for (int chunk = kKvBlockTokens; chunk <= largest_chunk_; chunk *= 2) {
+      // The smaller the chunks, the more of the prompt's attention to itself goes to earlier chunks.
+      const int tokens = std::min(chunk, total);
+      const Demand middle{0, 0, demand.position + (std::min(total, largest_chunk_) - tokens) / 2};
       const Times t = times({middle, 0, static_cast<double>(tokens)});
-      const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / slice - 1) * t.busiest_s;
-      if (seconds > (slice <= kShortSliceTokens ? 1 + kTimingError : 1 - kTimingError) * best_s) continue;
+      const double seconds = t.trip_s + std::max(0.0, static_cast<double>(total) / chunk - 1) * t.busiest_s;
+      if (seconds > (chunk <= kShortChunkTokens ? 1 + kTimingError : 1 - kTimingError) * best_s) continue;
       best_s = std::min(best_s, seconds);
-      sizes->slice_tokens = slice;
-      sizes->loop_s = t.trip_s;
-      sizes->window = static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));
+      sizes->chunk_tokens = chunk;
+      sizes->token_gap_s = t.trip_s;
+      sizes->batches_in_flight =
+          static_cast<int>(std::min<double>(std::ceil(t.trip_s / t.busiest_s), kMaxWindow));
     }
-    sizes->allowance = allowance({demand, 0, static_cast<double>(sizes->slice_tokens)});
+    sizes->allowance = allowance({demand, 0, static_cast<double>(sizes->chunk_tokens)});
     return sizes;
   });
 }

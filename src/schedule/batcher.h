@@ -5,16 +5,17 @@
 
 namespace millrace::schedule {
 
-// Keeps each pipeline's window full, with batches of decodes and slices of prompts.
+// Keeps the right number of batches in flight in each pipeline, and fills them with decodes and prefill
+// chunks.
 class Batcher {
  public:
-  Batcher(Books& books, Sequences& sequences, Drafts& drafts, Outbox& outbox)
-      : books_(books),
+  Batcher(Ledger& ledger, Sequences& sequences, Drafts& drafts, Outbox& outbox)
+      : ledger_(ledger),
         sequences_(sequences),
         drafts_(drafts),
         outbox_(outbox),
-        turns_(books, sequences),
-        admission_(books, sequences, turns_) {}
+        turns_(ledger, sequences),
+        admission_(ledger, sequences, turns_) {}
 
   void dispatch();
 
@@ -23,7 +24,7 @@ class Batcher {
   bool send_batch(Lane& lane);
   bool add_decode(Lane& lane, Sequence& sequence, int spare_tokens);
 
-  Books& books_;
+  Ledger& ledger_;
   Sequences& sequences_;
   Drafts& drafts_;
   Outbox& outbox_;

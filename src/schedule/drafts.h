@@ -5,13 +5,13 @@
 
 namespace millrace::schedule {
 
-// Decides which guesses go into a stream's passes, and asks the drafter for more.
+// Decides which draft tokens go into a stream's passes, and asks the drafter for more.
 class Drafts {
  public:
   enum class Drafting { kOff, kOn, kAwaited };
 
-  Drafts(Books& books, Sequences& sequences, Outbox& outbox)
-      : books_(books), sequences_(sequences), outbox_(outbox) {}
+  Drafts(Ledger& ledger, Sequences& sequences, Outbox& outbox)
+      : ledger_(ledger), sequences_(sequences), outbox_(outbox) {}
 
   [[nodiscard]] DrafterRecord& record() { return drafter_record_; }
   void on(const Drafted& event);
@@ -28,7 +28,7 @@ class Drafts {
   std::vector<Token> take_drafts(const Lane& lane, Sequence& sequence, int first, int most);
   bool chain(Sequence& sequence);
 
-  Books& books_;
+  Ledger& ledger_;
   Sequences& sequences_;
   Outbox& outbox_;
   RepeatOdds repeat_odds_;

@@ -74,7 +74,8 @@ bool Guesses::deliver(const Drafted& drafted, std::span<const Token> tokens, Dra
 }
 
 DraftChoice drafts_worth_sending(std::span<const double> odds, double cost) {
-  constexpr double kMargin = 1.25;  // The cost is only a model's.
+  // A draft token must pay by this margin, since `cost` is only an estimate.
+  constexpr double kMargin = 1.25;
   int count = 0;
   double chance = 1;
   double expected = 1;

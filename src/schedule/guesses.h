@@ -13,17 +13,18 @@ namespace millrace::schedule {
 // How the drafter has done lately, over all requests.
 class DrafterRecord {
  public:
-  // That a guess is right, if those before it were.
+  // The probability that a draft token with this confidence is right, given that those before it were.
   [[nodiscard]] double odds(float confidence) const { return odds_[bucket(confidence)]; }
   [[nodiscard]] double mean_odds() const { return mean_odds_; }
   [[nodiscard]] double guess_s() const { return guess_s_; }
 
-  std::uint64_t scored = 0;  // Guesses, whether or not they were sent.
+  std::uint64_t scored = 0;  // Draft tokens compared with the real token, whether or not they were sent.
   std::uint64_t right = 0;
 
   void learn(float confidence, bool was_right);
   void learn_time(double guess_s);
-  // A drafter that is not asked cannot redeem itself, so now and then it gets the benefit of the doubt.
+  // Counts an emitted token. A drafter that is not asked cannot improve its record, so after many tokens
+  // without a scored draft the record is made more hopeful, and the drafter is tried again.
   void count_token();
 
  private:
@@ -35,7 +36,7 @@ class DrafterRecord {
   int unscored_tokens_ = 0;
 };
 
-// What is expected to follow a request's tokens, whether or not it has been sent.
+// The draft tokens that are expected to follow a request's tokens, whether or not they have been sent.
 class Guesses {
  public:
   [[nodiscard]] int size() const { return static_cast<int>(guesses_.size()); }
@@ -43,14 +44,16 @@ class Guesses {
   [[nodiscard]] std::vector<Token> tokens(int first, int count) const;
   [[nodiscard]] std::vector<double> odds(const DrafterRecord& record) const;
 
-  // The request has a new token.
+  // Checks the request's new token against the first draft token. A miss discards all the draft tokens.
   void confirm(Token token, DrafterRecord& record);
   void replace(std::span<const Guess> guesses, bool repeats);
 
-  // The draft model has been asked for what follows these and the request's `length` tokens.
+  // Records that the draft model has been asked to continue the request's `length` tokens and the draft
+  // tokens held here.
   void order(std::uint64_t id, int length);
   [[nodiscard]] bool is_ordered() const { return order_ != 0; }
-  // False if it has been overtaken by a miss. `tokens` are the request's, and may have grown meanwhile.
+  // Adds the draft model's answer. Returns false if the answer is stale, as it is after a miss. `tokens` are
+  // the request's, and may have grown since the order.
   bool deliver(const Drafted& drafted, std::span<const Token> tokens, DrafterRecord& record);
 
  private:
@@ -60,12 +63,14 @@ class Guesses {
   std::size_t order_position_ = 0;
 };
 
+// How many draft tokens to send in a pass, and the speed-up expected from them.
 struct DraftChoice {
   int count = 0;
-  double gain = 1;  // Tokens a second, over those without drafts.
+  double gain = 1;  // Expected tokens a second, as a multiple of the rate without drafts.
 };
 
-// As many as raise the expected tokens a second, if each lengthens the loop by the share `cost`.
+// Chooses as many draft tokens as raise the expected tokens a second, if each one raises the inter-token
+// latency by the share `cost`.
 DraftChoice drafts_worth_sending(std::span<const double> odds, double cost);
 
 }  // namespace millrace::schedule

@@ -12,8 +12,9 @@
 
 namespace millrace::schedule {
 
-using RequestId = std::uint64_t;   // Chosen by the driver, and not used twice.
-using SequenceId = std::uint64_t;  // Tokens whose KV lies on one route. Rises from 1; 0 is none.
+using RequestId = std::uint64_t;  // Chosen by the driver, and not used twice.
+// Names tokens whose KV lies on one route. Ids rise from 1, and 0 means no sequence.
+using SequenceId = std::uint64_t;
 using BatchId = std::uint64_t;
 
 // Consecutive tokens of one sequence, on their way through its route.
@@ -21,21 +22,21 @@ struct Pass {
   SequenceId sequence = 0;
   RequestId request = 0;
   BatchId batch = 0;
-  int batch_tokens = 0;       // Of that whole batch, by which a StageQueue knows a part of one.
-  int position = 0;           // Of the first token. A stage drops what it has from there on.
-  int count = 0;              // Drafts included.
-  std::vector<Token> tokens;  // `count` of them, or none if the request gave only a count.
+  int batch_tokens = 0;  // The tokens in the whole batch, by which a StageQueue recognises a part of a batch.
+  int position = 0;  // The first token's position. A stage drops what it holds of the sequence from there on.
+  int count = 0;     // The number of tokens, draft tokens included.
+  std::vector<Token> tokens;  // Holds `count` tokens, or none if the request gave only a count.
 
   // The last stage samples each of the last 1 + `drafts` rows in turn, and stops after the first sample that
   // differs from the draft that follows its row.
   bool samples = false;
   int drafts = 0;
 
-  // Its first token is a guess too. It counts only if that is what the pass before it sampled last. Otherwise
-  // it is void: it is never reported, and any stage that can tell may drop it. A later pass that is not
-  // guessed tells it so.
+  // The pass's first token is a draft token too. The pass counts only if the pass before it sampled that
+  // token last. Otherwise the pass is void: it is never reported, and any stage that can tell may drop it. A
+  // stage can tell when it gets a later pass that is not guessed.
   bool guessed = false;
-  int guesses = 0;  // Wanted from the MTP layer, for the tokens after its samples.
+  int guesses = 0;  // How many draft tokens the MTP layer should propose to follow the pass's samples.
 
   // While this is above 0 and the sample is not a stop token, the last stage sends the route's first stage a
   // pass of that sample, at the next position and with one step less. Never together with drafts.
@@ -48,9 +49,11 @@ struct Pass {
   SequenceId parent = 0;
   std::shared_ptr<const Route> route;  // The scheduler sets it on every pass.
 
-  Snapshots snapshots{};  // For every stage to take, each just before the token with that position.
+  // The snapshots that every stage must take, each just before the token at its position.
+  Snapshots snapshots{};
 };
 
+// A draft token, as a drafter proposes it.
 struct Guess {
   Token token = 0;
   float confidence = 0;  // The probability that the drafter gave it.
@@ -59,8 +62,9 @@ struct Guess {
 // What a request's turn depends on.
 struct Claim {
   std::uint32_t user = 0;
-  int priority = 0;       // Among one user's requests, the lowest goes first.
-  bool is_batch = false;  // Nobody is waiting for it, so it gets only what the others leave.
+  int priority = 0;  // Among one user's requests, the lowest goes first.
+  // The request is batch work: nobody waits for it, so it gets only what other requests leave.
+  bool is_batch = false;
 
   bool operator==(const Claim&) const = default;
 };
@@ -72,13 +76,14 @@ struct Submit {
   std::vector<Token> prompt;
   int prompt_tokens = 0;  // Used if `prompt` is empty; such a request gets no prefix cache and no drafts.
   int max_tokens = 1;
-  std::vector<Token> stop_tokens;  // One of these is emitted, and then ends the request.
+  std::vector<Token> stop_tokens;  // When one of these tokens is sampled, it is emitted and the request ends.
   bool lockstep = false;           // Each step needs the driver (a grammar's mask): no drafts or run-ahead.
-  // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
+  // A request shares a prefix only with requests of the same group. A request without a group does not use
+  // the prefix cache.
   std::optional<std::string> cache_group = std::string();
   Claim claim;
-  // If set, it is asked about each token just before that is emitted, until it refuses one; see Redraw. It
-  // must not call the scheduler.
+  // An optional check that is called for each token just before the token is emitted, until it refuses one;
+  // see Redraw. The check must not call the scheduler.
   std::function<bool(Token)> screen;
 };
 
@@ -88,20 +93,21 @@ struct Resume {
 };
 
 struct Cancel {
-  RequestId request = 0;  // One that has ended is ignored.
+  RequestId request = 0;  // A request that has already ended is ignored.
 };
 
-// The last stage reports every pass, in the order it ran them. One that is stale or impossible is ignored.
+// The last stage's report of a pass. The stage reports every pass, in the order it ran them. A stale or
+// impossible report is ignored.
 struct PassDone {
   SequenceId sequence = 0;
-  int position = 0;            // The pass's own.
-  std::vector<Token> tokens;   // What it sampled; none for a prompt slice that does not sample.
-  bool continues = false;      // It sent the next run-ahead step.
-  std::vector<Guess> guesses;  // The MTP layer's,
-  double guess_s = 0;          // and what each took.
+  int position = 0;            // The Pass::position of the pass that is reported.
+  std::vector<Token> tokens;   // The sampled tokens. Empty for a prefill chunk that does not sample.
+  bool continues = false;      // The last stage has sent the next run-ahead step.
+  std::vector<Guess> guesses;  // The draft tokens that the MTP layer proposed.
+  double guess_s = 0;          // The seconds that the MTP layer took for each draft token.
 };
 
-// Answers a Draft. It may have fewer guesses than were asked for.
+// Answers a Draft action, possibly with fewer draft tokens than were asked for.
 struct Drafted {
   RequestId request = 0;
   std::uint64_t order = 0;
@@ -113,7 +119,8 @@ struct SetTopology {
   Topology topology;
 };
 
-// The stage's KV, or passes on their way to or from it, may be lost. Its sequences start again.
+// Reports that a stage's KV, or passes on their way to or from it, may be lost. The stage's sequences start
+// again.
 struct StageReset {
   StageId stage = 0;
 };
@@ -128,14 +135,14 @@ using Event = std::variant<Submit, Resume, Cancel, PassDone, Drafted, SetTopolog
 
 // Actions.
 
-// Send these to `stage`, the first of each one's route, as one message.
+// Send `passes` as one message to `stage`, which is the first stage of each pass's route.
 struct Dispatch {
   StageId stage = 0;
   std::vector<Pass> passes;
 };
 
-// Have the draft model guess what follows the request's tokens and then `guessed`. It must be answered,
-// unless the request ends or gets another first.
+// Have the draft model propose `count` tokens to follow the request's tokens and then `guessed`. The driver
+// must answer with Drafted, unless the request ends or gets another Draft first.
 struct Draft {
   RequestId request = 0;
   std::uint64_t order = 0;
@@ -143,10 +150,11 @@ struct Draft {
   int count = 0;
 };
 
+// Give the request's next token to its client.
 struct Emit {
   RequestId request = 0;
   Token token = 0;
-  int index = 0;  // In the PassDone that brought it.
+  int index = 0;  // The token's index in the PassDone that brought it.
 };
 
 // The request's screen refused a token. The request keeps its tokens and its turn, but waits for a Resume,
@@ -157,21 +165,22 @@ struct Redraw {
 
 enum class Ending {
   kStopToken,
-  kLength,        // It has all the tokens that it asked for.
-  kOutOfContext,  // It has fewer, since the topology's context ends there.
+  kLength,        // The request has all the tokens that it asked for.
+  kOutOfContext,  // The request reached the end of the topology's context before it had all its tokens.
   kCancelled,
 };
 
-// Comes exactly once for every request.
+// Reports that a request has ended. This action comes exactly once for every request.
 struct Finish {
   RequestId request = 0;
   Ending ending = Ending::kLength;
-  int cached_tokens = 0;               // Of the prompt, found in the prefix cache.
-  std::shared_ptr<const Route> route;  // Its last; null if it never had one.
+  int cached_tokens = 0;               // The prompt tokens that were found in the prefix cache.
+  std::shared_ptr<const Route> route;  // The request's last route, or null if it never had one.
 };
 
-// Tell each stage of the route that still exists to free the sequence. Only void passes of it are in flight,
-// unless it is `abandoned`; then a stage must drop its later passes, and any pass that names it as parent.
+// Tell each stage of the route that still exists to free the sequence. Only void passes of the sequence are
+// in flight, unless it is `abandoned`; then a stage must drop the sequence's later passes, and any pass that
+// names it as parent.
 struct Release {
   SequenceId sequence = 0;
   std::shared_ptr<const Route> route;

@@ -144,7 +144,7 @@ void Network::group() {
 }
 
 void Network::weigh() {
-  // The speed of what lies behind a stage: its own, or the mean of its next stages' if that is lower.
+  // A stage's onward speed is its own speed, or the mean onward speed of its next stages if that is lower.
   std::map<const Node*, double> onward;
   for (auto it = order_.rbegin(); it != order_.rend(); ++it) {
     Node& node = **it;
@@ -269,7 +269,8 @@ bool Network::extend(std::vector<Link*>& choices, Search& search) {
       continue;
     }
     if (best->to) search.path.push_back(best->to);
-    // Only links that could have been taken earn credit, and only so much, so none returns with a burst.
+    // Only links that could have been taken earn credit, and credit is capped, so that a link which reopens
+    // does not get a burst of requests.
     const double limit = 2 * total_weight(choices);
     for (Link* link : choices) {
       if (link == best || !usable(link)) continue;

@@ -13,41 +13,49 @@ inline int blocks_for(int tokens) { return (tokens + kKvBlockTokens - 1) / kKvBl
 
 // A stage or a link, as something that batches keep busy.
 struct Resource {
-  int pipeline = 0;  // 0 if no flow passes it.
-  int index = 0;     // In its pipeline: nodes first, then links.
-  double share = 0;  // Of its pipeline's flow.
+  int pipeline = 0;  // The index of the resource's pipeline, or 0 if no flow passes the resource.
+  int index = 0;     // The resource's index within its pipeline, counting nodes first and then links.
+  double share = 0;  // The share of the pipeline's flow that passes the resource.
   int allotted = 0;  // Prompt tokens that the next batch will send through it.
 };
 
 struct Link;
 
+// A stage, with the scheduler's record of its speed and KV use.
 struct Node : Resource {
   Stage stage;
   int capacity_blocks = 0;
   double speed = 1;
-  bool active = false;  // It lies on a path of edges; otherwise it is draining.
+  bool active = false;  // The stage lies on a path of edges. An inactive stage is draining.
   std::vector<Link*> out;
   StageUse use;
-  int leaving = 0;  // Sequences without a request whose blocks will be free, or cached, shortly.
+  int peak_blocks = 0;     // The most blocks that were ever held, for requests and the prefix cache.
+  int peak_sequences = 0;  // The most sequences that were ever held.
+  int leaving = 0;         // Sequences without a request whose blocks will be free, or cached, shortly.
 
   [[nodiscard]] int available_blocks() const { return capacity_blocks - use.used_blocks; }
   [[nodiscard]] int available_sequences() const { return stage.sequences - use.running - leaving; }
   [[nodiscard]] int free_blocks() const { return available_blocks() - use.cached_blocks; }
+  [[nodiscard]] bool has_stayed_within(int blocks, int sequences) const {
+    return peak_blocks <= blocks && peak_sequences <= sequences;
+  }
 };
 
+// An edge of the topology, with its state in routing.
 struct Link : Resource {
   Edge edge;
   Node* from = nullptr;  // Null for the coordinator.
   Node* to = nullptr;
-  double weight = 0;  // Its flow, less what slow stages behind it shed.
-  double credit = 0;  // Of the weighted round-robin.
+  // The routing weight: the edge's flow, scaled by the speed of the stages that it leads to.
+  double weight = 0;
+  double credit = 0;  // The link's credit in the weighted round-robin.
 };
 
 // Stages that flow connects. Pipelines share nothing, so each is paced by itself.
 struct Pipeline {
   std::vector<const Node*> nodes;
   std::vector<const Link*> links;
-  double share = 0;  // Of all flow.
+  double share = 0;  // The pipeline's share of all flow.
 };
 
 // A topology, indexed for routing. A Node stays where it is for as long as its stage is listed.
@@ -56,26 +64,26 @@ class Network {
   // Throws Error if an edge names an unlisted stage or skips a layer.
   static void validate(const Topology& topology);
 
-  // Ends the life of every Link and Pipeline.
+  // Takes a new topology. Every earlier pointer to a Link or Pipeline becomes invalid.
   void replace(Topology topology, double kv_fill);
-  // True if the change was large enough to be taken. Pipelines stay, with new shares.
+  // Returns true if the change of speed was large enough to be taken. Pipelines stay valid, with new shares.
   bool set_speed(StageId stage, double speed);
 
   [[nodiscard]] const Node* find(StageId stage) const;
   [[nodiscard]] Link* link(const Node* from, const Node* to);  // Null if there is none.
   [[nodiscard]] const std::map<StageId, Node>& nodes() const { return nodes_; }
-  // The first is empty: it stands for the stages that are spare or draining.
+  // The first pipeline is empty: it stands for the stages that are spare or draining.
   [[nodiscard]] const std::vector<Pipeline>& pipelines() const { return pipelines_; }
   [[nodiscard]] int longest_blocks() const { return longest_blocks_; }
 
-  // What returning from `last` straight to `first` saves, against going through the coordinator.
+  // The seconds saved by returning from `last` straight to `first`, instead of through the coordinator.
   [[nodiscard]] double shortcut_s(const Node* first, const Node* last);
 
   // The next path by smooth weighted round-robin, among those whose links all pass `open` and whose stages
   // could hold `blocks` if empty. Empty if there is none.
   std::vector<Node*> choose(int blocks, const std::function<bool(const Link&)>& open);
 
-  // True if it serves clearly more than its share of the running sequences.
+  // True if the stage serves clearly more than its share of the running sequences.
   [[nodiscard]] bool crowded(const Node& node) const;
 
  private:

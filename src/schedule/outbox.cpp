@@ -27,7 +27,7 @@ void Outbox::add_pass(Sequence& sequence, PendingPass pending) {
   pass.opens = !std::exchange(sequence.opened, true);
   if (pass.opens && sequence.parent) pass.parent = sequence.parent->id;
   pass.route = sequence.route;
-  if (books_.needs_snapshots && pass.drafts > 0)
+  if (ledger_.needs_snapshots && pass.drafts > 0)
     pass.snapshots[kDraftSnapshot] = sequence.snapshots[kDraftSnapshot] = pass.position;
   for (const SnapshotKind kind : {kBranchSnapshot, kPromptSnapshot}) {
     const int position = sequence.snapshots[kind];
@@ -38,14 +38,14 @@ void Outbox::add_pass(Sequence& sequence, PendingPass pending) {
 }
 
 void Outbox::send(Lane& lane) {
-  const BatchId id = ++books_.counters.batches;
+  const BatchId id = ++ledger_.counters.batches;
   int tokens = 0;
   for (const Pass& pass : batch_) tokens += pass.count;
   for (std::size_t i = 0; i < batch_.size(); ++i) {
     batch_[i].batch = id;
     batch_[i].batch_tokens = lane.sizes->loose ? 2 * tokens : tokens;
-    // A lone stream that runs ahead holds no place in the window, or a new prompt would wait for all its
-    // steps. Nor does a guessed pass.
+    // A lone stream that runs ahead does not count among the batches in flight, or a new prompt would wait
+    // for all its steps. A guessed pass does not count either.
     PendingPass& pending = batch_sequences_[i]->pending_passes.back();
     if (!pending.guess && (pending.run_ahead == 0 || !lane.streams_run_alone()))
       pending.weight = static_cast<int>(std::int64_t{kBatchWeight} * batch_[i].count / tokens);
@@ -64,7 +64,7 @@ void Outbox::send(Lane& lane) {
       message.passes.assign(std::make_move_iterator(batch_.begin()), std::make_move_iterator(others));
       batch_.erase(batch_.begin(), others);
     }
-    books_.actions.emplace_back(std::move(message));
+    ledger_.actions.emplace_back(std::move(message));
   }
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "schedule/books.h"
+#include "schedule/ledger.h"
 
 namespace millrace::schedule {
 
 // Gathers the passes of one batch, and sends them to the first stages of their routes.
 class Outbox {
  public:
-  explicit Outbox(Books& books) : books_(books) {}
+  explicit Outbox(Ledger& ledger) : ledger_(ledger) {}
 
   [[nodiscard]] const std::vector<Pass>& passes() const { return batch_; }
   void reserve(std::size_t passes) { batch_.reserve(passes); }
@@ -15,9 +15,9 @@ class Outbox {
   void send(Lane& lane);
 
  private:
-  Books& books_;
+  Ledger& ledger_;
   std::vector<Pass> batch_;
-  std::vector<Sequence*> batch_sequences_;  // Whose those are.
+  std::vector<Sequence*> batch_sequences_;  // The sequence of each pass in `batch_`.
 };
 
 }  // namespace millrace::schedule

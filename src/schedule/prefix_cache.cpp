@@ -21,7 +21,7 @@ std::uint64_t chain(std::uint64_t hash, std::span<const Token> block) {
 
 void PrefixCache::add(SequenceId sequence, const std::string& group, std::span<const Token> tokens) {
   if (tokens.size() < kKvBlockTokens) return;
-  Entry& entry = entries_[sequence];
+  CachedPrefix& entry = entries_[sequence];
   entry.group = group;
   if (tokens.size() > entry.tokens.size())
     entry.tokens.insert(entry.tokens.end(), tokens.begin() + std::ssize(entry.tokens), tokens.end());

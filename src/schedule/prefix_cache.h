@@ -23,25 +23,25 @@ class PrefixCache {
   void remove(SequenceId sequence);
   [[nodiscard]] bool contains(SequenceId sequence) const { return entries_.contains(sequence); }
 
-  // A few of the longest matches in whole blocks, the newest first.
+  // Returns a few of the longest matches in whole blocks, the newest sequence first.
   [[nodiscard]] std::vector<Match> find(const std::string& group, std::span<const Token> tokens) const;
 
-  // For a model that needs snapshots: the sequence can be forked at this length, if add() has given that
-  // many.
+  // Records that the sequence can be forked after `tokens` tokens, in a model that needs snapshots. Does
+  // nothing unless add() has been given that many tokens.
   void add_fork_point(SequenceId sequence, int tokens);
-  // A few of the longest matches that end at such a point, the longest first.
+  // Returns a few of the longest matches that end at a fork point, the longest first.
   [[nodiscard]] std::vector<Match> find_fork_points(const std::string& group,
                                                     std::span<const Token> tokens) const;
 
  private:
-  struct Entry {
+  struct CachedPrefix {
     std::string group;
     std::vector<Token> tokens;
-    std::vector<std::uint64_t> hashes;  // Each covers one more block.
+    std::vector<std::uint64_t> hashes;  // hashes[i] covers the first i + 1 blocks.
     std::set<int> fork_points;
   };
 
-  std::map<SequenceId, Entry> entries_;
+  std::map<SequenceId, CachedPrefix> entries_;
   std::set<std::pair<std::uint64_t, SequenceId>> index_;
 };
 

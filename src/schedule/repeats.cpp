@@ -10,13 +10,13 @@ namespace millrace::schedule {
 namespace {
 
 constexpr int kLongestKey = 4;
-constexpr int kLongestRepeat = 32;  // Longer ones are as good.
+constexpr int kLongestRepeat = 32;  // Longer repeats are taken to predict no better than this length.
 
 }  // namespace
 
 RepeatOdds::RepeatOdds() : odds_{0, 0.15, 0.3, 0.45, 0.6, 0.75, 0.85, 0.9} {}
 
-// 0, 1, 2, 3, then 4 to 7, 8 to 15, 16 to 31, and the rest.
+// The buckets are for lengths 0, 1, 2, 3, 4 to 7, 8 to 15, 16 to 31, and 32 or more.
 std::size_t RepeatOdds::bucket(int length) {
   return length < 4 ? length : std::bit_width(static_cast<unsigned>(std::min(length, kLongestRepeat))) + 1U;
 }

@@ -25,24 +25,25 @@ class RepeatOdds {
   std::array<double, 8> odds_{};
 };
 
-// Guesses a request's next tokens from where its last few occurred before. It scores its guess for every
-// token, sent as a draft or not, so learning the odds costs the workers nothing.
+// Drafts a request's next tokens from where its last few tokens occurred before. The finder scores its
+// prediction for every token, sent as a draft or not, so learning the odds costs the workers nothing.
 class RepeatFinder {
  public:
-  // Takes in what `tokens` has gained since the last call. Those from `generated_from` on are the model's
-  // own.
+  // Takes in the tokens that `tokens` has gained since the last call. The model generated those from index
+  // `generated_from` on, and only they update `odds`.
   void follow(std::span<const Token> tokens, int generated_from, RepeatOdds& odds);
 
-  // The guesses that are at all likely. Each one's confidence is its measured odds.
+  // Returns the draft tokens that are at all likely. Each one's confidence is its measured odds.
   [[nodiscard]] std::vector<Guess> propose(std::span<const Token> tokens, const RepeatOdds& odds) const;
 
  private:
   void take(std::span<const Token> tokens);
 
-  std::unordered_map<std::uint64_t, int>
-      followers_;  // From the hash of a few tokens to the place after them.
+  // Maps the hash of a few consecutive tokens to the position that follows their latest occurrence.
+  std::unordered_map<std::uint64_t, int> followers_;
   int seen_ = 0;
-  int source_ = 0;  // The place of the guess; the `length_` tokens before it equal the last ones seen.
+  // The position of the next token to propose. The `length_` tokens before it equal the last ones seen.
+  int source_ = 0;
   int length_ = 0;
 };
 

@@ -16,7 +16,7 @@ void RequestQueue::open(const Claim& claim) {
   with_priority_ += claim.priority != 0 ? 1 : 0;
   User& user = users_[claim.user];
   if (user.open == 0) {
-    // A user who has been away has saved nothing up.
+    // A user who has been away gets no credit for the idle time.
     std::optional<std::int64_t> least;
     for (const auto& [id, other] : users_) {
       if (other.open > 0) least = std::min(other.served, least.value_or(other.served));
@@ -35,13 +35,13 @@ void RequestQueue::close(const Claim& claim) {
   active_users_ -= --users_.at(claim.user).open == 0 ? 1 : 0;
 }
 
-void RequestQueue::push(const Standing& standing, RequestId request, int tokens) {
+void RequestQueue::push(const QueuePosition& standing, RequestId request, int tokens) {
   line_of(standing.claim)[{standing.claim.priority, standing.arrival}] = {request, tokens};
   ++sums_of(standing.claim).requests;
   sums_of(standing.claim).tokens += tokens;
 }
 
-void RequestQueue::erase(const Standing& standing) {
+void RequestQueue::erase(const QueuePosition& standing) {
   const auto node = line_of(standing.claim).extract({standing.claim.priority, standing.arrival});
   if (!node) return;
   --sums_of(standing.claim).requests;
@@ -59,7 +59,7 @@ void RequestQueue::charge(const Claim& claim, int tokens) {
 }
 
 std::optional<RequestId> RequestQueue::front() const {
-  // Never one that a waiting request outranks, which would only take its KV again.
+  // A user whom a waiting request outranks never goes next, since that request would only take the KV back.
   const auto gives_way = [&](const User& user) {
     return std::ranges::any_of(
         users_, [&](const auto& other) { return !other.second.line.empty() && other.second.outranks(user); });
@@ -83,8 +83,8 @@ bool RequestQueue::faces_flood(const Claim& own) const {
   });
 }
 
-bool RequestQueue::is_behind(const Standing& own, const Standing& other) const {
-  const auto place = [&](const Standing& one) {
+bool RequestQueue::is_behind(const QueuePosition& own, const QueuePosition& other) const {
+  const auto place = [&](const QueuePosition& one) {
     return std::tuple(one.claim.is_batch, one.claim.is_batch ? 0 : users_.at(one.claim.user).served,
                       one.arrival);
   };

@@ -9,26 +9,26 @@
 namespace millrace::schedule {
 
 // Where a request stands among the others.
-struct Standing {
+struct QueuePosition {
   Claim claim;
   std::uint64_t arrival = 0;
 };
 
-// Whose turn it is. Users get equal numbers of tokens while they all want more, as with Sheng et al.'s
-// virtual token counter. One user's requests go by priority and then by arrival, and batch work comes after
-// all others.
+// Decides which waiting request goes next. Users get equal numbers of tokens while they all want more, as
+// with Sheng et al.'s virtual token counter. One user's requests go by priority and then by arrival, and
+// batch work comes after all others.
 class RequestQueue {
  public:
   // A request is open from its arrival to its end, and may wait several times in between.
   void open(const Claim& claim);
   void close(const Claim& claim);
-  void push(const Standing& standing, RequestId request, int tokens);
-  void erase(const Standing& standing);  // It need not be waiting.
+  void push(const QueuePosition& standing, RequestId request, int tokens);
+  void erase(const QueuePosition& standing);  // Does nothing if the request is not waiting.
   void clear();
   void charge(const Claim& claim, int tokens);
 
   [[nodiscard]] std::optional<RequestId> front() const;
-  // Batch work counts in these three only while there is no other.
+  // size(), empty() and tokens() count batch work only while no interactive request is open.
   [[nodiscard]] std::size_t size() const { return counted().requests; }
   [[nodiscard]] bool empty() const { return size() == 0; }
   [[nodiscard]] std::int64_t tokens() const { return counted().tokens; }
@@ -39,15 +39,18 @@ class RequestQueue {
   [[nodiscard]] bool is_contested() const;
   // Whether `other` gives up its compute and KV for the prompt of `own`.
   [[nodiscard]] bool outranks(const Claim& own, const Claim& other) const;
-  [[nodiscard]] bool faces_flood(const Claim& own) const;  // Whether it outranks some other user.
-  // Which gives up its KV first: batch work, then the user who has had the most, then the younger request.
-  [[nodiscard]] bool is_behind(const Standing& own, const Standing& other) const;
+  // Whether `own` outranks the requests of some other user.
+  [[nodiscard]] bool faces_flood(const Claim& own) const;
+  // Whether `own` gives up its KV before `other`. Batch work goes first, then the user who has been served
+  // the most, then the younger request.
+  [[nodiscard]] bool is_behind(const QueuePosition& own, const QueuePosition& other) const;
 
  private:
   struct Waiting {
     RequestId request;
     int tokens;
   };
+  // Waiting requests, ordered by priority and then by arrival.
   using Line = std::map<std::tuple<int, std::uint64_t>, Waiting>;
   struct User {
     std::int64_t served = 0;

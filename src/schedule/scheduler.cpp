@@ -13,7 +13,7 @@ using Phase = Sequence::Phase;
 
 // Takes the events, and owns the parts that act on them.
 struct Scheduler::State {
-  explicit State(Options options) : books(options) {}
+  explicit State(Options options) : ledger(options) {}
 
   void on(Submit& event);
   void on(const Resume& event);
@@ -26,14 +26,16 @@ struct Scheduler::State {
   void take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done);
   void redraw(Request& request);
   void finish(Request& request, Ending ending);
-  void finish_at_limit(Request& request);
+  // Ends the request if it has all the tokens that it asked for, or that the context allows.
+  bool finish_if_full(Request& request);
+  void move_off_inactive_stages();
 
-  Books books;
-  Sequences sequences{books};
-  Outbox outbox{books};
-  Drafts drafts{books, sequences, outbox};
-  Batcher batcher{books, sequences, drafts, outbox};
-  int context = 0;
+  Ledger ledger;
+  Sequences sequences{ledger};
+  Outbox outbox{ledger};
+  Drafts drafts{ledger, sequences, outbox};
+  Batcher batcher{ledger, sequences, drafts, outbox};
+  int context = std::numeric_limits<int>::max();
 };
 
 Scheduler::Scheduler(Options options) : state_(std::make_unique<State>(options)) {}
@@ -41,41 +43,53 @@ Scheduler::~Scheduler() = default;
 
 std::vector<Action> Scheduler::step(Event event) {
   std::visit([&](auto& happened) { state_->on(happened); }, event);
-  return std::exchange(state_->books.actions, {});
+  return std::exchange(state_->ledger.actions, {});
 }
 
 std::vector<Action> Scheduler::dispatch() {
   state_->batcher.dispatch();
-  return std::exchange(state_->books.actions, {});
+  return std::exchange(state_->ledger.actions, {});
 }
 
 int Scheduler::longest_context() const {
-  return std::min(state_->books.network.longest_blocks(), 1 << 26) * kKvBlockTokens;
+  return std::min(state_->ledger.network.longest_blocks(), 1 << 26) * kKvBlockTokens;
 }
 
 std::span<const Token> Scheduler::tokens(RequestId request) const {
-  const auto found = state_->books.requests.find(request);
-  return found == state_->books.requests.end() ? std::span<const Token>() : found->second.tokens;
+  const auto found = state_->ledger.requests.find(request);
+  return found == state_->ledger.requests.end() ? std::span<const Token>() : found->second.tokens;
 }
 
 std::shared_ptr<const Route> Scheduler::route(RequestId request) const {
-  const auto found = state_->books.requests.find(request);
-  return found != state_->books.requests.end() && found->second.sequence ? found->second.route : nullptr;
+  const auto found = state_->ledger.requests.find(request);
+  return found != state_->ledger.requests.end() && found->second.sequence ? found->second.route : nullptr;
 }
 
 int Scheduler::cached_tokens(RequestId request) const {
-  const auto found = state_->books.requests.find(request);
-  return found == state_->books.requests.end() ? 0 : found->second.cached_tokens;
+  const auto found = state_->ledger.requests.find(request);
+  return found == state_->ledger.requests.end() ? 0 : found->second.cached_tokens;
+}
+
+int Scheduler::computed_tokens(RequestId request) const {
+  const auto found = state_->ledger.requests.find(request);
+  if (found == state_->ledger.requests.end() || !found->second.sequence) return 0;
+  const Request& running = found->second;
+  return std::min(running.prompt_length, std::max(running.sequence->computed, running.cached_tokens));
+}
+
+bool Scheduler::has_stayed_within(StageId stage, int kv_blocks, int sequences) const {
+  const Node* node = state_->ledger.network.find(stage);
+  return node != nullptr && node->has_stayed_within(kv_blocks, sequences);
 }
 
 StageUse Scheduler::use(StageId stage) const {
-  const Node* node = state_->books.network.find(stage);
+  const Node* node = state_->ledger.network.find(stage);
   return node ? node->use : StageUse();
 }
 
 Counters Scheduler::counters() const {
-  Counters counters = state_->books.counters;
-  counters.waiting = static_cast<int>(state_->books.requests.size()) - counters.running;
+  Counters counters = state_->ledger.counters;
+  counters.waiting = static_cast<int>(state_->ledger.requests.size()) - counters.running;
   counters.guessed_tokens = state_->drafts.record().scored;
   counters.right_guesses = state_->drafts.record().right;
   return counters;
@@ -83,8 +97,8 @@ Counters Scheduler::counters() const {
 
 double Scheduler::predicted_tokens_per_s() const {
   double rate = 0;
-  for (const Lane& lane : state_->books.lanes)
-    rate += lane.decoding > 0 ? lane.decoding / lane.sizes->loop_s : 0;
+  for (const Lane& lane : state_->ledger.lanes)
+    rate += lane.decoding > 0 ? lane.decoding / lane.sizes->token_gap_s : 0;
   return rate;
 }
 
@@ -92,36 +106,34 @@ void Scheduler::audit() const { state_->sequences.audit(); }
 
 void Scheduler::State::on(Submit& event) {
   const int length = event.prompt.empty() ? event.prompt_tokens : static_cast<int>(event.prompt.size());
-  if (length < 1 || event.max_tokens < 1 || books.requests.contains(event.request)) {
+  if (length < 1 || event.max_tokens < 1 || ledger.requests.contains(event.request)) {
     throw Error("request {} has no prompt, asks for no tokens or was submitted twice", event.request);
   }
-  Request& request = books.requests[event.request];
+  Request& request = ledger.requests[event.request];
   request.id = event.request;
   request.claim = event.claim;
-  request.arrival = ++books.stamps + (event.claim.is_batch ? std::uint64_t{1} << 62 : 0);
-  books.waiting.open(request.claim);
+  request.arrival = ++ledger.stamps + (event.claim.is_batch ? std::uint64_t{1} << 62 : 0);
+  ledger.waiting.open(request.claim);
   request.tokens = std::move(event.prompt);
   request.prompt_length = request.length = length;
-  request.max_length = request.wanted_length = length + std::min(event.max_tokens, 1 << 30);
+  request.wanted_length = length + std::min(event.max_tokens, 1 << 30);
   request.stop_tokens = std::move(event.stop_tokens);
   request.lockstep = event.lockstep;
   request.screen = std::move(event.screen);
-  if (books.options.prefix_cache && !request.tokens.empty())
+  if (ledger.options.prefix_cache && !request.tokens.empty())
     request.cache_group = std::move(event.cache_group);
-  if (context > 0) request.max_length = std::min(request.max_length, context);
-  if (length >= request.max_length) return finish_at_limit(request);
-  books.enqueue(request);
+  if (!finish_if_full(request)) ledger.enqueue(request);
 }
 
 void Scheduler::State::on(const Resume& event) {
-  const auto found = books.requests.find(event.request);
-  if (found != books.requests.end() && std::exchange(found->second.awaits_resume, false))
-    books.enqueue(found->second);
+  const auto found = ledger.requests.find(event.request);
+  if (found != ledger.requests.end() && std::exchange(found->second.awaits_resume, false))
+    ledger.enqueue(found->second);
 }
 
 void Scheduler::State::on(const Cancel& event) {
-  const auto found = books.requests.find(event.request);
-  if (found != books.requests.end()) finish(found->second, Ending::kCancelled);
+  const auto found = ledger.requests.find(event.request);
+  if (found != ledger.requests.end()) finish(found->second, Ending::kCancelled);
 }
 
 void Scheduler::State::on(const PassDone& event) {
@@ -140,7 +152,7 @@ void Scheduler::State::on(const PassDone& event) {
     const bool stands = event.tokens.size() > pending.drafts.size() &&
                         event.tokens.back() == sequence.pending_passes.front().guess;
     if (!stands) sequence.pending_passes.clear();
-    books.counters.accepted_drafts += stands ? 1 : 0;
+    ledger.counters.accepted_drafts += stands ? 1 : 0;
   }
   if (event.continues) {
     sequence.pending_passes.push_back({.position = pending.position + pending.count,
@@ -148,12 +160,12 @@ void Scheduler::State::on(const PassDone& event) {
                                        .samples = true,
                                        .run_ahead = pending.run_ahead - 1,
                                        .weight = pending.weight});
-    ++books.counters.run_ahead_steps;
+    ++ledger.counters.run_ahead_steps;
   }
-  Lane& lane = books.lanes[sequence.lane];
+  Lane& lane = ledger.lanes[sequence.lane];
   lane.has_changed = true;
   lane.weight -= event.continues ? 0 : pending.weight;
-  lane.slices -= pending.slice ? 1 : 0;
+  lane.chunks -= pending.chunk ? 1 : 0;
   sequences.unpin_parent(sequence);
   if (!sequence.request) {
     sequences.settle(sequence);
@@ -165,7 +177,7 @@ void Scheduler::State::on(const PassDone& event) {
 
 void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done) {
   Request& request = *sequence.request;
-  Lane& lane = books.lanes[sequence.lane];
+  Lane& lane = ledger.lanes[sequence.lane];
   if (sequence.phase == Phase::kPrefilled) {
     sequences.set_phase(sequence, Phase::kDecoding);
     sequences.offer_prefix(sequence, request.length);
@@ -174,21 +186,23 @@ void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pendin
     if (i > 0) {
       if (done.tokens[i - 1] != pending.drafts[i - 1]) break;
       ++sequence.computed;
-      ++books.counters.accepted_drafts;
+      ++ledger.counters.accepted_drafts;
     }
-    sequence.overshot = books.needs_snapshots && i < pending.drafts.size();
+    sequence.overshot = ledger.needs_snapshots && i < pending.drafts.size();
     const Token token = done.tokens[i];
     if (request.screen && !request.screen(token)) return redraw(request);
     if (!request.tokens.empty()) request.tokens.push_back(token);
     ++request.length;
     ++request.undrafted;
-    books.waiting.charge(request.claim, 1);
+    ledger.waiting.charge(request.claim, 1);
     request.guesses.confirm(token, drafts.record());
     drafts.record().count_token();
     ++lane.context;
-    books.actions.emplace_back(Emit{request.id, token, static_cast<int>(i)});
+    ledger.actions.emplace_back(Emit{request.id, token, static_cast<int>(i)});
     if (std::ranges::count(request.stop_tokens, token) > 0) return finish(request, Ending::kStopToken);
-    if (request.length == request.max_length) return finish_at_limit(request);
+    if (finish_if_full(request)) return;
+    // Its route can hold no more of it, so it waits for one that can.
+    if (request.length == request.max_length) return sequences.restart(sequence);
   }
   if (!sequence.pending_passes.empty()) return;
   drafts.record().learn_time(done.guess_s);
@@ -200,79 +214,100 @@ void Scheduler::State::redraw(Request& request) {
   request.screen = nullptr;
   request.lockstep = true;
   request.awaits_resume = true;
-  books.actions.emplace_back(Redraw{request.id});
+  ledger.actions.emplace_back(Redraw{request.id});
   sequences.restart(*request.sequence);
 }
 
-void Scheduler::State::finish_at_limit(Request& request) {
+bool Scheduler::State::finish_if_full(Request& request) {
+  if (request.length < std::min(request.wanted_length, context)) return false;
   finish(request, request.length == request.wanted_length ? Ending::kLength : Ending::kOutOfContext);
+  return true;
 }
 
 void Scheduler::State::finish(Request& request, Ending ending) {
-  books.actions.emplace_back(Finish{request.id, ending, request.cached_tokens, request.route});
+  ledger.actions.emplace_back(Finish{request.id, ending, request.cached_tokens, request.route});
   if (Sequence* sequence = request.sequence) {
     sequences.detach(*sequence);
     sequences.settle(*sequence);
   } else {
-    books.waiting.erase(request);
+    ledger.waiting.erase(request);
   }
-  books.waiting.close(request.claim);
-  books.requests.erase(RequestId{request.id});
+  ledger.waiting.close(request.claim);
+  ledger.requests.erase(RequestId{request.id});
 }
 
 void Scheduler::State::on(SetTopology& event) {
-  Network::validate(event.topology);
+  Topology& topology = event.topology;
+  Network::validate(topology);
+  const int usable_context = topology.usable_context > 0 ? topology.usable_context : topology.context;
+  if (topology.context > 0) {
+    context = topology.context;
+    ledger.usable_context = usable_context;
+  }
   std::set<StageId> kept;
-  for (const Stage& stage : event.topology.stages) {
-    const Node* known = books.network.find(stage.id);
-    if (known && known->stage.layers == stage.layers && known->stage.kv_blocks <= stage.kv_blocks &&
-        known->stage.sequences <= stage.sequences) {
+  for (const Stage& stage : topology.stages) {
+    const Node* known = ledger.network.find(stage.id);
+    if (known == nullptr || known->stage.layers != stage.layers) continue;
+    const bool has_shrunk =
+        stage.kv_blocks < known->stage.kv_blocks || stage.sequences < known->stage.sequences;
+    const int blocks = static_cast<int>(stage.kv_blocks * ledger.options.kv_fill);
+    const auto outgrows_it = [&](const auto& entry) {
+      const Request& request = entry.second;
+      return request.sequence && request.sequence->passes(known) && blocks_for(request.max_length) > blocks;
+    };
+    if (!has_shrunk || (known->has_stayed_within(blocks, stage.sequences) &&
+                        std::ranges::none_of(ledger.requests, outgrows_it)))
       kept.insert(stage.id);
-    }
   }
-  sequences.abandon([&](const Node& node) { return !kept.contains(node.stage.id); });
-  if (event.topology.context > 0) context = event.topology.context;
-  books.needs_snapshots = event.topology.needs_snapshots;
-  books.network.replace(std::move(event.topology), books.options.kv_fill);
+  sequences.abandon([&](const Sequence& sequence) {
+    return std::ranges::any_of(sequence.nodes,
+                               [&](const Node* node) { return !kept.contains(node->stage.id); });
+  });
+  ledger.needs_snapshots = topology.needs_snapshots;
+  ledger.network.replace(std::move(topology), ledger.options.kv_fill);
   sequences.rebuild_lanes();
-  for (auto next = books.requests.begin(); next != books.requests.end() && context > 0;) {
-    Request& request = (next++)->second;
-    // One that is running may be on a route that could not hold a longer context.
-    request.max_length = std::min(request.sequence ? request.max_length : request.wanted_length, context);
-    if (request.length >= request.max_length) finish_at_limit(request);
-  }
+  for (auto next = ledger.requests.begin(); next != ledger.requests.end();) finish_if_full((next++)->second);
+  move_off_inactive_stages();
 
+  ledger.waiting.clear();
+  for (auto& [id, request] : ledger.requests) {
+    if (!request.sequence) ledger.enqueue(request);
+  }
+}
+
+void Scheduler::State::move_off_inactive_stages() {
+  // Passes that wait for an absent machine would hold blocks that their requests need on the other route.
+  if (ledger.network.longest_blocks() > 0)
+    sequences.abandon(
+        [](const Sequence& sequence) { return sequence.is_away() && sequence.phase != Phase::kCached; });
   std::vector<SequenceId> draining;
   for (const auto& [id, sequence] : sequences.all()) {
-    if (!std::ranges::all_of(sequence.nodes, &Node::active)) draining.push_back(id);
+    if (!sequence.is_away() && !std::ranges::all_of(sequence.nodes, &Node::active)) draining.push_back(id);
   }
   for (const SequenceId id : draining) {
-    const auto found = sequences.all().find(id);
-    if (found == sequences.all().end()) continue;
-    Sequence& sequence = found->second;
-    if (sequence.phase == Phase::kCached) {
-      sequences.release(sequence, false);
-    } else if (sequence.request &&
-               blocks_for(sequence.request->max_length) <= books.network.longest_blocks()) {
-      ++books.counters.reroutes;
-      sequences.restart(sequence);
+    Sequence* sequence = sequences.find(id);
+    if (sequence == nullptr) continue;
+    const Request* request = sequence->request;
+    if (sequence->phase == Phase::kCached) {
+      sequences.release(*sequence, false);
+    } else if (request != nullptr && request->length < ledger.usable_context &&
+               blocks_for(std::min(request->wanted_length, ledger.usable_context)) <=
+                   ledger.network.longest_blocks()) {
+      ++ledger.counters.reroutes;
+      sequences.restart(*sequence);
     }
-  }
-
-  books.waiting.clear();
-  for (auto& [id, request] : books.requests) {
-    if (!request.sequence) books.enqueue(request);
   }
 }
 
 void Scheduler::State::on(const StageReset& event) {
-  sequences.abandon([&](const Node& node) { return node.stage.id == event.stage; });
+  const Node* node = ledger.network.find(event.stage);
+  sequences.abandon([&](const Sequence& sequence) { return sequence.passes(node); });
 }
 
 void Scheduler::State::on(const StageSpeed& event) {
-  if (!books.network.set_speed(event.stage, event.speed)) return;
-  const int pipeline = books.network.find(event.stage)->pipeline;
-  books.lanes[pipeline].sizer = BatchSizer(books.network.pipelines()[pipeline]);
+  if (!ledger.network.set_speed(event.stage, event.speed)) return;
+  const int pipeline = ledger.network.find(event.stage)->pipeline;
+  ledger.lanes[pipeline].sizer = BatchSizer(ledger.network.pipelines()[pipeline]);
 }
 
 }  // namespace millrace::schedule

@@ -9,27 +9,32 @@
 
 namespace millrace::schedule {
 
-// What guesses a reply's next tokens where it does not repeat itself.
+// The source of draft tokens where a reply does not repeat earlier text.
 enum class Drafter { kNone, kModel, kMtp };
 
 struct Options {
   double kv_fill = 1;  // The share of each stage's KV that is used.
   bool prefix_cache = true;
-  int max_drafts = 15;  // In one pass; 0 for none.
+  int max_drafts = 15;  // The most draft tokens in one pass; 0 turns drafts off.
   bool drafts_repeats = true;
   Drafter drafter = Drafter::kNone;
-  int max_run_ahead = 16;  // Steps granted at once; 0 for none.
-  // Prompt slices may make the trip of other streams' tokens this many times as long as it is without them.
+  int max_run_ahead = 16;  // The most run-ahead steps granted at once; 0 turns run-ahead off.
+  // Prefill chunks may raise other streams' inter-token latency to this multiple of what it is without them.
   double max_stretch = 2;
-  // Batch work may make it this many times a lone stream's, if some trips are as long without it.
+  // Batch work may raise the inter-token latency to this multiple of a lone stream's, if some tokens take
+  // that long even without batch work.
   double max_batch_stretch = 2.5;
+
+  bool operator==(const Options&) const = default;
 };
 
+// The sequences and KV blocks that one stage holds.
 struct StageUse {
-  int sequences = 0;      // That it has not been told to release, cached ones too. 0: it is unused.
-  int running = 0;        // Those that serve a request.
-  int used_blocks = 0;    // Held for requests.
-  int cached_blocks = 0;  // Held by the prefix cache, and given up on demand.
+  // The sequences that the stage has not been told to release, cached ones too. 0 means the stage is unused.
+  int sequences = 0;
+  int running = 0;        // The sequences that serve a request.
+  int used_blocks = 0;    // The KV blocks held for requests.
+  int cached_blocks = 0;  // The KV blocks held by the prefix cache, which are given up on demand.
 
   bool operator==(const StageUse&) const = default;
 };
@@ -38,13 +43,15 @@ struct Counters {
   int waiting = 0;  // Requests without a route.
   int running = 0;
   std::uint64_t batches = 0;
-  std::uint64_t preemptions = 0;    // Sequences given up for want of KV,
-  std::uint64_t reroutes = 0;       // and because a stage failed or drained.
-  std::uint64_t prompt_tokens = 0;  // Dispatched, recomputation included.
+  std::uint64_t preemptions = 0;    // Sequences given up for want of KV.
+  std::uint64_t reroutes = 0;       // Sequences given up because a stage failed or drained.
+  std::uint64_t prompt_tokens = 0;  // Prompt tokens dispatched, recomputation included.
   std::uint64_t cached_tokens = 0;
   std::uint64_t drafted_tokens = 0;
   std::uint64_t accepted_drafts = 0;
-  std::uint64_t guessed_tokens = 0;  // By a draft model or an MTP layer, up to each first miss.
+  // Draft tokens from a draft model or an MTP layer that were scored. Scoring stops at each draft's first
+  // miss.
+  std::uint64_t guessed_tokens = 0;
   std::uint64_t right_guesses = 0;
   std::uint64_t run_ahead_steps = 0;
 };
@@ -77,10 +84,15 @@ class Scheduler {
   // The prompt and the tokens emitted so far; valid until the next step(). Empty once the request has ended.
   [[nodiscard]] std::span<const Token> tokens(RequestId request) const;
   [[nodiscard]] std::shared_ptr<const Route> route(RequestId request) const;  // Null unless it is running.
-  [[nodiscard]] int cached_tokens(RequestId request) const;                   // Of its prompt, so far.
+  // The prompt tokens found in the prefix cache so far.
+  [[nodiscard]] int cached_tokens(RequestId request) const;
+  // How many of the prompt's tokens have their KV on the request's present route.
+  [[nodiscard]] int computed_tokens(RequestId request) const;
   [[nodiscard]] StageUse use(StageId stage) const;
+  // Whether the stage has never held more than this. A topology may then shrink it that far, at no loss.
+  [[nodiscard]] bool has_stayed_within(StageId stage, int kv_blocks, int sequences) const;
   [[nodiscard]] Counters counters() const;
-  // What the stages' costs promise for the requests that are running now, without drafts.
+  // The tokens a second that the stages' costs predict for the requests that are running now, without drafts.
   [[nodiscard]] double predicted_tokens_per_s() const;
 
   // Recounts every block and batch, and aborts if they do not add up. For tests.

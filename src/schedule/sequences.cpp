@@ -53,13 +53,13 @@ void Sequences::take_over(Request& request, Sequence& cached, int shared_tokens)
 }
 
 void Sequences::begin(Request& request, Sequence& sequence, int shared_tokens) {
-  books_.waiting.erase(request);
+  ledger_.waiting.erase(request);
   if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
   request.route = sequence.route;
   request.sequence = &sequence;
   sequence.request = &request;
   sequence.sent = shared_tokens;
-  books_.counters.cached_tokens += shared_tokens;
+  ledger_.counters.cached_tokens += shared_tokens;
   plan_snapshots(sequence);
   place(sequence);
   count(sequence, 1);
@@ -67,18 +67,19 @@ void Sequences::begin(Request& request, Sequence& sequence, int shared_tokens) {
     evict(*node, [&] { return node->use.sequences <= node->stage.sequences; });
   const bool fits = grow(sequence, request.length);
   MILLRACE_CHECK(fits);
-  books_.lanes[sequence.lane].prefilling.push_back(&sequence);
+  ledger_.lanes[sequence.lane].prefilling.push_back(&sequence);
 }
 
-// The next turn of a chat repeats this prompt, except perhaps for the last few tokens, which open the reply.
-// And where this prompt parts from an earlier one, others will: they share a system prompt.
+// Chooses where to take snapshots. One is near the prompt's end, because the next turn of a chat repeats this
+// prompt except perhaps for the last few tokens, which open the reply. Another is where this prompt parts
+// from an earlier one, because later prompts with the same system prompt will part there too.
 void Sequences::plan_snapshots(Sequence& sequence) const {
   const Request& request = *sequence.request;
-  if (!books_.needs_snapshots || !request.cache_group) return;
+  if (!ledger_.needs_snapshots || !request.cache_group) return;
   const int near_end = std::max(sequence.sent, request.length - kReplyOpeningTokens);
   if (near_end >= kKvBlockTokens) sequence.snapshots[kPromptSnapshot] = near_end;
   const auto common = prefixes_.find(*request.cache_group, std::span(request.tokens).first(near_end));
-  // It keeps the point that it starts from too, so that the point outlives the parent.
+  // The sequence also keeps the fork point that it starts from, so that the point outlives the parent.
   const int branch = std::max(sequence.sent, common.empty() ? 0 : common[0].tokens);
   if (branch >= kKvBlockTokens && branch < near_end) sequence.snapshots[kBranchSnapshot] = branch;
 }
@@ -93,7 +94,7 @@ void Sequences::offer_prefix(const Sequence& sequence, int tokens) {
   }
 }
 
-// Releases the stage's cached sequences, the least recently used first, until that is enough.
+// Releases the stage's cached sequences, the least recently used first, until `enough` returns true.
 void Sequences::evict(const Node& node, const std::function<bool()>& enough) {
   for (auto oldest = cached_.begin(); !enough();) {
     Sequence& victim = *(oldest++)->second;
@@ -104,7 +105,7 @@ void Sequences::evict(const Node& node, const std::function<bool()>& enough) {
 // Ties the sequence to the network as it is now.
 void Sequences::place(Sequence& sequence) {
   sequence.lane = sequence.nodes.front()->pipeline;
-  sequence.shortcut_s = books_.network.shortcut_s(sequence.nodes.front(), sequence.nodes.back());
+  sequence.shortcut_s = ledger_.network.shortcut_s(sequence.nodes.front(), sequence.nodes.back());
   sequence.most_tokens = std::numeric_limits<int>::max();
   sequence.branches.clear();
   const auto note = [&](Resource* resource) {
@@ -115,13 +116,14 @@ void Sequences::place(Sequence& sequence) {
   const Node* previous = nullptr;
   for (Node* node : sequence.nodes) {
     sequence.most_tokens = std::min(sequence.most_tokens, node->stage.limits.tokens);
-    note(books_.network.link(std::exchange(previous, node), node));
+    note(ledger_.network.link(std::exchange(previous, node), node));
     note(node);
-    if (sequence.request) books_.lanes[node->pipeline].holders.insert(&sequence);
+    if (sequence.request) ledger_.lanes[node->pipeline].holders.insert(&sequence);
   }
 }
 
-// Takes the blocks for `tokens` in all on every stage, evicting cached sequences as needed, or else none.
+// Grows the sequence's KV on every stage to hold `tokens` in all, evicting cached sequences as needed.
+// Returns false, and takes nothing, if a stage lacks the room.
 bool Sequences::grow(Sequence& sequence, int tokens) {
   const int more = blocks_for(tokens) - sequence.blocks;
   if (more <= 0) return true;
@@ -132,6 +134,8 @@ bool Sequences::grow(Sequence& sequence, int tokens) {
   for (Node* node : sequence.nodes) {
     evict(*node, [&] { return node->free_blocks() >= more; });
     node->use.used_blocks += more;
+    node->peak_blocks = std::max(node->peak_blocks, node->use.used_blocks + node->use.cached_blocks);
+    node->peak_sequences = std::max(node->peak_sequences, node->use.sequences);
   }
   sequence.blocks += more;
   return true;
@@ -141,13 +145,13 @@ void Sequences::restart(Sequence& sequence) {
   Request& request = *sequence.request;
   detach(sequence);
   settle(sequence);
-  books_.enqueue(request);
+  ledger_.enqueue(request);
 }
 
 // Parts the sequence from its request. What its passes in flight bring back is ignored.
 void Sequences::detach(Sequence& sequence) {
   Request& request = *sequence.request;
-  Lane& lane = books_.lanes[sequence.lane];
+  Lane& lane = ledger_.lanes[sequence.lane];
   if (sequence.parked) {
     std::erase(lane.parked, &sequence);
   } else if (sequence.phase == Phase::kPrefilling) {
@@ -163,7 +167,7 @@ void Sequences::detach(Sequence& sequence) {
                              sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
   set_phase(sequence, Phase::kLeaving);
   sequence.parked = false;
-  for (const Node* node : sequence.nodes) books_.lanes[node->pipeline].holders.erase(&sequence);
+  for (const Node* node : sequence.nodes) ledger_.lanes[node->pipeline].holders.erase(&sequence);
   if (!sequence.opened) unpin_parent(sequence);
   request.sequence = nullptr;
   sequence.request = nullptr;
@@ -176,7 +180,7 @@ void Sequences::set_phase(Sequence& sequence, Phase phase) {
 }
 
 void Sequences::set_parked(Sequence& sequence, bool parked) {
-  Lane& lane = books_.lanes[sequence.lane];
+  Lane& lane = ledger_.lanes[sequence.lane];
   count(sequence, -1);
   sequence.parked = parked;
   count(sequence, 1);
@@ -187,7 +191,7 @@ void Sequences::set_parked(Sequence& sequence, bool parked) {
       .push_back(&sequence);
 }
 
-// Adds the sequence to every sum that depends on its phase, or with a `sign` of -1 takes it out.
+// Adds the sequence to every total that depends on its phase. A `sign` of -1 takes the sequence out of them.
 void Sequences::count(const Sequence& sequence, int sign) {
   const bool in_cache = sequence.phase == Phase::kCached;
   const bool leaving = sequence.phase == Phase::kLeaving;
@@ -198,12 +202,12 @@ void Sequences::count(const Sequence& sequence, int sign) {
     node->leaving += leaving ? sign : 0;
     (in_cache ? node->use.cached_blocks : node->use.used_blocks) += sign * sequence.blocks;
   }
-  books_.counters.running += running;
-  books_.lanes[sequence.lane].has_changed = true;
+  ledger_.counters.running += running;
+  ledger_.lanes[sequence.lane].has_changed = true;
   if (sequence.phase == Phase::kDecoding && !sequence.parked) {
-    books_.lanes[sequence.lane].decoding += sign;
-    books_.lanes[sequence.lane].decoding_batch += sequence.request->claim.is_batch ? sign : 0;
-    books_.lanes[sequence.lane].context += sign * sequence.request->length;
+    ledger_.lanes[sequence.lane].decoding += sign;
+    ledger_.lanes[sequence.lane].decoding_batch += sequence.request->claim.is_batch ? sign : 0;
+    ledger_.lanes[sequence.lane].context += sign * sequence.request->length;
   }
   if (in_cache && sign < 0) cached_.erase(sequence.cached_at);
 }
@@ -218,57 +222,58 @@ void Sequences::unpin_parent(Sequence& sequence) {
 // Caches or releases a sequence without a request, once nothing depends on it.
 void Sequences::settle(Sequence& sequence) {
   if (sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty() || sequence.forks > 0) return;
-  if (!prefixes_.contains(sequence.id) || !std::ranges::all_of(sequence.nodes, &Node::active)) {
+  const bool has_future = std::ranges::all_of(sequence.nodes, &Node::active) || sequence.is_away();
+  if (!prefixes_.contains(sequence.id) || !has_future) {
     release(sequence, false);
     return;
   }
   set_phase(sequence, Phase::kCached);
-  sequence.cached_at = ++books_.stamps;
+  sequence.cached_at = ++ledger_.stamps;
   cached_[sequence.cached_at] = &sequence;
   if (cached_.size() > kMaxCachedSequences) release(*cached_.begin()->second, false);
 }
 
 void Sequences::release(Sequence& sequence, bool abandoned) {
   if (sequence.opened || sequence.taken_over)
-    books_.actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
+    ledger_.actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
   count(sequence, -1);
   prefixes_.remove(sequence.id);
   by_id_.erase(sequence.id);
   sequences_.erase(SequenceId{sequence.id});
 }
 
-void Sequences::abandon(const std::function<bool(const Node&)>& lost) {
+void Sequences::abandon(const std::function<bool(const Sequence&)>& is_lost) {
   std::vector<Sequence*> doomed;
   for (auto& [id, sequence] : sequences_) {
-    if (std::ranges::none_of(sequence.nodes, [&](const Node* node) { return lost(*node); })) continue;
-    sequence.parent = nullptr;  // It has the same route, so it is doomed too.
+    if (!is_lost(sequence)) continue;
+    sequence.parent = nullptr;  // The parent has the same route, so it is doomed too.
     doomed.push_back(&sequence);
   }
   for (Sequence* sequence : std::views::reverse(doomed)) {
     if (Request* request = sequence->request) {
-      ++books_.counters.reroutes;
+      ++ledger_.counters.reroutes;
       detach(*sequence);
-      books_.enqueue(*request);
+      ledger_.enqueue(*request);
     }
-    Lane& lane = books_.lanes[sequence->lane];
+    Lane& lane = ledger_.lanes[sequence->lane];
     for (const PendingPass& pending : sequence->pending_passes) {
       lane.weight -= pending.weight;
-      lane.slices -= pending.slice ? 1 : 0;
+      lane.chunks -= pending.chunk ? 1 : 0;
     }
     release(*sequence, !sequence->pending_passes.empty() || sequence->forks > 0);
   }
 }
 
 void Sequences::rebuild_lanes() {
-  books_.lanes.clear();
-  for (const Pipeline& pipeline : books_.network.pipelines()) books_.lanes.emplace_back(pipeline);
+  ledger_.lanes.clear();
+  for (const Pipeline& pipeline : ledger_.network.pipelines()) ledger_.lanes.emplace_back(pipeline);
   for (auto& [id, sequence] : sequences_) {
     place(sequence);
     sequence.parked = false;
-    Lane& lane = books_.lanes[sequence.lane];
+    Lane& lane = ledger_.lanes[sequence.lane];
     for (const PendingPass& pending : sequence.pending_passes) {
       lane.weight += pending.weight;
-      lane.slices += pending.slice ? 1 : 0;
+      lane.chunks += pending.chunk ? 1 : 0;
     }
     if (sequence.phase == Phase::kPrefilling) lane.prefilling.push_back(&sequence);
     if (sequence.phase != Phase::kDecoding) continue;
@@ -282,8 +287,8 @@ void Sequences::rebuild_lanes() {
 
 void Sequences::audit() const {
   std::map<StageId, StageUse> uses;
-  std::vector<std::int64_t> weights(books_.lanes.size());
-  std::vector<int> idle(books_.lanes.size());
+  std::vector<std::int64_t> weights(ledger_.lanes.size());
+  std::vector<int> idle(ledger_.lanes.size());
   std::size_t running = 0;
   for (const auto& [id, sequence] : sequences_) {
     const bool in_cache = sequence.phase == Phase::kCached;
@@ -303,22 +308,22 @@ void Sequences::audit() const {
                                    !sequence.awaits_guesses && !sequence.parked
                                ? 1
                                : 0;
-    MILLRACE_CHECK(std::ranges::count(books_.lanes[sequence.lane].parked, &sequence) ==
+    MILLRACE_CHECK(std::ranges::count(ledger_.lanes[sequence.lane].parked, &sequence) ==
                    (sequence.parked ? 1 : 0));
     MILLRACE_CHECK(!sequence.request || sequence.request->sequence == &sequence);
     MILLRACE_CHECK(sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty() ||
                    sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached_.contains(sequence.cached_at));
   }
-  MILLRACE_CHECK(std::cmp_equal(running, books_.counters.running) &&
-                 running + books_.waiting.size() <= books_.requests.size());
-  for (const auto& [id, node] : books_.network.nodes()) {
+  MILLRACE_CHECK(std::cmp_equal(running, ledger_.counters.running) &&
+                 running + ledger_.waiting.size() <= ledger_.requests.size());
+  for (const auto& [id, node] : ledger_.network.nodes()) {
     MILLRACE_CHECK(uses[id] == node.use);
     MILLRACE_CHECK(node.free_blocks() >= 0 && node.use.sequences <= node.stage.sequences);
   }
-  for (std::size_t i = 0; i < books_.lanes.size(); ++i) {
-    MILLRACE_CHECK(books_.lanes[i].weight == weights[i]);
-    MILLRACE_CHECK(std::cmp_equal(books_.lanes[i].ready.size() + books_.lanes[i].stalled.size(), idle[i]));
+  for (std::size_t i = 0; i < ledger_.lanes.size(); ++i) {
+    MILLRACE_CHECK(ledger_.lanes[i].weight == weights[i]);
+    MILLRACE_CHECK(std::cmp_equal(ledger_.lanes[i].ready.size() + ledger_.lanes[i].stalled.size(), idle[i]));
   }
 }
 

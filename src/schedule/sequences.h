@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "schedule/books.h"
+#include "schedule/ledger.h"
 #include "schedule/prefix_cache.h"
 
 namespace millrace::schedule {
@@ -12,14 +12,14 @@ namespace millrace::schedule {
 // Opens, caches and releases sequences, and counts the KV that they hold on each stage.
 class Sequences {
  public:
-  explicit Sequences(Books& books) : books_(books) {}
+  explicit Sequences(Ledger& ledger) : ledger_(ledger) {}
 
   [[nodiscard]] std::map<SequenceId, Sequence>& all() { return sequences_; }
   [[nodiscard]] Sequence* find(SequenceId id) const;
   [[nodiscard]] const PrefixCache& prefixes() const { return prefixes_; }
 
-  // Each gives the request a sequence whose first `shared_tokens` are there already. The stages must have
-  // room.
+  // open() and take_over() each give the request a sequence whose first `shared_tokens` are already in KV.
+  // The stages must have room.
   void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
   void take_over(Request& request, Sequence& cached, int shared_tokens);
 
@@ -31,9 +31,10 @@ class Sequences {
 
   void detach(Sequence& sequence);
   void settle(Sequence& sequence);
-  void restart(Sequence& sequence);  // Its request waits again.
+  void restart(Sequence& sequence);  // Puts the sequence's request back in the queue.
   void release(Sequence& sequence, bool abandoned);
-  void abandon(const std::function<bool(const Node&)>& lost);
+  // Gives up the sequences that `is_lost` picks, which must include the parent of each one that is a fork.
+  void abandon(const std::function<bool(const Sequence&)>& is_lost);
 
   void rebuild_lanes();
   void audit() const;
@@ -45,10 +46,11 @@ class Sequences {
   void evict(const Node& node, const std::function<bool()>& enough);
   void count(const Sequence& sequence, int sign);
 
-  Books& books_;
+  Ledger& ledger_;
   std::map<SequenceId, Sequence> sequences_;
-  std::unordered_map<SequenceId, Sequence*> by_id_;  // The same, for the look-up that every token needs.
-  std::map<std::uint64_t, Sequence*> cached_;        // The least recently used first.
+  // An index of `sequences_`, for the fast look-up that every token needs.
+  std::unordered_map<SequenceId, Sequence*> by_id_;
+  std::map<std::uint64_t, Sequence*> cached_;  // The cached sequences, the least recently used first.
   PrefixCache prefixes_;
   SequenceId last_sequence_ = 0;
 };

@@ -10,13 +10,13 @@
 namespace millrace::schedule {
 
 // How much of a stage's run some passes take.
-struct Bulk {
+struct RunSize {
   int tokens = 0;
   int decodes = 0;
-  double share = 0;  // Of a whole batch.
+  double share = 0;  // The passes' share of a whole batch.
 
-  Bulk() = default;
-  explicit Bulk(const Pass& pass) { add(pass); }
+  RunSize() = default;
+  explicit RunSize(const Pass& pass) { add(pass); }
 
   void add(const Pass& pass) {
     tokens += pass.count;
@@ -38,11 +38,11 @@ class StageQueue {
 
   // Push all the passes of a message, the first with `starts_piece`, before the next pop().
   void push(const Pass& pass, bool starts_piece, Item item) {
-    push(Bulk(pass), starts_piece, std::move(item));
+    push(RunSize(pass), starts_piece, std::move(item));
   }
 
-  // The same for an item that stands for several passes, which then run together whatever the limits.
-  void push(const Bulk& bulk, bool starts_piece, Item item) {
+  // Pushes an item that stands for several passes, which then run together whatever the limits.
+  void push(const RunSize& bulk, bool starts_piece, Item item) {
     if (starts_piece || pieces_.empty()) pieces_.emplace_back();
     pieces_.back().entries.push_back({bulk.tokens, bulk.decodes, std::move(item)});
     pieces_.back().share += bulk.share;
@@ -59,7 +59,7 @@ class StageQueue {
     while (!pieces_.empty() && (run.empty() || share + pieces_.front().share <= kMaxShare)) {
       Piece& piece = pieces_.front();
       for (; piece.taken < piece.entries.size(); ++piece.taken) {
-        Entry& entry = piece.entries[piece.taken];
+        QueuedItem& entry = piece.entries[piece.taken];
         tokens += entry.tokens;
         decodes += entry.decodes;
         if (!run.empty() && (tokens > limits_.tokens || decodes > limits_.decodes)) return run;
@@ -74,15 +74,16 @@ class StageQueue {
  private:
   static constexpr double kMaxShare = 1.1;
 
-  struct Entry {
+  struct QueuedItem {
     int tokens;
     int decodes;
     Item item;
   };
+  // The passes that arrived in one message: a batch, or a part of one.
   struct Piece {
-    std::vector<Entry> entries;
+    std::vector<QueuedItem> entries;
     std::size_t taken = 0;
-    double share = 0;  // Of a whole batch.
+    double share = 0;  // The piece's share of a whole batch.
   };
 
   BatchLimits limits_;

@@ -16,10 +16,10 @@ inline constexpr StageId kCoordinator = std::numeric_limits<StageId>::max();
 // What a stage computes in one run. Counts are real numbers, since the scheduler also asks about averages.
 struct Load {
   double decodes = 0;         // Sequences that are past their prompt.
-  double prompt_tokens = 0;   // In prompt slices, and drafts.
+  double prompt_tokens = 0;   // The tokens in prefill chunks, plus draft tokens.
   double samples = 0;         // Rows that go through the output head, if the stage holds it.
-  double decode_context = 0;  // Cached tokens attended to, summed over the decodes,
-  double prompt_context = 0;  // and over the prompt tokens.
+  double decode_context = 0;  // Cached tokens attended to, summed over the decodes.
+  double prompt_context = 0;  // Cached tokens attended to, summed over the prompt tokens.
 
   [[nodiscard]] double tokens() const { return decodes + prompt_tokens; }
 
@@ -33,15 +33,16 @@ struct Load {
   }
 };
 
-inline constexpr int kGpuSliceStep = 256;  // Its attention pads each sequence's keys to a multiple of this.
+// A GPU's attention pads each sequence's keys to a multiple of this many tokens.
+inline constexpr int kGpuChunkStep = 256;
 
 // The most that a stage takes in one run.
 struct BatchLimits {
   int tokens = 2048;
   int decodes = 2048;
-  // A GPU replays a graph only for a shape that recurs, so its slices of prompts end at multiples of this, or
-  // of the largest power of two that the slice allows.
-  int slice_step = 1;
+  // A GPU replays a graph only for a shape that recurs, so its prefill chunks end at multiples of this many
+  // tokens, or of the largest power of two that fits in the chunk.
+  int chunk_step = 1;
 };
 
 struct Stage {
@@ -51,15 +52,19 @@ struct Stage {
   // Seconds for one run through all its layers, with the embedding and the head if it holds them.
   std::function<double(const Load&)> seconds;
   BatchLimits limits;
-  int sequences = kMaxStageSequences;  // The most that it holds, running and cached.
+  int sequences = kMaxStageSequences;  // The most sequences that the stage holds, running and cached.
+  // The stage's machine is away, and may come back with its KV. Such a stage lies on no edge. The sequences
+  // that pass it stay in the prefix cache, and its requests stay too unless there is another route.
+  bool is_away = false;
 };
 
-// From the coordinator to a stage that holds layer 0, from a stage that holds the last layer to the
-// coordinator, or between stages where `to` holds the layer at which `from` ends.
+// A link that routes may take. It leads from the coordinator to a stage that holds layer 0, from a stage that
+// holds the last layer to the coordinator, or between stages where `to` holds the layer at which `from` ends.
 struct Edge {
   StageId from = kCoordinator;
   StageId to = kCoordinator;
-  double flow = 0;       // Its weight in routing. One without flow is a spare, taken when no other will do.
+  // The edge's weight in routing. An edge without flow is a spare, taken when no other will do.
+  double flow = 0;
   double latency_s = 0;  // One way.
   double token_s = 0;    // How long one token occupies the link.
 };
@@ -70,15 +75,20 @@ struct Topology {
   int layers = 0;
   std::vector<Stage> stages;
   std::vector<Edge> edges;
-  // From last stages to other first stages, where run-ahead may be used. A stage can always return to itself.
+  // The links from last stages back to other first stages, over which run-ahead may be used. A stage can
+  // always return to itself.
   std::vector<Edge> returns;
-  bool needs_snapshots = false;  // A sequence can be forked, or go back, only at its end or at one.
-  int context = 0;               // If set, a request ends at this length, as if out of tokens.
+  // A sequence can be forked, or rolled back, only at its end or at a snapshot.
+  bool needs_snapshots = false;
+  int context = 0;  // If set, a request ends at this length, as if out of tokens.
+  // If set, these stages can hold no longer a request than this. One that reaches it waits for another
+  // topology.
+  int usable_context = 0;
 };
 
 struct Hop {
   StageId stage = 0;
-  int layer = 0;  // Where the sequence enters it.
+  int layer = 0;  // The layer at which the sequence enters the stage.
 
   bool operator==(const Hop&) const = default;
 };

@@ -6,11 +6,11 @@
 
 namespace millrace::schedule {
 
-// Batch work, and a user who asks for far more than another, give way. Their sequences are parked: they keep
-// their KV, but batches are sized and filled as if they were not there.
+// Makes batch work, and a user who asks for far more than another (a flood), give way. Their sequences are
+// parked: they keep their KV, but batches are sized and filled as if they were not there.
 class Turns {
  public:
-  Turns(Books& books, Sequences& sequences) : books_(books), sequences_(sequences) {}
+  Turns(Ledger& ledger, Sequences& sequences) : ledger_(ledger), sequences_(sequences) {}
 
   void expect_more_like(Lane& lane, const Request& request, int prompt_tokens);
   void count_batch(Lane& lane);
@@ -23,12 +23,15 @@ class Turns {
  private:
   int batch_allowance(Lane& lane) const;
 
-  Books& books_;
+  Ledger& ledger_;
   Sequences& sequences_;
-  double usual_first_token_s_ = 0;  // Of recent interactive requests, had each been alone.
-  double vigilant_s_ = 0;           // How much more batch work is done in the expectation of another.
-  double flooded_s_ = 0;            // Likewise after a request that faced a flood,
-  int flood_tokens_ = 0;            // whose batches are meanwhile of this size.
+  // The mean time to first token of recent interactive requests, had each run alone.
+  double usual_first_token_s_ = 0;
+  // The seconds of batch work left in which batches stay small, in case another interactive request comes.
+  double vigilant_s_ = 0;
+  // The seconds of work left in which a flooding user's batches stay small, so that others get in.
+  double flooded_s_ = 0;
+  int flood_tokens_ = 0;  // The most tokens in a flooding user's batch while `flooded_s_` is above zero.
 };
 
 }  // namespace millrace::schedule

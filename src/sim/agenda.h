@@ -7,7 +7,7 @@
 
 namespace millrace::sim {
 
-// Events by time; simultaneous ones in the order they were added.
+// A queue of events in order of time. Simultaneous events come in the order they were added.
 template <typename Event>
 class Agenda {
  public:
@@ -19,24 +19,24 @@ class Agenda {
   void add(double time_s, Event event) { heap_.push({time_s, ++added_, event}); }
 
   Event next() {
-    const Entry entry = heap_.top();
+    const ScheduledEvent entry = heap_.top();
     heap_.pop();
     now_ = entry.time_s;
     return entry.event;
   }
 
  private:
-  struct Entry {
+  struct ScheduledEvent {
     double time_s;
     std::uint64_t order;
     Event event;
 
-    bool operator<(const Entry& other) const {
+    bool operator<(const ScheduledEvent& other) const {
       return time_s != other.time_s ? time_s > other.time_s : order > other.order;
     }
   };
 
-  std::priority_queue<Entry> heap_;
+  std::priority_queue<ScheduledEvent> heap_;
   std::uint64_t added_ = 0;
   double now_ = 0;
 };

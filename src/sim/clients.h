@@ -9,7 +9,8 @@
 
 namespace millrace::sim {
 
-// Draws the requests. Lengths and times come from separate streams, so every policy sees the same ones.
+// Draws the simulated requests. Lengths and arrival times come from separate random streams, so every policy
+// sees the same ones.
 class Clients {
  public:
   Clients(const plan::Workload& workload, const Options& options);
@@ -23,9 +24,10 @@ class Clients {
   }
   [[nodiscard]] const std::vector<Lengths>& lengths() const { return lengths_; }
 
-  // Empty once exhausted. Throws InputError if `open_requests` has reached kMaxOpenRequests.
+  // Returns the next request's lengths, or nothing once exhausted(). Throws InputError if `open_requests` has
+  // reached kMaxOpenRequests.
   std::optional<Lengths> next_request(std::size_t open_requests);
-  double next_arrival_s();  // For an open loop.
+  double next_arrival_s();  // The time of the next arrival, under open-loop load.
 
  private:
   const Options& options_;

@@ -51,7 +51,7 @@ class Driver {
   virtual void arrive() = 0;
   virtual void receive(int machine, Cargo* cargo) = 0;
   virtual void end_run(int machine) = 0;
-  virtual void report(Cargo* cargo) = 0;  // It has reached the coordinator.
+  virtual void report(Cargo* cargo) = 0;  // Called when `cargo` has reached the coordinator.
   [[nodiscard]] virtual std::size_t open_requests() const = 0;
   [[nodiscard]] virtual int running() const = 0;
   [[nodiscard]] virtual double kv_share(int machine) = 0;

@@ -22,11 +22,11 @@ constexpr double kBaselineKvShare = 0.5;  // The baselines ignore KV, so "satura
 struct Request {
   Lengths lengths;
   std::vector<HelixLink*> route;
-  int decodes = 0;  // Begun; 0 during the prompt.
+  int decodes = 0;  // The number of decode passes begun; 0 during the prompt.
   std::size_t hop = 0;
   double issued_s = 0;
   double sent_s = 0;
-  bool has_run = false;  // On the machine where it is.
+  bool has_run = false;  // The pass has run a layer on the machine where it is now.
 
   [[nodiscard]] int tokens() const { return decodes == 0 ? lengths.prompt_tokens : 1; }
 };

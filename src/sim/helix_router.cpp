@@ -15,7 +15,7 @@ constexpr double kTokenBytes = 2;
 constexpr double kMeanOutputTokens = 240;
 
 // The plan spreads its flow evenly over equal choices. Helix routes by whichever maximum flow its solver
-// comes upon, which loads few links; so does this.
+// comes upon, which loads few links, and this function does as Helix does.
 std::vector<plan::Edge> edges_with_plain_flow(const plan::Plan& plan) {
   constexpr double kUnitsPerToken = 1e3;
   const auto amount = [](double tokens_per_s) {
@@ -171,7 +171,7 @@ HelixLink* HelixRouter::choose_link(int machine, double now_s) {
     best.priority += best.estimate_s;
     return &best;
   }
-  // Among links that are free, or else the one that will be first.
+  // The choice is among the links that are free. If none is free, the link that will be free first wins.
   const auto rank = [&](const HelixLink& link) {
     const bool counts_queue = policy_ == Policy::kShortestQueue && link.layers > 0;
     return std::pair(std::max(now_s, link.wire.free_at_s), counts_queue ? nodes_[link.to].waiting : 0);

@@ -11,12 +11,12 @@ namespace millrace::sim {
 struct HelixLink {
   int from = cluster::kCoordinator;
   int to = cluster::kCoordinator;
-  int layers = 0;  // That `to` runs for what comes this way.
+  int layers = 0;  // The number of layers that `to` runs for passes that come over this link.
   double flow = 0;
   Wire wire;
-  double counter = 0;        // Helix's round-robin.
-  double priority = 0.05;    // Swarm's,
-  double estimate_s = 0.05;  // and its idea of the delay.
+  double counter = 0;        // The link's counter in Helix's round-robin.
+  double priority = 0.05;    // The link's priority in Swarm's routing.
+  double estimate_s = 0.05;  // Swarm's estimate of the link's delay.
 };
 
 struct HelixNode {
@@ -24,7 +24,7 @@ struct HelixNode {
   int host_expert_layers = 0;
   cluster::StageLimits limits;
   int prompt_max_tokens = 0;
-  double kv_capacity = 0;  // In entries: one token in one layer.
+  double kv_capacity = 0;  // Counted in KV entries; an entry is one token in one layer.
   double kv_reserved = 0;
   double kv_used = 0;
   int waiting = 0;  // Passes that have arrived and not yet run a layer.
@@ -37,7 +37,8 @@ class HelixRouter {
 
   [[nodiscard]] HelixNode& node(int machine) { return nodes_[machine]; }
 
-  // Helix: a whole route, with its KV reserved. Empty if the request is dropped.
+  // Chooses a whole route by Helix's policy, and reserves its KV. The route is empty if the request is
+  // dropped.
   std::vector<HelixLink*> reserve_route(int prompt_tokens);
   void release_route(const std::vector<HelixLink*>& route, int prompt_tokens);
   // The reserved share of the KV of whichever layer has most reserved.
@@ -45,7 +46,7 @@ class HelixRouter {
   // The tokens that the layer with the least KV can hold.
   [[nodiscard]] double least_layer_tokens() const;
 
-  // The baselines: the next link for a prompt that leaves `machine`.
+  // Chooses, by a baseline's policy, the next link for a prompt that leaves `machine`.
   HelixLink* choose_link(int machine, double now_s);
 
  private:
@@ -58,7 +59,8 @@ class HelixRouter {
   int layers_;
   Random random_;
   std::vector<HelixNode> nodes_;
-  std::vector<std::vector<HelixLink>> links_;  // From the coordinator, then from each machine.
+  // The outgoing links of the coordinator, and then those of each machine.
+  std::vector<std::vector<HelixLink>> links_;
 };
 
 }  // namespace millrace::sim

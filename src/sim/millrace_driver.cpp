@@ -24,13 +24,14 @@ constexpr Token kWord = 0;
 constexpr Token kStop = 1;
 constexpr Token kWrongGuess = 2;
 
-// Passes that travel together. Their sums are kept, so that a stage's work does not grow with the batch.
+// Passes that travel together. Their totals are kept, so that the work of simulating a stage does not grow
+// with the batch.
 struct Message {
   std::vector<Pass> passes;
-  schedule::Bulk bulk;
+  schedule::RunSize bulk;
   schedule::Load load;
   std::vector<Slice> slices;
-  int layer = 0;  // The next that they need.
+  int layer = 0;  // The next layer that the passes need.
 };
 
 struct Worker {
@@ -40,14 +41,15 @@ struct Worker {
   double jitter = 0;
   schedule::StageQueue<Message*> queue{limits};
   std::vector<Message*> running;
-  std::vector<int> next;  // The stages that it may send to.
+  std::vector<int> next;  // The stages that this worker may send to.
 };
 
 struct Client {
   Lengths lengths;
-  double since_s = 0;  // Its arrival, and then its latest token.
+  double since_s = 0;  // The time of the request's latest token, or of its arrival before the first token.
   int received = 0;
-  int prompt_tokens = 0;  // Of the present attempt, which may be recomputing part of the reply.
+  // The prompt length of the present attempt, which may be recomputing part of the reply.
+  int prompt_tokens = 0;
   bool started = false;
   int sampled = 0;  // The position of the last stage's latest token.
 };
@@ -67,7 +69,7 @@ schedule::Options scheduling_of(const Options& options) {
   return scheduling;
 }
 
-// The leading drafts that are right.
+// Returns how many of the pass's leading draft tokens are right.
 int accepted_drafts(const Pass& pass) {
   const auto drafts = std::span(pass.tokens).last(pass.drafts);
   return static_cast<int>(std::ranges::find(drafts, kWrongGuess) - drafts.begin());
@@ -121,7 +123,7 @@ class MillracePolicy final : public Driver<Message> {
     start(machine);
   }
 
-  // Without a message, it is the draft model's answer.
+  // A null `message` stands for the draft model's answer.
   void report(Message* message) override {
     if (message != nullptr) {
       take_results(message);
@@ -283,7 +285,7 @@ class MillracePolicy final : public Driver<Message> {
     agenda_.add(arrival_s, {Event::kDelivery, to, message});
   }
 
-  // For a message that reaches the last stage. A guessed pass travels alone.
+  // Whether a message that reaches the last stage holds a void pass. A guessed pass travels alone.
   bool is_void(const Message& message) {
     for (const Pass& pass : message.passes) {
       const auto client = open_.find(pass.request);
@@ -384,7 +386,8 @@ class MillracePolicy final : public Driver<Message> {
   Random random_;
   schedule::Scheduler scheduler_;
   std::vector<std::optional<Worker>> workers_;
-  std::vector<std::map<int, Wire>> wires_;  // From the coordinator, then from each machine.
+  // The outgoing links of the coordinator, and then those of each machine.
+  std::vector<std::map<int, Wire>> wires_;
   std::unordered_map<schedule::RequestId, Client> open_;
   schedule::RequestId last_request_ = 0;
   int context_ = 0;  // Every request may run to this length, for all that the scheduler knows.

@@ -97,7 +97,7 @@ std::string result_to_trace(const plan::Problem& problem, const Result& result) 
         track, dump_json(name));
   }
   for (const Run& run : result.runs) {
-    // Both ends are rounded alike, since Perfetto drops a slice that overlaps the one before it.
+    // Both ends are rounded alike, since Perfetto drops an event that overlaps the one before it.
     const auto start_us = std::llround(run.start_s * 1e6);
     text += std::format(
         ",\n"

@@ -24,7 +24,7 @@ class PythonRandom {
  private:
   static constexpr std::size_t kWords = std::mt19937::state_size;
 
-  // As a seed sequence, it gives an engine exactly this state.
+  // A seed sequence that gives an engine exactly the state in `words`.
   struct State {
     using result_type = std::uint32_t;
     std::array<std::uint32_t, kWords> words{};

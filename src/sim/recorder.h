@@ -23,7 +23,7 @@ class Histogram {
 // Turns what happens in a simulation into its Result.
 class Recorder {
  public:
-  // How the cluster stands, asked at regular times.
+  // Callbacks that read the cluster's state. The recorder calls them at regular times.
   struct Probe {
     std::function<int()> running;
     std::function<double(int machine)> kv_share;
@@ -33,7 +33,7 @@ class Recorder {
 
   [[nodiscard]] double end_s() const { return options_.warmup_s + options_.duration_s; }
 
-  // Each event starts with this; what follows happens at `now_s`.
+  // Call this at the start of each event. Whatever is recorded next happens at `now_s`.
   void advance(double now_s) {
     now_s_ = now_s;
     while (now_s >= next_sample_s_) sample();
@@ -44,7 +44,7 @@ class Recorder {
   void failed() { result_.requests_failed += measuring() ? 1 : 0; }
   void run(int machine, double seconds, int decodes, int prompt_tokens);
 
-  // `early`: the last request has ended before the time was up.
+  // `early` means that the last request ended before the time was up.
   Result finish(bool early);
 
  private:

@@ -21,7 +21,8 @@ enum class Policy { kMillrace, kHelix, kSwarm, kRandom, kShortestQueue };
 Policy parse_policy(std::string_view name);  // Throws InputError.
 std::string_view policy_name(Policy policy);
 
-// A draft model that takes `guess_s` for each guess, of which the share `acceptance` is right.
+// A simulated draft model that takes `guess_s` for each draft token. The share `acceptance` of its tokens is
+// right.
 struct Drafts {
   double acceptance = 0;
   double guess_s = 0;
@@ -29,23 +30,25 @@ struct Drafts {
 
 struct Options {
   Policy policy = Policy::kMillrace;
-  // Each request is one of these, drawn at random. If there are none: within half of the workload's means.
+  // Each request's lengths are drawn at random from this list. If it is empty, they lie within half of the
+  // workload's means.
   std::vector<Lengths> lengths;
 
-  // The load is open if either of the first two is given, closed if the third is, and otherwise saturating.
+  // The load is open-loop if `requests_per_s` or `arrivals` is given, closed-loop if `concurrency` is given,
+  // and otherwise saturating.
   double requests_per_s = 0;     // Poisson arrivals, or the mean to which `arrivals` is scaled.
   std::vector<double> arrivals;  // Requests in an interval; one is drawn for each interval.
   int concurrency = 0;
-  std::int64_t max_requests = 0;  // If above 0, the run ends once this many have.
+  std::int64_t max_requests = 0;  // If above 0, the run ends once this many requests have ended.
 
   double warmup_s = 600;
   double duration_s = 1800;
   std::uint64_t seed = 0;
 
-  // For Policy::kMillrace.
+  // The next four options apply only to Policy::kMillrace.
   schedule::Options scheduler;
   std::optional<Drafts> drafts;
-  int billed_slice_tokens = 0;  // No slice of a prompt costs less than one of this size.
+  int billed_slice_tokens = 0;  // No prefill chunk costs less than one of this many tokens.
   bool audit = false;           // Recount all KV after every event; slow.
 
   bool keep_runs = false;                           // Fills Result::runs.
@@ -58,7 +61,8 @@ inline constexpr std::size_t kMaxKeptRuns = 200'000;
 struct Latency {
   std::uint64_t count = 0;
   double mean = 0;
-  std::vector<double> percentiles = std::vector<double>(100);  // [50] is the median; within 0.4%.
+  // The percentiles, accurate to within 0.4%. Element 50 is the median.
+  std::vector<double> percentiles = std::vector<double>(100);
 };
 
 struct StageResult {
@@ -70,14 +74,15 @@ struct StageResult {
   double mean_run_tokens = 0;
 };
 
-// A hundredth of the whole run, warm-up included.
+// The figures for one hundredth of the whole simulation, warm-up included.
 struct Moment {
   double time_s = 0;
   double decode_tokens_per_s = 0;
-  double token_gap_s = 0;  // Mean.
+  double token_gap_s = 0;  // The mean inter-token latency.
   int running = 0;
 };
 
+// One batch's run on one machine.
 struct Run {
   int machine = 0;
   double start_s = 0;
@@ -95,30 +100,33 @@ struct OneStream {
   double ttft_s = 0;
 };
 
-// All but `timeline` and `counters` is for the time after the warm-up.
+// What a simulation measured. Everything but `timeline` and `counters` covers only the time after the
+// warm-up.
 struct Result {
   Policy policy = Policy::kMillrace;
   double warmup_s = 0;
   double measured_s = 0;
   double decode_tokens_per_s = 0;
   double prompt_tokens_per_s = 0;
-  Latency ttft_s;  // Under saturating load, from the request's first pass.
+  Latency ttft_s;  // The time to first token. Under saturating load it counts from the request's first pass.
   Latency token_gap_s;
   std::uint64_t requests_completed = 0;
-  std::uint64_t requests_failed = 0;  // Too long for every route, or dropped by Helix's policy.
+  // Requests that were too long for every route, or that Helix's policy dropped.
+  std::uint64_t requests_failed = 0;
   double mean_running = 0;
   schedule::Counters counters;
-  std::vector<StageResult> stages;  // By first layer.
+  std::vector<StageResult> stages;  // Sorted by first layer.
   std::vector<Moment> timeline;
-  std::vector<Run> runs;  // The first kMaxKeptRuns.
-  OneStream one_stream;   // For the caller to fill in.
+  std::vector<Run> runs;  // The first kMaxKeptRuns runs, if Options::keep_runs is set.
+  OneStream one_stream;   // simulate() leaves this for the caller to fill in.
 };
 
 // Equal arguments give equal results. May be called from any thread. Throws InputError for options that make
 // no sense together, for a machine without a profile, and past kMaxOpenRequests.
 Result simulate(const plan::Problem& problem, const plan::Plan& plan, const Options& options);
 
-// A few of the options' requests, one after another, in place of their load.
+// Simulates a few of the options' requests, one after another, in place of the load that the options
+// describe.
 OneStream simulate_one_stream(const plan::Problem& problem, const plan::Plan& plan, Options options);
 
 inline constexpr int kResultVersion = 1;

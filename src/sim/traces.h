@@ -13,11 +13,12 @@ using plan::Lengths;
 inline constexpr int kMaxRequestTokens = 10'000'000;
 inline constexpr double kArrivalIntervalS = 3;
 
-// A request a row, in columns such as input_tokens and output_tokens, or Azure's ContextTokens and
-// GeneratedTokens.
+// Reads one request from each row, in columns such as input_tokens and output_tokens, or Azure's
+// ContextTokens and GeneratedTokens.
 std::vector<Lengths> read_lengths(const fs::path& path);
 
-// The requests in each interval: a `requests` column, or a request a row under Azure's TIMESTAMP.
+// Reads the number of requests in each interval, either from a `requests` column or by counting the rows
+// under Azure's TIMESTAMP column.
 std::vector<double> read_arrivals(const fs::path& path);
 
 // The means that the planner works with. `lengths` must not be empty.

@@ -8,8 +8,8 @@
 namespace millrace::text {
 namespace {
 
-// Each stands before a character that is only text. llama.cpp's tokenizer would find an added token that is
-// no control token by itself, so the second also divides the text there.
+// Each of these noncharacters stands before a character that is only text. llama.cpp's tokenizer would by
+// itself find an added token that is not a control token, so kDivide also divides the text there.
 constexpr std::string_view kJoin = "\ufdd0";
 constexpr std::string_view kDivide = "\ufdd1";
 
@@ -59,7 +59,8 @@ const AddedToken* AddedTokens::at_start_of(std::string_view text) const {
 }
 
 std::string AddedTokens::shielded(std::string_view text, Shield shield) const {
-  std::map<std::size_t, std::string_view> escapes;  // Still to come, by their places.
+  // The escapes that are still to be inserted, by their offsets in `text`.
+  std::map<std::size_t, std::string_view> escapes;
   std::string safe;
   for (std::size_t at = 0; at < text.size(); ++at) {
     if (starts_with_escape(text.substr(at))) escapes.emplace(at, kJoin);

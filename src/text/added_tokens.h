@@ -17,7 +17,8 @@ struct AddedToken {
   std::string spelling;
   Token token = 0;
   bool is_control = false;
-  bool is_marker = false;  // It gives a conversation its structure, as every control token does.
+  // Whether the token gives a conversation its structure, as every control token does.
+  bool is_marker = false;
   bool strips_left = false;
   bool strips_right = false;
 };
@@ -32,10 +33,11 @@ class AddedTokens {
 
   [[nodiscard]] const std::vector<AddedToken>& all() const { return tokens_; }
   [[nodiscard]] const AddedToken* find(std::string_view spelling) const;
-  [[nodiscard]] const AddedToken* at_start_of(std::string_view text) const;  // The longest, or null.
+  // Returns the longest added token that `text` starts with, or null.
+  [[nodiscard]] const AddedToken* at_start_of(std::string_view text) const;
 
-  // `text` with a noncharacter put into each such token's spelling, so that neither a template nor split()
-  // finds it.
+  // Returns `text` with a noncharacter put into the spelling of each token of the kind that `shield` names,
+  // so that neither a template nor split() finds the token.
   [[nodiscard]] std::string shielded(std::string_view text, Shield shield) const;
 
   // Calls `on_text` and `on_token` for the parts of `text` in order, until one returns false. `continues` is
@@ -52,7 +54,8 @@ class AddedTokens {
   std::vector<AddedToken> tokens_;
   std::unordered_map<std::string_view, const AddedToken*> by_spelling_;
   std::set<std::size_t, std::greater<>> lengths_;
-  std::bitset<1 << 16> openings_;  // By the first two bytes.
+  // A bit for each pair of bytes, set if some token's spelling starts with it.
+  std::bitset<1 << 16> openings_;
 };
 
 }  // namespace millrace::text

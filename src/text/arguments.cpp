@@ -10,13 +10,13 @@
 namespace millrace::text {
 namespace {
 
-using Form = llama::WrittenArgument::Form;
+using Form = chat::WrittenArgument::Form;
 
 constexpr int kMostSwappedReadings = 6;
 
 bool begins_structure(std::string_view text) { return text.starts_with('[') || text.starts_with('{'); }
 
-// Whether it is, or more text could make it, a number, a constant, an array or an object.
+// Whether `text` is, or with more text could become, a number, a constant, an array or an object.
 bool may_be_literal(std::string_view text) {
   constexpr std::size_t kLongestConstant = 5;
   text = trim(text);
@@ -37,7 +37,7 @@ bool ArgumentTyper::fits_schema(const std::string& json) {
   return value && validator_.admits({}, *value);
 }
 
-std::string ArgumentTyper::json_of(const llama::ToolCall& call) {
+std::string ArgumentTyper::json_of(const chat::ToolCall& call) {
   const auto with_swaps = [&](unsigned swapped) {
     ambiguous_ = 0;
     swapped_ = swapped;
@@ -85,23 +85,24 @@ std::string ArgumentTyper::whole_value(const Argument& argument) {
   if (!is_literal && !may_be_literal(text)) return json_string(argument.text);
   const bool may_be_string = may_be("");
   if (text.empty() && !may_be_string) {
-    // A format that nests its tags writes nothing for any of these.
+    // A format that nests its tags writes nothing for an empty array, an empty object or null.
     for (const Json& empty : {Json::array(), Json::object(), Json()}) {
       if (may_be(empty)) return dump_json(empty);
     }
   }
   // The number or structure goes on as it was spelled, since reading it could round it.
-  std::string literal = llama::python_as_json(text);
+  std::string literal = chat::python_as_json(text);
   const std::optional<Json> value = try_parse_json(literal);
   std::string string = json_string(argument.text);
   if (!value) return string;
   if (is_literal) return literal;
-  if (value->is_string()) return string;  // Its quotes are a part of the text.
+  if (value->is_string()) return string;  // The quotes are part of the argument's text.
   if (!may_be_string) return literal;
   if (!validator_.admits(path_, *value)) return string;
   if (!validator_.admits(path_, argument.text)) return literal;
 
-  // A template pads no value with spaces, and writes Python's words only if it is of that kind.
+  // A template pads no value with spaces, and writes Python's constants only if `python_` says so. Text that
+  // breaks either rule is more likely a string.
   const bool may_be_python = (value->is_null() && python_.of_null) ||
                              (value->is_boolean() && python_.of_booleans) ||
                              (value->is_structured() && python_.of_structures);
@@ -116,7 +117,7 @@ std::string ArgumentTyper::beginning_of_value(const Argument& argument) {
   if (argument.form == Form::kLiteral) {
     const std::string_view text = argument.text;
     const bool is_long = begins_structure(text) || text.starts_with('"') || text.starts_with('\'');
-    return is_long ? llama::python_as_json(text.substr(0, text.find_last_not_of('\\') + 1)) : "";
+    return is_long ? chat::python_as_json(text.substr(0, text.find_last_not_of('\\') + 1)) : "";
   }
   if (may_be_literal(argument.text)) {
     const auto is_possible = [&](const Json& example) { return may_be(example); };

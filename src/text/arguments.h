@@ -2,9 +2,9 @@
 
 #include <string>
 
+#include "chat/parser.h"
 #include "grammar/python_spellings.h"
 #include "grammar/validator.h"
-#include "llama/chat_parser.h"
 
 namespace millrace::text {
 
@@ -12,13 +12,14 @@ namespace millrace::text {
 // string. This makes JSON of such arguments, with the types that the tool's schema gives them.
 class ArgumentTyper {
  public:
-  ArgumentTyper(const Json& schema, grammar::PythonSpellings python);  // The schema must outlive it.
+  ArgumentTyper(const Json& schema, grammar::PythonSpellings python);  // The schema must outlive this object.
 
-  // For a call that is not whole yet, only the beginning that is already certain.
-  [[nodiscard]] std::string json_of(const llama::ToolCall& call);
+  // Returns the call's arguments as JSON. For a call that is not whole yet, it returns only the beginning
+  // that is already certain.
+  [[nodiscard]] std::string json_of(const chat::ToolCall& call);
 
  private:
-  using Argument = llama::WrittenArgument;
+  using Argument = chat::WrittenArgument;
 
   [[nodiscard]] bool fits_schema(const std::string& json);
   void write_members(const std::vector<Argument>& members, bool as_array, bool is_whole, std::string& json);
@@ -29,7 +30,8 @@ class ArgumentTyper {
 
   grammar::Validator validator_;
   grammar::PythonSpellings python_;
-  bool has_branches_;  // One argument's type may then depend on another's value.
+  // Whether the schema has branches, so that one argument's type may depend on another's value.
+  bool has_branches_;
   std::vector<grammar::Validator::Step> path_;
   // Some texts fit their schema both as a string and as another type. They are counted, and each has a bit in
   // `swapped_` that chooses its less likely reading.

@@ -80,7 +80,7 @@ ChatFormat choose_chat_format(const model::Metadata& metadata, const std::string
   }
   if (!fs::exists(choice))
     throw InputError("--chat-template: '{}' is neither a file nor one of {}", choice, chat_format_names());
-  format.name = fs::path(choice).filename();  // Clients see it in errors.
+  format.name = fs::path(choice).filename();  // Only the file's name is used, since clients see it in errors.
   format.source = read_text(choice, 1'000'000);
   return format;
 }

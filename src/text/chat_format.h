@@ -9,10 +9,11 @@ namespace millrace::text {
 
 // Everything that decides how a conversation is written for a model.
 struct ChatFormat {
-  std::string name;  // For messages.
+  std::string name;  // The format's name in error messages.
   std::string source;
-  std::string source_with_tools;   // If the model has another template for those.
-  std::vector<std::string> stops;  // End a turn, for a model that may have no token that does.
+  // The template for conversations with tools, if the model has a separate one.
+  std::string source_with_tools;
+  std::vector<std::string> stops;  // Strings that end a turn, for a model that may have no token that does.
   bool is_built_in = false;
   bool reply_follows_space = false;
   // llama.cpp starts a chat with the model's first token even if the template does not, and the templates in

@@ -31,7 +31,8 @@ Json arguments_of(const ToolCall& call) {
   return {{"invalid_json", call.arguments}};
 }
 
-// A function cannot take an argument that it does not name, and many formats have no way to write one.
+// Closes a tool's schema to arguments that it does not name, where that is safe. A function cannot take such
+// an argument, and many formats have no way to write one.
 std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Json>& parameters) {
   const auto has = [&](const char* keyword) { return parameters->contains(keyword); };
   if (!has("properties") ||
@@ -49,15 +50,15 @@ std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Jso
 
 // A template may refuse a conversation that is valid for its protocol. It is then given ever plainer forms of
 // it, and only if it takes none does its first complaint reach the client.
-llama::AppliedChat apply_with_repairs(const llama::Chat& chat, const llama::ChatInput& input,
-                                      const std::string& template_name) {
+chat::AppliedChat apply_with_repairs(const chat::Chat& chat, const chat::ChatInput& input,
+                                     const std::string& template_name) {
   std::string complaint;
   for (const bool simplifies_tools : {false, true}) {
     enum History { kAsItIs, kAlternating, kWithoutCalls };
     for (const History history : {kAsItIs, kAlternating, kWithoutCalls}) {
       try {
         if (complaint.empty()) return chat.apply(input);
-        llama::ChatInput repaired = input;
+        chat::ChatInput repaired = input;
         if (simplifies_tools) simplify_tools(repaired);
         if (history != kAsItIs) alternate_turns(repaired, history == kAlternating);
         return chat.apply(repaired);
@@ -71,31 +72,31 @@ llama::AppliedChat apply_with_repairs(const llama::Chat& chat, const llama::Chat
   throw InputError("{}", complaint);
 }
 
-bool has_plain_replies(const llama::Chat& chat) {
-  const llama::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
-  if (std::ranges::count(applied.parser->syntax().nodes, llama::Syntax::Role::kThought,
-                         &llama::Syntax::Node::role) > 0)
+bool has_plain_replies(const chat::Chat& chat) {
+  const chat::AppliedChat applied = chat.apply({{{"user", "Hello"}}});
+  if (std::ranges::count(applied.parser->syntax().nodes, chat::Syntax::Role::kReasoning,
+                         &chat::Syntax::Node::role) > 0)
     return false;
-  llama::ReplyText text;
+  chat::ReplyText text;
   text.append(applied.opening + "Hello", 0);
   return applied.parser->parse(text, true, false).message.content == "Hello" &&
-         std::ranges::all_of(applied.parser->syntax().nodes, [](const llama::Syntax::Node& node) {
-           return node.kind != llama::Syntax::Kind::kUntil || node.children.empty();
+         std::ranges::all_of(applied.parser->syntax().nodes, [](const chat::Syntax::Node& node) {
+           return node.kind != chat::Syntax::Kind::kUntil || node.children.empty();
          });
 }
 
 }  // namespace
 
-ChatTemplate::Variant::Variant(const std::string& source, const llama::Chat::Vocabulary& vocabulary)
+ChatTemplate::Variant::Variant(const std::string& source, const chat::Chat::Vocabulary& vocabulary)
     : chat(source, vocabulary),
-      habits(learn_habits(chat, source)),
+      habits(learn_capabilities(chat, source)),
       shows_schema(source.find("response_format") != std::string::npos) {}
 
 ChatTemplate::ChatTemplate(ChatFormat format, const Tokenizer& tokenizer)
     : format_(std::move(format)), tokenizer_(tokenizer) {
   std::map<std::string, std::string> named = tokenizer.named();
-  llama::Chat::Vocabulary vocabulary{format_.is_built_in && !tokenizer.adds_bos() ? "" : named["bos_token"],
-                                     named["eos_token"]};
+  chat::Chat::Vocabulary vocabulary{format_.is_built_in && !tokenizer.adds_bos() ? "" : named["bos_token"],
+                                    named["eos_token"]};
   const std::string sources = format_.source + format_.source_with_tools + "<think></think><|constrain|>";
   for (const AddedToken& added : tokenizer.added().all()) {
     if (added.is_marker && sources.find(added.spelling) != std::string::npos)
@@ -127,16 +128,17 @@ Json ChatTemplate::shielded(const Json& value) const {
   return safe;
 }
 
-llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const Habits& habits) const {
+chat::ChatInput ChatTemplate::input_of(const Conversation& conversation,
+                                       const TemplateCapabilities& habits) const {
   const auto safe = [&](std::string_view text) { return shielded(text); };
-  llama::ChatInput input{.several_calls = conversation.several_calls, .continues = conversation.continues};
+  chat::ChatInput input{.several_calls = conversation.several_calls, .continues = conversation.continues};
   for (const Message& message : conversation.messages) {
-    // Some clients keep the model's own <think> tags in what it said.
+    // Some clients keep the model's own <think> tags in an assistant's message, so those stay markers.
     const auto shield =
         message.role == "assistant" ? AddedTokens::Shield::kControlTokens : AddedTokens::Shield::kMarkers;
     Message& turn = input.messages.emplace_back(Message{message.role,
                                                         tokenizer_.added().shielded(message.content, shield),
-                                                        safe(message.thought),
+                                                        safe(message.reasoning),
                                                         {},
                                                         safe(message.name),
                                                         safe(message.call_id)});
@@ -158,14 +160,14 @@ llama::ChatInput ChatTemplate::input_of(const Conversation& conversation, const 
     variables.emplace("reasoning_effort", nearest_effort(conversation.effort, habits.abilities.efforts));
   for (const auto& [name, spelling] : tokenizer_.named()) variables.emplace(name, spelling);
   for (const auto& [name, value] : variables.items()) input.variables[name] = dump_json(value);
-  suit_to_habits(input, habits);
+  suit_to_capabilities(input, habits);
   return input;
 }
 
-void ChatTemplate::reveal_markers(const llama::AppliedChat& applied, ReplyFormat& reply) const {
+void ChatTemplate::reveal_markers(const chat::AppliedChat& applied, ReplyFormat& reply) const {
   std::set<std::string_view> texts(applied.markers.begin(), applied.markers.end());
-  for (const llama::Syntax::Node& node : applied.parser->syntax().nodes) {
-    if (node.kind == llama::Syntax::Kind::kToken || !applied.opening.starts_with(node.text))
+  for (const chat::Syntax::Node& node : applied.parser->syntax().nodes) {
+    if (node.kind == chat::Syntax::Kind::kToken || !applied.opening.starts_with(node.text))
       texts.insert(node.text);
   }
   for (const std::string_view text : texts) {
@@ -180,12 +182,12 @@ void ChatTemplate::reveal_markers(const llama::AppliedChat& applied, ReplyFormat
 
 ChatTemplate::Prompt ChatTemplate::write(const Conversation& conversation, std::size_t most_tokens) const {
   const Variant& variant = with_tools_ && !conversation.tools.empty() ? *with_tools_ : *usual_;
-  llama::ChatInput input = input_of(conversation, variant.habits);
+  chat::ChatInput input = input_of(conversation, variant.habits);
   const auto apply = [&] { return apply_with_repairs(variant.chat, input, format_.name); };
   ReplyFormat reply{.forms = {},
                     .stops = format_.stops,
                     .drop_leading_space = format_.reply_follows_space || tokenizer_.adds_leading_space()};
-  llama::AppliedChat applied;
+  chat::AppliedChat applied;
   if (!conversation.tools.empty()) {
     reply.ends_with_first_call = !conversation.several_calls;
     input.must_call = conversation.must_call || conversation.answer;

@@ -11,8 +11,8 @@
 
 namespace millrace::text {
 
-// Writes a conversation as a prompt, in which a marker that a message spells stays text. Any thread may use
-// it.
+// Writes a conversation as a prompt. If a message spells out a marker, the spelling stays ordinary text. Any
+// thread may use this class.
 class ChatTemplate {
  public:
   struct Prompt {
@@ -20,10 +20,12 @@ class ChatTemplate {
     ReplyFormat reply;
   };
 
-  // Throws InputError unless the template can write a one-line conversation. The tokenizer must outlive it.
+  // Throws InputError unless the template can write a one-line conversation. The tokenizer must outlive this
+  // object.
   ChatTemplate(ChatFormat format, const Tokenizer& tokenizer);
 
-  // It stops soon after it has more than `most_tokens`. Throws InputError, and heeds the thread's Budget.
+  // Writes the prompt, but stops soon after it has more than `most_tokens` tokens. Throws InputError, and
+  // heeds the thread's Budget.
   [[nodiscard]] Prompt write(const Conversation& conversation, std::size_t most_tokens) const;
   [[nodiscard]] bool reads_calls() const {
     return (with_tools_ ? *with_tools_ : *usual_).habits.abilities.reads_calls;
@@ -31,23 +33,24 @@ class ChatTemplate {
 
  private:
   struct Variant {
-    Variant(const std::string& source, const llama::Chat::Vocabulary& vocabulary);
+    Variant(const std::string& source, const chat::Chat::Vocabulary& vocabulary);
 
-    llama::Chat chat;
-    Habits habits;
+    chat::Chat chat;
+    TemplateCapabilities habits;
     bool shows_schema;
   };
 
-  [[nodiscard]] llama::ChatInput input_of(const Conversation& conversation, const Habits& habits) const;
+  [[nodiscard]] chat::ChatInput input_of(const Conversation& conversation,
+                                         const TemplateCapabilities& habits) const;
   [[nodiscard]] std::string shielded(std::string_view text) const;
   [[nodiscard]] Json shielded(const Json& value) const;
-  void reveal_markers(const llama::AppliedChat& applied, ReplyFormat& reply) const;
+  void reveal_markers(const chat::AppliedChat& applied, ReplyFormat& reply) const;
 
   ChatFormat format_;
   const Tokenizer& tokenizer_;
   std::unique_ptr<Variant> usual_;
   std::unique_ptr<Variant> with_tools_;
-  bool replies_are_plain_ = false;  // Without tools, a reply has no thought and no wrapping.
+  bool replies_are_plain_ = false;  // Whether a reply without tools has no reasoning and no wrapping.
 };
 
 }  // namespace millrace::text

@@ -7,20 +7,20 @@
 #include <vector>
 
 #include "base/json.h"
-#include "llama/chat_parser.h"
+#include "chat/parser.h"
 
 namespace millrace::text {
 
-using llama::Message;
-using llama::ToolCall;
+using chat::Message;
+using chat::ToolCall;
 
 struct Tool {
   std::string name;
   std::string description;
   std::shared_ptr<const Json> parameters;
   bool strict = false;
-  bool callable = true;  // Otherwise the model is only told of it.
-  // It is left out of the prompt's list of tools, and the model learns of it from a message.
+  bool callable = true;  // If this is false, the model is told of the tool but may not call it.
+  // A deferred tool is left out of the prompt's list of tools, and the model learns of it from a message.
   bool is_deferred = false;
   bool is_announced = false;
 };

@@ -12,12 +12,13 @@ class Detokenizer {
  public:
   explicit Detokenizer(std::vector<std::string> stops = {}, bool drop_leading_space = false);
 
-  // Both append what is now certain to `text`. After stopped() they add nothing.
+  // Both functions append what is now certain to `text`. Once stopped() is true, they add nothing.
   void push(std::string_view piece, std::string& text);
   void finish(std::string& text);
 
   [[nodiscard]] bool stopped() const { return !stop_.empty(); }
-  [[nodiscard]] const std::string& stop() const { return stop_; }  // The one that came.
+  // Returns the stop string that ended the text, if any.
+  [[nodiscard]] const std::string& stop() const { return stop_; }
 
  private:
   void release(std::string& text, bool last);

@@ -15,7 +15,7 @@ namespace {
 using Messages = std::vector<Message>;
 
 // Whether the prompt holds the content of every message.
-bool writes_whole(const llama::Chat& chat, const llama::ChatInput& input) {
+bool writes_whole(const chat::Chat& chat, const chat::ChatInput& input) {
   try {
     const std::string prompt = chat.apply(input).prompt;
     return std::ranges::all_of(input.messages, [&](const Message& message) {
@@ -26,7 +26,7 @@ bool writes_whole(const llama::Chat& chat, const llama::ChatInput& input) {
   }
 }
 
-grammar::PythonSpellings python_spellings_of(const llama::Chat& chat, const std::vector<llama::Tool>& tools) {
+grammar::PythonSpellings python_spellings_of(const chat::Chat& chat, const std::vector<chat::Tool>& tools) {
   const auto prompt_with = [&](const std::string& value) {
     const Message call{.role = "assistant", .calls = {{"call00000", "probe", R"({"probe": )" + value + "}"}}};
     const Message result{.role = "tool", .name = "probe", .call_id = "call00000"};
@@ -52,7 +52,7 @@ std::string paragraphs(const std::string& first, const std::string& second) {
   return first + (first.empty() || second.empty() ? "" : "\n\n") + second;
 }
 
-// As Python writes it, which is what models have seen.
+// Writes JSON with a space after each comma and colon, as Python does, since that is what models have seen.
 std::string spaced_json(const Json& value) {
   if (!value.is_structured()) return dump_json(value);
   std::vector<std::string> parts;
@@ -61,9 +61,9 @@ std::string spaced_json(const Json& value) {
   return (value.is_object() ? "{" : "[") + join(parts, ", ") + (value.is_object() ? "}" : "]");
 }
 
-void describe_tools(llama::ChatInput& input, bool with_syntax) {
+void describe_tools(chat::ChatInput& input, bool with_syntax) {
   std::string guide = "These functions are available:";
-  for (const llama::Tool& tool : input.tools) {
+  for (const chat::Tool& tool : input.tools) {
     Json function = {
         {"name", tool.name}, {"description", tool.description}, {"parameters", Json::parse(tool.parameters)}};
     if (tool.description.empty()) function.erase("description");
@@ -97,7 +97,7 @@ Messages with_calls_as_text(Messages messages) {
   return turns;
 }
 
-// Each call has a turn of its own, which its result follows.
+// Gives each call a turn of its own, which its result follows.
 Messages with_single_calls(Messages messages) {
   Messages turns;
   for (auto message = messages.begin(); message != messages.end();) {
@@ -119,14 +119,15 @@ Messages with_single_calls(Messages messages) {
   return turns;
 }
 
-void label_calls(Messages& messages, Habits::Ids ids) {
-  std::map<std::string, ToolCall> latest;  // By the client's id.
+void label_calls(Messages& messages, TemplateCapabilities::Ids ids) {
+  std::map<std::string, ToolCall> latest;  // The latest call with each of the client's ids.
   int count = 0;
   for (Message& message : messages) {
     for (ToolCall& call : message.calls) {
       ToolCall& labelled = latest[call.id];
-      if (ids == Habits::Ids::kNamed) call.id = std::format("functions.{}:{}", call.name, count);
-      if (ids == Habits::Ids::kNineCharacters && call.id.size() != 9)
+      if (ids == TemplateCapabilities::Ids::kNamed)
+        call.id = std::format("functions.{}:{}", call.name, count);
+      if (ids == TemplateCapabilities::Ids::kNineCharacters && call.id.size() != 9)
         call.id = std::format("call{:05}", count % 100'000);
       labelled = {call.id, call.name};
       ++count;
@@ -139,7 +140,8 @@ void label_calls(Messages& messages, Habits::Ids ids) {
   }
 }
 
-// The first ones become one. Others, or all, become part of a user's turn.
+// Joins the leading system messages into one. Later ones become part of a user's turn, and so do the leading
+// ones unless `keeps_first` is set.
 Messages with_fewer_system_turns(Messages messages, bool keeps_first) {
   Messages turns;
   bool after_system = false;
@@ -159,16 +161,17 @@ Messages with_fewer_system_turns(Messages messages, bool keeps_first) {
 
 }  // namespace
 
-Habits learn_habits(const llama::Chat& chat, const std::string& source) {
+TemplateCapabilities learn_capabilities(const chat::Chat& chat, const std::string& source) {
   const Message system{"system", "probe_rule"};
   const Message user{"user", "probe_question"};
-  Habits habits{chat.abilities()};
-  const std::vector<llama::Tool> tools{{"probe", "A tool.", R"({"type": "object", "properties": {}})"}};
+  TemplateCapabilities habits{chat.abilities()};
+  const std::vector<chat::Tool> tools{{"probe", "A tool.", R"({"type": "object", "properties": {}})"}};
   const auto writes = [&](const Messages& messages) {
     return writes_whole(chat, {messages}) || writes_whole(chat, {messages, tools});
   };
   if (!writes({user})) {
-    std::ignore = chat.apply({{user}});  // For its complaint.
+    // If the template refuses the message, this throws the template's own error.
+    std::ignore = chat.apply({{user}});
     throw InputError("it leaves the user's message out of the prompt");
   }
   habits.writes_without_tools = writes_whole(chat, {{user}});
@@ -180,14 +183,15 @@ Habits learn_habits(const llama::Chat& chat, const std::string& source) {
                    {.role = "assistant", .calls = {{id, "probe", "{}"}}},
                    {.role = "tool", .name = "probe", .call_id = id}});
   };
-  if (source.find("<|tool_call_begin|>") != std::string::npos) habits.ids = Habits::Ids::kNamed;
-  if (takes_id("call00000") && !takes_id("call_with_a_long_id")) habits.ids = Habits::Ids::kNineCharacters;
+  if (source.find("<|tool_call_begin|>") != std::string::npos) habits.ids = TemplateCapabilities::Ids::kNamed;
+  if (takes_id("call00000") && !takes_id("call_with_a_long_id"))
+    habits.ids = TemplateCapabilities::Ids::kNineCharacters;
   habits.python = python_spellings_of(chat, tools);
   return habits;
 }
 
-void simplify_tools(llama::ChatInput& input) {
-  for (llama::Tool& tool : input.tools) {
+void simplify_tools(chat::ChatInput& input) {
+  for (chat::Tool& tool : input.tools) {
     const Json schema = Json::parse(tool.parameters);
     Json simple = {{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
     for (const auto& [name, property] : grammar::member(schema, "properties").items()) {
@@ -206,7 +210,7 @@ void simplify_tools(llama::ChatInput& input) {
   }
 }
 
-void alternate_turns(llama::ChatInput& input, bool with_calls) {
+void alternate_turns(chat::ChatInput& input, bool with_calls) {
   Messages turns;
   if (!with_calls) input.messages = with_calls_as_text(std::move(input.messages));
   for (Message& message : with_fewer_system_turns(std::move(input.messages), true)) {
@@ -225,9 +229,9 @@ void alternate_turns(llama::ChatInput& input, bool with_calls) {
   input.messages = std::move(turns);
 }
 
-void suit_to_habits(llama::ChatInput& input, const Habits& habits) {
+void suit_to_capabilities(chat::ChatInput& input, const TemplateCapabilities& habits) {
   Messages& messages = input.messages;
-  const llama::Chat::Abilities& abilities = habits.abilities;
+  const chat::Chat::Abilities& abilities = habits.abilities;
   if (!input.tools.empty() && !abilities.lists_tools) describe_tools(input, !abilities.writes_calls);
   if (!abilities.writes_calls) messages = with_calls_as_text(std::move(messages));
   if (!abilities.several_calls) messages = with_single_calls(std::move(messages));

@@ -3,18 +3,19 @@
 #include <string>
 #include <vector>
 
+#include "chat/chat.h"
 #include "grammar/python_spellings.h"
-#include "llama/chat.h"
 #include "text/conversation.h"
 
-// Clients send conversations that a model's template would refuse, or write with parts left out.
+// Clients send conversations that a model's template would refuse, or would write with parts left out. The
+// functions here rewrite such conversations to suit the template.
 namespace millrace::text {
 
 // What a template can write.
-struct Habits {
+struct TemplateCapabilities {
   enum class Ids { kAny, kNineCharacters, kNamed };
 
-  llama::Chat::Abilities abilities;
+  chat::Chat::Abilities abilities;
   bool writes_without_tools = true;
   bool has_system_turn = true;
   bool has_later_system_turns = true;
@@ -22,18 +23,18 @@ struct Habits {
   grammar::PythonSpellings python;
 };
 
-Habits learn_habits(const llama::Chat& chat, const std::string& source);
+TemplateCapabilities learn_capabilities(const chat::Chat& chat, const std::string& source);
 
-// The same conversation in a form that the template can write. If it knows no tools, it is told of them in
-// text.
-void suit_to_habits(llama::ChatInput& input, const Habits& habits);
+// Rewrites the conversation into a form that the template can write. If the template has no place for tools,
+// they are described to the model in text.
+void suit_to_capabilities(chat::ChatInput& input, const TemplateCapabilities& habits);
 
 // Some templates refuse a history unless the user and the assistant take turns, or unless each result follows
 // its call. This joins turns and adds short ones. Without `with_calls`, calls and results become plain text.
-void alternate_turns(llama::ChatInput& input, bool with_calls);
+void alternate_turns(chat::ChatInput& input, bool with_calls);
 
 // Some templates fail on a valid schema, such as one with a list of types. This gives each tool a flat schema
 // that they can all print, and moves the real one into its description.
-void simplify_tools(llama::ChatInput& input);
+void simplify_tools(chat::ChatInput& input);
 
 }  // namespace millrace::text

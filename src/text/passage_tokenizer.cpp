@@ -11,7 +11,8 @@
 namespace millrace::text {
 namespace {
 
-// Some of llama.cpp's splitters take stack for each letter of a word.
+// The most text that llama.cpp is given at once, since some of its splitters take stack for each letter of a
+// word.
 constexpr std::size_t kPieceBytes = 4096;
 constexpr Token kBertUnknownToken = 100;
 
@@ -27,8 +28,8 @@ llama_model* load_whole_vocabulary(const fs::path& gguf) {
   return model;
 }
 
-// Before a space that follows a word, where every kind of tokenizer starts a token; or else between
-// characters.
+// Returns where the next piece of `text` ends: before a space that follows a word, where every kind of
+// tokenizer starts a token, or else between characters.
 std::size_t piece_end(std::string_view text) {
   if (text.size() <= kPieceBytes) return text.size();
   const std::size_t word = text.find_last_not_of(" \n\t", text.rfind(' ', kPieceBytes));

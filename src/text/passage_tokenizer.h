@@ -13,7 +13,7 @@ struct llama_model;
 namespace millrace::text {
 
 // Makes the inputs of an embedding or reranking model. Any thread may use it. Users' text never becomes a
-// control token. What is longer than `most` tokens is cut soon after that, so the time is bounded.
+// control token. A text longer than `most` tokens is cut soon after that many, so the time is bounded.
 class PassageTokenizer {
  public:
   explicit PassageTokenizer(const model::EmbeddingModel& model);
@@ -32,7 +32,7 @@ class PassageTokenizer {
 
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
   std::optional<WordPiece> wordpiece_;
-  std::string prompt_;  // It goes before every text.
+  std::string prompt_;  // The model's prompt, which goes before every text.
   std::vector<Token> before_;
   std::vector<Token> after_;
   std::vector<Token> before_pair_;

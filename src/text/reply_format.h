@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "chat/parser.h"
 #include "grammar/reply.h"
-#include "llama/chat_parser.h"
 
 namespace millrace::text {
 
@@ -18,12 +18,13 @@ struct ReplyFormat {
     kInCalls,  // The model writes freely, until it goes wrong inside a call.
     kAlways,
   };
+  // One way in which the reply may be written, with its parser.
   struct Form {
-    std::shared_ptr<const llama::ChatParser> parser;  // Null if the whole reply is its text.
+    std::shared_ptr<const chat::ChatParser> parser;  // The parser is null if the whole reply is plain text.
     grammar::ReplyShape shape;
   };
 
-  std::vector<Form> forms{1};  // Two if it may be either calls or an answer in JSON.
+  std::vector<Form> forms{1};  // There are two forms if the reply may be either calls or an answer in JSON.
   Enforcement enforcement = Enforcement::kNone;
   std::string opening;      // The end of the prompt, where parsers begin.
   std::set<Token> visible;  // Control tokens that count as their spelling.

@@ -15,7 +15,8 @@ ReplyGrammars::ReplyGrammars(const Tokenizer& tokenizer) : tokenizer_(tokenizer)
   }
 }
 
-// A token that ends the reply is never followed, so where a syntax has one the grammar has nothing.
+// Decodes `text`, with each marker as its one character. Stop tokens are left out: nothing follows a token
+// that ends the reply, so the grammar has nothing where a syntax has one.
 std::u32string ReplyGrammars::with_markers(std::string_view text) const {
   std::u32string marked;
   while (!text.empty()) {

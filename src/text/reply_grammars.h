@@ -15,8 +15,8 @@ class ReplyGrammars {
  public:
   explicit ReplyGrammars(const Tokenizer& tokenizer);
 
-  // A matcher at the reply's start. Throws InputError for a schema that is invalid or cannot be enforced, and
-  // heeds the thread's Budget.
+  // Returns a matcher at the reply's start. Throws InputError for a schema that is invalid or cannot be
+  // enforced, and heeds the thread's Budget.
   [[nodiscard]] grammar::Matcher compile(const ReplyFormat& format) const;
 
  private:
@@ -25,7 +25,7 @@ class ReplyGrammars {
 
   const Tokenizer& tokenizer_;
   std::unordered_map<Token, char32_t> markers_;
-  // Made on first use: sorting a large vocabulary would delay every start.
+  // The compiler is made on first use, since sorting a large vocabulary would delay every start.
   mutable std::once_flag made_;
   mutable std::optional<grammar::Compiler> compiler_;
 };

@@ -12,11 +12,11 @@ namespace {
 constexpr std::string_view kBlanks = " \t\r\n";
 // A parser may fail for a moment in the middle of a marker.
 constexpr std::size_t kLongestMarkerBytes = 48;
-// A parser always starts from the beginning. So a long reply rests between parses, this many times as long as
-// one took.
+// A parser always starts from the reply's beginning. So a reply longer than kLongReplyBytes rests between
+// parses, for kRestFactor times as long as the last parse took.
 constexpr std::size_t kLongReplyBytes = 4096;
 constexpr double kRestFactor = 100;
-constexpr std::size_t kMostCallsInThought = 32;
+constexpr std::size_t kMostCallsInReasoning = 32;
 
 std::string_view without_last(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_last_not_of(characters) + 1);
@@ -42,15 +42,15 @@ ReplyReader::ReplyReader(const ReplyFormat& format, const Tokenizer& tokenizer)
   for (std::string_view rest = format.opening; !rest.empty();) {
     const AddedToken* added = tokenizer.added().at_start_of(rest);
     const std::string_view piece = rest.substr(0, added != nullptr ? added->spelling.size() : 1);
-    reply_.append(piece, added != nullptr ? added->token : llama::kSomeText);
+    reply_.append(piece, added != nullptr ? added->token : chat::kSomeText);
     rest.remove_prefix(piece.size());
   }
   fitted_bytes_ = opening_bytes_ = reply_.bytes.size();
   // A message that the reply continues is not given out again.
-  const llama::Message begun = parse(End::kNotYet);
-  given_.thought = without_first_blanks(begun.thought);
+  const chat::Message begun = parse(End::kNotYet);
+  given_.reasoning = without_first_blanks(begun.reasoning);
   given_.content =
-      trim(begun.thought).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
+      trim(begun.reasoning).empty() ? std::string_view(begun.content) : without_first_blanks(begun.content);
 }
 
 std::string ReplyReader::piece_of(Token token) const {
@@ -63,7 +63,7 @@ void ReplyReader::push(Token token) {
   if (format_.forms[0].parser) replace_broken_characters(false);
 }
 
-// Neither parsers nor JSON can take them.
+// Replaces bytes that are not valid UTF-8, since neither parsers nor JSON can take them.
 void ReplyReader::replace_broken_characters(bool complete) {
   std::string rest = reply_.bytes.substr(whole_bytes_);
   std::string characters;
@@ -74,12 +74,13 @@ void ReplyReader::replace_broken_characters(bool complete) {
   whole_bytes_ += characters.size();
 }
 
-// Not every length of the reply has been parsed, so those just before its end are tried now.
+// Whether the parser may have failed only because the reply ends inside a marker. Not every length of the
+// reply has been parsed, so the lengths just before its end are tried now.
 bool ReplyReader::may_be_in_a_marker() {
   const std::size_t length = reply_.bytes.size();
   if (length < fitted_bytes_ + kLongestMarkerBytes) return true;
   if (unfit_bytes_ > fitted_bytes_) return false;
-  for (llama::ReplyText start = reply_; start.bytes.size() + kLongestMarkerBytes > length + 1;) {
+  for (chat::ReplyText start = reply_; start.bytes.size() + kLongestMarkerBytes > length + 1;) {
     start.bytes.pop_back();
     start.starts.pop_back();
     if (!format_.forms[0].parser->parse(start, false, false).fits) continue;
@@ -90,8 +91,8 @@ bool ReplyReader::may_be_in_a_marker() {
   return false;
 }
 
-void ReplyReader::type_arguments(std::vector<llama::ToolCall>& calls) {
-  for (llama::ToolCall& call : calls) {
+void ReplyReader::type_arguments(std::vector<chat::ToolCall>& calls) {
+  for (chat::ToolCall& call : calls) {
     static const Json kAnything = true;
     const auto schema = format_.parameters.find(call.name);
     ArgumentTyper& typer =
@@ -103,24 +104,26 @@ void ReplyReader::type_arguments(std::vector<llama::ToolCall>& calls) {
   }
 }
 
-// The reply as if its thought had been empty and closed, and its bytes from `begin` to `end` had followed.
-llama::ChatParser::Parsed ReplyReader::parse_as_calls(std::size_t thought_start, std::size_t begin,
-                                                      std::size_t end, bool complete) const {
-  const llama::ChatParser& parser = *format_.forms[0].parser;
-  llama::ReplyText text;
-  text.append(reply_, 0, thought_start);
-  text.append(parser.thought_end());
+// Parses the reply as if its reasoning had been empty and closed, and its bytes from `begin` to `end` had
+// followed.
+chat::ChatParser::Parsed ReplyReader::parse_as_calls(std::size_t reasoning_start, std::size_t begin,
+                                                     std::size_t end, bool complete) const {
+  const chat::ChatParser& parser = *format_.forms[0].parser;
+  chat::ReplyText text;
+  text.append(reply_, 0, reasoning_start);
+  text.append(parser.reasoning_end());
   text.append(reply_, begin, end);
-  llama::ChatParser::Parsed parsed = parser.parse(text, complete, false);
+  chat::ChatParser::Parsed parsed = parser.parse(text, complete, false);
   parsed.fits &= trim(parsed.message.content).empty();
   return parsed;
 }
 
-// No grammar has watched over the calls in a thought.
-bool ReplyReader::are_deliverable(std::vector<llama::ToolCall>& calls) {
+// Whether calls found in the reasoning name callable tools and fit their schemas. No grammar has checked such
+// calls.
+bool ReplyReader::are_deliverable(std::vector<chat::ToolCall>& calls) {
   type_arguments(calls);
   const auto& callable = format_.forms[0].shape.tools;
-  return !calls.empty() && std::ranges::all_of(calls, [&](const llama::ToolCall& call) {
+  return !calls.empty() && std::ranges::all_of(calls, [&](const chat::ToolCall& call) {
     const auto tool = callable.find(call.name);
     const std::optional<Json> arguments = try_parse_json(call.arguments);
     if (tool == callable.end() || !arguments) return false;
@@ -128,19 +131,21 @@ bool ReplyReader::are_deliverable(std::vector<llama::ToolCall>& calls) {
   });
 }
 
-// A call inside a thought is only a draft. But a model that ends its reply with whole calls has forgotten to
-// close the thought, and means them. So what may yet turn out to be such calls is kept out of the thought.
-void ReplyReader::find_calls_in_thought(llama::ChatParser::Parsed& parsed, End end) {
-  const auto [start, finish] = *parsed.last_thought;
+// A call inside the reasoning is only a draft. But a model that ends its reply with whole calls has forgotten
+// to close the reasoning, and means them. So text that may yet turn out to be such calls is kept out of the
+// reasoning.
+void ReplyReader::find_calls_in_reasoning(chat::ChatParser::Parsed& parsed, End end) {
+  const auto [start, finish] = *parsed.last_reasoning;
   const std::string_view bytes = std::string_view(reply_.bytes).substr(0, finish);
-  const auto end_thought_at = [&](std::size_t place) {
-    std::string& thought = parsed.message.thought;
-    thought.resize(thought.size() - std::min(thought.size(), finish - place));
+  const auto end_reasoning_at = [&](std::size_t place) {
+    std::string& reasoning = parsed.message.reasoning;
+    reasoning.resize(reasoning.size() - std::min(reasoning.size(), finish - place));
   };
   std::set<std::size_t> places;
-  std::size_t unfinished = finish;  // Where the thought ends in the first bytes of an opening.
+  // The offset of a call's opening that the reasoning's end cuts short, if there is one.
+  std::size_t unfinished = finish;
   for (const std::string& opening : format_.forms[0].parser->call_openings()) {
-    const std::size_t first = std::max({start, opening_bytes_, mere_thought_bytes_});
+    const std::size_t first = std::max({start, opening_bytes_, mere_reasoning_bytes_});
     for (std::size_t at = first; (at = bytes.find(opening[0], at)) != std::string::npos; ++at) {
       if (bytes.substr(at).starts_with(opening)) {
         places.insert(at);
@@ -149,44 +154,44 @@ void ReplyReader::find_calls_in_thought(llama::ChatParser::Parsed& parsed, End e
       }
     }
   }
-  while (places.size() > kMostCallsInThought) places.erase(places.begin());
+  while (places.size() > kMostCallsInReasoning) places.erase(places.begin());
   const std::size_t length = reply_.bytes.size();
   for (const std::size_t place : places) {
-    llama::ChatParser::Parsed rest = parse_as_calls(start, place, length, end == End::kWhole);
+    chat::ChatParser::Parsed rest = parse_as_calls(start, place, length, end == End::kWhole);
     if (end == End::kWhole) {
       if (!rest.fits || !are_deliverable(rest.message.calls)) continue;
       parsed.message.calls = std::move(rest.message.calls);
-      return end_thought_at(place);
+      return end_reasoning_at(place);
     }
     if (rest.fits || length < place + kLongestMarkerBytes ||
         parse_as_calls(start, place, length - kLongestMarkerBytes, false).fits)
-      return end_thought_at(place);
-    mere_thought_bytes_ = place + 1;
+      return end_reasoning_at(place);
+    mere_reasoning_bytes_ = place + 1;
   }
-  if (end == End::kNotYet) end_thought_at(unfinished);
+  if (end == End::kNotYet) end_reasoning_at(unfinished);
 }
 
-llama::Message ReplyReader::parse(End end) {
+chat::Message ReplyReader::parse(End end) {
   const bool complete = end != End::kNotYet;
-  llama::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
-  if (parsed.last_thought && !format_.parameters.empty() && end != End::kCutOff)
-    find_calls_in_thought(parsed, end);
+  chat::ChatParser::Parsed parsed = format_.forms[0].parser->parse(reply_, complete, false);
+  if (parsed.last_reasoning && !format_.parameters.empty() && end != End::kCutOff)
+    find_calls_in_reasoning(parsed, end);
   if (format_.forms.size() > 1 && parsed.message.calls.empty()) {
     parsed = format_.forms[1].parser->parse(reply_, complete, false);
-    if (!complete) parsed.message.content.clear();  // It may yet turn out to be a call.
+    if (!complete) parsed.message.content.clear();  // The content may yet turn out to be a call.
     return parsed.message;
   }
   if (parsed.fits) fitted_bytes_ = reply_.bytes.size();
   if (parsed.fits || !parsed.message.calls.empty() || !given_.calls.empty()) return parsed.message;
   if (!complete && may_be_in_a_marker()) return parsed.message;
   // What only looked like a call is text, and so is a reply in a form that the parser does not know.
-  llama::ChatParser::Parsed as_text = format_.forms[0].parser->parse(reply_, complete, true);
-  if (!as_text.message.content.empty() || !as_text.message.thought.empty() || !complete ||
+  chat::ChatParser::Parsed as_text = format_.forms[0].parser->parse(reply_, complete, true);
+  if (!as_text.message.content.empty() || !as_text.message.reasoning.empty() || !complete ||
       !given_.content.empty())
     return as_text.message;
   return {.content = as_text.fits
                          ? ""
-                         : reply_.bytes.substr(given_.thought.empty() ? opening_bytes_ : fitted_bytes_)};
+                         : reply_.bytes.substr(given_.reasoning.empty() ? opening_bytes_ : fitted_bytes_)};
 }
 
 void ReplyReader::read(Delta& delta, End end) {
@@ -197,13 +202,13 @@ void ReplyReader::read(Delta& delta, End end) {
     reply_.starts.clear();
   } else if (const double start_s = monotonic_seconds(); complete || start_s >= next_parse_s_) {
     replace_broken_characters(complete);
-    llama::Message message = parse(end);
+    chat::Message message = parse(end);
     type_arguments(message.calls);
-    const std::string_view thought = trim(message.thought);
-    delta.thought += advance(given_.thought, thought);
-    // The space that sets text apart from a thought or a call belongs to neither.
+    const std::string_view reasoning = trim(message.reasoning);
+    delta.reasoning += advance(given_.reasoning, reasoning);
+    // The white space that sets text apart from reasoning or a call belongs to neither.
     std::string_view text =
-        thought.empty() ? std::string_view(message.content) : without_first_blanks(message.content);
+        reasoning.empty() ? std::string_view(message.content) : without_first_blanks(message.content);
     if (!complete || !message.calls.empty()) text = without_last(text, kBlanks);
     detokenizer_.push(advance(given_.content, text), delta.text);
     if (!message.calls.empty()) detokenizer_.finish(delta.text);
@@ -216,9 +221,9 @@ void ReplyReader::read(Delta& delta, End end) {
   if (complete) detokenizer_.finish(delta.text);
 }
 
-void ReplyReader::give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end) {
+void ReplyReader::give_calls(std::vector<chat::ToolCall>& calls, Delta& delta, End end) {
   for (int index = std::max(0, this->calls() - 1); index < std::ssize(calls); ++index) {
-    llama::ToolCall& call = calls[index];
+    chat::ToolCall& call = calls[index];
     const bool is_open = index + 1 == std::ssize(calls) && end == End::kNotYet;
     if (call.arguments.size() < 2 && (index + 1 < std::ssize(calls) || end == End::kWhole))
       call.arguments = "{}";
@@ -236,21 +241,21 @@ void ReplyReader::give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, 
   }
 }
 
-int ReplyReader::thought_tokens() const {
-  const std::size_t start = reply_.bytes.find(given_.thought.substr(0, kLongestMarkerBytes));
-  if (given_.thought.empty() || start == std::string::npos) return 0;
+int ReplyReader::reasoning_tokens() const {
+  const std::size_t start = reply_.bytes.find(given_.reasoning.substr(0, kLongestMarkerBytes));
+  if (given_.reasoning.empty() || start == std::string::npos) return 0;
   int count = 0;
-  for (std::size_t at = opening_bytes_; at < std::min(start + given_.thought.size(), reply_.starts.size());
+  for (std::size_t at = opening_bytes_; at < std::min(start + given_.reasoning.size(), reply_.starts.size());
        ++at)
     count += reply_.starts[at] >= 0 ? 1 : 0;
   return count;
 }
 
 ReplyReader::Place ReplyReader::place_of(std::span<const Token> coming, Token next) const {
-  const llama::ChatParser& parser = *format_.forms[0].parser;
-  llama::ReplyText longer = reply_;
+  const chat::ChatParser& parser = *format_.forms[0].parser;
+  chat::ReplyText longer = reply_;
   for (const Token token : coming) longer.append(piece_of(token), token);
-  const llama::ChatParser::Parsed before = parser.parse(longer, false, false);
+  const chat::ChatParser::Parsed before = parser.parse(longer, false, false);
   longer.append(piece_of(next), next);
   if (!given_.calls.empty() || !before.message.calls.empty() ||
       !parser.parse(longer, false, false).message.calls.empty())

@@ -15,23 +15,24 @@ namespace millrace::text {
 struct Delta {
   struct Call {
     int index = 0;
-    std::string name;  // Only where the call begins.
+    std::string name;  // The tool's name, which is set only in the delta where the call begins.
     std::string arguments;
   };
 
-  std::string thought;
+  std::string reasoning;
   std::string text;
   std::vector<Call> calls;
 };
 
-// Turns a reply's tokens into its thought, text and calls. What it gives out adds up to the same, however the
-// reply is cut into tokens and however often it is asked.
+// Turns a reply's tokens into its reasoning, text and calls. The deltas add up to the same result, however
+// the reply is cut into tokens and however often read() is called.
 class ReplyReader {
  public:
   enum class End { kNotYet, kWhole, kCutOff };
-  enum class Place { kOutsideCalls, kInCall, kPastCalls };  // Past: the rest of the reply can only be text.
+  // Where a reply is relative to its calls. At kPastCalls, the rest of the reply can only be text.
+  enum class Place { kOutsideCalls, kInCall, kPastCalls };
 
-  // Both must outlive it.
+  // `format` and `tokenizer` must outlive the reader.
   ReplyReader(const ReplyFormat& format, const Tokenizer& tokenizer);
 
   void push(Token token);
@@ -44,32 +45,33 @@ class ReplyReader {
     return detokenizer_.stop();
   }  // The stop string that has come.
   [[nodiscard]] bool is_over() const { return has_spare_call_ || !stop().empty(); }
-  [[nodiscard]] int thought_tokens() const;
+  [[nodiscard]] int reasoning_tokens() const;
   [[nodiscard]] int calls() const { return static_cast<int>(given_.calls.size()); }
 
  private:
   [[nodiscard]] std::string piece_of(Token token) const;
   void replace_broken_characters(bool complete);
   [[nodiscard]] bool may_be_in_a_marker();
-  [[nodiscard]] llama::Message parse(End end);
-  void type_arguments(std::vector<llama::ToolCall>& calls);
-  void find_calls_in_thought(llama::ChatParser::Parsed& parsed, End end);
-  [[nodiscard]] llama::ChatParser::Parsed parse_as_calls(std::size_t thought_start, std::size_t begin,
-                                                         std::size_t end, bool complete) const;
-  [[nodiscard]] bool are_deliverable(std::vector<llama::ToolCall>& calls);
-  void give_calls(std::vector<llama::ToolCall>& calls, Delta& delta, End end);
+  [[nodiscard]] chat::Message parse(End end);
+  void type_arguments(std::vector<chat::ToolCall>& calls);
+  void find_calls_in_reasoning(chat::ChatParser::Parsed& parsed, End end);
+  [[nodiscard]] chat::ChatParser::Parsed parse_as_calls(std::size_t reasoning_start, std::size_t begin,
+                                                        std::size_t end, bool complete) const;
+  [[nodiscard]] bool are_deliverable(std::vector<chat::ToolCall>& calls);
+  void give_calls(std::vector<chat::ToolCall>& calls, Delta& delta, End end);
 
   const ReplyFormat& format_;
   const Tokenizer& tokenizer_;
   Detokenizer detokenizer_;
-  llama::ReplyText reply_;  // Without a parser, only what has not been read.
+  chat::ReplyText reply_;  // The reply so far. Without a parser, it holds only what has not been read.
   std::size_t opening_bytes_ = 0;
-  std::size_t whole_bytes_ = 0;                  // Those that are known to be UTF-8.
-  std::size_t fitted_bytes_ = 0;                 // The reply's length when the parser last took all of it.
-  std::size_t unfit_bytes_ = 0;                  // Its length when it was last found not to fit for good.
-  std::size_t mere_thought_bytes_ = 0;           // No calls that could end the reply begin before this.
-  std::map<std::string, ArgumentTyper> typers_;  // By tool.
-  llama::Message given_;
+  std::size_t whole_bytes_ = 0;   // How many of the reply's first bytes are known to be valid UTF-8.
+  std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
+  std::size_t unfit_bytes_ = 0;   // The reply's length when it was last found not to fit the parser for good.
+  // No calls that could end the reply begin before this offset in the reasoning.
+  std::size_t mere_reasoning_bytes_ = 0;
+  std::map<std::string, ArgumentTyper> typers_;  // The typer of each tool, by the tool's name.
+  chat::Message given_;
   bool has_spare_call_ = false;
   double next_parse_s_ = 0;
 };

@@ -23,7 +23,7 @@ class TextModel {
   // Throws InputError if the model's own template cannot be run; plain completions still work then.
   [[nodiscard]] const ChatTemplate& chat() const;
   [[nodiscard]] const ReplyGrammars& grammars() const { return grammars_; }
-  // For whatever a request leaves out.
+  // Returns the model's default sampling parameters, which apply where a request sets none.
   [[nodiscard]] const sample::Params& sampling() const { return sampling_; }
 
  private:

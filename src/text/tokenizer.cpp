@@ -20,12 +20,13 @@ namespace {
 constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>",
                                                              "<think>", "</think>"};
 
-// Some of llama.cpp's splitters take stack for each letter of a word, so it is given no more than this at
-// once.
+// Some of llama.cpp's splitters take stack for each letter of a word, so llama.cpp is given no more text than
+// this at once.
 constexpr std::size_t kChunkBytes = 4096;
 constexpr std::size_t kUnsettledBytes = 256;  // The tokens at a chunk's end may change with what follows.
 
-// It would put a space before every chunk.
+// Loads only the vocabulary, with its space prefix turned off, since llama.cpp would put a space before every
+// chunk.
 llama_model* load_vocabulary(const std::filesystem::path& gguf) {
   llama::start();
   llama::take_logged_error();
@@ -71,7 +72,7 @@ std::string token_bytes(const llama_vocab* vocab, Token token) {
   return bytes;
 }
 
-// Unicode's normal form C.
+// Returns `text` in Unicode's normal form C (NFC).
 std::string composed(std::string_view text) {
   utf8proc_uint8_t* result = nullptr;
   const auto length =
@@ -97,7 +98,7 @@ Tokenizer::Tokenizer(const model::ModelFile& model, std::string_view templates)
         "replies may be worse. Use a newer conversion of the model",
         metadata.file());
   }
-  // A step of Hugging Face's tokenizers that older converters do not note.
+  // NFC normalization is a step of Hugging Face's tokenizers that older converters do not record.
   composes_accents_ = metadata.text("millrace.tokenizer.normalizer", "") == "NFC" || splitter == "qwen2";
   space_prefix_ = space_prefix_of(metadata, vocab_);
   read_tokens(metadata, templates);
@@ -212,8 +213,8 @@ void Tokenizer::encode_run(std::string_view text, std::size_t most, std::vector<
   }
 }
 
-// The bytes and the tokens before the best place to go on from: where a word or a line begins, or else a
-// token.
+// Finds the best place to cut a chunk: where a word or a line begins, or else a token. Returns the numbers of
+// bytes and of tokens before that place.
 std::pair<std::size_t, std::size_t> Tokenizer::safe_cut(std::string_view text,
                                                         const std::vector<Token>& tokens) const {
   const auto is_blank = [&](std::size_t at) {

@@ -19,11 +19,15 @@ namespace millrace::text {
 // A model's vocabulary. Any thread may use it. Every Token passed in is below size().
 class Tokenizer {
  public:
+  // Options for encode().
   struct Reading {
-    bool add_special = false;   // Those that the model expects around a document, such as its beginning.
-    bool was_shielded = false;  // See AddedTokens.
-    std::size_t most = std::numeric_limits<std::size_t>::max();  // It stops soon after it has more tokens.
+    // Whether to add the tokens that the model expects around a document, such as BOS.
+    bool add_special = false;
+    bool was_shielded = false;  // Whether the text has been through AddedTokens::shielded().
+    // Encoding stops soon after it has more tokens than this.
+    std::size_t most = std::numeric_limits<std::size_t>::max();
   };
+  // The tokens that mark the parts of a fill-in-the-middle prompt.
   struct Infill {
     Token prefix;
     Token suffix;
@@ -33,13 +37,13 @@ class Tokenizer {
   // The added tokens that `templates` spell count as markers. Throws InputError.
   Tokenizer(const model::ModelFile& model, std::string_view templates);
 
-  // Added tokens written in `text` are recognised. Its time grows in step with the text, and it heeds the
-  // thread's Budget.
+  // Tokenizes `text`, and recognises the added tokens written in it. The time is linear in the text's length,
+  // and the work heeds the thread's Budget.
   [[nodiscard]] std::vector<Token> encode(std::string_view text, Reading reading) const;
 
   // The bytes that a token adds to a reply: none for most control tokens.
   [[nodiscard]] const std::string& piece(Token token) const { return pieces_[token]; }
-  // The same, but a control token is spelled out.
+  // Returns the token's piece, or for a control token its spelling.
   [[nodiscard]] std::string spelling(Token token) const;
   // The text that `tokens` were made from.
   [[nodiscard]] std::string decode(const std::vector<Token>& tokens) const;
@@ -51,7 +55,8 @@ class Tokenizer {
   [[nodiscard]] const std::map<std::string, std::string>& named() const { return named_; }
   [[nodiscard]] std::optional<Token> bos() const;
   [[nodiscard]] bool adds_bos() const;
-  // SentencePiece writes a space before the first word of a text, which is not part of it.
+  // Whether the tokenizer puts a space before a text's first word, as SentencePiece does. That space is not
+  // part of the text.
   [[nodiscard]] bool adds_leading_space() const;
   // Empty unless the model can fill in the middle of a text.
   [[nodiscard]] std::optional<Infill> infill() const;
@@ -66,7 +71,8 @@ class Tokenizer {
   std::unique_ptr<llama_model, void (*)(llama_model*)> model_;
   const llama_vocab* vocab_ = nullptr;
   bool composes_accents_ = false;
-  std::string space_prefix_;  // As in import::Vocabulary.
+  // Which runs of text get a space before them; see import::Vocabulary::space_prefix.
+  std::string space_prefix_;
   AddedTokens added_;
   std::vector<std::string> pieces_;
   std::vector<Token> stop_tokens_;

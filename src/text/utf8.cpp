@@ -5,8 +5,9 @@
 namespace millrace::text {
 namespace {
 
+// The UTF-8 sequence at the start of some bytes.
 struct Sequence {
-  std::size_t length;  // The bytes that fit the start of a character, or 1.
+  std::size_t length;  // How many bytes form a valid start of a character, or 1 if none do.
   bool whole;
   bool cut_short;
 };

@@ -14,8 +14,8 @@ namespace {
 using Character = utf8proc_int32_t;
 
 constexpr std::string_view kWordStart = "\u2581";
-constexpr std::size_t kLongestWord = 100;  // In characters. A longer one is the unknown token.
-constexpr int kAddedTokenType = 4;         // As llama_token_type.
+constexpr std::size_t kLongestWord = 100;  // A word of more characters than this becomes the unknown token.
+constexpr int kAddedTokenType = 4;         // The value of LLAMA_TOKEN_TYPE_USER_DEFINED in llama_token_type.
 
 // Takes the first character off `text`.
 Character take_character(std::string_view& text) {
@@ -108,7 +108,7 @@ std::string WordPiece::normalized(std::string_view text) const {
       continue;
     }
     if (is_invisible(character)) continue;
-    std::array<Character, 4> parts{character};  // No canonical decomposition is longer.
+    std::array<Character, 4> parts{character};  // No canonical decomposition is longer than four characters.
     const utf8proc_ssize_t count =
         strips_accents_
             ? utf8proc_decompose_char(character, parts.data(), parts.size(), UTF8PROC_DECOMPOSE, nullptr)
@@ -145,7 +145,8 @@ void WordPiece::add_word(std::string_view word, std::vector<Token>& tokens) cons
   }
 }
 
-// Spaces end a word, and each punctuation mark is one.
+// Splits `text` into words and adds their tokens. A space ends a word, and each punctuation mark is a word of
+// its own.
 void WordPiece::add_words(std::string_view text, std::size_t most, std::vector<Token>& tokens) const {
   std::size_t word_start = 0;
   std::size_t end = 0;

@@ -17,7 +17,8 @@ class WordPiece {
  public:
   explicit WordPiece(const model::Metadata& metadata, Token unknown);
 
-  // It stops soon after it has more than `most` tokens, and heeds the thread's Budget.
+  // Tokenizes `text`, but stops soon after it has more than `most` tokens. The work heeds the thread's
+  // Budget.
   [[nodiscard]] std::vector<Token> encode(std::string_view text, std::size_t most) const;
 
  private:

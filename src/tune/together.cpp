@@ -4,31 +4,53 @@
 #include <cmath>
 
 #include "plan/annealing.h"
+#include "plan/fit.h"
 
 namespace millrace::tune {
 namespace {
 
 constexpr int kDivisionRounds = 5;
 constexpr double kDivisionShareOfTime = 0.6;
-constexpr double kCorrection = 0.7;  // A model's throughput grows faster than its share, as KV room does.
+// Corrections are damped, because a model's throughput grows faster than its share of the pool, as its KV
+// room does.
+constexpr double kCorrection = 0.7;
 
 double throughput_of(const plan::Outcome& outcome) {
   const auto* plan = std::get_if<plan::Plan>(&outcome);
   return plan != nullptr && plan->predicted ? plan->predicted->decode_tokens_per_s : 0;
 }
 
+std::vector<std::uint64_t> memory_of(const std::vector<plan::Problem>& problems) {
+  std::vector<std::uint64_t> memory;
+  for (const cluster::Machine& machine : problems[0].cluster.machines())
+    memory.push_back(machine.memory_bytes);
+  return memory;
+}
+
+std::vector<plan::Need> needs_of(const std::vector<plan::Problem>& problems,
+                                 const std::vector<double>& demands) {
+  std::vector<plan::Need> needs;
+  for (std::size_t m = 0; m < problems.size(); ++m)
+    needs.emplace_back(plan::need_of(problems[m])).demand = demands[m];
+  return needs;
+}
+
 }  // namespace
+
+bool fit_together(const std::vector<plan::Problem>& problems, const std::vector<double>& demands) {
+  const auto division = plan::divide(memory_of(problems), needs_of(problems, demands), false);
+  for (std::size_t m = 0; m < problems.size(); ++m) {
+    if (plan::find_shortage(plan::allotted(problems[m], division[m]))) return false;
+  }
+  return true;
+}
 
 std::vector<Tenant> plan_together(const std::vector<plan::Problem>& problems,
                                   const std::vector<double>& demands, Options options) {
   const plan::Deadline deadline(options.search.time_limit_s);
   const auto models = static_cast<double>(problems.size());
-  std::vector<std::uint64_t> memory;
-  for (const cluster::Machine& machine : problems[0].cluster.machines())
-    memory.push_back(machine.memory_bytes);
-  std::vector<plan::Need> needs;
-  for (std::size_t m = 0; m < problems.size(); ++m)
-    needs.emplace_back(plan::need_of(problems[m])).demand = demands[m];
+  const std::vector<std::uint64_t> memory = memory_of(problems);
+  std::vector<plan::Need> needs = needs_of(problems, demands);
   options.search.time_limit_s *= kDivisionShareOfTime / kDivisionRounds / models;
 
   std::vector<Tenant> best;

@@ -17,4 +17,7 @@ struct Tenant {
 std::vector<Tenant> plan_together(const std::vector<plan::Problem>& problems,
                                   const std::vector<double>& demands, Options options);
 
+// Whether the cluster can be divided so that every model has the memory that it needs.
+bool fit_together(const std::vector<plan::Problem>& problems, const std::vector<double>& demands);
+
 }  // namespace millrace::tune

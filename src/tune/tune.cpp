@@ -34,7 +34,7 @@ bool has_groups(const plan::Plan& plan) { return !plan::groups_in(plan.layout())
 struct Candidates {
   std::vector<plan::Plan> plans;
   plan::NoFit failure;
-  std::string no_groups;  // Why none has any, if so.
+  std::string no_groups;  // The reason why no plan has groups, if none has.
 };
 
 Candidates find_candidates(const plan::Problem& problem, const Options& options) {
@@ -97,8 +97,8 @@ std::string explain(const plan::Plan& chosen, Objective objective, double best_t
   return lost ? text + "; groups would not serve that better" : text;
 }
 
-// The best for one stream, for saturating load, and for only as much KV as these users fill, tried under
-// their load.
+// Finds the best plans for one stream, for saturating load, and for only as much KV as `options.users` fill,
+// and then tries those plans under the users' load.
 plan::Outcome best_for_users(const plan::Problem& problem, Options options) {
   const plan::Deadline deadline(options.search.time_limit_s);
   const double time_limit_s = options.search.time_limit_s;
@@ -113,7 +113,7 @@ plan::Outcome best_for_users(const plan::Problem& problem, Options options) {
     plan::Outcome outcome = plan::score_layout(problem, small.layout());
     if (auto* plan = std::get_if<plan::Plan>(&outcome)) found.plans.push_back(std::move(*plan));
   }
-  // Little's law gives the order in which to try them.
+  // Little's law gives the order in which to try the plans.
   std::ranges::stable_sort(found.plans, std::greater{}, [&](const plan::Plan& plan) {
     return 1 / (1 / (options.users * one_stream(plan) + 1e-9) + 1 / (throughput(plan) + 1e-9));
   });

@@ -4,7 +4,8 @@
 
 #include "plan/plan.h"
 
-// The planner's estimate proposes; the simulator, which runs the server's own scheduler, decides.
+// Chooses among plans. The planner's estimate proposes candidates, and the simulator, which runs the server's
+// own scheduler, decides between them.
 namespace millrace::tune {
 
 // A plan with this share of the best throughput may be chosen for its speed with one stream.
@@ -15,9 +16,10 @@ inline constexpr int kNoGroups = 1;
 
 struct Options {
   plan::Options search;
-  int group_size = kAnyGroups;  // Or what every group must have, where that is possible.
+  // kAnyGroups, kNoGroups, or the number of members that every group must have where that is possible.
+  int group_size = kAnyGroups;
   bool simulates = true;
-  int users = 0;  // If above 0, the plan is the best for so many requests at once, whatever the objective.
+  int users = 0;  // If above 0, the plan is the best for this many requests at once, whatever the objective.
   std::vector<plan::Lengths> lengths;  // May be empty.
 };
 
@@ -29,8 +31,8 @@ plan::Outcome best_plan(const plan::Problem& problem, const Options& options);
 void simulate_users(const plan::Problem& problem, plan::Plan& plan, const std::vector<plan::Lengths>& lengths,
                     std::uint64_t seed, int users);
 
-// Replaces the plan's estimated throughput with a simulated one. False, changing nothing, if its costs are
-// not known or the simulation would pass the time limit.
+// Replaces the plan's estimated throughput with a simulated one. Returns false, changing nothing, if the
+// plan's costs are not known or the simulation would pass the time limit.
 bool check_by_simulation(const plan::Problem& problem, plan::Plan& plan,
                          const std::vector<plan::Lengths>& lengths, std::uint64_t seed, double time_limit_s);
 

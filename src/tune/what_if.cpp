@@ -11,7 +11,8 @@ using cluster::kCoordinator;
 constexpr int kMostMachines = 16;
 constexpr std::size_t kMostTypes = 4;
 constexpr double kSearchS = 0.25;
-constexpr cluster::Link kFirstLink{125e6, 0.5e-3};  // Where there was only one machine.
+// The link that is assumed when a cluster of one machine gets a second.
+constexpr cluster::Link kFirstLink{125e6, 0.5e-3};
 
 plan::Problem with_twin(plan::Problem problem, int twin) {
   const cluster::Cluster old = problem.cluster;
@@ -64,7 +65,7 @@ std::vector<Upgrade> weigh_upgrades(const plan::Problem& problem, Options option
   if (many == 0 || one == 0) return {};
   std::vector<Upgrade> upgrades;
   const auto weigh = [&](std::string change, const plan::Problem& changed) {
-    // Today's plan is still possible.
+    // No upgrade counts as a loss, since the plan for the unchanged cluster is still possible.
     upgrades.push_back({std::move(change), std::max(1.0, best(changed, plan::Objective::kThroughput) / many),
                         std::max(1.0, best(changed, plan::Objective::kLatency) / one)});
   };

@@ -40,9 +40,9 @@ Address to_address(const tcp::endpoint& endpoint) {
 
 }  // namespace
 
-class Channel::Connection : public std::enable_shared_from_this<Connection> {
+class Channel::Stream : public std::enable_shared_from_this<Stream> {
  public:
-  Connection(Loop& loop, const Key& key) : key_(key), stream_(loop.context(), tls_context()), ticker_(loop) {}
+  Stream(Loop& loop, const Key& key) : key_(key), stream_(loop.context(), tls_context()), ticker_(loop) {}
 
   tcp::socket& socket() { return stream_.next_layer(); }
   [[nodiscard]] bool in_handshake() const { return !open_ && !closed_; }
@@ -181,8 +181,9 @@ class Channel::Connection : public std::enable_shared_from_this<Connection> {
   // Silence is counted in ticks, not by the clock, so a process that was itself paused blames nobody.
   void tick() {
     if (silent_ticks_++ >= (open_ ? patience_ticks_ : kHandshakeTicks)) {
-      return fail(
-          {std::format("{} did not answer for {:.1f} s", remote.text(), (silent_ticks_ - 1) * kTickS)});
+      const double silent_s = (silent_ticks_ - 1) * kTickS;
+      return fail({.message = std::format("{} did not answer for {:.1f} s", remote.text(), silent_s),
+                   .is_silence = true});
     }
     if (open_ && !lingering_ && outbox_.empty()) send(Frame(kFrameHeaderBytes));
     ticker_.after(kTickS, [weak = weak_from_this()] {
@@ -217,13 +218,13 @@ class Channel::Connection : public std::enable_shared_from_this<Connection> {
 };
 
 Channel::Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers, std::string purpose)
-    : connection_(std::make_shared<Connection>(loop, key)) {
+    : connection_(std::make_shared<Stream>(loop, key)) {
   connection_->set_handlers(std::move(handlers));
   connection_->purpose = std::move(purpose);
   connection_->connect(address);
 }
 
-Channel::Channel(std::shared_ptr<Connection> accepted) : connection_(std::move(accepted)) {}
+Channel::Channel(std::shared_ptr<Stream> accepted) : connection_(std::move(accepted)) {}
 Channel::~Channel() { connection_->abandon(); }
 
 void Channel::set_handlers(Handlers handlers) { connection_->set_handlers(std::move(handlers)); }
@@ -244,7 +245,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
       : acceptor(loop.context()), loop_(loop), key_(key), on_channel_(std::move(on_channel)), retry_(loop) {}
 
   void accept() {
-    const auto connection = std::make_shared<Channel::Connection>(loop_, key_);
+    const auto connection = std::make_shared<Channel::Stream>(loop_, key_);
     acceptor.async_accept(connection->socket(), [self = shared_from_this(), connection](ErrorCode error) {
       if (!self->acceptor.is_open()) return;
       // Out of descriptors, most likely: accepting again at once would spin.
@@ -266,7 +267,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
   tcp::acceptor acceptor;
 
  private:
-  void admit(const std::shared_ptr<Channel::Connection>& connection) {
+  void admit(const std::shared_ptr<Channel::Stream>& connection) {
     // Dropping the oldest keeps connections that never speak from locking real workers out.
     std::erase_if(handshakes_, [](const auto& other) { return !other->in_handshake(); });
     if (handshakes_.size() >= kMaxHandshakes) handshakes_.front()->close();
@@ -289,7 +290,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
   Key key_;
   OnChannel on_channel_;
   Timer retry_;
-  std::deque<std::shared_ptr<Channel::Connection>> handshakes_;
+  std::deque<std::shared_ptr<Channel::Stream>> handshakes_;
   double quiet_until_s_ = 0;
 };
 

@@ -5,46 +5,30 @@
 #include <string>
 
 #include "wire/address.h"
-#include "wire/frame.h"
+#include "wire/connection.h"
 #include "wire/loop.h"
 #include "wire/pipe.h"
 #include "wire/secret.h"
 
 namespace millrace::wire {
 
-struct Failure {
-  std::string message;
-  bool wrong_token = false;
-};
-
 // One TLS 1.3 connection, authenticated by the pre-shared key before any byte reaches the frame reader.
 // Both ends send heartbeats from their loops, so a frozen or cut-off peer fails within 2.4 s while a peer
 // that is merely computing never does. Use it on its loop's thread only.
-//
-// Destroying it closes the connection, and no handler runs afterwards; a handler may destroy it.
-class Channel {
+class Channel final : public Connection {
  public:
-  struct Handlers {
-    std::function<void()> on_open;             // Optional; only when connecting.
-    std::function<void(Message&)> on_message;  // An Error thrown here fails the channel.
-    std::function<void(const Failure&)> on_failure;
-  };
-
   Channel(Loop& loop, const Key& key, const Address& address, Handlers handlers, std::string purpose = {});
-  class Connection;
-  explicit Channel(std::shared_ptr<Connection> accepted);
+  class Stream;
+  explicit Channel(std::shared_ptr<Stream> accepted);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  ~Channel();
+  ~Channel() override;
 
-  void set_handlers(Handlers handlers);
-  // For links whose ends may block on a disk: how long a silence is tolerated.
+  void set_handlers(Handlers handlers) override;
+  void send(Frame frame) override;
+  void send_last(Frame frame) override;
+  // Sets how long a silence is tolerated, for links whose ends may block on a disk.
   void set_patience(double seconds);
-
-  // Frames sent before the connection opens wait for it.
-  void send(Frame frame);
-  // Sends one last frame, which is delivered even if the channel is destroyed now.
-  void send_last(Frame frame);
 
   // What the connecting end announced in its handshake. One that has a purpose becomes a pipe: both ends must
   // detach it as it opens, which closes the channel.
@@ -54,7 +38,7 @@ class Channel {
   [[nodiscard]] Address local_address() const;
 
  private:
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Stream> connection_;
 };
 
 // Accepts connections and hands over only those that proved they hold the key. The receiver must set the

@@ -42,7 +42,7 @@ Message Client::receive_message(Body expected) {
   return message;
 }
 
-LinkSpeed measure_link(Client& client) {
+LinkSpeed measure_link(Client& client, bool is_brief) {
   // A few milliseconds may be the link's, or a busy processor's at either end. Only more pings can tell.
   constexpr double kSurelyNearS = 0.3e-3;
   constexpr int kNearPings = 16;
@@ -55,9 +55,9 @@ LinkSpeed measure_link(Client& client) {
     round_trip_s = std::min(round_trip_s, time_ping(client, 0));
   // Slow start and a busy CPU only ever make a burst look slower, so the best one is kept.
   double bytes_per_s = 0;
-  constexpr int kMostBursts = 8;
+  const int most_bursts = is_brief ? 3 : 8;
   const double enough_s = monotonic_seconds() + kPingingS;
-  for (int burst = 0; burst < 3 || (burst < kMostBursts && monotonic_seconds() < enough_s); ++burst) {
+  for (int burst = 0; burst < 3 || (burst < most_bursts && monotonic_seconds() < enough_s); ++burst) {
     const std::size_t bytes = std::size_t{64 << 10} << 2 * std::min(burst, 2);
     const double elapsed_s = time_ping(client, bytes);
     const double sending_s = std::max(elapsed_s - round_trip_s, elapsed_s / 10);

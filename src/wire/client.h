@@ -49,7 +49,8 @@ struct LinkSpeed {
   double bytes_per_s = 0;
 };
 
-// Times pings, then bursts that grow until one takes long enough to time.
-LinkSpeed measure_link(Client& client);
+// Times pings, then bursts that grow until one takes long enough to time. That sends up to 6.6 MB, or 1.4 MB
+// if it is brief.
+LinkSpeed measure_link(Client& client, bool is_brief = false);
 
 }  // namespace millrace::wire

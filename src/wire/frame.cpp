@@ -1,5 +1,6 @@
 #include "wire/frame.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -15,7 +16,10 @@ bool has_aligned_vectors(const Envelope& envelope) {
     return vector == nullptr || vector->size() == 0 ||
            reinterpret_cast<std::uintptr_t>(vector->Data()) % 8 == 0;
   };
-  if (const Status* status = envelope.body_as_Status()) return is_aligned(status->sent());
+  if (const Status* status = envelope.body_as_Status(); status != nullptr && status->stages() != nullptr) {
+    return std::all_of(status->stages()->begin(), status->stages()->end(),
+                       [&](const StageStatus* stage) { return is_aligned(stage->sent()); });
+  }
   if (const Release* release = envelope.body_as_Release()) return is_aligned(release->sequences());
   if (const Step* step = envelope.body_as_Step()) return is_aligned(step->released());
   return true;
@@ -32,6 +36,18 @@ Frame encode_message(Message message) {
   flatbuffers::WriteScalar(frame.data(), length);
   std::memcpy(frame.data() + kFrameHeaderBytes, builder.GetBufferPointer(), builder.GetSize());
   return frame;
+}
+
+Message decode_message(std::span<const std::uint8_t> body) {
+  flatbuffers::Verifier::Options limits;
+  limits.max_tables = body.size() / 4;  // More would mean that one table is referred to many times.
+  flatbuffers::Verifier verifier(body.data(), body.size(), limits);
+  if (!VerifyEnvelopeBuffer(verifier) || !has_aligned_vectors(*GetEnvelope(body.data())))
+    throw Error("a frame is malformed");
+  EnvelopeT envelope;
+  GetEnvelope(body.data())->UnPackTo(&envelope);
+  if (envelope.body.value == nullptr) throw Error("a frame holds an unknown message");
+  return std::move(envelope.body);
 }
 
 std::span<std::uint8_t> FrameReader::space() {
@@ -53,16 +69,7 @@ bool FrameReader::next(Message& message) {
     const std::uint8_t* bytes = buffer_.data() + begin_ + kFrameHeaderBytes;
     begin_ += kFrameHeaderBytes + length;
     if (length == 0) continue;
-
-    flatbuffers::Verifier::Options limits;
-    limits.max_tables = length / 4;  // More would mean that one table is referred to many times.
-    flatbuffers::Verifier verifier(bytes, length, limits);
-    if (!VerifyEnvelopeBuffer(verifier) || !has_aligned_vectors(*GetEnvelope(bytes)))
-      throw Error("a frame is malformed");
-    EnvelopeT envelope;
-    GetEnvelope(bytes)->UnPackTo(&envelope);
-    if (envelope.body.value == nullptr) throw Error("a frame holds an unknown message");
-    message = std::move(envelope.body);
+    message = decode_message({bytes, length});
     return true;
   }
   return false;

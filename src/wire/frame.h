@@ -9,7 +9,7 @@
 
 namespace millrace::wire {
 
-inline constexpr std::uint32_t kProtocol = 6;
+inline constexpr std::uint32_t kProtocol = 7;
 inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
 inline constexpr std::size_t kChunkBytes = 1 << 20;
 
@@ -21,6 +21,8 @@ inline constexpr std::size_t kFrameHeaderBytes = 8;
 using Frame = std::vector<std::uint8_t>;
 
 Frame encode_message(Message message);
+// Reads a frame without its header. Throws Error if that is not a valid message.
+Message decode_message(std::span<const std::uint8_t> body);
 
 template <typename Body>
 Message message_of(Body body) {

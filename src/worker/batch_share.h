@@ -3,35 +3,37 @@
 #include <algorithm>
 #include <map>
 
+#include "schedule/topology.h"
+
 namespace millrace::worker {
 
-// Makes one model's batch work give way to the streams of a worker's other models. Each model's own scheduler
-// sees only that model. While another model has a stream, batch work rests after each run for long enough to
+// Makes one stage's batch work give way to the streams of a worker's other stages, which that model's own
+// scheduler cannot see. While another stage has a stream, batch work rests after each run for long enough to
 // take only a small share of the time. It uses no clock itself.
 class BatchShare {
  public:
-  using Model = const void*;
-
   // A run that someone is waiting for has ended, and its sequences usually take `away_s` to come back.
-  void note_awaited_run(Model model, double end_s, double away_s) {
-    streams_until_s_[model] = end_s + std::max(kLeastPatienceS, 2 * away_s);
+  void note_awaited_run(schedule::StageId stage, double end_s, double away_s) {
+    streams_until_s_[stage] = end_s + std::max(kLeastPatienceS, 2 * away_s);
   }
   void note_batch_run(double start_s, double end_s) { rests_until_s_ = end_s + (end_s - start_s) / kStretch; }
+  void forget(schedule::StageId stage) { streams_until_s_.erase(stage); }
 
-  // When this model's batch work may run next, if nothing else happens.
-  [[nodiscard]] double turn_s(Model model) const {
+  // When this stage's batch work may run next, if nothing else happens.
+  [[nodiscard]] double turn_s(schedule::StageId stage) const {
     double turn_s = 0;
     for (const auto& [other, until_s] : streams_until_s_) {
-      if (other != model) turn_s = std::max(turn_s, std::min(until_s, rests_until_s_));
+      if (other != stage) turn_s = std::max(turn_s, std::min(until_s, rests_until_s_));
     }
     return turn_s;
   }
 
  private:
-  static constexpr double kStretch = 0.12;  // By how much it may lengthen a stream, as in the scheduler.
+  static constexpr double kStretch = 0.12;  // Batch work may lengthen a stream by this share.
+  // A stream is taken to go on for at least this long after its last run.
   static constexpr double kLeastPatienceS = 0.25;
 
-  std::map<Model, double> streams_until_s_;
+  std::map<schedule::StageId, double> streams_until_s_;
   double rests_until_s_ = 0;
 };
 

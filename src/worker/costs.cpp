@@ -26,14 +26,14 @@ cluster::Profile profile_of(const engine::Costs& costs) {
 }
 
 double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
-                     std::uint64_t expert_cache_bytes, std::span<const engine::Entry> batch) {
+                     std::uint64_t expert_cache_bytes, std::span<const engine::BatchEntry> batch) {
   double decodes = 0;
   double prompt_tokens = 0;
   double decode_context = 0;
   double prompt_context = 0;
   double samples = 0;
   int first_layer = layers.end;
-  for (const engine::Entry& entry : batch) {
+  for (const engine::BatchEntry& entry : batch) {
     (entry.tokens == 1 ? decodes : prompt_tokens) += entry.tokens;
     (entry.tokens == 1 ? decode_context : prompt_context) +=
         static_cast<double>(entry.tokens) * entry.position;

@@ -16,6 +16,6 @@ struct Costs {
 
 // How long a stage of these layers should take for the batch.
 double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
-                     std::uint64_t expert_cache_bytes, std::span<const engine::Entry> batch);
+                     std::uint64_t expert_cache_bytes, std::span<const engine::BatchEntry> batch);
 
 }  // namespace millrace::worker

@@ -28,7 +28,7 @@ std::uint64_t Fetcher::fetch(std::vector<Wanted> wanted) {
 }
 
 void Fetcher::fetch_one(const Wanted& wanted) {
-  PartialPart file(wanted.part.sha256, is_sealed_, errand_.cancelled);
+  PartialPart file(wanted.part.sha256, is_sealed_, context_.cancelled);
   if (fs::exists(model::part_path(wanted.part.sha256)))
     return file.discard();  // Another worker here was first.
   // What an earlier attempt left may be damaged, so a wrong hash earns one more try from the start.
@@ -43,7 +43,7 @@ void Fetcher::fetch_one(const Wanted& wanted) {
 }
 
 void Fetcher::receive(const Wanted& wanted, PartialPart& file) {
-  const wire::Address& coordinator = errand_.options.coordinator;
+  const wire::Address& coordinator = context_.options.coordinator;
   const auto succeeds = [&](const std::string& source, const auto& attempt) {
     try {
       attempt();
@@ -51,7 +51,7 @@ void Fetcher::receive(const Wanted& wanted, PartialPart& file) {
     } catch (const DiskError&) {
       throw;
     } catch (const Error& error) {
-      if (errand_.cancelled) throw;
+      if (context_.cancelled) throw;
       log::info("no weights from {}: {}", source, error.what());
       return false;
     }
@@ -72,7 +72,7 @@ void Fetcher::receive(const Wanted& wanted, PartialPart& file) {
       return receive_from(coordinator, wanted.part, file);
     } catch (const wire::LinkError& error) {
       fruitless = fetched_bytes_ > before ? 0 : fruitless + 1;
-      if (errand_.cancelled || fruitless == kMaxFruitlessAttempts) throw;
+      if (context_.cancelled || fruitless == kMaxFruitlessAttempts) throw;
       log::warning("{}; resuming the transfer", error.what());
       clients_.erase(coordinator.text());
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
@@ -82,9 +82,9 @@ void Fetcher::receive(const Wanted& wanted, PartialPart& file) {
 
 void Fetcher::receive_from(const wire::Address& address, const wire::PartT& part, PartialPart& file) {
   const std::string source =
-      address.text() == errand_.options.coordinator.text() ? "the coordinator" : address.text();
+      address.text() == context_.options.coordinator.text() ? "the coordinator" : address.text();
   wire::Client& client =
-      clients_.try_emplace(address.text(), errand_.key, address, &errand_.cancelled).first->second;
+      clients_.try_emplace(address.text(), context_.key, address, &context_.cancelled).first->second;
   client.channel().set_patience(wire::kClientPatienceS);
   for (std::uint64_t have = file.size(), asked = have; have < part.bytes; have = file.size()) {
     for (; asked < std::min(part.bytes, have + kChunksInFlight * wire::kChunkBytes);
@@ -103,7 +103,7 @@ void Fetcher::receive_from_hub(const Wanted& wanted, PartialPart& file) {
     throw Error("it has other files than the coordinator saw");
   std::string block(std::min(kHubBlockBytes, wanted.part.bytes), '\0');
   while (file.size() < wanted.part.bytes) {
-    if (errand_.cancelled) throw Error("cancelled");
+    if (context_.cancelled) throw Error("cancelled");
     append(file, {block.data(), hub_->read_part(wanted.place, file.size(), block)}, "the hub");
   }
 }
@@ -119,7 +119,7 @@ void Fetcher::append(PartialPart& file, std::string_view bytes, const std::strin
   const double rate = done / (now_s - started_s_);
   progress_.update(done / total, std::format("of {} from {}, {}/s, {} left", format_bytes(total), source,
                                              format_bytes(rate), format_seconds((total - done) / rate)));
-  errand_.report(
+  context_.report(
       {.done_bytes = fetched_bytes_, .total_bytes = total_bytes_, .bytes_per_s = rate, .source = source});
 }
 

@@ -12,7 +12,7 @@
 namespace millrace::worker {
 
 // What the thread that fetches weights needs of its worker.
-struct Errand {
+struct FetchContext {
   const Options& options;
   const wire::Key& key;
   const std::atomic<bool>& cancelled;
@@ -31,8 +31,8 @@ class Fetcher {
   using OpenHub = std::function<model::ModelFile()>;
 
   // `open_hub` is null unless the coordinator has only the model's header.
-  Fetcher(const Errand& errand, OpenHub open_hub)
-      : errand_(errand), is_sealed_(open_hub), open_hub_(std::move(open_hub)) {}
+  Fetcher(const FetchContext& context, OpenHub open_hub)
+      : context_(context), is_sealed_(open_hub), open_hub_(std::move(open_hub)) {}
 
   // Returns the bytes that it fetched. Throws Error, before fetching any, if the disk has no room for them.
   std::uint64_t fetch(std::vector<Wanted> wanted);
@@ -44,7 +44,7 @@ class Fetcher {
   void receive_from_hub(const Wanted& wanted, PartialPart& file);
   void append(PartialPart& file, std::string_view bytes, const std::string& source);
 
-  const Errand& errand_;
+  const FetchContext& context_;
   bool is_sealed_;
   OpenHub open_hub_;  // Null once the hub has failed.
   std::optional<model::ModelFile> hub_;

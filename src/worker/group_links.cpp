@@ -31,7 +31,7 @@ void GroupLinks::begin() {
   for (wire::Pipe::Transfer& transfer : transfers_) transfer = {transfer.pipe};
   if (!transfers_.empty()) return;
   transfers_.resize(share_.members());
-  terms_.resize(share_.members());
+  partials_.resize(share_.members());
   // A member that cannot connect breaks the group itself, and the coordinator then ends it here too.
   std::unique_lock lock(mutex_);
   for (int member = 0; member < share_.members(); ++member) {
@@ -49,22 +49,22 @@ void GroupLinks::finish() noexcept {
   }
 }
 
-void GroupLinks::sum(std::span<const float> own, std::span<float> total) noexcept {
+void GroupLinks::all_reduce(std::span<const float> own, std::span<float> total) noexcept {
   const double start_s = monotonic_seconds();
   begin();
   for (int member = 0; member < share_.members(); ++member) {
     if (member == share_.member) continue;
-    terms_[member].resize(std::max(terms_[member].size(), own.size()));
+    partials_[member].resize(std::max(partials_[member].size(), own.size()));
     transfers_[member].out = std::as_bytes(own);
-    transfers_[member].in = std::as_writable_bytes(std::span(terms_[member]).first(own.size()));
+    transfers_[member].in = std::as_writable_bytes(std::span(partials_[member]).first(own.size()));
   }
   finish();
-  const auto term = [&](int member) {
-    return member == share_.member || broken_ ? own.data() : terms_[member].data();
+  const auto partial = [&](int member) {
+    return member == share_.member || broken_ ? own.data() : partials_[member].data();
   };
-  std::copy_n(term(0), own.size(), total.begin());
+  std::copy_n(partial(0), own.size(), total.begin());
   for (int member = 1; member < share_.members() && !broken_; ++member)
-    std::transform(total.begin(), total.end(), term(member), total.begin(), std::plus{});
+    std::transform(total.begin(), total.end(), partial(member), total.begin(), std::plus{});
   waited_s_ += monotonic_seconds() - start_s;
 }
 
@@ -85,6 +85,24 @@ void GroupLinks::announce(wire::StepT step) {
     transfer.out = std::as_bytes(std::span(frame));
   finish();
   check();
+}
+
+void GroupLinks::follow(FollowerHandlers handlers) {
+  follower_ = std::thread([this, handlers = std::move(handlers)] {
+    try {
+      while (true) {
+        const wire::StepT step = await_step();
+        take_turn_([&] { handlers.on_step(step); });
+      }
+    } catch (const Error& error) {
+      fail(error.what());
+      handlers.on_broken(error.what());
+    }
+  });
+}
+
+void GroupLinks::stop_following() {
+  if (follower_.joinable()) follower_.join();
 }
 
 // It reads no further than the frame, since floats follow.

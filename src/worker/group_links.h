@@ -6,43 +6,48 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 
-#include "llama/group.h"
-#include "wire/frame.h"
 #include "wire/pipe.h"
+#include "worker/group.h"
 
 namespace millrace::worker {
 
-// A worker's pipes to the other members of its group. Any fault breaks the group for good, at every member.
-class GroupLinks final : public llama::Group {
+// The real Group, with a pipe to each of the other members.
+class GroupLinks final : public Group {
  public:
-  // From any thread. A pipe can arrive before the worker is told its share.
+  // Runs a follower's step in its turn among the worker's other work.
+  using TakeTurn = std::function<void(const std::function<void()>&)>;
+
+  explicit GroupLinks(TakeTurn take_turn) : take_turn_(std::move(take_turn)) {}
+
+  // Any thread may call this. A pipe can arrive before the worker is told its share.
   void attach(int member, std::unique_ptr<wire::Pipe> pipe);
-  void fail(const std::string& cause);
-  [[nodiscard]] bool is_broken() const { return broken_; }
-  // Before any of the calls below.
+  // Call this before anything that computes.
   void set_share(GroupShare share) { share_ = std::move(share); }
 
-  // The rest is for the one thread that computes.
+  void fail(const std::string& cause) override;
+  [[nodiscard]] bool is_broken() const override { return broken_; }
   [[nodiscard]] const GroupShare& share() const override { return share_; }
-  void sum(std::span<const float> own, std::span<float> total) noexcept override;
+  void all_reduce(std::span<const float> own, std::span<float> total) noexcept override;
   void gather(std::span<const float> own, std::span<std::vector<float>> others) noexcept override;
   void check() const override;
-
-  // From the leader to the others. Both throw Error if the group has broken.
-  void announce(wire::StepT step);
-  wire::StepT await_step();
-  // The time that sums and gathers have taken since the last call.
-  double take_waited_s() { return std::exchange(waited_s_, 0); }
+  void announce(wire::StepT step) override;
+  void follow(FollowerHandlers handlers) override;
+  void stop_following() override;
+  double take_waited_s() override { return std::exchange(waited_s_, 0); }
 
  private:
   // Fills `transfers_` with one that is empty for each member.
   void begin();
   void finish() noexcept;
+  wire::StepT await_step();
 
+  TakeTurn take_turn_;
+  std::thread follower_;
   GroupShare share_;
   std::vector<wire::Pipe::Transfer> transfers_;
-  std::vector<std::vector<float>> terms_;
+  std::vector<std::vector<float>> partials_;
   wire::FrameReader reader_;
   double waited_s_ = 0;
 

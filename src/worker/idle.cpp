@@ -22,9 +22,9 @@ void IdleTime::expect_return(double away_s) {
   due_s_.push(now_s + away_s);
 }
 
-void IdleTime::begin() {
+void IdleTime::begin(bool has_requests) {
   if (!stage_) return;
-  if (!routed_) return stage_->begin_open_bubble();
+  if (!has_requests) return stage_->begin_open_bubble();
   const double now_s = monotonic_seconds();
   while (!due_s_.empty() && due_s_.top() < now_s) due_s_.pop();
   if (due_s_.empty()) return stage_->begin_bubble("await-prompt");

@@ -17,9 +17,9 @@ class IdleTime {
 
   // A batch just left, and its sequences took `away_s` to come back last time.
   void expect_return(double away_s);
-  void set_routed(bool routed) { routed_ = routed; }
 
-  void begin();
+  // Without a request through this worker, nothing says when the wait will end.
+  void begin(bool has_requests);
   void end();
 
   [[nodiscard]] harvest::StageActivity activity() const;
@@ -27,7 +27,6 @@ class IdleTime {
  private:
   std::unique_ptr<harvest::Stage> stage_;
   std::priority_queue<double, std::vector<double>, std::greater<>> due_s_;
-  bool routed_ = false;
 };
 
 }  // namespace millrace::worker

@@ -7,8 +7,14 @@
 
 namespace millrace::worker {
 
-PeerPort::PeerPort(wire::Loop& loop, const wire::Key& key, std::function<void(wire::BatchT)> on_batch)
-    : loop_(loop), key_(key), on_batch_(std::move(on_batch)) {}
+PeerPort::PeerPort(wire::Loop& loop, const wire::Key& key, OnStream on_stream, GroupLinks::TakeTurn take_turn)
+    : loop_(loop), key_(key), on_stream_(std::move(on_stream)), take_turn_(std::move(take_turn)) {}
+
+PeerPort::Membership& PeerPort::membership_of(schedule::StageId stage) {
+  Membership& group = groups_[stage];
+  if (!group.links) group.links = std::make_shared<GroupLinks>(take_turn_);
+  return group;
+}
 
 void PeerPort::listen(const wire::Address& address) {
   listener_.emplace(loop_, key_, address, [this](auto channel) { adopt(std::move(channel)); });
@@ -21,16 +27,16 @@ std::optional<wire::Address> PeerPort::address() const {
 void PeerPort::adopt(std::unique_ptr<wire::Channel> channel) {
   schedule::StageId stage = 0;
   if (int member = 0; std::istringstream(channel->purpose()) >> stage >> member)
-    return groups_[stage].links->attach(member, channel->detach());
+    return membership_of(stage).links->attach(member, channel->detach());
   const std::uint64_t visitor = next_visitor_++;
-  // The sender is the one to report a broken link: only it knows whether the link is still needed.
   channel->set_handlers({.on_message = [this, visitor](wire::Message& message) { handle(visitor, message); },
                          .on_failure = [this, visitor](const auto&) { visitors_.erase(visitor); }});
   visitors_[visitor] = std::move(channel);
 }
 
 void PeerPort::handle(std::uint64_t visitor, wire::Message& message) {
-  if (wire::BatchT* batch = message.AsBatch()) return on_batch_(std::move(*batch));
+  if (const wire::OpenStreamT* opening = message.AsOpenStream())
+    return on_stream_(std::move(visitors_.extract(visitor).mapped()), *opening);
   wire::Channel& channel = *visitors_.at(visitor);
   if (message.AsPing() != nullptr) return channel.send(wire::encode(wire::PingT{}));
   if (const wire::FetchT* fetch = message.AsFetch()) {
@@ -47,7 +53,7 @@ void PeerPort::handle(std::uint64_t visitor, wire::Message& message) {
 
 std::shared_ptr<GroupLinks> PeerPort::join_group(const wire::AssignT& assign,
                                                  const wire::Address& coordinator) {
-  Group& group = groups_[assign.stage];
+  Membership& group = membership_of(assign.stage);
   group.links->set_share(wire::share_in(assign.share));
   for (int member = 0; member < assign.share->member; ++member) {
     const wire::Channel::Handlers handlers{
@@ -63,10 +69,6 @@ std::shared_ptr<GroupLinks> PeerPort::join_group(const wire::AssignT& assign,
 
 void PeerPort::leave_group(schedule::StageId stage) {
   if (const auto group = groups_.extract(stage)) group.mapped().links->fail("it was dissolved");
-}
-
-void PeerPort::leave_groups() {
-  while (!groups_.empty()) leave_group(groups_.begin()->first);
 }
 
 }  // namespace millrace::worker

@@ -8,11 +8,13 @@
 
 namespace millrace::worker {
 
-// Where other workers reach this one, for any of its models: with batches, pings, a group's pipes, or to
-// fetch parts from its cache. Use it on its loop's thread only.
+// Where other workers reach this one: with streams of batches, pings, a group's pipes, or to fetch parts from
+// its cache. Use it on its loop's thread only.
 class PeerPort {
  public:
-  PeerPort(wire::Loop& loop, const wire::Key& key, std::function<void(wire::BatchT)> on_batch);
+  using OnStream = std::function<void(std::unique_ptr<wire::Connection>, const wire::OpenStreamT&)>;
+
+  PeerPort(wire::Loop& loop, const wire::Key& key, OnStream on_stream, GroupLinks::TakeTurn take_turn);
 
   void listen(const wire::Address& address);
   [[nodiscard]] std::optional<wire::Address> address() const;
@@ -20,24 +22,25 @@ class PeerPort {
   // Connects to the members before this one; those after it do the same.
   std::shared_ptr<GroupLinks> join_group(const wire::AssignT& assign, const wire::Address& coordinator);
   void leave_group(schedule::StageId stage);
-  void leave_groups();
 
  private:
-  struct Group {
-    std::shared_ptr<GroupLinks> links = std::make_shared<GroupLinks>();
+  struct Membership {
+    std::shared_ptr<GroupLinks> links;
     std::map<int, std::unique_ptr<wire::Channel>> calls;  // By member.
   };
 
+  Membership& membership_of(schedule::StageId stage);
   void adopt(std::unique_ptr<wire::Channel> channel);
   void handle(std::uint64_t visitor, wire::Message& message);
 
   wire::Loop& loop_;
   wire::Key key_;
-  std::function<void(wire::BatchT)> on_batch_;
+  OnStream on_stream_;
+  GroupLinks::TakeTurn take_turn_;
   std::optional<wire::Listener> listener_;
   std::map<std::uint64_t, std::unique_ptr<wire::Channel>> visitors_;
   std::uint64_t next_visitor_ = 0;
-  std::map<schedule::StageId, Group> groups_;
+  std::map<schedule::StageId, Membership> groups_;
   wire::Background disk_;
 };
 

@@ -2,40 +2,54 @@
 
 #include <map>
 
-#include "schedule/topology.h"
-#include "wire/channel.h"
+#include "wire/session.h"
+#include "worker/platform.h"
 
 namespace millrace::worker {
 
-// A worker's links to the stages that follow its own, in one model. Use it on its loop's thread only.
+// The streams of batches between this worker and its peers, in both directions. Each is a session, so a
+// broken connection loses no batch. Use it on the loop's thread only.
 class Peers {
  public:
-  using OnLost =
-      std::function<void(schedule::StageId, const std::string& error)>;  // Frames for it may be lost.
+  using OnLost = std::function<void(wire::LinkLostT)>;
 
-  Peers(wire::Loop& loop, const wire::Key& key, OnLost on_lost);
+  Peers(Platform& platform, OnLost on_lost) : platform_(platform), on_lost_(std::move(on_lost)) {}
 
-  // Connects to the stages that are new, and closes the links to those no longer listed.
-  void set_peers(const wire::PeersT& peers, const wire::Address& coordinator);
-  // A batch can outrun the coordinator's word of the stage it goes to; it then waits for set_peers().
-  void send(schedule::StageId to, wire::Frame frame);
-  // Gives up on frames that have waited too long. Call it now and then.
-  void expire();
-  void close_links();
+  // Keeps a stream to each listed stage, and drops the others with whatever they have not delivered.
+  void set_peers(const wire::PeersT& peers);
+  // A batch can outrun the coordinator's word of the stage that it goes to. It then waits for set_peers().
+  void send(StageId to, wire::Frame frame);
+  // Takes a peer's connection, whose batches go to the run queue.
+  void accept(std::unique_ptr<wire::Connection> connection, const wire::OpenStreamT& opening);
+  // Forgets the streams to a stage that this worker no longer holds.
+  void forget_streams_to(StageId stage);
+  void clear();
+
+  // A stream counts as lost only while the coordinator can be reached, since this machine may otherwise be
+  // the one that is cut off.
+  void tick(bool reaches_coordinator);
 
  private:
-  struct Waiting {
-    double since_s = 0;
-    std::vector<wire::Frame> frames;
+  struct Outbound {
+    std::uint64_t id = 0;
+    std::string address;     // Empty until the coordinator has listed the stage.
+    bool is_wanted = false;  // It should have a connection.
+    std::unique_ptr<wire::Connection> dialling;
+    wire::Session session;
+    double down_s = 0;  // How long it has been without a connection.
+    std::string error = "its address never came";
+  };
+  struct Inbound {
+    StageId stage = 0;
+    wire::Session session;
   };
 
-  void connect(schedule::StageId stage, const wire::Address& address);
+  void dial(StageId stage, Outbound& stream);
 
-  wire::Loop& loop_;
-  wire::Key key_;
+  Platform& platform_;
   OnLost on_lost_;
-  std::map<schedule::StageId, std::unique_ptr<wire::Channel>> outbound_;  // Null once it has failed.
-  std::map<schedule::StageId, Waiting> waiting_;
+  std::map<StageId, Outbound> outbound_;
+  std::map<std::uint64_t, Inbound> inbound_;  // By the stream's id.
 };
 
 }  // namespace millrace::worker

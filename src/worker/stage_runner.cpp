@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/system.h"
 #include "sample/sampler.h"
 #include "wire/activations.h"
 
@@ -41,14 +40,17 @@ std::vector<float> unpack_rows(const wire::BatchT& batch) {
 
 }  // namespace
 
-StageRunner::StageRunner(StageId id, Loaded loaded)
-    : id_(id), loaded_(std::move(loaded)), queue_({loaded_.max_batch_tokens, loaded_.max_batch_tokens}) {}
+StageRunner::StageRunner(StageId id, Loaded loaded, Clock now_s)
+    : id_(id),
+      loaded_(std::move(loaded)),
+      now_s_(std::move(now_s)),
+      queue_({loaded_.max_batch_tokens, loaded_.max_batch_tokens}) {}
 
 void StageRunner::receive(wire::BatchT batch) {
   const std::size_t total = batch.tokens.size();
   const auto rows = std::make_shared<const std::vector<float>>(unpack_rows(batch));
   const std::size_t width = rows->size() / std::max<std::size_t>(total, 1);
-  const double now_s = monotonic_seconds();
+  const double now_s = now_s_();
   std::size_t row = 0;
   bool starts_piece = true;
   for (auto& pass : batch.passes) {
@@ -108,7 +110,7 @@ void StageRunner::open(const wire::PassT& pass) {
 
 void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
   const auto runs_it = [&](const Started& started) {
-    return std::ranges::count(started.entries, sequence, &engine::Entry::sequence) > 0;
+    return std::ranges::count(started.entries, sequence, &engine::BatchEntry::sequence) > 0;
   };
   if (std::ranges::any_of(started_, runs_it)) loaded_.engine->finish();
   loaded_.engine->release(sequence);
@@ -119,6 +121,11 @@ void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
     tombstones_.erase(tombstone_order_.front());
     tombstone_order_.pop_front();
   }
+}
+
+void StageRunner::shrink(int kv_blocks, int sequences) {
+  loaded_.engine->shrink(kv_blocks, sequences);
+  loaded_.kv_blocks = kv_blocks;
 }
 
 // Nobody waits for a guessed pass whose guess was wrong, so it goes no further than the stage that can tell.
@@ -183,7 +190,7 @@ void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
     drop_void_passes();
   } while (next_run_.empty());
 
-  std::vector<engine::Entry> entries;
+  std::vector<engine::BatchEntry> entries;
   entries.reserve(next_run_.size());
   for (const Item& item : next_run_) {
     const wire::PassT& pass = *item.pass;
@@ -216,10 +223,11 @@ void StageRunner::conclude(Started& started, const engine::Engine::Outputs& outp
                            const std::map<StageId, int>& activation_bits) {
   auto& [items, entries, run, has_ended] = started;
   has_ended = true;
+  run.results.stage = id_;
   const double guess_s = is_last() ? guess(items, entries) : 0;
   if (loaded_.group) run.waited_s = loaded_.group->take_waited_s();
 
-  const double now_s = monotonic_seconds();
+  const double now_s = now_s_();
   for (std::size_t i = 0; i < items.size(); ++i) {
     Sequence& sequence = sequences_.at(entries[i].sequence);
     run.tokens += entries[i].tokens;
@@ -266,28 +274,28 @@ void StageRunner::sample_row(Item& item, int row, const Logits& logits, Run& run
     if (sample::needs_history(sequence.sampling)) sequence.history.push_back(item.choices.back().token);
   } catch (const Error& error) {
     item.failed = true;
-    run.failures.push_back({.request = sequence.request, .error = error.what()});
+    run.failures.push_back({.stage = id_, .request = sequence.request, .error = error.what()});
   }
 }
 
-double StageRunner::guess(std::span<Item> items, std::span<const engine::Entry> entries) {
-  std::vector<engine::Sequel> sequels;
-  sequels.reserve(items.size());
+double StageRunner::guess(std::span<Item> items, std::span<const engine::BatchEntry> entries) {
+  std::vector<engine::Acceptance> acceptances;
+  acceptances.reserve(items.size());
   for (const Item& item : items) {
     const wire::PassT& pass = *item.pass;
-    // A prompt's slice does not know the token after it. One wrong row does the guesses little harm.
-    sequels.push_back(
+    // A prefill chunk does not know the token after it. One wrong row does the guesses little harm.
+    acceptances.push_back(
         item.choices.empty()
-            ? engine::Sequel{pass.count, item.tokens.back()}
-            : engine::Sequel{static_cast<int>(pass.count - pass.drafts.size() + item.choices.size() - 1),
-                             item.choices.back().token, std::max(pass.guesses, 0)});
+            ? engine::Acceptance{pass.count, item.tokens.back()}
+            : engine::Acceptance{static_cast<int>(pass.count - pass.drafts.size() + item.choices.size() - 1),
+                                 item.choices.back().token, std::max(pass.guesses, 0)});
   }
-  const double start_s = monotonic_seconds();
+  const double start_s = now_s_();
   int guesses = 0;
-  loaded_.engine->guess(entries, sequels, [&](std::size_t entry, const Logits& logits) {
+  loaded_.engine->guess(entries, acceptances, [&](std::size_t entry, const Logits& logits) {
     Item& item = items[entry];
     const int position =
-        item.pass->position + sequels[entry].kept + static_cast<int>(item.guesses.size()) + 1;
+        item.pass->position + acceptances[entry].kept + static_cast<int>(item.guesses.size()) + 1;
     sample::Choice choice{.logprob = -INFINITY};
     try {
       choice = sample::guess(logits, sequences_.at(item.pass->sequence).sampling, position);
@@ -298,7 +306,7 @@ double StageRunner::guess(std::span<Item> items, std::span<const engine::Entry> 
     ++guesses;
     return choice.token;
   });
-  return (monotonic_seconds() - start_s) / std::max(guesses, 1);
+  return (now_s_() - start_s) / std::max(guesses, 1);
 }
 
 void StageRunner::report(const Item& item, double guess_s, Run& run) {

@@ -12,20 +12,24 @@
 #include "sample/params.h"
 #include "schedule/stage_queue.h"
 #include "wire/frame.h"
-#include "worker/group_links.h"
+#include "worker/group.h"
 
 namespace millrace::worker {
 
 using schedule::StageId;
 
-// An engine with what its stage must know of the model.
+using Clock = std::function<double()>;  // In seconds.
+
+// A stage that is in memory: an engine with what it must know of its model, or else a whole embedding model.
 struct Loaded {
-  std::shared_ptr<GroupLinks> group;  // Null if it holds its layers alone.
+  std::shared_ptr<Group> group;  // Null if the worker holds the layers alone.
   std::unique_ptr<engine::Engine> engine;
+  // Gives a passage's vector or score, as llama::Embedder::run() does. It is set in place of `engine`.
+  std::function<std::vector<float>(std::span<const Token> tokens, int second)> embed;
   int model_layers = 0;
   int kv_blocks = 0;
   int max_batch_tokens = 0;
-  std::function<double(std::span<const engine::Entry>)> expected_s;
+  std::function<double(std::span<const engine::BatchEntry>)> expected_s;
 };
 
 // What one run of a stage produced.
@@ -35,9 +39,9 @@ struct Run {
   std::vector<wire::RequestFailedT> failures;
 
   int tokens = 0;
-  int entered_tokens = 0;
-  double expected_s = 0;  // By the worker's profile.
-  double waited_s = 0;    // For the rest of its group.
+  int entered_tokens = 0;  // The tokens that entered at layer 0.
+  double expected_s = 0;   // How long the run should take, by the worker's profile.
+  double waited_s = 0;     // How long it waited for the rest of its group.
   // How long its sequences were away from this stage last time round; the least of them.
   std::optional<double> away_s;
 };
@@ -46,10 +50,11 @@ struct Run {
 // it. Calls throw Error for a batch that makes no sense; the coordinator then restarts the stage's sequences.
 class StageRunner {
  public:
-  StageRunner(StageId id, Loaded loaded);
+  StageRunner(StageId id, Loaded loaded, Clock now_s);
 
   void receive(wire::BatchT batch);
   void release(engine::SequenceId sequence, bool abandoned);
+  void shrink(int kv_blocks, int sequences);
 
   // Starts the next run, and returns one that has ended. A GPU is given its next run before the last one's
   // results are dealt with, so that one may be left running for the next call. Empty if none has ended: if
@@ -78,13 +83,13 @@ class StageRunner {
     bool is_batch = false;
     std::optional<double> left_s;
     std::optional<double> away_s;
-    // On the last stage only.
+    // Only the last stage of a route uses the members from here on.
     sample::Params sampling;
     std::vector<Token> stop_tokens;
     std::vector<Token> history;
     int prompt_tokens = 0;
     bool scores_prompt = false;
-    std::pair<int, Token> sampled{};  // The latest token, and its position first.
+    std::pair<int, Token> sampled{};  // The position of the latest sampled token, and that token.
   };
   struct Item {
     std::unique_ptr<wire::PassT> pass;
@@ -101,7 +106,7 @@ class StageRunner {
 
   struct Started {
     std::vector<Item> items;
-    std::vector<engine::Entry> entries;
+    std::vector<engine::BatchEntry> entries;
     Run run;
     bool has_ended = false;
   };
@@ -115,12 +120,13 @@ class StageRunner {
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
   void sample_row(Item& item, int row, const Logits& logits, Run& run);
   // Returns the time for each guess.
-  double guess(std::span<Item> items, std::span<const engine::Entry> entries);
+  double guess(std::span<Item> items, std::span<const engine::BatchEntry> entries);
   void report(const Item& item, double guess_s, Run& run);
   [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }
 
   StageId id_;
   Loaded loaded_;
+  Clock now_s_;
   schedule::StageQueue<Item> queue_;
   std::ptrdiff_t awaited_in_queue_ = 0;
   std::vector<Item> next_run_;

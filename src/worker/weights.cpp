@@ -69,10 +69,10 @@ std::vector<wire::PartT> own_parts(const wire::AssignT& assign, const Options& o
   wire::Client client(key, options.coordinator, &cancelled);
   client.channel().set_patience(wire::kClientPatienceS);
   for (wire::PartT& part : parts) {
-    wire::DivideT divide;
-    divide.sha256 = part.sha256;
-    divide.share = std::make_unique<wire::ShareT>(*assign.share);
-    client.send(wire::encode(std::move(divide)));
+    wire::ShardT shard;
+    shard.sha256 = part.sha256;
+    shard.share = std::make_unique<wire::ShareT>(*assign.share);
+    client.send(wire::encode(std::move(shard)));
     part = client.receive<wire::PartT>();
   }
   return parts;
@@ -98,16 +98,16 @@ model::ModelFile open_metadata(const std::vector<std::uint8_t>& bytes) {
   return model::ModelFile::from_parts({path});
 }
 
-Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const Errand& errand) {
+Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, const FetchContext& context) {
   const std::vector<model::Part> parts = shape.parts({assign.begin, assign.end});
   if (parts.size() != assign.parts.size())
     throw Error("the coordinator listed the wrong parts for these layers");
   const GroupShare share = wire::share_in(assign.share);
-  if (auto model = find_local(assign, shape, parts, errand.options)) return {model->divided(share)};
+  if (auto model = find_local(assign, shape, parts, context.options)) return {model->divided(share)};
 
   std::vector<fs::path> paths;
   std::vector<Fetcher::Wanted> wanted;
-  for (wire::PartT& part : own_parts(assign, errand.options, errand.key, errand.cancelled)) {
+  for (wire::PartT& part : own_parts(assign, context.options, context.key, context.cancelled)) {
     paths.push_back(model::part_path(part.sha256));
     wanted.push_back({std::move(part), parts[wanted.size()]});
   }
@@ -115,22 +115,23 @@ Weights obtain_weights(const wire::AssignT& assign, const model::Shape& shape, c
     return import::open_remote(origin_of(*assign.hub), shape).divided(share);
   };
   const std::uint64_t fetched_bytes =
-      Fetcher(errand, assign.hub ? open_hub : nullptr).fetch(std::move(wanted));
+      Fetcher(context, assign.hub ? open_hub : nullptr).fetch(std::move(wanted));
   const model::ModelFile model = model::ModelFile::from_parts(paths);
   if (assign.hub && fetched_bytes > 0 && share.is_whole() && model.holds({0, shape.layers}))
     check_against_hub(model, origin_of(*assign.hub));
   return {model, fetched_bytes};
 }
 
-std::pair<fs::path, std::uint64_t> obtain_whole_file(const wire::AssignT& assign, const Errand& errand) {
+std::pair<fs::path, std::uint64_t> obtain_whole_file(const wire::AssignT& assign,
+                                                     const FetchContext& context) {
   if (assign.parts.size() != 1) throw Error("the coordinator listed the wrong parts for an embedding model");
   const wire::PartT& part = *assign.parts[0];
-  for (const fs::path& path : local_models(assign, errand.options)) {
+  for (const fs::path& path : local_models(assign, context.options)) {
     std::error_code absent;
     if (fs::file_size(path, absent) == part.bytes && model::remembered_sha256(path) == part.sha256)
       return {path, 0};
   }
-  return {model::part_path(part.sha256), Fetcher(errand, nullptr).fetch({{part}})};
+  return {model::part_path(part.sha256), Fetcher(context, nullptr).fetch({{part}})};
 }
 
 }  // namespace millrace::worker

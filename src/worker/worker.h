@@ -1,37 +1,68 @@
 #pragma once
 
-#include <list>
-
-#include "worker/membership.h"
+#include "worker/peers.h"
+#include "worker/stages.h"
 
 namespace millrace::worker {
 
-// Offers one device to a coordinator, for each of its models. Use it on its loop's thread only, and destroy
-// it only once the loop has stopped. What ends it for good, such as a wrong token, comes out of the loop as
-// an Error.
+// A worker's side of the protocol, for all of the coordinator's models over one connection. If that is lost,
+// the worker keeps everything and connects again, and the session goes on if the coordinator still knows it.
+// It touches no clock, socket or thread itself. Use it on the loop's thread only.
 class Worker {
  public:
-  Worker(wire::Loop& loop, Options options, const wire::Key& key, std::function<void()> on_finished);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-  ~Worker();
+  // `on_end` is called when the worker will not connect again. Its cause is empty after a drain.
+  Worker(Platform& platform, std::function<void(const std::string& cause)> on_end);
 
-  // Asks the coordinator to move its work elsewhere, and finishes when it has.
+  // Call this every wire::kTickS.
+  void tick();
+  // Asks the coordinator to move the work elsewhere, and ends once it has.
   void drain();
+  // Gives up all slow work, before the platform's threads are stopped.
+  void cancel_all();
+
+  // Takes a frame from the run queue, for a peer's stage or schedule::kCoordinator.
+  void send(StageId to, wire::Frame frame);
+  // Takes a connection that a peer has begun with `opening`.
+  void accept_stream(std::unique_ptr<wire::Connection> connection, const wire::OpenStreamT& opening);
 
  private:
-  Membership& add_membership();
-  void follow(const std::vector<std::string>& models);
-  void ended(const std::string& cause);
+  void connect();
+  void join();
+  void receive(wire::Message& message);
+  void welcomed(const wire::WelcomeT& welcome);
+  void refused(const wire::RefusedT& refusal);
+  void handle(wire::Message& message);
+  void set_peers(const wire::PeersT& peers);
+  void probe(const wire::ProbeT& probe);
+  void send_status();
+  void disconnect(const std::string& cause);
+  void end(const std::string& cause);
 
-  Options options_;
-  std::function<void()> on_finished_;
-  bool draining_ = false;
-  PeerPort port_;
-  Compute compute_;
-  Premises premises_;
-  // None is ever destroyed before the worker is: one whose model has gone waits for another.
-  std::list<Membership> memberships_;
+  Platform& platform_;
+  wire::Executor& executor_ = platform_.executor();
+  std::function<void(const std::string&)> on_end_;  // Null once the worker has ended.
+  const std::uint64_t instance_ = executor_.random_id();
+  const double started_s_ = executor_.now_s();
+
+  std::unique_ptr<wire::Connection> joining_;  // It passes to the session with the coordinator's Welcome.
+  wire::Session session_;
+  std::uint64_t session_id_ = 0;
+  // Set when the session ends, so that a probe that was begun for one coordinator never reaches the next.
+  std::shared_ptr<Cancelled> session_has_ended_ = std::make_shared<Cancelled>();
+  std::string last_cause_;
+  int failed_attempts_ = 0;
+  int refusals_ = 0;
+  int probes_ = 0;
+  bool harvests_ = false;  // Side tasks may be making progress while no stage does.
+
+  // These times are counted in ticks.
+  double until_retry_s_ = 0;
+  double since_status_s_ = 0;
+  std::optional<double> draining_s_;
+  double status_s_ = started_s_;  // When the last Status was sent, by the clock.
+
+  Peers peers_;
+  Stages stages_;
 };
 
 }  // namespace millrace::worker

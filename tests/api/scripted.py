@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import tempfile
 import time
 from functools import cache
 from pathlib import Path
@@ -26,13 +27,15 @@ class Scripted:
 
     def __init__(self, model="qwen3", prefix=(), **options):
         options["gguf"] = str(model if isinstance(model, Path) else gguf(model))
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        # A pipe that nobody reads would fill up with the requests' log lines.
+        self._log_file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log_file}
         self.process = subprocess.Popen(
             [*prefix, PROGRAM, json.dumps(options, default=str)], text=True, **pipes
         )
         self.url = self.process.stdout.readline().strip()
         if not self.url:
-            raise ValueError(self.process.communicate()[1])
+            raise ValueError(self._log_at_exit())
         self.http = httpx.Client(
             base_url=self.url, timeout=60, trust_env=False, verify=self.url.startswith("https")
         )
@@ -51,11 +54,17 @@ class Scripted:
         """Returns what the server logged."""
         if self.process.returncode is None:
             try:
-                self.log = self.process.communicate(timeout=30)[1]
+                self.log = self._log_at_exit()
             finally:
                 self.process.kill()
             assert self.process.returncode == 0, self.log
         return self.log
+
+    def _log_at_exit(self):
+        self.process.communicate(timeout=30)
+        with self._log_file:
+            self._log_file.seek(0)
+            return self._log_file.read()
 
     def _tell(self, script):
         print(json.dumps(script), file=self.process.stdin, flush=True)

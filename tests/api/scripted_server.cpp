@@ -70,7 +70,12 @@ class ScriptedService final : public coordinator::Service {
   [[nodiscard]] int cached_tokens(GenerationId /*id*/) const override { return script_.value("cached", 0); }
   [[nodiscard]] int context_tokens() const override { return script_.value("context", 4096); }
   [[nodiscard]] coordinator::Health health() const override {
-    return {script_.value("ready", true), "layers are missing"};
+    using enum coordinator::ModelState;
+    return {script_.value("ready", true) ? kServing : kUnavailable, "layers are missing"};
+  }
+  [[nodiscard]] coordinator::RequestProgress progress(GenerationId id) const override {
+    if (!jobs_.contains(id) || jobs_.at(id)->made == 0) return {};
+    return {true, std::ssize(jobs_.at(id)->generation.prompt)};
   }
   [[nodiscard]] Json describe() const override { return script_.value("cluster", Json::object()); }
   [[nodiscard]] std::string export_cluster() const override { return "version = 1\n"; }
@@ -176,10 +181,10 @@ class OneModel final : public api::Models {
   explicit OneModel(std::shared_ptr<api::Model> model) : list_{std::move(model)} {}
 
   [[nodiscard]] const api::ModelList& list() const override { return list_; }
-  void add(const std::string& /*name*/, const std::string& /*quantize*/, api::PassageSettings /*passages*/,
-           std::function<void(const std::string&)> done) override {
+  void add(const Json& /*settings*/, std::function<void(const std::string&)> done) override {
     done("this server has a script");
   }
+  bool drain(const std::string& /*worker*/) override { return false; }
   void remove(const api::Model& /*model*/) override {}
   [[nodiscard]] std::string join_command() const override { return "millrace worker --join 127.0.0.1:7070"; }
 

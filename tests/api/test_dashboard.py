@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests import checkpoints
 from tests.api.sample_cluster import HOSTILE_NAME, sample_cluster
 from tests.api.scripted import Scripted
-from tests.serving.cluster import Cluster, import_model
+from tests.scripted_model import write_model
+from tests.serving.cluster import Cluster, import_model, wait_until
 from tests.serving.encoders import EMBEDDER
 
 expect.set_options(timeout=60_000)
@@ -140,3 +143,28 @@ def test_behind_a_key_it_chats_and_shows_replies_and_errors_as_text(browser):
             server.script(cluster=sample_cluster(4), fail_after=2)
             say(page, "Again")
             expect(page.locator("#conversation .alert")).to_contain_text("no longer fits")
+
+
+def test_a_long_prompt_is_watched_and_cancelled_and_a_lost_machine_is_named(browser, tmp_path):
+    write_model(tmp_path / "model.gguf")
+    for curve in ("prompt", "decode"):
+        (tmp_path / f"{curve}_bs2time.csv").write_text("0,0\n1,1\n2048,500\n")
+    with Cluster(tmp_path) as cluster, ThreadPoolExecutor() as threads:
+        cluster.serve(tmp_path / "model.gguf")
+        cluster.worker("attic", "--timed", tmp_path)
+        cluster.wait_healthy()
+        reply = threads.submit(cluster.open, "/v1/completions", {"prompt": [5] * 100_000})
+        with opened(browser, cluster.url) as page:
+            row = page.locator("#requests tbody tr")
+            expect(row).to_contain_text(re.compile(r"prefilling[1-9]\d* of 100000[\d.]+ s"))
+            bar = row.get_by_role("progressbar")
+            earlier = bar.evaluate("bar => bar.value")
+            wait_until(lambda: bar.evaluate("bar => bar.value") > earlier, "more progress")
+            keep_picture(page, "progress")
+            row.get_by_role("button", name="Cancel").click()
+            assert reply.result().status == 410
+            expect(page.locator("#requests")).to_have_text("No request is open.")
+
+            cluster.workers["attic"].kill()
+            expect(page.locator("#absent")).to_contain_text("attic")
+            expect(page.locator("#state")).to_contain_text("attic is missing")

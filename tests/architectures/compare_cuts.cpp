@@ -21,7 +21,7 @@
 namespace millrace {
 namespace {
 
-using engine::Entry;
+using engine::BatchEntry;
 using engine::KvType;
 using Rows = std::vector<std::vector<float>>;
 
@@ -105,10 +105,10 @@ Rows reference(llama_model* model, const model::Shape& shape, KvType kv_type, co
         llama_batch_ext_set_pos(batch.get(), i, positions);
         const bool wanted = position >= std::ssize(history) - step.logit_rows;
         // For this one, llama.cpp hands back the wrong rows unless all are asked for.
-        llama_batch_ext_set_output_logits(batch.get(), i, wanted || shape.anatomy.architecture == "cogvlm");
+        llama_batch_ext_set_output_logits(batch.get(), i, wanted || shape.traits.architecture == "cogvlm");
         if (wanted) outputs.push_back(i);
       }
-      if (shape.anatomy.shares_batches && &step != &steps.back()) continue;
+      if (shape.traits.shares_batches && &step != &steps.back()) continue;
       if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0)
         throw Error("llama.cpp cannot decode");
       for (const int i : std::exchange(outputs, {})) {
@@ -151,9 +151,9 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
   Rows rows;
   for (const std::vector<Step>& steps : script) {
     std::vector<std::vector<Token>> tokens;
-    std::vector<Entry> batch;
+    std::vector<BatchEntry> batch;
     batch.reserve(steps.size());
-    const auto cut_of = [&](const Entry& entry) { return entry.sequence % 2 == 1 ? odd_cut : even_cut; };
+    const auto cut_of = [&](const BatchEntry& entry) { return entry.sequence % 2 == 1 ? odd_cut : even_cut; };
     for (const Step& step : steps) {
       batch.push_back({.sequence = static_cast<engine::SequenceId>(step.sequence),
                        .position = step.position,
@@ -164,12 +164,12 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
                        .snapshots = step.snapshots});
     }
     for (const auto& first : firsts) {
-      const auto passes = [&](const Entry& entry) { return cut_of(entry) == first.first; };
-      std::vector<Entry> own;
+      const auto passes = [&](const BatchEntry& entry) { return cut_of(entry) == first.first; };
+      std::vector<BatchEntry> own;
       std::ranges::copy_if(batch, std::back_inserter(own), passes);
       const auto outputs = first.second->run(own, {});
       std::size_t next = 0;
-      for (Entry& entry : batch) {
+      for (BatchEntry& entry : batch) {
         if (!passes(entry)) continue;
         entry.layer = first.first;
         entry.activations = outputs[next++];
@@ -217,6 +217,7 @@ Json compare(const model::ModelFile& model, const std::string& device) {
   if (!whole) throw Error("llama.cpp cannot load the model");
   const Rows plain = reference(whole.get(), shape, KvType::kF16, kPlain);
   const Rows exact = reference(whole.get(), shape, exact_type, kBranching);
+  const Rows other_cache = reference(whole.get(), shape, found.gpu ? KvType::kF32 : KvType::kF16, kBranching);
   Script other = kBranching;
   other[0][0].variant = 1;
   // Every later row depends on that first prompt only through the caches.
@@ -225,17 +226,18 @@ Json compare(const model::ModelFile& model, const std::string& device) {
 
   const Setup ours{model, device, exact_type};
   Json result = {
-      {"architecture", shape.anatomy.architecture},
+      {"architecture", shape.traits.architecture},
       {"layers", shape.layers},
-      {"snapshots", shape.anatomy.needs_snapshots},
+      {"snapshots", shape.traits.needs_snapshots},
       {"control", error_of(control, exact)},
       // How far llama.cpp is from itself when only its attention rounds otherwise.
-      {"rounding", found.gpu ? error_of(exact, reference(whole.get(), shape, KvType::kF32, kBranching)) : 0},
+      {"rounding", found.gpu ? error_of(exact, other_cache) : error_of(other_cache, exact)},
+      {"our kernels with F16 KV", error_of(split({model, device, KvType::kF16, 1}, 0, 0, kBranching), exact)},
       {"batching", error_of(split(ours, 0, 0, token_by_token(kPlain)), split(ours, 0, 0, kPlain))},
       {"forbidden", Json::object()},
       {"cuts", Json::object()}};
   for (int cut = 0, previous = 0; cut < shape.layers; ++cut) {
-    if (const std::string& why = shape.anatomy.layers[cut].forbidden; !why.empty()) {
+    if (const std::string& why = shape.traits.layers[cut].forbidden; !why.empty()) {
       result["forbidden"][std::to_string(cut)] = why;
       continue;
     }
@@ -251,14 +253,14 @@ Json compare(const model::ModelFile& model, const std::string& device) {
 
 Json compare_groups(const model::ModelFile& model, const model::ModelFile& reference,
                     const std::string& device) {
-  const llama::Division& division = model.shape().anatomy.division;
-  if (!division.obstacle.empty()) throw Error("{}", division.obstacle);
+  const llama::TensorSplit& tensor_split = model.shape().traits.tensor_split;
+  if (!tensor_split.obstacle.empty()) throw Error("{}", tensor_split.obstacle);
   const Rows exact = split({reference, device, most_exact_type(device)}, 0, 0, kBranching);
   const auto error = [&](const std::vector<int>& weights, int cut) {
     return error_of(split({model, device, most_exact_type(device), 0, weights}, cut, cut, kBranching), exact);
   };
   Json errors = {{"1:1", error({1, 1}, 0)}, {"1:3, two stages", error({1, 3}, model.shape().layers / 2)}};
-  if (division.most_members > 2) errors["2:1:1"] = error({2, 1, 1}, 0);
+  if (tensor_split.most_members > 2) errors["2:1:1"] = error({2, 1, 1}, 0);
   return {{"groups", errors}, {"alone", error({}, 0)}};
 }
 

@@ -77,4 +77,6 @@ def faults(result: dict[str, Any], its_limit: float = 0, our_limit: float = TOLE
         for kernels, limit in (("its kernels", its_limit), ("our kernels", our_limit))
         if worst(result, kernels) > limit
     ]
+    if (error := result["our kernels with F16 KV"]) > max(our_limit, 2 * result["rounding"]):
+        found.append(f"with our kernels and F16 KV the error is {error:.1e}")
     return found + (["the logits hardly depend on the caches"] if result["control"] < 10 * our_limit else [])

@@ -24,6 +24,8 @@ and runs each one at every legal cut: {models} models of {architectures} archite
   root mean square of the difference over that of the logits, in the worst row, and may be at most
   {tolerance}. Millrace computes GELU where llama.cpp looks it up in a 16-bit table, and `gemma3n`, which has
   44 of them in a row, may differ by {gemma3n}.
+- Those runs have an F32 cache. With the default F16 cache the error may also be up to twice that which
+  llama.cpp itself has with it.
 
 The layer numbers are those of the test model. A real model's forbidden cuts are read from its own header in
 the same way. A model marked for snapshots has windows or recurrent states; [Scheduling](scheduling.md) says

@@ -20,7 +20,7 @@ class ThreadGroup final : public engine::Engine {
     }
   }
 
-  std::vector<std::span<const float>> run(std::span<const engine::Entry> batch,
+  std::vector<std::span<const float>> run(std::span<const engine::BatchEntry> batch,
                                           const engine::LogitsHandler& on_logits) override {
     std::vector<std::jthread> others;
     for (const auto& engine : std::span(engines_).subspan(1))
@@ -30,7 +30,7 @@ class ThreadGroup final : public engine::Engine {
   void release(engine::SequenceId sequence) override {
     for (const auto& engine : engines_) engine->release(sequence);
   }
-  [[nodiscard]] bool has_room(std::span<const engine::Entry> batch) const override {
+  [[nodiscard]] bool has_room(std::span<const engine::BatchEntry> batch) const override {
     return engines_[0]->has_room(batch);
   }
   [[nodiscard]] int free_blocks() const override { return engines_[0]->free_blocks(); }
@@ -44,7 +44,7 @@ class ThreadGroup final : public engine::Engine {
     Member(ThreadGroup& group, GroupShare share) : group_(group), share_(std::move(share)) {}
 
     [[nodiscard]] const GroupShare& share() const override { return share_; }
-    void sum(std::span<const float> own, std::span<float> total) noexcept override {
+    void all_reduce(std::span<const float> own, std::span<float> total) noexcept override {
       std::ranges::fill(total, 0.0F);
       meet(own, [&](int, auto term) { std::ranges::transform(total, term, total.begin(), std::plus{}); });
     }

@@ -23,8 +23,8 @@ TEST(GroupShare, GivesEveryUnitToOneMemberAndEveryMemberAUnit) {
 
 TEST(GroupShare, HoldsWholeBlocksOfARow) {
   const Split columns{0, 24, {768}};
-  const Cutout first = cutout_of(columns, {{1, 1}, 0}, 256);
-  const Cutout second = cutout_of(columns, {{1, 1}, 1}, 256);
+  const Shard first = shard_of(columns, {{1, 1}, 0}, 256);
+  const Shard second = shard_of(columns, {{1, 1}, 1}, 256);
   EXPECT_EQ(std::tuple(first.before, first.size(), first.after), std::tuple(0, 512, 128));
   EXPECT_EQ(std::tuple(second.before, second.size(), second.after), std::tuple(128, 512, 0));
 }

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "base/system.h"
-#include "still_environment.h"
+#include "coordinator/admission.h"
 
 namespace millrace::coordinator {
 namespace {
@@ -75,16 +75,12 @@ TEST(Conditions, DriftWithLengthsAndSpeedsButNotWithNoise) {
   EXPECT_TRUE(have_drifted(before, {before.workload, {{1, 1.0}, {3, 0.5}}}));
 }
 
-TEST(Roster, TellsAWorkerOfAnotherProtocolBothVersions) {
-  const StillEnvironment environment;
-  Roster roster(environment);
-  wire::Message answer;
-  EXPECT_EQ(
-      roster.admit(std::make_unique<KeptLine>(&answer), {.protocol = 99, .version = "9.9", .name = "new"}),
-      nullptr);
-  EXPECT_THAT(answer.AsRefused()->reason,
+TEST(Admission, TellsAWorkerOfAnotherProtocolBothVersions) {
+  wire::JoinT join;
+  join.protocol = 99;
+  join.version = "9.9";
+  EXPECT_THAT(find_objection({}, join)->reason,
               testing::AllOf(HasSubstr("9.9"), HasSubstr(std::string(version()))));
-  EXPECT_TRUE(roster.members().empty());
 }
 
 }  // namespace

@@ -1,53 +1,27 @@
-// Drives the pool through seeded schedules of joins, losses, drains, model changes and restarts:
-// pool_schedules COUNT [FIRST_SEED].
+// Drives a coordinator and its workers, both the real code, through seeded schedules of faults:
+// pool_schedules COUNT [FIRST_SEED]. With MILLRACE_LOG=info, one seed tells its story.
 //
-// The workers that stay always have the memory for every model, so no request may fail. One that is open when
+// Every fault mends within two minutes, so no request may fail. In a few schedules a machine that is needed
+// never returns, and there a request may get an error, but only after the whole wait. One that is open when
 // the coordinator dies is sent again, as a batch's line would be.
 #include <cstdlib>
 #include <format>
 #include <iostream>
-#include <list>
+#include <nlohmann/json.hpp>
 
 #include "base/log.h"
-#include "model/hyperparameters.h"
-#include "pretend_worker.h"
+#include "coordinator/pool.h"
+#include "toy_machine.h"
+#include "toy_models.h"
 
-namespace millrace::coordinator {
+namespace millrace::toy {
 namespace {
 
-constexpr int kContext = 64;
-constexpr int kModels = 4;  // The last embeds.
-constexpr std::uint64_t kEmbedderBytes = 1'000'000;
-constexpr std::uint64_t kBytesForModel = 7'000'000;  // Of the pool's memory, well over what any needs.
-constexpr double kFaultyS = 40;
-constexpr double kLongestS = 400;
+using namespace coordinator;
 
-std::shared_ptr<const Listing> listing_of(int number) {
-  static const std::vector<std::shared_ptr<const Listing>> kListings = [] {
-    std::vector<std::shared_ptr<const Listing>> all;
-    for (int i = 0; i < kModels; ++i) {
-      Listing listing;
-      listing.hash = std::to_string(i);
-      listing.shape = shape_of({.name = "pretend",
-                                .family = &model::family_named("llama"),
-                                .layers = 4 + i,
-                                .width = 128,
-                                .heads = 2,
-                                .kv_heads = 2,
-                                .head_size = 64,
-                                .feed_forward = 512,
-                                .vocabulary = 256,
-                                .context = kContext,
-                                .norm_epsilon = 1e-5F,
-                                .rope = model::Rope{.dimensions = 64}},
-                               model::Quantization::kF16);
-      for (const model::Part& part : listing.shape.parts({0, listing.shape.layers})) listing.parts[part] = {};
-      all.push_back(std::make_shared<const Listing>(std::move(listing)));
-    }
-    return all;
-  }();
-  return kListings[number];
-}
+constexpr double kFaultyS = 16;
+constexpr double kLongestS = 600;
+constexpr double kMaxWaitS = PoolOptions().max_wait_s;
 
 class Schedule final : World {
  public:
@@ -55,33 +29,32 @@ class Schedule final : World {
   using World::World;
   Schedule(const Schedule&) = delete;
   Schedule& operator=(const Schedule&) = delete;
-  ~Schedule() override { pool.reset(); }
+  ~Schedule() {
+    stop_coordinator(false);
+    machines_.clear();
+    clear_agenda();
+  }
 
   // Returns a fingerprint of when each reply ended.
   std::uint64_t run() {
-    served_[static_cast<int>(random.below(kModels))];
-    for (int more = static_cast<int>(random.below(3)); more > 0; --more)
-      served_[static_cast<int>(random.below(kModels))];
-    keep_enough_workers();
+    for (int number = 0; number < kModels - 1; ++number)
+      lab_.footprints.push_back(&model_spec(number)->footprints.at(kContextTokens));
+    for (int count = one_in(2) ? 1 : 2 + below(2); count > 0; --count) served_[below(kModels)];
     start_coordinator();
-    tick();
-    for (int i = 4 + static_cast<int>(random.below(8)); i > 0; --i)
-      at(kFaultyS * random.uniform(), [this] { submit(); });
-    for (int i = 1 + static_cast<int>(random.below(7)); i > 0; --i)
-      at(kFaultyS * random.uniform(), [this] { disturb(); });
-    const auto is_draining = [](const PretendWorker& worker) {
-      return worker.is_alive() && !worker.is_staying();
-    };
-    while (now_s() < kFaultyS || !clients_.empty() || std::ranges::any_of(workers_, is_draining)) {
-      require(now_s() < kLongestS, clients_.empty() ? "every drain ends" : "every request ends");
-      step();
-    }
+    while (!is_enough(nullptr) || one_in(3)) add_machine();
+    for (int count = 2 + below(6); count > 0; --count) at(kFaultyS * random.uniform(), [this] { submit(); });
+    for (int count = 1 + below(5); count > 0; --count) at(kFaultyS * random.uniform(), [this] { disturb(); });
+    for (at(kFaultyS, [] {});
+         now_s() < kFaultyS || !clients_.empty() || std::ranges::any_of(machines_, &Machine::is_draining);
+         step())
+      if (now_s() > kLongestS) report_hang();
     return fingerprint_;
   }
 
  private:
   struct Served {
-    ServedModel* host = nullptr;
+    ManagedModel* model = nullptr;
+    int announced_context = 0;
     bool is_leaving = false;
   };
   struct Client {
@@ -90,199 +63,273 @@ class Schedule final : World {
     std::size_t prompt_tokens = 0;
     int max_tokens = 0;
     Turn turn;
+    std::optional<double> sent_s;
+    bool was_cut_short = false;  // It is a batch's line, which is sent again once the model is whole.
   };
+  using ClientPlace = std::list<Client>::iterator;
 
-  // The real search takes seconds. This fills the machines in some order, or leaves well alone.
-  [[nodiscard]] plan::Outcome answer(const Question& question) const override {
-    const plan::Problem& problem = question.view.problem;
-    const std::uint64_t whim = mix(static_cast<std::uint64_t>(1e6 * now_s()));
-    if (problem.cluster.size() == 0) return plan::NoFit{.message = "no worker is left"};
-    plan::Outcome current = score_remains(problem, question.view.held);
-    if (std::holds_alternative<plan::Plan>(current) && whim % 4 != 0) return current;
-    plan::Layout layout(problem.cluster.size());
-    for (int i = 0, begin = 0; i < problem.cluster.size(); ++i) {
-      const int machine = static_cast<int>((whim / 4 + i) % problem.cluster.size());
-      int end = begin;
-      while (end < problem.model.layers && problem.cluster.machine(machine).max_layers != 0 &&
-             plan::holding_of(problem, machine, {begin, end + 1}).kv_blocks * kKvBlockTokens >= kContext)
-        ++end;
-      if (end > begin) layout[machine].layers = {begin, end};
-      begin = end % problem.model.layers;
+  void report_hang() const {
+    require(!clients_.empty(), "every drain ends");
+    const Client& client = clients_.front();
+    log::info("a request of {} tokens is at {}; its model is {}", client.prompt_tokens, client.tokens.size(),
+              dump_json(served_.at(client.model).model->describe()));
+    for (const auto& [id, stage] : pool_->cluster().stages) {
+      log::info("model {} has layers [{}, {}) on worker {} in state {}, with {} B", stage.model,
+                stage.layers.begin, stage.layers.end, stage.leader(), static_cast<int>(stage.state),
+                stage.members[0].device_bytes);
     }
-    plan::Outcome proposed = score_remains(problem, layout);
-    if (std::holds_alternative<plan::Plan>(proposed)) return proposed;
-    // Only the real planner may say that nothing fits. With no time to search, it is quick and repeatable.
-    return std::holds_alternative<plan::Plan>(current) ? current
-                                                       : plan::make_plan(problem, {.time_limit_s = 0});
+    require(false, "every request ends");
   }
 
-  void tick() {
-    if (pool) pool->tick();
-    std::erase_if(served_, [&](const auto& entry) {
-      if (!entry.second.is_leaving || std::ranges::count(clients_, entry.first, &Client::model) > 0)
-        return false;
-      if (pool) pool->remove(*entry.second.host);
-      return true;
-    });
-    at(now_s() + kTickS, [this] { tick(); });
+  int below(int bound) { return static_cast<int>(random.below(bound)); }
+
+  // Whether the machines that stay could serve any one model.
+  [[nodiscard]] bool is_enough(const Machine* without) const {
+    std::uint64_t bytes = 0;
+    for (const Machine& machine : machines_)
+      bytes += machine.is_staying() && &machine != without ? machine.memory_bytes - kWastedBytes : 0;
+    return bytes >= kEnoughBytes;
   }
 
-  void keep_enough_workers() {
-    const auto staying_bytes = [&] {
-      std::uint64_t bytes = 0;
-      for (const PretendWorker& worker : workers_) bytes += worker.is_staying() ? worker.memory_bytes() : 0;
-      return bytes;
-    };
-    while (staying_bytes() < served_.size() * kBytesForModel) add_worker();
-  }
-
-  void add_worker() {
+  void add_machine() {
     ++tally["joins"];
-    workers_.emplace_back(static_cast<World&>(*this), std::format("w{}", workers_.size()),
-                          2'500'000 + random.below(9'000'000));
+    machines_.emplace_back(lab_, std::format("w{}", machines_.size()), 900'000 + random.below(3'000'000));
   }
 
-  void enlist(int model) {
-    const std::string name = std::to_string(model);
-    if (model == kModels - 1) {
-      served_[model].host = &pool->add(name, listing_of(model), {1, kContext, 1, kEmbedderBytes});
+  void enlist(int number) {
+    Served& served = served_[number];
+    served.announced_context = 0;
+    if (model_spec(number)->embeds()) {
+      served.model = &pool_->add_embedding_model(model_spec(number));
     } else {
-      served_[model].host = &pool->add(
-          name, listing_of(model), {.context_tokens = kContext, .scheduling = {.max_drafts = 0}}, nullptr);
+      served.model = &pool_->add_language_model(model_spec(number), drafter_for(number));
     }
   }
 
   void start_coordinator() {
-    pool = std::make_unique<Pool>(static_cast<World&>(*this));
-    for (const auto& [model, served] : served_) enlist(model);
-    for (auto client = clients_.begin(); client != clients_.end(); ++client) send(client);
+    coordinator_ = Process::start(*this, kCoordinatorAddress);
+    coordinator_->longest_work_s = 0.3;
+    const auto layout = [this](const Question& question) { return find_layout(question, random.next()); };
+    pool_.emplace(*coordinator_, PoolOptions{.first_wait_s = kMaxWaitS}, Searches{layout, false});
+    coordinator_->listen([this](std::unique_ptr<wire::Connection> connection, wire::Message& first) {
+      pool_->join(std::move(connection), std::move(*first.AsJoin()));
+    });
+    coordinator_->tick_with([this] { tick(); });
+    for (const auto& [number, served] : served_) enlist(number);
+  }
+
+  void stop_coordinator(bool loses_power) {
+    if (!pool_) return;
+    coordinator_->end(loses_power);
+    pool_.reset();
+    for (Client& client : clients_) client.sent_s.reset();
+  }
+
+  void tick() {
+    for (const auto& [number, served] : served_) {
+      if (served.model == nullptr) enlist(number);
+    }
+    for (auto client = clients_.begin(); client != clients_.end(); ++client) {
+      const bool is_deferred = client->was_cut_short && served_.at(client->model).model->health().is_reduced;
+      if (!client->sent_s && !is_deferred) send(client);
+    }
+    pool_->tick();
+    for (auto& [number, served] : served_) {
+      if (!served.model->has_served()) continue;
+      const int context = served.model->context_tokens();
+      require(context >= served.announced_context, "an announced context never shrinks");
+      if (served.announced_context > 0 && context > served.announced_context) ++tally["contexts that grew"];
+      served.announced_context = context;
+      if (served.model->is_whole()) continue;
+      const Health health = served.model->health();
+      if (health.is_reduced) happened_.insert("schedules with a reduced context");
+      if (health.state == ModelState::kSleeping) happened_.insert("schedules with a sleeping model");
+    }
+    for (const std::string& what : happened_) tally[what] = 1;
+    std::erase_if(served_, [&](const auto& entry) {
+      if (!entry.second.is_leaving || std::ranges::count(clients_, entry.first, &Client::model) > 0)
+        return false;
+      pool_->remove(*entry.second.model);
+      return true;
+    });
   }
 
   void submit() {
-    const auto model = std::next(served_.begin(), static_cast<int>(random.below(served_.size())));
+    const auto model = std::next(served_.begin(), below(static_cast<int>(served_.size())));
     if (model->second.is_leaving) return;
     ++tally["requests"];
     Client client{.model = model->first,
-                  .max_tokens = 1 + static_cast<int>(random.below(30)),
-                  .turn = {one_in(2) ? "a" : "b", 0, one_in(4)}};
-    client.tokens.assign(client.prompt_tokens = 1 + random.below(32), static_cast<Token>(random.below(2)));
-    clients_.push_front(client);
-    if (pool) send(clients_.begin());
+                  .max_tokens = 1 + below(24),
+                  .turn = {one_in(2) ? "a" : "b", 0, !loses_a_machine_ && one_in(4)}};
+    client.prompt_tokens = 1 + below(kContextTokens - 20);
+    client.tokens.assign(client.prompt_tokens, 1 + below(2));
+    clients_.push_back(client);
   }
 
-  void send(std::list<Client>::iterator client) {
+  void end(ClientPlace client) {
+    fingerprint_ = mix(fingerprint_ + static_cast<std::uint64_t>(1e6 * now_s()));
+    clients_.erase(client);
+  }
+
+  void refused(ClientPlace client, const std::string& cause) {
+    ++tally["refusals after the whole wait"];
+    require(loses_a_machine_ && !is_enough(nullptr), "no request fails that could be served: " + cause);
+    require(now_s() >= *client->sent_s + kMaxWaitS - 1,
+            "a request is refused only after the whole wait: " + cause);
+    require(cause.find("missing") != std::string::npos || served_.at(client->model).announced_context == 0 ||
+                served_.size() > 1,
+            "a refusal names the missing machine: " + cause);
+    end(client);
+  }
+
+  void send(ClientPlace client) {
+    client->sent_s = now_s();
     client->tokens.resize(client->prompt_tokens);
-    const auto end = [this, client] {
-      fingerprint_ = mix(fingerprint_ + static_cast<std::uint64_t>(1e6 * now_s()));
-      clients_.erase(client);
-    };
-    ServedModel* host = served_.at(client->model).host;
-    if (auto* embedder = dynamic_cast<EmbeddingService*>(host)) {
-      const std::vector<Passage> passages(client->max_tokens, {client->tokens});
-      embedder->submit(
-          {passages, client->turn, [=](const std::vector<float>& values, const std::string& failure) {
-             require(failure.empty(), "no request fails: " + failure);
-             require(
-                 values == std::vector(client->max_tokens, static_cast<float>(next_token(client->tokens))),
-                 "embeddings are right");
-             end();
-           }});
+    ManagedModel* model = served_.at(client->model).model;
+    if (auto* embedder = dynamic_cast<EmbeddingService*>(model)) {
+      const auto on_end = [this, client](const std::vector<float>& values, const std::string& failure) {
+        if (!failure.empty()) return refused(client, failure);
+        require(values == std::vector(client->max_tokens, static_cast<float>(next_token(client->tokens))),
+                "embeddings are right");
+        end(client);
+      };
+      embedder->submit({std::vector<Passage>(client->max_tokens, {client->tokens}), client->turn, on_end});
       return;
     }
-    Generation generation;
-    generation.prompt = client->tokens;
-    generation.max_tokens = client->max_tokens;
-    generation.cache_group = "";
-    generation.turn = client->turn;
+    Generation generation{.prompt = client->tokens,
+                          .max_tokens = client->max_tokens,
+                          .sampling = {.temperature = 0},
+                          .cache_group = "",
+                          .turn = client->turn};
     generation.on_token = [client](const sample::Choice& choice) {
       require(choice.token == next_token(client->tokens), "a reply equals the undisturbed one");
       client->tokens.push_back(choice.token);
     };
-    generation.on_end = [=](const Outcome& outcome) {
-      require(outcome.ending == Ending::kLength, "no request fails: " + outcome.message);
-      require(client->tokens.size() == client->prompt_tokens + client->max_tokens, "a reply is whole");
-      end();
+    const int announced = model->has_served() ? model->context_tokens() : 0;
+    generation.on_end = [this, client, model, announced](const Outcome& outcome) {
+      client->was_cut_short = outcome.ending == Ending::kCutShort && client->turn.is_batch;
+      if (client->was_cut_short) return client->sent_s.reset();
+      if (outcome.ending == Ending::kEndOfContext) {
+        require(std::ssize(client->tokens) >= (announced > 0 ? announced : model->spec()->contexts.back()),
+                "no reply is cut short of the announced context");
+      } else if (outcome.ending == Ending::kLength) {
+        require(client->tokens.size() == client->prompt_tokens + client->max_tokens,
+                "no reply is cut in silence");
+      } else {
+        return refused(client, outcome.message);
+      }
+      end(client);
     };
-    dynamic_cast<Service&>(*host).submit(std::move(generation));
+    dynamic_cast<Service&>(*model).submit(std::move(generation));
   }
 
-  // A replacement comes first, and has had time to join.
-  void take_away(PretendWorker& victim, void (PretendWorker::*how)(), const char* what) {
-    if (!victim.is_staying()) return;
-    std::uint64_t rest = 0;
-    for (const PretendWorker& worker : workers_)
-      rest += worker.is_staying() && &worker != &victim ? worker.memory_bytes() : 0;
-    if (rest < served_.size() * kBytesForModel) {
-      add_worker();
-      return at(now_s() + 1, [=, this, &victim] { take_away(victim, how, what); });
+  // A machine that is needed is replaced before long, unless this is a schedule in which one is lost for
+  // good.
+  void replace(const Machine& victim) {
+    if (loses_a_machine_ || (is_enough(&victim) && one_in(2))) return;
+    at(now_s() + draw_s(40), [this, name = victim.name, bytes = victim.memory_bytes] {
+      machines_.emplace_back(
+          lab_, processes.contains(name + ":1") ? std::format("w{}", machines_.size()) : name, bytes);
+    });
+  }
+
+  void cut_link(const std::string& a, const std::string& b) {
+    if (a == b) return;
+    const auto cut = cuts.insert(std::minmax(a, b));
+    for (const auto& [address, process] : processes) process->notice_silence();
+    at(now_s() + draw_s(60), [this, cut] { cuts.erase(cut); });
+  }
+
+  void change_models() {
+    const int number = below(kModels);
+    const auto stays = [](const auto& entry) { return !entry.second.is_leaving; };
+    if (!served_.contains(number)) {
+      ++tally["models added"];
+      served_[number];
+    } else if (std::ranges::count_if(served_, stays) > 1) {
+      ++tally["models removed"];
+      served_[number].is_leaving = true;
     }
-    ++tally[what];
-    (victim.*how)();
   }
 
   void disturb() {
-    PretendWorker& victim = *std::next(workers_.begin(), static_cast<int>(random.below(workers_.size())));
-    const int model = static_cast<int>(random.below(kModels));
-    const std::uint64_t kind = random.below(7);
-    log::info("at {:.2f} s: disturbance {}, of model {} or a worker of {} B", now_s(), kind, model,
-              victim.memory_bytes());
-    switch (kind) {
-      case 0:
-        return add_worker();
-      case 1:
-        return take_away(victim, &PretendWorker::kill, "workers killed");
-      case 2:
-        return take_away(victim, &PretendWorker::drain, "drains");
-      case 3:
-        ++tally["connections cut"];
-        return victim.cut_one_connection();
-      case 4:
-        if (!pool) return;
-        ++tally["restarts"];
-        pool.reset();
-        return after(5, [this] { start_coordinator(); });
-      default:
-        if (!served_.contains(model)) {
-          ++tally["models added"];
-          served_[model];
-          keep_enough_workers();
-          if (pool) enlist(model);
-        } else if (std::ranges::count(served_, false,
-                                      [](const auto& entry) { return entry.second.is_leaving; }) > 1) {
-          ++tally["models removed"];
-          served_[model].is_leaving = true;
-        }
+    const auto pick = [&]() -> Machine& {
+      return *std::next(machines_.begin(), below(static_cast<int>(machines_.size())));
+    };
+    Machine& victim = pick();
+    auto happens = [&, kind = below(12), next = 0](const char* what) mutable {
+      if (kind != next++) return false;
+      log::info("at {:.2f} s, {}, of {} with {} B", now_s(), what, victim.name, victim.memory_bytes);
+      ++tally[what];
+      return true;
+    };
+    if (!victim.is_staying()) return;
+    if (happens("late joins")) return add_machine();
+    if (happens("kills")) {
+      replace(victim);
+      return victim.stop(one_in(2));
+    }
+    if (happens("drains")) {
+      replace(victim);
+      return victim.drain();
+    }
+    if (happens("short pauses")) return victim.process().freeze(8 * random.uniform());
+    if (happens("long pauses")) return victim.process().freeze(draw_s(120));
+    if (happens("connections reset")) return victim.process().reset_one_connection();
+    if (happens("links cut"))
+      return cut_link(victim.process().address(),
+                      one_in(2) ? kCoordinatorAddress : pick().process().address());
+    if (happens("faulty disks")) victim.failing_loads = 2;
+    if (happens("faulty devices")) victim.failing_batches = 1 + below(3);
+    if (happens("changes of models")) return change_models();
+    if (happens("pauses of the coordinator")) return coordinator_->freeze(draw_s(20));
+    if (happens("restarts") && pool_ && !loses_a_machine_) {
+      stop_coordinator(one_in(4));
+      at(now_s() + draw_s(5), [this] { start_coordinator(); });
     }
   }
 
-  std::list<PretendWorker> workers_;
+  const bool loses_a_machine_ = one_in(40);
+  Lab lab_{*this};
+  std::list<Machine> machines_;
+  std::shared_ptr<Process> coordinator_;
+  std::optional<Pool> pool_;  // Empty while the coordinator is down.
   std::map<int, Served> served_;
+  std::set<std::string> happened_;
   std::list<Client> clients_;
   std::uint64_t fingerprint_ = 0;
 };
 
 }  // namespace
-}  // namespace millrace::coordinator
+}  // namespace millrace::toy
 
 int main(int argc, char** argv) {
-  using namespace millrace::coordinator;
+  using namespace millrace::toy;
   setenv("MILLRACE_LOG", "critical", 0);
   const std::uint64_t count = argc > 1 ? std::stoull(argv[1]) : 10'000;
   const std::uint64_t first = argc > 2 ? std::stoull(argv[2]) : 0;
   std::map<std::string, std::uint64_t> tally;
-  for (std::uint64_t seed = first; seed < first + count; ++seed) {
+  int failures = 0;
+  const auto report = [&](std::uint64_t seed, const std::string& rule) {
+    std::cerr << "Seed " << seed << " breaks the rule that " << rule << ".\n";
+    ++failures;
+  };
+  for (std::uint64_t seed = first; seed < first + count && failures < 10; ++seed) {
     try {
       Schedule schedule(seed);
       const std::uint64_t fingerprint = schedule.run();
       for (const auto& [what, times] : schedule.tally) tally[what] += times;
-      require(seed % 50 != 0 || Schedule(seed).run() == fingerprint, "a schedule replays from its seed");
+      require(seed % 100 != 0 || Schedule(seed).run() == fingerprint, "a schedule replays from its seed");
+    } catch (const BrokenRule& broken) {
+      report(seed, broken.rule);
     } catch (const std::exception& error) {
-      std::cerr << "Seed " << seed << " breaks the rule that " << error.what() << ".\n";
-      return 1;
+      report(seed, std::string("nothing throws: ") + error.what());
     }
   }
-  std::cout << count << " schedules of a pool: every request ended once, with the undisturbed reply.\n";
+  if (failures > 0) return 1;
+  std::cout << count
+            << " schedules of a pool: every request that could be served got the undisturbed reply.\n";
   for (const auto& [what, times] : tally) std::cout << "  " << what << ": " << times << '\n';
-  constexpr std::size_t kKindsOfEvent = 9;
-  return tally.size() == kKindsOfEvent || count < 100 ? 0 : 1;
+  constexpr std::size_t kKindsOfEvent = 24;
+  return tally.size() == kKindsOfEvent || count < 2000 ? 0 : 1;
 }

@@ -182,7 +182,7 @@ TEST_P(EngineTest, ForksAndOverwritesLeaveOtherSequencesAlone) {
 
   const auto stage = make(model, GetParam());
   logits_of(*stage, {entry_of(1, parent, 0, 40)});
-  Entry fork = entry_of(2, child, 21, 30);
+  BatchEntry fork = entry_of(2, child, 21, 30);
   fork.parent = 1;
   EXPECT_LE(error_of(logits_of(*stage, {fork})[0], rows(of_child, 21, 30)), slack());
   EXPECT_EQ(stage->free_blocks(), 123);
@@ -199,7 +199,7 @@ TEST_P(EngineTest, TheMostStreamsAndTheLargestBatchGiveWhatOneStreamDoes) {
   const auto alone = whole_run(model, GetParam(), tokens);
   setenv("MILLRACE_KERNELS", GetParam().kernels.c_str(), 1);
   const auto stage = load(model, {{0, 3}, GetParam().device, 2, kMaxStageSequences});
-  std::vector<Entry> batch;
+  std::vector<BatchEntry> batch;
   batch.reserve(kMaxStageSequences);
   for (int i = 1; i <= kMaxStageSequences; ++i) batch.push_back(entry_of(i, tokens, 0, 2));
   for (const auto& logits : logits_of(*stage, batch)) EXPECT_LE(error_of(logits, alone), slack());

@@ -21,7 +21,7 @@ TEST(Engine, RefusesBadEntriesAndChangesNothing) {
   const auto one = std::span(tokens).first(1);
   std::vector<float> broken(128);
   broken.back() = NAN;
-  const std::vector<Entry> bad{
+  const std::vector<BatchEntry> bad{
       entry_of(1, tokens, 6, 7),
       entry_of(1, tokens, 5, 100),
       entry_of(9, tokens, 0, 1),
@@ -41,7 +41,7 @@ TEST(Engine, RefusesBadEntriesAndChangesNothing) {
       {2, 1, 1, 0, one, {}, 0, 7},
       {2, 0, 1, 0, one, {}, 0, 0, {1, 0, 0}},
   };
-  for (const Entry& entry : bad) {
+  for (const BatchEntry& entry : bad) {
     EXPECT_THROW(logits_of(stage, {entry_of(9, tokens, 0, 3), entry}), InputError) << &entry - bad.data();
   }
   EXPECT_EQ(stage.free_blocks(), 3);
@@ -81,8 +81,9 @@ TEST(Engine, ANewSequenceWaitsForAPlace) {
 }
 
 TEST(TimedEngine, WaitsCountsBlocksAndSaysWhatItIs) {
-  const auto engine = make_timed(
-      {{0, 2}, 2, {0, 8, 0}, 16, 4, 2, [](std::span<const Entry> batch) { return 0.01 * batch.size(); }});
+  const auto engine = make_timed({{0, 2}, 2, {0, 8, 0}, 16, 4, 2, [](std::span<const BatchEntry> batch) {
+                                    return 0.01 * batch.size();
+                                  }});
   const auto tokens = random_tokens(20, 1);
   const double start = monotonic_seconds();
   const auto logits = logits_of(*engine, {entry_of(1, tokens, 0, 20), entry_of(2, tokens, 0, 1)});

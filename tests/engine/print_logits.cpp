@@ -23,7 +23,7 @@ int main(int argc, char** argv) {
 
   for (int step = 0, position = 0; step <= std::stoi(argv[3]); ++step) {
     const int rows = tokens.size();
-    engine::Entry entry{1, position, rows, 0, tokens, {}, rows};
+    engine::BatchEntry entry{1, position, rows, 0, tokens, {}, rows};
     Token best = 0;
     for (const auto& stage : stages) {
       entry.layer = stage->layers().begin;

@@ -84,12 +84,12 @@ inline std::vector<Token> random_tokens(int count, std::uint64_t seed, int vocab
   return tokens;
 }
 
-inline Entry entry_of(SequenceId sequence, std::span<const Token> all, int begin, int end) {
+inline BatchEntry entry_of(SequenceId sequence, std::span<const Token> all, int begin, int end) {
   return {sequence, begin, end - begin, 0, all.subspan(begin, end - begin), {}, end - begin};
 }
 
 // Each entry's logit rows, end to end.
-inline std::vector<std::vector<float>> logits_of(Engine& engine, const std::vector<Entry>& batch) {
+inline std::vector<std::vector<float>> logits_of(Engine& engine, const std::vector<BatchEntry>& batch) {
   std::vector<std::vector<float>> all(batch.size());
   engine.run(batch, [&](std::size_t entry, int /*row*/, const Logits& sent) {
     const std::span<float> logits = sent.whole();

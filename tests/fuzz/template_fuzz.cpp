@@ -1,5 +1,5 @@
 #include "base/budget.h"
-#include "llama/chat.h"
+#include "chat/chat.h"
 #include "target.h"
 
 // A model file brings its own chat template.
@@ -20,7 +20,7 @@ std::vector<std::string> seeds() {
 
 void feed(std::string_view bytes) {
   const Budget budget({1, 256'000'000});
-  std::ignore = llama::Chat(std::string(bytes), {}).apply({{{"system", " a "}, {"user", "hello"}}});
+  std::ignore = chat::Chat(std::string(bytes), {}).apply({{{"system", " a "}, {"user", "hello"}}});
 }
 
 }  // namespace millrace::fuzz

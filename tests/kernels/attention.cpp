@@ -69,7 +69,7 @@ void check_sizes(Check& check, ggml_type type, int key_size, int value_size, int
       const int count = std::min(together, kQueries - first);
       std::vector<Query> some(std::size_t{kHeads} * count);
       for (int i = 0; i < kHeads * count; ++i) some[i] = query_at(i / count, first + i % count);
-      const Past past{
+      const CachedKv past{
           keys.rows, values.rows, {&cells[some[0].begin], some[0].begin, some.back().end}, kHeads};
       check.kernels.attend(
           {format_of(type).value_or(Format{}), past, {}, kScale, cap, some.data(), count, scratch.data()});

@@ -162,9 +162,9 @@ TEST(Shapes, AWindowThatIsComputedLimitsNothing) {
   const Shape shape = builtin_shape("gpt-oss-20b").value();
   EXPECT_EQ(shape.context, 131072);
   EXPECT_EQ(shape.weight_type, "mxfp4");
-  EXPECT_EQ(shape.anatomy.layers[0].per_token.kv_values, 0);
-  EXPECT_EQ(shape.anatomy.layers[0].per_sequence.kv_values, 128 * 1024);
-  EXPECT_EQ(shape.anatomy.layers[1].per_token.kv_values, 1024);
+  EXPECT_EQ(shape.traits.layers[0].per_token.kv_values, 0);
+  EXPECT_EQ(shape.traits.layers[0].per_sequence.kv_values, 128 * 1024);
+  EXPECT_EQ(shape.traits.layers[1].per_token.kv_values, 1024);
 }
 
 TEST_F(Files, AFileCutAnywhereIsRefused) {

@@ -36,12 +36,12 @@ TEST(Bands, SeatEveryLaneOfTheBatchThatTheyWereMadeFor) {
     const RandomBatch batch(random);
     const std::vector<Lane> lanes = lanes_of(batch.visibility, reach);
     const Bands bands = bands_for(lanes, regular_size(std::ssize(batch.visibility.tokens)), kCells, reach);
-    const std::optional<std::vector<Seat>> seats = find_seats(bands, lanes);
-    ASSERT_TRUE(seats) << "round " << round;
+    const std::optional<std::vector<LanePosition>> lane_positions = find_lane_positions(bands, lanes);
+    ASSERT_TRUE(lane_positions) << "round " << round;
     std::set<std::pair<int, int>> taken;
     int tokens = 0;
     for (std::size_t i = 0; i < lanes.size(); ++i) {
-      const auto [index, place] = seats.value()[i];
+      const auto [index, place] = lane_positions.value()[i];
       const Band& band = bands.bands[index];
       EXPECT_EQ(lanes[i].first, std::exchange(tokens, tokens + lanes[i].tokens));
       EXPECT_TRUE(taken.emplace(index, place).second && place < band.lanes);

@@ -28,8 +28,8 @@ Options options_for(const char* device, KvType kv_type = KvType::kF16) {
 // Batches of decodes, drafts and slices, of sequences that fork, go back and end.
 class Traffic {
  public:
-  std::vector<Entry> next(std::vector<SequenceId>& ended) {
-    std::vector<Entry> batch;
+  std::vector<BatchEntry> next(std::vector<SequenceId>& ended) {
+    std::vector<BatchEntry> batch;
     const SequenceId parent = lengths_.empty() || random_.below(3) > 0 ? 0 : lengths_.begin()->first;
     if (lengths_.size() < 14) {
       const int shared = parent == 0 ? 0 : 1 + below(lengths_[parent]);
@@ -47,7 +47,7 @@ class Traffic {
       }
     }
     for (const SequenceId id : ended) lengths_.erase(id);
-    for (const Entry& entry : batch) lengths_[entry.sequence] = entry.position + entry.tokens;
+    for (const BatchEntry& entry : batch) lengths_[entry.sequence] = entry.position + entry.tokens;
     return batch;
   }
 
@@ -56,7 +56,7 @@ class Traffic {
 
   int below(int bound) { return static_cast<int>(random_.below(std::max(bound, 1))); }
 
-  Entry entry_for(SequenceId id, int position, int tokens) {
+  BatchEntry entry_for(SequenceId id, int position, int tokens) {
     return {id,
             position,
             tokens,
@@ -89,7 +89,7 @@ void compare_under_traffic(const model::ModelFile& model, const Options& options
   for (int step = 0; step < 60; ++step) {
     SCOPED_TRACE(step);
     std::vector<SequenceId> ended;
-    const std::vector<Entry> batch = traffic.next(ended);
+    const std::vector<BatchEntry> batch = traffic.next(ended);
     for (const SequenceId id : ended) {
       gpu->release(id);
       cpu->release(id);
@@ -138,8 +138,8 @@ TEST(OnAGpu, SoDoLongSequencesThatLieTogetherOrApart) {
   options.device = "cpu";
   const auto cpu = load(model, options);
   const std::vector<Token> tokens = random_tokens(8800, 1);
-  const auto run = [&](std::vector<Entry> batch) {
-    for (Entry& entry : batch) entry.logit_rows = std::min(entry.tokens, 2);
+  const auto run = [&](std::vector<BatchEntry> batch) {
+    for (BatchEntry& entry : batch) entry.logit_rows = std::min(entry.tokens, 2);
     expect_close(logits_of(*gpu, batch), logits_of(*cpu, batch), 0.05);
   };
   run({entry_of(3, tokens, 0, 300)});
@@ -158,7 +158,7 @@ TEST(OnAGpu, ABatchThatStartsBeforeTheLastHasEndedChangesNeither) {
   const auto patient = load(model, options);
   ASSERT_TRUE(hurried->works_ahead());
   const std::vector<Token> tokens = random_tokens(400, 1);
-  std::deque<std::vector<Entry>> batches;
+  std::deque<std::vector<BatchEntry>> batches;
   std::vector<std::vector<float>> expected;
   std::vector<std::vector<float>> actual;
   for (int i = 0; i < 10; ++i) {
@@ -179,7 +179,7 @@ TEST(OnAGpu, AShortlistGivesTheTokenThatTheWholeRowDoes) {
   const std::vector<Token> tokens = random_tokens(200, 1);
   for (const sample::Params& params : std::vector<sample::Params>{
            {.temperature = 0}, {.temperature = 0.7}, {.temperature = 2, .top_p = 0.9}, {.top_k = 40}}) {
-    Entry entry = entry_of(1, tokens, 0, 200);
+    BatchEntry entry = entry_of(1, tokens, 0, 200);
     entry.temperature = params.temperature;
     int fetched = 0;
     gpu->run({&entry, 1}, [&](std::size_t, int row, const Logits& logits) {

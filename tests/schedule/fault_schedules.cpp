@@ -1,4 +1,5 @@
-// Drives the scheduler through seeded schedules of faults: fault_schedules COUNT [FIRST_SEED].
+// Drives the scheduler and the workers' real run queues through seeded schedules of faults: fault_schedules
+// COUNT [FIRST_SEED].
 //
 // There is no clock. Each link is a queue, and at each step one of them delivers, or a worker runs, or a
 // client or a fault acts, so every order that a network could give is possible. Some links are very slow.
@@ -8,18 +9,25 @@
 #include <string>
 
 #include "base/random.h"
-#include "model_worker.h"
+#include "coordinator/passes.h"
 #include "schedule/scheduler.h"
+#include "toy_engine.h"
+#include "worker/run_queue.h"
 
 namespace millrace::schedule {
 namespace {
+
+using toy::guess_after;
+using toy::kStopToken;
+using toy::next_token;
+using toy::require;
 
 constexpr int kLayers = 6;
 constexpr int kLongestRequest = 112;
 constexpr int kLeastBlocks = kLongestRequest / kKvBlockTokens;
 constexpr int kMaxSteps = 3'000'000;
 
-using Message = std::variant<std::vector<Traveller>, std::vector<PassDone>, Release, Drafted, Resume>;
+using Message = std::variant<wire::Frame, Drafted, Resume>;
 using Tally = std::map<std::string, std::uint64_t>;
 
 class Schedule {
@@ -66,6 +74,10 @@ class Schedule {
     bool lockstep = false;
     bool ended = false;
   };
+  struct Worker {
+    std::unique_ptr<worker::RunQueue> queue;
+    bool has_work = false;  // Something has arrived, or it ran the last time that it had the chance.
+  };
   struct Way {
     StageId from = 0;
     StageId to = 0;
@@ -80,7 +92,7 @@ class Schedule {
     return std::next(map.begin(), between(0, static_cast<int>(map.size()) - 1));
   }
   [[nodiscard]] bool any_work() const {
-    return std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.has_work(); });
+    return std::ranges::any_of(workers_, [](const auto& entry) { return entry.second.has_work; });
   }
 
   // Stages that cover the model, at times overlapping.
@@ -96,8 +108,24 @@ class Schedule {
       if (one_in(3)) stage.sequences = between(2, 5);
       end = stage.layers.end;
       listed_[stage.id] = stage;
-      workers_.emplace(stage.id, ModelWorker(stage, kLayers, needs_snapshots_));
+      start_worker(stage);
     }
+  }
+
+  void start_worker(const Stage& stage) {
+    wire::AssignT assign;
+    assign.begin = stage.layers.begin;
+    assign.end = stage.layers.end;
+    assign.context = kLongestRequest;
+    assign.kv_blocks = stage.kv_blocks;
+    assign.sequences = stage.sequences;
+    const auto send = [this, from = stage.id](StageId to, wire::Frame frame) {
+      post({from, to}, std::move(frame));
+    };
+    auto& queue = workers_[stage.id].queue;
+    queue = std::make_unique<worker::RunQueue>([] { return 0.0; },
+                                               worker::RunQueue::Handlers{send, [](double) {}});
+    queue->add(stage.id, toy::load({kLayers, needs_snapshots_}, assign, stage.limits.tokens));
   }
 
   void publish() {
@@ -127,7 +155,8 @@ class Schedule {
       prompt = clients_[random_.below(clients_.size())].expected;
       prompt.resize(std::min<std::size_t>(prompt.size(), between(kKvBlockTokens, 80)));
     }
-    for (int more = between(prompt.empty() ? 1 : 0, 24); more > 0; --more) prompt.push_back(between(1, 500));
+    for (int more = between(prompt.empty() ? 1 : 0, 24); more > 0; --more)
+      prompt.push_back(between(1, toy::kVocabulary - 2));
     const int max_tokens = between(1, kLongestRequest - static_cast<int>(prompt.size()));
     Client& client = clients_.emplace_back(Client{prompt, prompt.size(), one_in(5)});
     do {
@@ -161,6 +190,7 @@ class Schedule {
         if (const auto link = links_.empty() ? links_.end() : pick(links_);
             link != links_.end() && !link->first.control) {
           ++tally_["links broken"];
+          has_broken_a_link_ = true;
           broken_.insert(link->first);
           links_.erase(link);
         }
@@ -208,30 +238,34 @@ class Schedule {
     link->second.pop_front();
     if (link->second.empty()) links_.erase(link);
 
-    const auto worker = workers_.find(way.to);
-    if (auto* results = std::get_if<std::vector<PassDone>>(&message)) {
-      for (PassDone& done : *results) apply(std::move(done));
-    } else if (auto* resume = std::get_if<Resume>(&message)) {
-      apply(*resume);
-    } else if (auto* drafted = std::get_if<Drafted>(&message)) {
-      apply(std::move(*drafted));
-    } else if (worker == workers_.end()) {
-      return;
-    } else if (const auto* release = std::get_if<Release>(&message)) {
-      worker->second.release(*release);
-    } else {
-      worker->second.receive(std::move(std::get<std::vector<Traveller>>(message)));
+    if (auto* resume = std::get_if<Resume>(&message)) return apply(*resume);
+    if (auto* drafted = std::get_if<Drafted>(&message)) return apply(std::move(*drafted));
+    wire::Message body =
+        wire::decode_message(std::span(std::get<wire::Frame>(message)).subspan(wire::kFrameHeaderBytes));
+    if (const wire::ResultsT* results = body.AsResults()) {
+      for (const auto& result : results->results) apply(coordinator::pass_done_in(*result));
+    } else if (const wire::StageFailedT* failed = body.AsStageFailed()) {
+      // A broken link may have swallowed the pass that took a sequence over, and left another's KV in its
+      // place.
+      require(has_broken_a_link_, "no stage refuses a batch: " + failed->error);
+      apply(StageReset{failed->stage});
+    } else if (workers_.contains(way.to)) {
+      Worker& worker = workers_.at(way.to);
+      worker.has_work = true;
+      if (const wire::ReleaseT* release = body.AsRelease()) worker.queue->release(*release);
+      if (wire::BatchT* batch = body.AsBatch()) worker.queue->receive(std::move(*batch));
     }
   }
 
   void run_a_worker() {
     if (workers_.empty()) return;
     auto& [id, worker] = *pick(workers_);
-    if (!worker.has_work()) return;
-    ModelWorker::Output output = worker.run({abandoned_, links_.contains({kCoordinator, id, true})});
-    tally_["runs held for a release"] += worker.is_holding() ? 1 : 0;
-    for (auto& [to, message] : output.onward) post({id, to}, std::move(message));
-    if (!output.results.empty()) post({id, kCoordinator}, std::move(output.results));
+    if (!worker.has_work) return;
+    worker.has_work = worker.queue->run_turns();
+    const bool is_short_of_room = worker.queue->wake_s().has_value();
+    tally_["runs held for a release"] += is_short_of_room ? 1 : 0;
+    require(!is_short_of_room || links_.contains({kCoordinator, id, true}) || has_broken_a_link_,
+            "a stage is short of room only until a release lands");
   }
 
   void apply(Event event) { perform(scheduler_.step(std::move(event))); }
@@ -241,7 +275,6 @@ class Schedule {
   }
 
   void perform(const Dispatch& dispatch) {
-    std::vector<Traveller> message;
     for (const Pass& pass : dispatch.passes) {
       const Client& client = clients_.at(pass.request);
       require(!client.ended, "an ended request sends nothing");
@@ -253,9 +286,8 @@ class Schedule {
               "a pass samples the token that is due");
       require(pass.route->front().stage == dispatch.stage, "a pass starts at its route's first stage");
       tally_[needs_snapshots_ ? "forks from snapshots" : "forks"] += pass.parent != 0 ? 1 : 0;
-      message.push_back({pass});
     }
-    post({kCoordinator, dispatch.stage}, std::move(message));
+    post({kCoordinator, dispatch.stage}, wire::encode(coordinator::batch_for(dispatch)));
   }
 
   void perform(const Draft& draft) {
@@ -296,8 +328,11 @@ class Schedule {
   }
 
   void perform(const Release& release) {
-    if (release.abandoned) abandoned_.insert(release.sequence);
-    for (const Hop& hop : *release.route) post({kCoordinator, hop.stage, true}, release);
+    require(released_.insert(release.sequence).second, "a sequence is released once");
+    for (const Hop& hop : *release.route) {
+      const wire::ReleaseT message{.sequences = {{hop.stage, release.sequence, release.abandoned}}};
+      post({kCoordinator, hop.stage, true}, wire::encode(message));
+    }
   }
 
   // With every stage draining the cache is given up, and then nothing may be left.
@@ -308,7 +343,9 @@ class Schedule {
     while (!links_.empty()) deliver();
     scheduler_.audit();
     for (const auto& [id, worker] : workers_) {
-      require(worker.sequences() == 0 && scheduler_.use(id) == StageUse(), "no KV leaks");
+      for (const auto& status : worker.queue->meter().take_report())
+        require(status->kv_blocks_used == 0, "no worker's KV leaks");
+      require(scheduler_.use(id) == StageUse(), "the scheduler's count of KV does not leak");
     }
     const Counters counters = scheduler_.counters();
     tally_["preemptions"] += counters.preemptions;
@@ -324,16 +361,17 @@ class Schedule {
   bool is_shared_ = one_in(2);  // By two users, with priorities and batch work.
   Tally& tally_;
   Scheduler scheduler_{{.drafter = static_cast<Drafter>(between(0, 2))}};
-  std::map<StageId, ModelWorker> workers_;  // Alive,
-  std::map<StageId, Stage> listed_;         // and believed to be.
+  std::map<StageId, Worker> workers_;  // Those that are alive.
+  std::map<StageId, Stage> listed_;    // Those that the coordinator believes to be alive.
   std::set<StageId> draining_;
   std::map<Way, std::deque<Message>> links_;
   std::set<Way> broken_;
-  std::set<SequenceId> abandoned_;
+  std::set<SequenceId> released_;
   std::vector<Client> clients_;
   StageId next_stage_ = 0;
   int open_ = 0;
   bool needs_repair_ = false;
+  bool has_broken_a_link_ = false;
 };
 
 }  // namespace
@@ -347,8 +385,8 @@ int main(int argc, char** argv) {
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     try {
       Schedule(seed, tally).run();
-    } catch (const std::exception& error) {
-      std::cerr << "Seed " << seed << " breaks the rule that " << error.what() << ".\n";
+    } catch (const millrace::toy::BrokenRule& broken) {
+      std::cerr << "Seed " << seed << " breaks the rule that " << broken.rule << ".\n";
       return 1;
     }
   }

@@ -263,7 +263,7 @@ TEST(Batches, AreAboutOneAStageAndMoreOnSlowLinks) {
   EXPECT_GE(far.in_flight.size(), 6U);
 }
 
-TEST(Batches, CarryALongPromptInSlicesBesideTheDecodes) {
+TEST(Batches, CarryALongPromptInChunksBesideTheDecodes) {
   Driver driver(chain(2));
   start_streams(driver, 8);
   driver.apply(Submit{100, counting(2000), 0, 1});

@@ -136,10 +136,11 @@ class Cluster:
         path.write_text(json.dumps({"version": 1, "nodes": nodes}))
         return path
 
-    def open(self, path: str, body: object = None) -> Any:
+    def open(self, path: str, body: object = None, method: str | None = None, key: str | None = None) -> Any:
         """The response, whatever its status."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             return _direct.open(request, timeout=120)
         except urllib.error.HTTPError as refusal:

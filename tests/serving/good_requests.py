@@ -160,6 +160,7 @@ BODIES: list[tuple[str, Any]] = [
     ("/v1/files", LINE),
     ("/models/add", {"model": "absent.gguf", "quantize": "f16", "truncate_embeddings": True}),
     ("/models/remove", {"model": "absent"}),
+    ("/workers/drain", {"worker": "absent"}),
 ]
 WITHOUT_BODIES = [
     *(
@@ -172,6 +173,7 @@ WITHOUT_BODIES = [
             "/cluster",
             "/cluster.toml",
             "/metrics",
+            "/requests",
         ]
     ),
     *(
@@ -185,5 +187,6 @@ WITHOUT_BODIES = [
         ]
     ),
     ("DELETE", "/v1/files/FILE"),
+    ("DELETE", "/requests/absent"),
     ("POST", "/v1/batches/BATCH/cancel"),
 ]

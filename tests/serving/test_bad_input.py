@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -63,14 +64,17 @@ def test_a_full_disk(cluster, quick_model):
     cluster.serve(quick_model)
     home = cluster.home("full")
     home.mkdir()
-    on_small_disk = 'mount -t tmpfs -o size=20m none "$0" && "$@"; status=$?; find "$0" -type f; exit $status'
+    on_small_disk = 'mount -t tmpfs -o size=20m none "$0" && exec "$@"'
     worker = cluster.worker("full", prefix=["unshare", "-m", "sh", "-c", on_small_disk, str(home)])
-    assert worker.wait() != 0
-    assert "not enough disk space" in worker.log
-    assert "not enough disk space" in cluster.coordinator.log
-    assert all(
-        line.endswith(".gguf") for line in worker.log.splitlines() if line.startswith(f"{home}/cache/parts")
+    wait_until(lambda: "not enough disk space" in cluster.coordinator.log, "the failure")
+    assert "not enough disk space" in worker.log and worker.popen.poll() is None
+    its_home = Path(f"/proc/{worker.popen.pid}/root{home}")
+    assert all(part.suffix == ".gguf" for part in its_home.glob("cache/parts/*"))
+
+    subprocess.run(
+        ["nsenter", "-m", "-t", str(worker.popen.pid), "mount", "-o", "remount,size=1g", home], check=True
     )
+    cluster.wait_healthy()
 
 
 def test_a_cut_transfer_resumes_and_a_damaged_part_is_fetched_again(cluster, quick_model):

@@ -164,7 +164,7 @@ def test_a_file_that_changes_while_it_is_served_changes_no_vector(cluster, tmp_p
     )
     served = tmp_path / "model.gguf"
     served.write_bytes(first)
-    cluster.serve(served)
+    cluster.serve(served, "--max-wait", "2s")
     cluster.worker("a", "--model", served)
     before = embed(cluster, ["mill"])[0].tolist()
     for content in (second[:1000], second):

@@ -65,10 +65,10 @@ def test_survivors_are_replanned_with_sampler_and_grammar_state_intact(cluster, 
 
 
 def test_requests_are_told_when_the_model_no_longer_fits(cluster, quick_model):
-    serve_halves(cluster, quick_model, "--max-layers", 4)
+    serve_halves(cluster, quick_model, "--max-layers", 4, serve_flags=("--max-wait", "2s"))
     [stream] = under_way([Stream(cluster, "The mill", 1000)])
     cluster.workers["a"].kill()
-    with pytest.raises(RuntimeError, match="does not fit.*2"):
+    with pytest.raises(RuntimeError, match="a is missing.*does not fit.*2"):
         stream.result()
     assert not cluster.healthy()
     assert cluster.open("/v1/completions", cluster.request("The mill", 4)).status == 503

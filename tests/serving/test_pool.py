@@ -141,8 +141,11 @@ def test_health_names_a_model_file_that_has_changed(cluster, quick_model, tmp_pa
     with copy.open("r+b") as file:
         file.seek(-1_000_000, 2)
         file.write(b"rust")
-    assert cluster.worker("a").wait() != 0
+    worker = cluster.worker("a")
+    with pytest.raises(RuntimeError, match="copy.gguf has changed"):
+        cluster.complete("The mill", 1)
     assert "copy.gguf has changed" in post(cluster, "/health", None)["detail"]
+    assert worker.popen.poll() is None
 
 
 def submit(cluster, model, count, **body):
@@ -182,25 +185,3 @@ def test_embeddings_wait_in_a_bounded_queue(cluster):
     assert post(cluster, "/v1/embeddings", {"input": "mill"})["error"]["code"] == "queue_full"
     cluster.worker("a")
     assert [connection.getresponse().status for connection in waiting] == [200, 200]
-
-
-def test_a_reply_that_the_cluster_cuts_is_an_error_and_a_batch_line_is_tried_again(cluster, tmp_path):
-    write_model(tmp_path / "model.gguf")
-    cluster.serve(tmp_path / "model.gguf", "--wait-for", 2, "--no-speculation")
-    for name in "ab":
-        cluster.worker(name, "--memory", "40MB")
-    cluster.wait_healthy()
-    context = cluster.describe()["context"]
-    stream = Stream(cluster, "a", context - 10)
-    wait_until(lambda: stream.arrivals_s or cluster.describe()["requests"]["running"], "the reply to begin")
-    cluster.workers["b"].kill()
-    wait_until(lambda: cluster.describe()["context"] < context and cluster.healthy(), "a shorter context")
-    batch = submit(
-        cluster, tmp_path / "model.gguf", 1, prompt=[5] * (cluster.describe()["context"] + 5), max_tokens=1
-    )
-    with pytest.raises(RuntimeError, match=r"\bb\b.*[Tt]ry again"):
-        stream.result()
-    assert batch().status == "in_progress"
-    cluster.worker("b", "--memory", "40MB")
-    wait_until(lambda: batch().status == "completed", "the batch")
-    assert batch().request_counts.completed == 1

@@ -5,16 +5,16 @@
 namespace millrace::worker {
 namespace {
 
-constexpr int kStreaming = 0;
-constexpr int kOther = 1;
+constexpr schedule::StageId kStreaming = 0;
+constexpr schedule::StageId kOther = 1;
 
 // The share of a minute that a model's batch runs get, beside a stream that is always ready to run.
-double share_of_batch_work(const int& model) {
+double share_of_batch_work(schedule::StageId stage) {
   BatchShare share;
   double batch_s = 0;
   for (double now_s = 0; now_s < 60;) {
-    share.note_awaited_run(&kStreaming, now_s += 0.005, 0);
-    if (now_s < share.turn_s(&model)) continue;
+    share.note_awaited_run(kStreaming, now_s += 0.005, 0);
+    if (now_s < share.turn_s(stage)) continue;
     share.note_batch_run(now_s, now_s + 0.07);
     now_s += 0.07;
     batch_s += 0.07;
@@ -31,9 +31,9 @@ TEST(BatchShare, LeavesAModelsOwnBatchWorkToItsScheduler) { EXPECT_GT(share_of_b
 TEST(BatchShare, EndsARestSoonAfterTheStreamEnds) {
   BatchShare share;
   share.note_batch_run(0, 10);
-  EXPECT_EQ(share.turn_s(&kOther), 0);
-  share.note_awaited_run(&kStreaming, 11, 0);
-  EXPECT_EQ(share.turn_s(&kOther), 11.25);
+  EXPECT_EQ(share.turn_s(kOther), 0);
+  share.note_awaited_run(kStreaming, 11, 0);
+  EXPECT_EQ(share.turn_s(kOther), 11.25);
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ BatchStore::Page page_of(const HttpHead& head, int usual_limit) {
           head.parameter("purpose")};
 }
 
-// In seconds, within OpenAI's bounds; 0 if the client asks for none.
+// Reads a file's lifetime in seconds, within OpenAI's bounds. Returns 0 if the client asks for none.
 int read_lifetime(const Field& expires_after) {
   constexpr int kHourS = 3600;
   if (!expires_after) return 0;
@@ -104,7 +104,7 @@ bool is_batch_route(std::string_view path) {
 }
 
 void answer_batch_route(BatchCall call, BatchRunner& runner, const std::shared_ptr<Exchange>& exchange) {
-  // "", "v1", the collection, and perhaps an id and an action.
+  // The path's steps are "", "v1", the collection, and perhaps an id and an action.
   const std::vector<std::string_view> steps = split(call.head.path, '/');
   const Kind kind = steps[2] == "files" ? Kind::kFile : Kind::kBatch;
   const std::string id = steps.size() > 3 ? percent_decoded(steps[3]) : "";

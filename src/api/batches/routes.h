@@ -10,14 +10,16 @@ inline constexpr std::string_view kBatchesPath = "/v1/batches";
 
 bool is_batch_route(std::string_view path);
 
+// One HTTP request to the routes of files and batches.
 struct BatchCall {
   HttpHead head;
   std::string body;
   std::shared_ptr<void> reservation;
   Caller caller;
-  std::size_t largest_input = 0;  // In bytes. A file of results may be larger than any upload.
-  // The own name of the model that a line names, for that endpoint. Any thread may call it; it throws
-  // Refusal.
+  // The largest input file that a batch may have, in bytes. A file of results may be larger than any upload.
+  std::size_t largest_input = 0;
+  // Returns the model's own name for the model that a line names for this endpoint. Any thread may call it,
+  // and it throws Refusal.
   std::function<std::string(const std::string& endpoint, const std::string& model)> resolve;
 };
 

@@ -114,7 +114,7 @@ BatchRunner::Obstacles BatchRunner::obstacles() const {
   obstacles.storage = trouble_;
   for (const std::shared_ptr<Model>& model : models_.list()) {
     const coordinator::Health health = model->served.health();
-    const std::string obstacle = health.ready ? "" : "the model is not ready: " + health.detail;
+    const std::string obstacle = health.takes_requests() ? "" : "the model is not ready: " + health.detail;
     obstacles.by_model[model->name] = obstacle;
     for (const std::string& alias : model->aliases) obstacles.by_model[alias] = obstacle;
   }
@@ -220,7 +220,7 @@ void BatchRunner::take(Windows fresh) {
 
 const Model* BatchRunner::ready_model(const std::string& name) const {
   for (const std::shared_ptr<Model>& model : models_.list()) {
-    if (model->is_called(name) && model->served.health().ready) return model.get();
+    if (model->is_called(name) && model->served.health().takes_requests()) return model.get();
   }
   return nullptr;
 }
@@ -228,7 +228,7 @@ const Model* BatchRunner::ready_model(const std::string& name) const {
 void BatchRunner::start_lines(Window& window) {
   const Model* model = ready_model(window.batch.model);
   if (model == nullptr) return;
-  const bool has_usual_context = model->served.context_tokens() == model->served.usual_context_tokens();
+  const bool has_usual_context = !model->served.health().is_reduced;
   for (auto& [number, line] : window.lines) {
     line.needs_usual_context &= !has_usual_context;
     if (line.exchange || line.needs_usual_context) continue;

@@ -13,7 +13,8 @@ namespace {
 
 using database::Statement;
 
-// Also about the most that one step of a deletion touches, so that its journal fits into the room set aside.
+// The size of a stored file's pieces. It is also about the most that one step of a deletion touches, so that
+// the step's journal fits into the room set aside.
 constexpr std::size_t kFilePieceBytes = 1 << 20;
 constexpr std::size_t kBatchesShown = 20;
 
@@ -55,7 +56,8 @@ void add_usage(Json& total, const Json& used) {
 BatchStore::BatchStore(const fs::path& path, std::string server) : file_(path), server_(std::move(server)) {}
 
 BatchStore::Owner BatchStore::owner_of(const Caller& caller) {
-  // An owner from version 1 has no credential yet. Those who need none never take over a key's files.
+  // An owner from version 1 of the file has no credential yet. Unauthenticated callers never take over a
+  // key's files.
   const std::string heir_to = caller.credential == kAnybody ? "no server" : server_;
   const auto look_up = [&]() -> std::pair<std::optional<Owner>, bool> {
     Statement row(database_,
@@ -200,7 +202,8 @@ Json BatchStore::add_batch(const Owner& owner, const Json& request, const BatchI
   return batch;
 }
 
-// The line becomes a piece of the batch's output or error file, which has no record until the batch ends.
+// Moves a line's result into the batch's output or error file as a piece. Those files have no record until
+// the batch ends.
 void BatchStore::add_result(const std::string& batch, std::int64_t line, bool failed, const Json& response,
                             const Json& error) const {
   Statement row(database_, "DELETE FROM lines WHERE batch = ? AND number = ? RETURNING custom_id", batch,

@@ -12,15 +12,17 @@ namespace millrace::api {
 class BatchStore {
  public:
   enum class Kind { kFile, kBatch };
+  // Which objects one call of list() returns.
   struct Page {
     std::string after;
     std::int64_t limit = 0;
     bool oldest_first = false;
     std::string purpose;
   };
+  // A batch that is still in progress.
   struct Open {
     std::string id;
-    std::string user;  // Its owner's name.
+    std::string user;  // The name of the batch's owner.
     std::string model;
     std::string endpoint;
   };
@@ -35,37 +37,39 @@ class BatchStore {
   // `server` is where this server listens, which tells it from others that use the same file.
   BatchStore(const fs::path& path, std::string server);
 
-  // A caller is an owner that has its name and either its credential or its server. So a key may be replaced,
-  // and a server may move, but two servers with different keys share nothing.
+  // Returns the owner that has the caller's name and either the caller's credential or this server's address.
+  // So a key may be replaced, and a server may move, but two servers with different keys share nothing.
   [[nodiscard]] Owner owner_of(const Caller& caller);
 
   [[nodiscard]] Json find(Kind kind, const Owner& owner, const std::string& id) const;
   [[nodiscard]] Json list(Kind kind, const Owner& owner, const Page& page) const;
 
-  // A `lifetime_s` of 0 is for ever.
+  // A file whose `lifetime_s` is 0 never expires.
   Json add_file(const Owner& owner, const std::string& filename, std::string_view bytes, int lifetime_s);
-  // About a megabyte of a file, from the piece `next` on, which it moves on. Empty at the end.
+  // Returns about a megabyte of a file, starting at the piece numbered `next`, and advances `next`. The
+  // result is empty at the file's end.
   [[nodiscard]] std::string read_on(const std::string& file, std::int64_t& next) const;
   void delete_file(const Owner& owner, const std::string& id);
 
   // `request` has the fields that the client chose.
   Json add_batch(const Owner& owner, const Json& request, const BatchInput& input);
-  // These keep what has been answered, and put the other lines into the error file.
+  // These two functions end batches early. They keep the answers so far, and put the other lines into the
+  // error file.
   Json cancel(const Owner& owner, const std::string& id);
   void fail_batches_of(const std::string& model, const Gate& gate);
 
-  // Claims the open batches of those whom `gate` lets in, as far as `wants` them. Each key's oldest come
-  // first.
+  // Claims the open batches that `wants` accepts, among those whose owners `gate` lets in. Each key's oldest
+  // batches come first.
   [[nodiscard]] std::vector<Open> claim_batches(const Gate& gate,
                                                 const std::function<bool(const Open&)>& wants) const;
-  // It gives fewer than `most` if they come to a megabyte.
+  // Returns up to `most` unanswered lines after line `after`, or fewer if they come to a megabyte.
   [[nodiscard]] std::vector<BatchLine> unanswered(const std::string& batch, std::int64_t after,
                                                   std::int64_t most) const;
-  // A line that has an answer keeps it. A batch ends with its last.
+  // Stores answers. A line that already has an answer keeps it, and a batch ends with its last answer.
   void answer(const std::vector<Answer>& answers);
   // Deletes expired files, and finishes deletions and cancellations that a crash or a full disk held up.
   void tidy();
-  // The latest batches of those whom `gate` lets in, without what is in them.
+  // Returns the latest batches of the owners whom `gate` lets in, without their contents.
   [[nodiscard]] Json overview(const Gate& gate) const;
 
  private:
@@ -84,7 +88,9 @@ class BatchStore {
   void publish_results(Json& batch, bool failed) const;
   void finish(Json& batch, const char* status) const;
   void begin_closing(const std::string& id,
-                     const std::optional<BatchFault>& fault);  // Without one it is cancelled.
+                     // Begins to end a batch early. The batch fails with `fault`, or is cancelled if there is
+                     // none.
+                     const std::optional<BatchFault>& fault);
   void close(const std::string& batch_id);
 
   StoreFile file_;

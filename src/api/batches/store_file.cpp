@@ -22,7 +22,8 @@ constexpr const char* kBatchesVersion1 = R"(
   CREATE TABLE lines(batch BLOB, number INTEGER, custom_id BLOB, body BLOB, result BLOB, failed INTEGER,
                      PRIMARY KEY(batch, number));
 )";
-// An object's user is now one of the owners, files can expire, and an answer becomes a piece at once.
+// In version 2, an object's user is one of the owners, files can expire, and an answer becomes a piece at
+// once.
 constexpr const char* kBatchesVersion2 = R"(
   CREATE TABLE owners(id BLOB PRIMARY KEY, name BLOB, credential BLOB, server BLOB);
   CREATE INDEX by_name ON owners(name);

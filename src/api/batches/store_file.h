@@ -13,12 +13,13 @@ class StoreFile {
 
   [[nodiscard]] const database::Database& database() const { return database_; }
 
-  // Even deleting needs some room on the disk, so a few megabytes are set aside. A transaction that adds to
-  // the file fails unless they are there, and one that leads to less may use them.
+  // These functions run `work` in a transaction. Even deleting needs some room on the disk, so a few
+  // megabytes are set aside. grow() fails unless that room is there, and shrink() may use it.
   void grow(const std::function<void()>& work) const;
   void shrink(const std::function<void()>& work) const;
 
-  // Whether this process, and no other, may run the batch of that number. It stays so until the process ends.
+  // Tries to claim the batch of this number, so that no other process may run it, and returns whether this
+  // process has it. A claim lasts until the process ends.
   [[nodiscard]] bool claim(std::int64_t number) const;
 
  private:

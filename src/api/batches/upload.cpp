@@ -18,7 +18,7 @@ constexpr std::size_t kMostLineBytes = 8'000'000;
 constexpr std::size_t kMostFaults = 20;
 constexpr std::size_t kMostFormParts = 16;
 
-// Of a header such as: form-data; name="file"; filename="a.jsonl"
+// Returns one parameter of a header such as: form-data; name="file"; filename="a.jsonl"
 std::string header_parameter(std::string_view header, const std::string& name) {
   const std::string plain = lower(header);
   for (const char* before : {"; ", ";"}) {

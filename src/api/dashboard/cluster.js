@@ -12,6 +12,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
   const duration = (s) => (typeof s !== "number" ? "–" : s < 1 ? `${format(Math.round(1e5 * s) / 100)} ms` : `${format(s)} s`);
   const size = (bytes) => (!bytes ? "–" : bytes < 1e9 ? `${format(bytes / 1e6)} MB` : `${format(bytes / 1e9)} GB`);
   const percent = (part, whole) => (whole > 0 ? Math.round((100 * part) / whole) : 0);
+  const share = (ratio) => (typeof ratio === "number" ? `${percent(ratio, 1)}%` : "–");
 
   // Redrawing would lose a selection, so it happens only on a change.
   function onChange(id, data, redraw) {
@@ -39,7 +40,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
       .sort((a, b) => a.pipeline - b.pipeline || (a.layers?.[0] ?? 0) - (b.layers?.[0] ?? 0));
   }
 
-  function drawSummary({ measured, predicted, latency, requests, nodes }) {
+  function drawSummary({ measured, predicted, latency, requests, nodes, cache_hit_rate: hits }) {
     const timing = (label, times) => ({ label, value: duration(times?.mean), note: times ? `mean; 95% within ${duration(times.p95)}` : "" });
     draw("summary", { kind: "tiles", tiles: [
       { label: "Tokens/s now", value: measured?.decode_tokens_per_s, note: "decoded" },
@@ -48,12 +49,20 @@ const route = (path) => new URL(path, location.origin + location.pathname);
       timing("First token", latency.ttft_s),
       timing("Between tokens", latency.token_gap_s),
       { label: "Requests running", value: requests.running, note: `${requests.waiting} waiting, ${requests.resumed} resumed` },
+      { label: "Cache hits", value: share(hits), note: "of prompt tokens" },
       { label: "Machines serving", value: nodes.filter((node) => node.state === "serving").length, note: `of ${nodes.length} joined` },
     ] });
     const points = (key, rate) => history.map((past) => [past.time - history.at(-1).time, past.cluster[key]?.[rate]]);
     draw("speed", { kind: "lines", x_label: "seconds", y_label: "decode tokens/s", series: [
       { name: "measured", points: points("measured", "decode_tokens_per_s") },
       { name: "predicted for this load", points: points("predicted", "current_load_tokens_per_s") }] });
+  }
+
+  function drawHour({ history: hour }) {
+    const lines = (id, label, key) => draw(id, { kind: "lines", x_label: "minutes", y_label: label,
+      series: [{ name: label, points: hour.map((point) => [(point.time - hour.at(-1).time) / 60, point[key]]) }] });
+    lines("hour-speed", "decode tokens/s", "tokens_per_s");
+    lines("hour-requests", "open requests", "requests");
   }
 
   function drawPlacement(cluster, nodes) {
@@ -91,9 +100,57 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     draw(id, rows.length ? { kind: "table", columns, rows } : { kind: "text", lines: [otherwise] });
   const keyName = (name) => name || "(no name)";
 
-  function drawPool({ models, nodes, batches, keys }) {
-    table("models", ["Model", "Kind", "State", "Machines", "Running", "Waiting", "Tokens/s"],
-      models.map((one) => [one.model, one.kind, [one.state, one.detail].filter(Boolean).join(": "), one.workers.length > 6 ? one.workers.length : one.workers.join(", "),
+  // Rows are kept from one second to the next, so that a button is not replaced while it is being pressed.
+  const requestRows = new Map();
+  const requestTable = element("tbody", "");
+  const MOST_REQUESTS = 50;
+
+  function rowFor({ id }) {
+    const button = element("button", "", "Cancel");
+    button.addEventListener("click", async () => {
+      button.disabled = true;
+      await fetch(route(`requests/${encodeURIComponent(id)}`), { method: "DELETE" }).catch(() => {});
+      refresh();
+    });
+    const cells = Array.from({ length: 7 }, () => element("td", ""));
+    const bar = element("progress", "");
+    bar.setAttribute("aria-label", "Progress through the prompt");
+    const row = element("tr", "", cells.slice(0, 4), element("td", "", bar), cells.slice(4), element("td", "", button));
+    return { row, cells, bar };
+  }
+
+  function drawRequests({ requests }) {
+    const listed = [...requests.filter((one) => !one.batch), ...requests.filter((one) => one.batch)].slice(0, MOST_REQUESTS);
+    onChange("requests", listed.length > 0, (target) => {
+      const columns = ["Request", "Key", "Model", "State", "Prompt", "Tokens done", "Time left", "Output", ""];
+      const head = element("thead", "", element("tr", "", columns.map((name) => element("th", "", name))));
+      const box = element("div", "scroll", element("table", "", head, requestTable));
+      box.tabIndex = 0;
+      target.replaceChildren(listed.length ? box : "No request is open.");
+    });
+    for (const [id, { row }] of requestRows) {
+      if (listed.some((one) => one.id === id)) continue;
+      row.remove();
+      requestRows.delete(id);
+    }
+    for (const request of listed) {
+      if (!requestRows.has(request.id)) requestTable.append(requestRows.set(request.id, rowFor(request)).get(request.id).row);
+      const { cells, bar } = requestRows.get(request.id);
+      Object.assign(bar, { max: request.prompt_tokens, value: request.prompt_tokens_done });
+      const texts = [request.id, keyName(request.key), request.model, request.state + (request.batch ? " (batch)" : ""),
+        `${request.prompt_tokens_done} of ${request.prompt_tokens}`, duration(request.prompt_left_s), `${request.output_tokens}`];
+      texts.forEach((text, i) => cells[i].textContent === text || (cells[i].textContent = text));
+    }
+    write("more-requests", requests.length > listed.length ? `And ${requests.length - listed.length} more.` : "");
+  }
+
+  function drawPool({ models, nodes, absent, batches, keys }) {
+    byId("absent-card").hidden = !absent.length;
+    table("absent", ["Machine", "State", "Since", "Cause"],
+      absent.map(({ name, state, since, reason }) => [name, state, new Date(1000 * since).toLocaleTimeString(), reason]), "");
+    table("models", ["Model", "Kind", "State", "Context", "Cache hits", "Machines", "Running", "Waiting", "Tokens/s"],
+      models.map((one) => [one.model, one.kind, [one.state, one.detail].filter(Boolean).join(": "), `${one.context ?? "–"}`, share(one.cache_hit_rate),
+        one.workers.length > 6 ? one.workers.length : one.workers.join(", "),
         one.requests?.running, one.requests?.waiting, one.measured?.decode_tokens_per_s ?? "–"]));
     const names = models.map((one) => one.model);
     onChange("shown", names, (select) => {
@@ -125,7 +182,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
       nodes.flatMap((node) => (node.side_tasks ?? []).map((task) => [task.name, node.name, task.state, task.steps])),
       "None. A worker started with --harvest runs them while it waits.");
 
-    const line = ({ time, kind, worker, detail }) => element("p", kind === "lost" || kind === "refused" ? "alert" : "",
+    const line = ({ time, kind, worker, detail }) => element("p", ["lost", "refused", "failed"].includes(kind) ? "alert" : "",
       element("time", "", new Date(1000 * time).toLocaleTimeString()),
       [[worker, kind].filter(Boolean).join(" "), detail].filter(Boolean).join(": "));
     onChange("events", events, (target) => target.replaceChildren(...events.map(line).reverse()));
@@ -150,6 +207,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     byId("loopback").hidden = !/ (127\.|localhost|\[::1\])/.test(cluster.join_command);
     const nodes = inPipelines(cluster);
     drawSummary(cluster);
+    drawHour(cluster);
     drawPlacement(cluster, nodes);
     drawUse(nodes);
     drawTables(cluster, nodes);
@@ -166,6 +224,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     try {
       const pool = await load("cluster");
       drawPool(pool);
+      drawRequests(await load("requests"));
       cluster = pool.models.length > 1 ? await load(`cluster?${new URLSearchParams({ model: byId("shown").value })}`) : pool;
     } catch (error) {
       showState(`The server does not answer (${error.message}). These figures are old.`, "alert");

@@ -14,7 +14,7 @@ namespace {
 
 constexpr float kLeastLogprob = -9999;  // JSON has no infinity.
 
-// `list`, ready for one more item.
+// Appends a comma to `list` unless it is empty, so that it is ready for one more item.
 std::string& next(std::string& list) { return list.empty() ? list : list += ','; }
 
 std::string logprob_json(float logprob) {
@@ -36,8 +36,8 @@ std::string chat_logprob_members(const std::string& bytes, float logprob) {
                      numbers);
 }
 
-// It runs for every token of every stream, so it appends to a string that keeps its room, and builds no JSON
-// values.
+// This writer runs for every token of every stream, so it appends to a string that keeps its capacity, and
+// builds no JSON values.
 class CompletionWriter final : public ReplyWriter {
  public:
   CompletionWriter(const Request& request, const text::Tokenizer& tokenizer, bool chat, bool include_usage)
@@ -50,11 +50,12 @@ class CompletionWriter final : public ReplyWriter {
                          : request.stream ? "chat.completion.chunk"
                                           : "chat.completion";
     opening_ = std::format(R"({}{{"id":"{}","object":"{}","created":{},"model":{},"choices":[)",
-                           request.stream ? "data: " : "", random_id(chat ? "chatcmpl-" : "cmpl-"), object,
-                           std::time(nullptr), text::json_string(request.model));
+                           request.stream ? "data: " : "", request.id, object, std::time(nullptr),
+                           text::json_string(request.model));
   }
 
-  // A token may add no text either, so one more member tells those who time tokens that this is none.
+  // A real token may also add no text, so a "keep_alive" member tells clients that time tokens that this
+  // chunk is not a token.
   void keep_alive(std::string& out) override {
     const std::size_t start = out.size();
     write({}, out);
@@ -87,7 +88,7 @@ class CompletionWriter final : public ReplyWriter {
     const std::string counts = std::format(
         R"(],"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},"prompt_tokens_details":{{"cached_tokens":{}}},)"
         R"("completion_tokens_details":{{"reasoning_tokens":{}}}}}}})",
-        usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached, usage.thought);
+        usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached, usage.reasoning);
     if (!request_.stream) {
       out += counts;
       return;
@@ -97,7 +98,7 @@ class CompletionWriter final : public ReplyWriter {
   }
 
  private:
-  struct Progress {
+  struct RequestProgress {
     bool begun = false;
     std::size_t characters = 0;
   };
@@ -115,7 +116,7 @@ class CompletionWriter final : public ReplyWriter {
     const text::Delta& delta = update.delta;
     out += request_.stream ? R"(,"delta":{)" : R"(,"message":{)";
     if (!std::exchange(choices_[update.choice].begun, true)) out += R"("role":"assistant",)";
-    if (!delta.thought.empty()) out += R"("reasoning_content":)" + text::json_string(delta.thought) + ",";
+    if (!delta.reasoning.empty()) out += R"("reasoning_content":)" + text::json_string(delta.reasoning) + ",";
     if (delta.text.empty() && !delta.calls.empty()) {
       out += R"("content":null)";
     } else {
@@ -180,8 +181,8 @@ class CompletionWriter final : public ReplyWriter {
   const text::Tokenizer& tokenizer_;
   bool chat_;
   bool include_usage_;
-  std::vector<Progress> choices_;
-  std::string opening_;  // Of the reply, or of each chunk.
+  std::vector<RequestProgress> choices_;
+  std::string opening_;  // The JSON that opens the reply, or each chunk of a stream.
 };
 
 }  // namespace

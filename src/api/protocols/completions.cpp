@@ -50,6 +50,7 @@ Request begin_completion(const Field& body, const Setting& setting, bool chat) {
     body["best_of"].refuse("is not supported above 'n'", "unsupported_parameter");
   if (body["min_tokens"].integer(0, 0, INT_MAX) > 0 && !request.ignores_eos)
     body["min_tokens"].refuse("is supported only with 'ignore_eos'", "unsupported_parameter");
+  request.id = random_id(chat ? "chatcmpl-" : "cmpl-");
   request.schema_field = "response_format";
   request.make_writer = [&tokenizer = setting.text.tokenizer(), chat,
                          usage = body["stream_options"]["include_usage"].flag()](const Request& own) {
@@ -84,12 +85,13 @@ text::ToolCall read_call(const std::string& id, const Field& function) {
 text::Message read_chat_message(const Field& message) {
   std::string role = message["role"].text();
   if (role == "developer") role = "system";
-  if (role == "function") role = "tool";  // With `function_call`, it is OpenAI's older form.
+  // The role "function" belongs to OpenAI's older form of calls, with `function_call`.
+  if (role == "function") role = "tool";
   if (role != "system" && role != "user" && role != "assistant" && role != "tool")
     message["role"].refuse("must be system, developer, user, assistant or tool");
   if (role == "user") std::ignore = message["content"].json();
   text::Message turn{role, read_content(message[message["content"] ? "content" : "refusal"])};
-  turn.thought = read_content(message[message["reasoning_content"] ? "reasoning_content" : "reasoning"]);
+  turn.reasoning = read_content(message[message["reasoning_content"] ? "reasoning_content" : "reasoning"]);
   turn.name = message["name"].text_or("");
   turn.call_id = message["tool_call_id"].text_or("");
   for (const Field& call : message["tool_calls"].items(kMaxMessages))

@@ -14,7 +14,8 @@ std::string read_tool_reference(const Field& name, text::Conversation& conversat
   return tool == conversation.tools.end() ? name.text_or("") : announce_tool(*tool);
 }
 
-// It names one of the request's tools, or brings the whole definition of another.
+// Reads a tool addition, which either names one of the request's tools or brings the whole definition of
+// another.
 std::string read_tool_addition(const Field& added, const Setting& setting, text::Conversation& conversation) {
   const Field definition = added["definition"];
   if (!definition) return read_tool_reference(added["name"], conversation);
@@ -54,7 +55,7 @@ void read_turn(const Field& message, const Setting& setting, text::Conversation&
   for (const Field& block : content.items(kMaxMessages)) {
     const std::string type = block["type"].text();
     if (type == "thinking") {
-      turn.thought += block["thinking"].text_or("");
+      turn.reasoning += block["thinking"].text_or("");
     } else if (type == "tool_use") {
       const std::string input = block["input"] ? dump_json(block["input"].json()) : "";
       turn.calls.push_back({block["id"].text(), block["name"].text(), input});
@@ -122,7 +123,7 @@ class MessageWriter final : public ReplyWriter {
  public:
   explicit MessageWriter(const Request& request)
       : stream_(request.stream),
-        message_({{"id", random_id("msg_")},
+        message_({{"id", request.id},
                   {"type", "message"},
                   {"role", "assistant"},
                   {"model", request.model},
@@ -139,9 +140,9 @@ class MessageWriter final : public ReplyWriter {
 
   void write(const Update& update, std::string& out) override {
     const text::Delta& delta = update.delta;
-    if (!delta.thought.empty()) {
+    if (!delta.reasoning.empty()) {
       if (open_ != "thinking") open(out, {{"type", "thinking"}, {"thinking", ""}, {"signature", ""}});
-      add(out, "thinking_delta", "thinking", delta.thought);
+      add(out, "thinking_delta", "thinking", delta.reasoning);
     }
     if (!delta.text.empty()) {
       if (open_ != "text") open(out, {{"type", "text"}, {"text", ""}});
@@ -202,7 +203,7 @@ class MessageWriter final : public ReplyWriter {
 
   void close(std::string& out) {
     if (open_.empty()) return;
-    // Clients send back only a thought that has one. Nothing checks it.
+    // Clients send back a reasoning block only if it has a signature. Nothing checks the signature.
     if (open_ == "thinking") {
       block_["signature"] = "unsigned";
       send(out, {{"type", "content_block_delta"},
@@ -235,6 +236,7 @@ class MessageWriter final : public ReplyWriter {
 Request read_message(const Field& body, const Setting& setting) {
   Request request = begin_request(body, setting, body["stop_sequences"]);
   refuse_unsupported(body, {{"container", nullptr}, {"mcp_servers", Json::array()}});
+  request.id = random_id("msg_");
   request.schema_field = "output_config.format";
   request.make_writer = [](const Request& own) { return std::make_unique<MessageWriter>(own); };
   add_conversation(request, read_turns(body, setting), body["max_tokens"].integer(INT_MAX, 0, INT_MAX),

@@ -3,7 +3,7 @@
 #include "api/http.h"
 #include "api/request.h"
 
-// Each route that takes a body: how it is read, and through Request::make_writer how it is answered.
+// Each of these functions reads the body of one route. The Request's make_writer says how it is answered.
 namespace millrace::api {
 
 Request read_completion(const Field& body, const Setting& setting);
@@ -14,7 +14,7 @@ Request count_message_tokens(const Field& body, const Setting& setting);
 Request tokenize(const Field& body, const Setting& setting);
 Request detokenize(const Field& body, const Setting& setting);
 
-// As a body, or as the last event of a stream.
+// Each of these functions writes a refusal in one protocol, as a body or as the last event of a stream.
 std::string completion_error(const Refusal& refusal, bool in_stream);
 std::string response_error(const Refusal& refusal, bool in_stream);
 std::string message_error(const Refusal& refusal, bool in_stream);
@@ -23,10 +23,12 @@ std::string message_error(const Refusal& refusal, bool in_stream);
 text::Conversation read_chat(const Field& body, const Setting& setting);
 std::unique_ptr<ReplyWriter> completion_writer(const Request& request, const text::Tokenizer& tokenizer,
                                                bool chat, bool include_usage);
-// With its "type" as the event's name.
+// Appends a server-sent event whose name is the "type" member of `event`.
 void append_event(std::string& out, const Json& event);
-Request answered(const Json& answer);  // For a request that needs no model.
-// For a request that is only counted, however long it is.
+// Makes a request that needs no model, because its answer is already known.
+Request answered(const Json& answer);
+// Returns `setting` with `limits.counted_tokens` in place of the context's length, for a request whose tokens
+// are only counted.
 Setting without_context(const Setting& setting);
 
 }  // namespace millrace::api

@@ -20,7 +20,7 @@ class ResponseWriter final : public ReplyWriter {
   void keep_alive(std::string& out) override { send(out, "in_progress", {{"response", response_}}); }
 
   void write(const Update& update, std::string& out) override {
-    if (!update.delta.thought.empty()) add_text(out, "reasoning", update.delta.thought);
+    if (!update.delta.reasoning.empty()) add_text(out, "reasoning", update.delta.reasoning);
     if (!update.delta.text.empty()) add_text(out, "message", update.delta.text);
     for (const text::Delta::Call& call : update.delta.calls) add_call(out, call);
     if (!update.finish) return;
@@ -35,7 +35,7 @@ class ResponseWriter final : public ReplyWriter {
         {"input_tokens", usage.prompt},
         {"input_tokens_details", {{"cached_tokens", usage.cached}, {"cache_write_tokens", 0}}},
         {"output_tokens", usage.generated},
-        {"output_tokens_details", {{"reasoning_tokens", usage.thought}}},
+        {"output_tokens_details", {{"reasoning_tokens", usage.reasoning}}},
         {"total_tokens", usage.prompt + usage.generated}};
     send(out, response_["status"], {{"response", response_}});
     if (!stream_) out = dump_json(response_);
@@ -134,7 +134,7 @@ class ResponseWriter final : public ReplyWriter {
   Json response_;
   ClientTools tools_;
   int events_ = 0;
-  Json item_;  // That is being written.
+  Json item_;  // The output item that is being written.
   std::string text_;
 };
 
@@ -151,7 +151,7 @@ void append_event(std::string& out, const Json& event) {
 
 std::string response_error(const Refusal& refusal, bool in_stream) {
   if (!in_stream) return completion_error(refusal, false);
-  // Codex looks inside the response, and OpenAI's SDK beside it.
+  // Codex looks for the error inside the response, and OpenAI's SDK looks beside the response.
   std::string event;
   append_event(
       event,

@@ -10,8 +10,8 @@ namespace millrace::api {
 struct ClientTool {
   enum class Kind {
     kFunction,
-    kCustom,  // It takes one text.
-    kSearch,  // With it the client finds tools whose loading it has deferred.
+    kCustom,  // A tool whose input is a single text.
+    kSearch,  // The tool with which the client finds tools whose loading it has deferred.
   };
 
   std::string name;

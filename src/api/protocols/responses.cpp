@@ -11,7 +11,7 @@
 namespace millrace::api {
 namespace {
 
-// Of a parameter that a response repeats, as a stream does three times.
+// The size limit of a parameter that a response repeats, which a stream does three times.
 constexpr std::size_t kMaxEchoedBytes = 100'000;
 
 constexpr const char* kSearchTool = "tool_search";
@@ -47,8 +47,8 @@ class InputReader {
     if (type == "additional_tools") return {"system", load_tools(item["tools"])};
     text::Message message{"assistant"};
     if (type == "reasoning") {
-      message.thought = read_content(item["content"]);
-      if (message.thought.empty()) message.thought = read_content(item["summary"]);
+      message.reasoning = read_content(item["content"]);
+      if (message.reasoning.empty()) message.reasoning = read_content(item["summary"]);
     } else if (type == "function_call_output" || type == "custom_tool_call_output" ||
                type == "tool_search_output") {
       message = {"tool",
@@ -85,9 +85,9 @@ class InputReader {
     return message;
   }
 
-  // Tools that an item brings. Gives the text that tells the model of them.
+  // Loads the tools that an input item brings, and returns the text that tells the model of them.
   std::string load_tools(const Field& list, const std::string& space = {}) {
-    // Before the first turn there is no prefix to keep, so they can join the prompt's own list.
+    // Before the first turn there is no cached prefix to keep, so the tools can join the prompt's own list.
     const bool is_late = std::ranges::any_of(
         conversation.messages, [](const text::Message& message) { return message.role != "system"; });
     std::string text;
@@ -149,7 +149,7 @@ void read_tool_choice(const Field& choice, const Setting& setting, text::Convers
 
 // What a response holds before its first token.
 Json empty_response(const Field& body, const Request& request) {
-  Json response = {{"id", random_id("resp_")},
+  Json response = {{"id", request.id},
                    {"object", "response"},
                    {"created_at", std::time(nullptr)},
                    {"status", "in_progress"},
@@ -203,6 +203,7 @@ Request read_response(const Field& body, const Setting& setting) {
         type == "json_object" ? any_object_schema() : read_schema(format["schema"], setting);
   }
 
+  request.id = random_id("resp_");
   request.schema_field = "text.format";
   request.make_writer = [response = empty_response(body, request), tools = reader.tools](const Request& own) {
     return response_writer(own, response, tools);

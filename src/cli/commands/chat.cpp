@@ -58,9 +58,9 @@ std::string ask(const ChatFlags& flags, const Json& messages) {
     for (const Json& choice : chunk.value("choices", Json::array())) {
       route = choice.value("route", route);
       // A thought goes to standard error, and is not sent back.
-      if (const Json thought = choice.value("/delta/reasoning_content"_json_pointer, Json());
-          thought.is_string()) {
-        std::cerr << harmless(thought.get<std::string>()) << std::flush;
+      if (const Json reasoning = choice.value("/delta/reasoning_content"_json_pointer, Json());
+          reasoning.is_string()) {
+        std::cerr << harmless(reasoning.get<std::string>()) << std::flush;
         is_thinking = true;
       }
       const Json content = choice.value("/delta/content"_json_pointer, Json());

@@ -32,9 +32,9 @@ void run_import(const ImportFlags& flags) {
   }
   const model::Shape shape = model::ModelFile(path).shape();
   print(dump_json({{"path", path.string()},
-                   {"family", shape.anatomy.architecture},
+                   {"family", shape.traits.architecture},
                    {"layers", shape.layers},
-                   {"width", shape.anatomy.width},
+                   {"width", shape.traits.width},
                    {"vocabulary", shape.vocabulary},
                    {"context", shape.context},
                    {"weight_type", shape.weight_type},

@@ -1,10 +1,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "cli/cluster_text.h"
 #include "cli/command.h"
-#include "cli/passage_flags.h"
+#include "cli/model_flags.h"
 #include "cli/server_flags.h"
-#include "cli/table.h"
 
 namespace millrace::cli {
 namespace {
@@ -12,32 +12,38 @@ namespace {
 struct ModelsFlags {
   bench::ServerAddress address;
   std::string model;
-  std::string quantize;
-  api::PassageSettings passages;
+  ModelFlags checked;  // The flags of `add` are checked here, and then sent as they were typed.
   bool json = false;
 };
 
 void list_models(const ModelsFlags& flags) {
   const Json models = parse_json(bench::Client(flags.address).get("/cluster"), "/cluster").at("models");
   if (flags.json) return print(dump_json({{"models", models}}) + '\n');
-  std::vector<TableRow> rows = {{"MODEL", "KIND", "STATE", "WORKERS", ""}};
-  for (const Json& model : models) {
-    TableRow& row = rows.emplace_back();
-    for (const char* key : {"model", "kind", "state"}) row.push_back(printable(model.value(key, "")));
-    row.push_back(printable(join(model.at("workers").get<std::vector<std::string>>(), ", ")));
-    row.push_back(printable(model.value("detail", "")));
-  }
-  print(table(rows));
+  print(models_table(models));
 }
 
-void change_models(const ModelsFlags& flags, const char* path, const char* outcome) {
+// The settings that were typed, as the body of /models/add takes them.
+Json settings_in(const CLI::App& add) {
+  Json settings = Json::object();
+  for (const CLI::Option* option : add.parse_order()) {
+    const std::string& name = option->get_single_name();
+    if (name == "MODEL" || name == "url" || name == "api-key" || name == "ca-file" || name == "json")
+      continue;
+    if (name == "alias") {
+      settings["aliases"] = option->results();
+    } else {
+      settings[name] = option->get_items_expected_max() == 0 ? Json(true) : Json(option->results().back());
+    }
+  }
+  return settings;
+}
+
+void change_models(const ModelsFlags& flags, const char* path, const Json& settings, const char* outcome) {
   bench::ServerAddress address = flags.address;
   address.timeout_s = 86'400;  // The server is silent while it downloads.
-  const std::string answer = bench::Client(address).post(
-      path, dump_json({{"model", flags.model},
-                       {"quantize", flags.quantize},
-                       {"truncate_embeddings", flags.passages.truncates},
-                       {"allow_raw_token_ids", flags.passages.takes_raw_tokens}}));
+  Json body = {{"model", flags.model}};
+  body.update(settings);
+  const std::string answer = bench::Client(address).post(path, dump_json(body));
   print(flags.json ? answer + '\n' : std::format("{}: {}\n", printable(flags.model), outcome));
 }
 
@@ -50,19 +56,20 @@ const Command kModels(32, [](CLI::App& app) {
   CLI::App& remove =
       *models.add_subcommand("remove", "Stop serving a model once its open replies have ended");
   add.add_option("MODEL", flags->model, "As for `serve`; a path is on the server's machine")->required();
-  add.add_option("--quantize", flags->quantize, "As for `serve`");
-  add_passage_flags(add, flags->passages);
   remove.add_option("MODEL", flags->model, "As `list` shows it")->required();
   for (CLI::App* command : {&list, &add, &remove}) {
     add_server_flags(*command, flags->address);
     command->add_flag("--json", flags->json, "Print JSON");
   }
+  add_model_flags(add, flags->checked);
   list.callback([flags] { list_models(*flags); });
-  add.callback([flags] {
-    change_models(*flags, "/models/add", "added; its requests wait until the workers have loaded it");
+  add.callback([flags, &add] {
+    change_models(*flags, "/models/add", settings_in(add),
+                  "added; its requests wait until the workers have loaded it");
   });
-  remove.callback(
-      [flags] { change_models(*flags, "/models/remove", "removed; its open replies go on to their ends"); });
+  remove.callback([flags] {
+    change_models(*flags, "/models/remove", Json::object(), "removed; its open replies go on to their ends");
+  });
   models.footer(
       "Examples:\n  millrace models add sentence-transformers/all-MiniLM-L6-v2\n  millrace models list");
 });

@@ -17,6 +17,7 @@
 #include "plan/annealing.h"
 #include "plan/present.h"
 #include "report/page.h"
+#include "tune/context.h"
 #include "tune/together.h"
 #include "tune/what_if.h"
 
@@ -40,7 +41,7 @@ struct PlanFlags {
   int users = 0;
   std::vector<double> demands;
   Json settings;
-  std::string objective = "throughput";
+  std::string objective;
   std::string method = "auto";
   std::string time_limit = "10s";
   fs::path from;
@@ -86,6 +87,19 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
   return std::move(plan);
 }
 
+// A saturating load can serve less than a few users do, when its prompts crowd the decodes out. The figure
+// for the most that the plan serves is then that of the few users.
+void keep_best_throughput(plan::Prediction& predicted) {
+  const std::optional<plan::UnderLoad>& load = predicted.under_load;
+  if (!load || load->decode_tokens_per_s <= predicted.decode_tokens_per_s) return;
+  if (predicted.price_per_million_tokens)
+    *predicted.price_per_million_tokens *= predicted.decode_tokens_per_s / load->decode_tokens_per_s;
+  predicted.decode_tokens_per_s = load->decode_tokens_per_s;
+  predicted.concurrent_requests = load->users;
+  predicted.token_gap_s = 1 / load->stream_tokens_per_s;
+  predicted.simulated = true;
+}
+
 void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, plan::Plan& plan) {
   if (!plan.predicted) return;
   const sim::Options load{
@@ -97,6 +111,7 @@ void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, 
     if (!plan.predicted->under_load)
       tune::simulate_users(inputs.problem, plan, inputs.lengths, load.seed,
                            flags.users > 0 ? flags.users : kUsualUsers);
+    keep_best_throughput(*plan.predicted);
   } catch (const InputError& error) {
     log::warning("One stream was not simulated: {}", error.what());
   }
@@ -135,7 +150,7 @@ std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& pl
 std::string describe_rounding(int bits, const std::map<int, double>& gains) {
   if (gains.empty()) return {};
   return std::format(
-      "These figures are for {}-bit activations. `serve` sends 32 unless --activations rounds them, which "
+      "These figures are for {}-bit activations. Rounding them from 32 bits with --activations "
       "here gains {:.0f}% at 16 bits and {:.0f}% at 8.\n",
       bits, std::max(0.0, 100 * (gains.at(16) - 1)), std::max(0.0, 100 * (gains.at(8) - 1)));
 }
@@ -166,10 +181,16 @@ void plan_several(const PlanFlags& flags, const plan::Options& options) {
   if (demands.size() != models.size()) throw InputError("--demand needs a number for each --model");
   std::vector<plan::Problem> problems;
   tune::Options tuning{.search = options, .group_size = flags.group_size};
-  for (const std::string& model : models) {
-    ProblemFlags::Inputs inputs = flags.problem.read(model);
-    problems.push_back(std::move(inputs.problem));
-    tuning.lengths = std::move(inputs.lengths);
+  // Without --context, the models get the longest with which they all fit.
+  for (const int tokens : tune::contexts_down_from(flags.problem.is_helix() ? plan::Problem().context_tokens
+                                                                            : sim::kMaxRequestTokens)) {
+    problems.clear();
+    for (const std::string& model : models) {
+      ProblemFlags::Inputs inputs = flags.problem.read(model, tokens);
+      problems.push_back(std::move(inputs.problem));
+      tuning.lengths = std::move(inputs.lengths);
+    }
+    if (flags.problem.context > 0 || tune::fit_together(problems, demands)) break;
   }
   Json plans = Json::array();
   std::vector<std::string> texts;
@@ -196,11 +217,14 @@ void plan_several(const PlanFlags& flags, const plan::Options& options) {
 
 void run_plan(const PlanFlags& flags) {
   plan::Options options = flags.options;
-  options.objective = plan::kObjectives.at(lower(flags.objective));
   options.method = kMethods.at(lower(flags.method));
+  // Only our own search can weigh one stream against many.
+  const bool balances = !flags.problem.is_helix() && options.method == plan::Method::kAuto;
+  options.objective = balances ? plan::Objective::kBalanced : plan::Objective::kThroughput;
+  if (!flags.objective.empty()) options.objective = plan::kObjectives.at(lower(flags.objective));
   options.time_limit_s = parse_seconds(flags.time_limit, "--time-limit");
   if (flags.problem.models.size() > 1) return plan_several(flags, options);
-  const ProblemFlags::Inputs inputs = flags.problem.read();
+  const ProblemFlags::Inputs inputs = flags.problem.read(options.objective, flags.from);
   if (!flags.cluster_output.empty())
     write_file(flags.cluster_output, cluster::cluster_to_toml(inputs.problem.cluster));
   if (!flags.keep.empty()) options.current = plan::read_layout(flags.keep, inputs.problem);
@@ -209,14 +233,15 @@ void run_plan(const PlanFlags& flags) {
   Json json = plan::plan_to_json(inputs.problem, plan);
   const std::map<int, double> gains = rounding_gains(inputs.problem, plan, options.objective);
   json["settings"] = flags.settings;
-  json["activation_bits"] = flags.problem.activation_bits;
+  json["settings"]["context"] = std::to_string(inputs.problem.context_tokens);
+  json["activation_bits"] = inputs.problem.model.activation_bits;
   for (const auto& [bits, gain] : gains) json["rounding_gains"][std::to_string(bits)] = gain;
   if (!flags.output.empty()) write_file(flags.output, dump_json(json, 2) + '\n');
   if (!flags.report.empty()) write_file(flags.report, report_page(inputs, plan, options));
   print(flags.json
             ? dump_json(json) + '\n'
             : plan::plan_to_text(inputs.problem, plan) + describe_upgrades(flags, inputs.problem, options) +
-                  describe_rounding(flags.problem.activation_bits, gains));
+                  describe_rounding(inputs.problem.model.activation_bits, gains));
 }
 
 const Command kPlan(40, [](CLI::App& app) {
@@ -225,7 +250,7 @@ const Command kPlan(40, [](CLI::App& app) {
   CLI::App* command =
       app.add_subcommand("plan", "Place a model on a cluster, and predict its speed and bottleneck");
   flags->problem.add_to(*command);
-  command->add_option("--objective", flags->objective, "What to make best (default: throughput)")
+  command->add_option("--objective", flags->objective, "What to make best (default: balanced)")
       ->check(CLI::IsMember(plan::kObjectives, CLI::ignore_case));
   command->add_option("--concurrency", flags->users, "Plan for this many requests at once")
       ->check(CLI::Range(1, 4096))

@@ -74,7 +74,7 @@ void warn(const SimulateFlags& flags, const plan::Problem& problem, const sim::R
 
 void run_simulate(const SimulateFlags& flags) {
   sim::Options options = read_options(flags);
-  auto [problem, lengths] = flags.problem.read();
+  auto [problem, lengths] = flags.problem.read(plan::Objective::kThroughput, flags.layout);
   if (flags.fixed.prompt_tokens > 0) {
     lengths = {flags.fixed};
     problem.workload = sim::workload_of(lengths);

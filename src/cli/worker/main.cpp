@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <csignal>
 
 #include "base/error.h"
@@ -8,7 +10,7 @@
 #include "cluster/profile.h"
 #include "profile_command.h"
 #include "wire/local_workers.h"
-#include "worker/worker.h"
+#include "worker/host.h"
 
 namespace millrace::cli {
 namespace {
@@ -55,10 +57,28 @@ worker::Options options_of(const Flags& flags) {
   return options;
 }
 
-void work(const worker::Options& options) {
+// Replaces this process with a fresh one, which is the only way to get a device back that has hung.
+[[noreturn]] void start_again(std::vector<std::string> arguments) {
+  std::string program = sibling_program("millrace-worker");
+  std::vector<char*> words{program.data()};
+  for (std::string& argument : arguments) words.push_back(argument.data());
+  words.push_back(nullptr);
+  execv(words[0], words.data());
+  std::_Exit(1);
+}
+
+void work(const worker::Options& options, const std::vector<std::string>& arguments) {
   const wire::Key key = wire::stretch(wire::require_token());
   wire::Loop loop;
-  worker::Worker worker(loop, options, key, [&] { loop.stop(); });
+  const auto on_end = [&](const std::string& cause) {
+    if (!cause.empty()) throw InputError("{}", cause);
+    loop.stop();
+  };
+  const auto on_hung = [&] {
+    log::error("{} has stopped answering; this worker starts again", options.device.name);
+    start_again(arguments);
+  };
+  worker::Host worker(loop, options, key, {on_end, on_hung});
   bool draining = false;
   loop.on_signals({SIGINT, SIGTERM},
                   [&](int) { std::exchange(draining, true) ? loop.stop() : worker.drain(); });
@@ -85,9 +105,9 @@ void supervise(const std::vector<engine::Device>& devices, const std::vector<std
 
 void offer(const Flags& flags, const std::vector<std::string>& arguments) {
   const worker::Options options = options_of(flags);
-  if (!flags.device.empty() || !options.timed_profile.empty()) return work(options);
+  if (!flags.device.empty() || !options.timed_profile.empty()) return work(options, arguments);
   std::vector<engine::Device> devices = engine::list_devices();
-  if (devices.size() == 1) return work(options);
+  if (devices.size() == 1) return work(options, arguments);
   // The CPU would offer the same memory again.
   if (options.memory_bytes && std::ranges::any_of(devices, &engine::Device::unified)) devices.pop_back();
   supervise(devices, arguments);

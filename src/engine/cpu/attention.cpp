@@ -21,13 +21,14 @@ CacheRows head_rows(const ggml_tensor* cache, int head) {
 
 // Some queries of one sequence, in each of some KV heads.
 struct AttentionTask {
-  int row;    // The sequence's first token in the batch.
-  int first;  // Among a KV head's queries, which go token by token.
+  int row;    // The index of the sequence's first token in the batch.
+  int first;  // The index of the task's first query among a KV head's queries, which go token by token.
   int queries;
   int head;
-  Past past;
+  CachedKv past;
 };
 
+// Divides a batch's attention into numbered tasks, one sequence after another.
 class AttentionTasks {
  public:
   AttentionTasks(const ggml_tensor* node, std::span<const llama::Visibility::Token> tokens, int threads)
@@ -38,7 +39,7 @@ class AttentionTasks {
         group_(node->src[0]->ne[2] / kv_heads_),
         most_(std::clamp<int>(std::ssize(tokens) * group_ * kv_heads_ / threads, 1, kMaxQueries)) {}
 
-  // `number` never falls from one call to the next.
+  // Returns the task with this number, or nothing past the last. `number` must not decrease between calls.
   std::optional<AttentionTask> at(int number) {
     while (number >= end_task_) {
       if (end_row_ == std::ssize(tokens_)) return std::nullopt;
@@ -72,8 +73,8 @@ class AttentionTasks {
   std::span<const llama::Visibility::Token> tokens_;
   int kv_heads_;
   int group_;
-  int most_;  // Queries in a task.
-  // The current sequence.
+  int most_;  // The most queries in one task.
+  // The members below describe the sequence that is being divided into tasks.
   int row_ = 0;
   int end_row_ = 0;
   int count_ = 0;  // Queries for each KV head.
@@ -83,7 +84,7 @@ class AttentionTasks {
   int end_task_ = 0;
 };
 
-// Its sources are the queries, keys, values and perhaps sinks.
+// The attention operator. Its node's sources are the queries, keys, values and perhaps sinks.
 struct Attend {
   const Kernels& kernels;
   const llama::Visibility& visibility;
@@ -118,14 +119,15 @@ struct Attend {
       }
       work.queries = task->queries;
       work.past = task->past;
-      work.next = next ? next->past : Past{};
+      work.next = next ? next->past : CachedKv{};
       kernels.attend(work);
     }
     if (++threads_done == share.threads) threads_done = tasks_taken = 0;
   }
 };
 
-// llama.cpp rounds a whole F32 cache to F16 for its attention, which only GPUs need.
+// Bypasses the node with which llama.cpp rounds a whole F32 cache to F16 for attention, since only GPUs need
+// that.
 ggml_tensor* unround(GraphEditor& graph, ggml_tensor*& cache) {
   if (cache->op != GGML_OP_CPY || cache->src[1] != cache || !has_float_rows(cache->src[0])) return cache;
   graph.release(cache);

@@ -27,7 +27,7 @@ static inline Floats load_values(const std::byte* row, int first) {
   return load_bytes(from + 2 + first % kGroup) * load_halves(&scales);
 }
 
-// The end of a row that fills no vector.
+// Loads the last values of a row, which do not fill a vector, and pads them with zeros.
 template <Format kFormat>
 __attribute__((noinline)) static Floats load_last_values(const std::byte* row, int first, int size) {
   std::byte padded[kLanes * 4] = {};
@@ -46,7 +46,7 @@ class Attender {
         value_size_(whole_groups(work.past.values.size)),
         converts_(work.queries > kTileQueries || key_size_ != work.past.keys.size ||
                   value_size_ != work.past.values.size),
-        // Many queries go through as many converted cells as the nearest cache holds.
+        // With many queries, a step takes as many converted cells as the L1 cache holds.
         step_(work.queries <= 16 ? 8
               : key_size_ <= 128 ? 32
                                  : 16),
@@ -81,24 +81,25 @@ class Attender {
   }
 
  private:
-  // Outside the sequence it is the nearest cell, whose score is then ignored.
+  // The cache row for `position`. A position outside the sequence gets the nearest cell, whose score is then
+  // ignored.
   static const std::byte* row_of(const CacheRows& rows, const Cells& cells, int position) {
     return rows.first +
            cells.numbers[larger(0, lesser(position, cells.end - 1) - cells.first)] * rows.cell_bytes;
   }
 
   void list_rows(bool last) {
-    const Past& past = work_.past;
+    const CachedKv& past = work_.past;
     for (int i = 0; i < count_; ++i) {
       rows_[i] = row_of(past.keys, past.cells, start_ + i);
       rows_[count_ + i] = row_of(past.values, past.cells, start_ + i);
     }
-    const Past& later = last && work_.next.heads > 0 ? work_.next : past;
+    const CachedKv& later = last && work_.next.heads > 0 ? work_.next : past;
     const int position = last ? later.cells.first : start_ + kWindow;
     for (int i = 0; i < step_; ++i) rows_[2 * count_ + i] = row_of(later.keys, later.cells, position + i);
   }
 
-  // Over the window's keys or its values, which begin at rows_[first_row].
+  // Makes one pass over the window's keys or its values, which begin at rows_[first_row].
   template <bool kKeys>
   void pass(const CacheRows& cache, int first_row) {
     const int size = kKeys ? key_size_ : value_size_;
@@ -168,7 +169,7 @@ class Attender {
     }
   }
 
-  // Turns a query's scores into weights, and rescales what it has so far.
+  // Turns a query's scores into softmax weights, and rescales the query's running sums to the new maximum.
   void soften(int q) {
     float* scores = scores_[q];
     const int count = count_;
@@ -227,15 +228,16 @@ class Attender {
   }
 
   const Attention& work_;
-  const int key_size_;  // In whole groups.
+  const int key_size_;  // Both sizes are rounded up to a multiple of kGroup.
   const int value_size_;
-  const bool converts_;     // To floats, which pays only if several tiles read them.
-  const int step_;          // Cells at a time.
+  // Whether rows are first converted to floats, which pays only if several tiles read them.
+  const bool converts_;
+  const int step_;          // How many cells are processed at a time.
   float* const queries_;    // [query][dimension]
   float* const sums_;       // [query][dimension]
   float* const converted_;  // [cell][dimension]
-  int start_ = 0;           // Of the window,
-  int count_ = 0;           // and its length in whole tiles.
+  int start_ = 0;           // The position at which the current window starts.
+  int count_ = 0;           // The current window's length in tokens, rounded up to whole tiles.
   // In the order of reading: the window's keys, its values, and the keys that come next.
   const std::byte* rows_[3 * kWindow];
   float top_[kMaxQueries];

@@ -3,9 +3,9 @@
 #include "engine/cpu/kernels.h"
 #include "engine/cpu/simd.h"
 
-// What each instruction set offers for bytes. A lane holds four columns of one row. A sum of products is
-// exact: it begins at the input's start, takes add_products() for four columns at a time, and is read by
-// whole_sum() or scaled_sum(). Weights are "wide" if they need all eight bits.
+// Each instruction set's operations on bytes. A lane holds four columns of one row. A dot product is exact:
+// it begins at the input's RoundedBlock::starts, takes add_products() for four columns at a time, and is read
+// by whole_sum() or scaled_sum(). Weights are "wide" if they need all eight bits.
 namespace millrace::engine::cpu {
 
 using Pairs = std::int16_t __attribute__((vector_size(kLanes * 4)));
@@ -87,7 +87,7 @@ static inline Ints add_pairs(Ints sum, Ints a, Ints b) {
 #endif
 }
 
-// In each lane, the bytes of that lane which `pattern` numbers.
+// Rearranges the bytes within each lane. Each byte of `pattern` is the index of the lane's byte to take.
 static inline Words pick(Words bytes, std::uint32_t pattern) {
   return shuffle(bytes, repeat(Sixteen{0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12}) + pattern);
 }
@@ -113,7 +113,7 @@ static inline Ints whole_sum(Ints sum) {
   return sum;
 }
 
-// A signed byte of each lane, as scaled_sum() takes it.
+// Extracts one signed byte of each lane, in the form that scaled_sum() takes as a factor.
 static inline Ints factor_from(Words bytes, int byte) { return Ints(spread(bytes, byte)) >> 24; }
 static inline Ints scaled_sum(Ints sum, Ints factor) { return sum * factor; }
 
@@ -130,7 +130,7 @@ static inline Ints add_products(Ints sum, Words weights, Ints inputs) {
   using Wrapping = std::uint16_t __attribute__((vector_size(kLanes * 4)));
   const Pairs products = pair_products(weights, inputs);
   sum = kWide ? sum + pair_sums(Ints(products), 0x10001 + Ints{}) : Ints(Wrapping(sum) + Wrapping(products));
-  asm("" : "+v"(sum));  // Or the compiler regroups a tile's additions and runs out of registers.
+  asm("" : "+v"(sum));  // Stops the compiler from regrouping a tile's additions and running out of registers.
   return sum;
 }
 
@@ -144,7 +144,8 @@ static inline Ints scaled_sum(Ints sum, Ints factor) { return pair_sums(sum, fac
 
 #endif
 
-// ARM multiplies signed bytes, so there a wide weight loses its offset again.
+// The offset of a wide weight when it is multiplied. ARM multiplies signed bytes, so there the offset is
+// removed.
 #if defined(__aarch64__)
 constexpr int kWideOffset = 0;
 #else

@@ -12,7 +12,7 @@ struct NamedKernels {
   const Kernels* kernels;  // Null for ggml's own.
 };
 
-// Those that this processor runs, the best first.
+// The kernel sets that this processor can run, the best first.
 std::vector<NamedKernels> usable_kernels();
 
 // The widest set that this processor runs, unless $MILLRACE_KERNELS names one: avx512, avx512bw, avxvnni,

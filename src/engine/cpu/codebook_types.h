@@ -6,7 +6,7 @@
 namespace millrace::engine::cpu {
 namespace {
 
-// `signs` has a bit for each of a group's columns.
+// Applies signs to one step's magnitudes, and adds `offset`. `signs` has a bit for each of a group's columns.
 inline Words with_signs(Words magnitudes, Words signs, int step, std::uint32_t offset = 128) {
   using Wrapping = std::uint8_t __attribute__((vector_size(kLanes * 4)));
   const Words mask = (0x08040201U << step % 2 * 4) + Words{};
@@ -14,7 +14,8 @@ inline Words with_signs(Words magnitudes, Words signs, int step, std::uint32_t o
   return Words((Wrapping(magnitudes) ^ negative) - negative + Wrapping(offset * kEach + Words{}));
 }
 
-// Seven bits of each byte are stored. The eighth makes the number of minus signs even.
+// Fills in the eighth sign bit of each byte. Only seven are stored, and the eighth makes the number of minus
+// signs even.
 inline Words with_eighth_signs(Words sevens) {
   Words odd = sevens ^ sevens << 4;
   odd ^= odd << 2;
@@ -31,7 +32,7 @@ inline Words odd_scale(Floats block, Words four_bits) {
   return Words(block * to_floats(Ints(four_bits & 15) * 2 + 1));
 }
 
-// A scale in the top of each group's word of signs.
+// The base of the types that store a scale in the top four bits of each group's word of signs.
 template <int kFirst, int kStride, int kDivisor>
 struct ScaledWithSigns {
   static constexpr Scheme kScheme{Rounding::kWide};
@@ -42,6 +43,7 @@ struct ScaledWithSigns {
   }
 };
 
+// The base of the types that have a four-bit scale for each half of a group.
 template <int kFirst>
 struct ScaledInHalves {
   static constexpr Scheme kScheme{Rounding::kWideHalves, 2};
@@ -105,12 +107,13 @@ struct Type<Format::kIq3_S> {
 
 constexpr bool has_codebook(Format format) { return format >= Format::kIq2_XXS; }
 
-// A block's weights, step by step, each `stride` after the last. Before each group it calls between(group).
+// Unpacks a block's weights into `out`, each step `stride` vectors after the last. Calls between(group)
+// before each group.
 template <Format kFormat, typename Between>
 __attribute__((always_inline)) inline void unpack_entries(Rows rows, Words* out, int stride,
                                                           const Between& between) {
   using Read = Type<kFormat>;
-  constexpr int kEntries = kFormat >= Format::kIq3_XXS ? 8 : 4;  // In a group.
+  constexpr int kEntries = kFormat >= Format::kIq3_XXS ? 8 : 4;  // Codebook entries in a group.
   // All the indices come first, since reading one just after it was written would stall.
   alignas(Words) std::uint32_t indices[8][kEntries][kLanes];
   for (int g = 0; g < 8; ++g) {

@@ -20,7 +20,7 @@ inline bool has_float_rows(const ggml_tensor* tensor) {
 inline bool is_floats(const ggml_tensor* tensor) {
   return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor);
 }
-// Whether it is a weight with one value for each column of `rows`.
+// Whether `row` is a weight with one value for each column of `rows`.
 inline bool is_row_for(const ggml_tensor* row, const ggml_tensor* rows) {
   return is_floats(row) && row->op == GGML_OP_NONE && (row->flags & GGML_TENSOR_FLAG_INPUT) == 0 &&
          row->ne[0] == rows->ne[0] && ggml_nrows(row) == 1;
@@ -38,7 +38,7 @@ inline float* row_at(const ggml_tensor* tensor, std::int64_t second, std::int64_
                                   third * tensor->nb[2] + fourth * tensor->nb[3]);
 }
 
-// This thread's own, on a cache line, until its next call.
+// Returns this thread's scratch memory, aligned to a cache line and valid until the thread's next call.
 float* scratch_floats(std::size_t count);
 
 // Walks through a graph's nodes, and puts operators of ours in their place. An operator is an object, which
@@ -52,7 +52,7 @@ class GraphEditor {
   const Kernels& kernels;
   ggml_context* const arena;
 
-  ggml_tensor* next();  // Null at the end.
+  ggml_tensor* next();  // Advances to the next node and returns it, or null at the end.
   // The node so many places after the current one, or null.
   [[nodiscard]] ggml_tensor* ahead(std::size_t places) const;
   [[nodiscard]] ggml_tensor* after(const ggml_tensor* node) const;
@@ -65,7 +65,7 @@ class GraphEditor {
         kept_.emplace_back(std::make_shared<Object>(std::forward<Arguments>(arguments)...)).get());
   }
 
-  // `run` must have come from keep().
+  // Makes a node that the operator `run` computes. `run` must have come from keep().
   template <typename Operator>
   ggml_tensor* make(ggml_type type, std::array<std::int64_t, 4> dims, Sources sources, Operator& run) {
     const ggml_custom_op_t call = [](ggml_tensor* node, int thread, int threads, void* object) {
@@ -75,7 +75,7 @@ class GraphEditor {
                           call, GGML_N_TASKS_MAX, &run);
   }
 
-  // In place, so that whatever reads the node still does.
+  // Makes `run` the operator of `node`. The node is changed in place, so that its readers need no change.
   template <typename Operator>
   Operator& become(ggml_tensor* node, Sources sources, Operator run) {
     auto& kept = keep<Operator>(std::move(run));
@@ -84,15 +84,16 @@ class GraphEditor {
   }
   static void copy_operator(const ggml_tensor* from, ggml_tensor* to);
 
-  // Whether no more nodes read it, and nothing outside the graph.
+  // Whether `tensor` is a node that exactly `nodes` nodes read, and that is not an output of the graph.
   [[nodiscard]] bool is_read_by(const ggml_tensor* tensor, int nodes) const;
-  // If the next node is the only reader of `result`, by `op` with something that `suits`, it takes over and
-  // that is returned. Otherwise null.
+  // Fuses the next node, if it is the only reader of `result` and applies `op` to it with an operand that
+  // `suits`. Then the old `result` is removed, `result` becomes that next node, and the operand is returned.
+  // Otherwise returns null.
   ggml_tensor* absorb(ggml_tensor*& result, ggml_op op,
                       bool (*suits)(const ggml_tensor*, const ggml_tensor*));
   bool absorb_unary(ggml_tensor*& result, ggml_unary_op op);
   void remove(const ggml_tensor* node);
-  // One reader has let go of it. It is removed with its last.
+  // Notes that `node` has one reader fewer, and removes the node if none is left.
   void release(const ggml_tensor* node);
 
  private:
@@ -101,7 +102,7 @@ class GraphEditor {
     std::ptrdiff_t place = -1;
   };
 
-  std::vector<ggml_tensor*>& nodes_;  // Null where one has been removed.
+  std::vector<ggml_tensor*>& nodes_;  // An element is null where a node has been removed.
   std::size_t next_ = 0;
   std::unordered_map<const ggml_tensor*, Use> uses_;
   std::vector<std::shared_ptr<void>> kept_;

@@ -11,9 +11,10 @@ inline constexpr int kGroup = 32;       // Values that share a scale, as in Q8_0
 inline constexpr int kBlock = 256;      // Values in a block of the K and IQ types.
 inline constexpr int kPanelRows = 32;   // Matrix rows that are interleaved.
 inline constexpr int kWindow = 64;      // Cached tokens that attention takes at a time.
-inline constexpr int kMaxQueries = 96;  // That share one reading of them.
+inline constexpr int kMaxQueries = 96;  // The most queries that share one read of those cached tokens.
 
 // NOLINTBEGIN(readability-identifier-naming): ggml's names.
+// The ggml types that the kernels can read.
 enum class Format {
   kF32,
   kF16,
@@ -37,13 +38,14 @@ enum class Format {
 };
 // NOLINTEND(readability-identifier-naming)
 
-// How a product's input is rounded to bytes. Weights are multiplied as positive bytes, with an offset added.
+// How a matmul's input is rounded to bytes. Weights are multiplied as positive bytes, with an offset added.
 enum class Rounding {
   kNone,
-  kBlocks,     // One scale for a block. The offset is 32, unless the type has minimums.
-  kNarrow,     // A scale for each group, and an offset of 16.
-  kWide,       // A scale for each group, and an offset of 128.
-  kWideHalves  // The same, for weights with a scale for each half of a group.
+  kBlocks,  // One scale for a block. The offset is 32, unless the type has minimums.
+  kNarrow,  // A scale for each group, and an offset of 16.
+  kWide,    // A scale for each group, and an offset of 128.
+  // A scale for each group and an offset of 128, for weights with a scale for each half of a group.
+  kWideHalves
 };
 
 static constexpr Rounding rounding_for(Format format) {
@@ -61,20 +63,21 @@ static constexpr Rounding rounding_for(Format format) {
 struct PackedMatrix {
   const std::byte* data;
   Format format;
-  int rows;  // Of each expert, or head.
+  int rows;  // The rows of one expert's matrix, or of one head's.
   int columns;
   int strip_rows;
   std::size_t strip_bytes;
-  std::size_t run_bytes;          // From one of a panel's strips to its next.
-  const std::uint32_t* codebook;  // Of the IQ2 and IQ3 types.
+  std::size_t run_bytes;          // The distance from one of a panel's strips to the next.
+  const std::uint32_t* codebook;  // Only the IQ2 and IQ3 types have a codebook.
 };
 
-// 256 inputs of one token.
+// 256 input values of one token, rounded to bytes.
 struct RoundedBlock {
   std::int8_t values[kBlock];
   std::int16_t group_sums[kBlock / kGroup];
   float scales[kBlock / kGroup];
-  std::int32_t starts[2 * kBlock / kGroup];  // What a sum starts from, to undo the weights' offset.
+  // The initial value of each dot product, which undoes the weights' offset.
+  std::int32_t starts[2 * kBlock / kGroup];
   std::int16_t half_sums[2 * kBlock / kGroup];
 };
 
@@ -83,29 +86,29 @@ struct Placing {
   const float* sums;
   const int* places;
   int count;
-  int values;  // Of each token's kPanelRows.
+  int values;  // How many of each token's kPanelRows sums are real and not padding.
   std::size_t row_values;
   const float* residual;  // May be null.
   float* out;
 };
 
-// Adds the products of one panel and some tokens to their sums.
-struct Product {
+// The arguments for multiplying one panel by some tokens, and adding the results to `sums`.
+struct Matmul {
   const PackedMatrix& matrix;
-  const std::byte* panel;  // Its first strip.
+  const std::byte* panel;  // The panel's first strip.
   const std::byte* next;   // The panel that this thread will read afterwards, to be prefetched. May be null.
   std::size_t next_run_bytes;
   const void* input;  // RoundedBlock [block][token] for a quantized matrix, else float [token][column].
   int input_tokens;
-  const int* tokens;  // Which of them.
+  const int* tokens;  // The indices in `input` of the `count` tokens to multiply.
   int count;
   float* sums;             // [count][kPanelRows]
-  const Placing* placing;  // Where they will go, to be prefetched. May be null.
+  const Placing* placing;  // Where the sums will be written, to be prefetched. May be null.
 };
 
 // out = activation(gate) * up
 struct Gating {
-  enum class Kind { kSilu, kGelu, kClamped };  // The last is gpt-oss's.
+  enum class Kind { kSilu, kGelu, kClamped };  // kClamped is the activation of gpt-oss.
   Kind kind;
   float slope = 0;
   float limit = 0;
@@ -115,7 +118,7 @@ struct Normalisation {
   const float* weight;
   const float* bias;  // May be null.
   float epsilon;
-  bool centred;  // Layer norm, not RMS norm.
+  bool centred;  // True for layer norm, false for RMS norm.
 };
 
 // The rotation of one head's query or key.
@@ -143,28 +146,31 @@ struct Cells {
 struct Query {
   const float* values;
   float* out;
-  int begin;  // The positions that it sees. Neither falls from one query to the next.
+  // The query sees the positions from `begin` up to `end`. Neither bound decreases from one query to the
+  // next.
+  int begin;
   int end;
-  const float* sink;  // A score that takes weight and adds no value. May be null.
+  const float* sink;  // The attention sink, a score that takes softmax weight and adds no value. May be null.
 };
 
 // One sequence's part of the cache, in some neighbouring KV heads.
-struct Past {
+struct CachedKv {
   CacheRows keys;
   CacheRows values;
   Cells cells;
   int heads;
 };
 
+// The arguments for attending with some queries to one sequence's cache.
 struct Attention {
   Format format;
-  Past past;
-  Past next;  // What the next call will read, to be prefetched.
+  CachedKv past;
+  CachedKv next;  // What the next call will read, to be prefetched.
   float scale;
-  float cap;           // Of the scores; 0 for none.
-  const Query* query;  // [KV head][query]. Each head's see the same positions.
-  int queries;         // For each KV head.
-  float* scratch;      // Of attention_scratch() floats, on a cache line.
+  float cap;           // The soft cap on the scores, or 0 for none.
+  const Query* query;  // [KV head][query]. The queries of every head see the same positions.
+  int queries;         // The number of queries for each KV head.
+  float* scratch;      // Room for attention_scratch() floats, aligned to a cache line.
 };
 
 static constexpr int whole_groups(int size) { return (size + kGroup - 1) / kGroup * kGroup; }
@@ -195,7 +201,7 @@ struct DeltaHead {
   float* to;
   int size;
   int tokens;
-  bool decay_by_key;  // Each of a key's dimensions has its own decay.
+  bool decay_by_key;  // Whether each of a key's dimensions has its own decay.
 };
 
 inline constexpr int kMostDeltaSize = 256;
@@ -215,13 +221,14 @@ struct Convolution {
   bool silu;
 };
 
+// The entry points of the kernels that were compiled for one instruction set.
 struct Kernels {
   const char* name;
   void (*normalise)(const Normalisation& norm, const float* in, float* out, int count);
   void (*gate)(const Gating& gating, const float* gate, const float* up, float* out, int count);
   void (*gelu)(const float* in, float* out, int count);
   void (*rotate)(const Rotation& rotation, const float* in, float* out, int count);
-  // The sum of `terms` rows that follow each other, each times its weight.
+  // Writes the weighted sum of `terms` consecutive rows to `out`.
   void (*weigh)(const float* rows, const float* weights, int terms, float* out, int count);
   void (*attend)(const Attention& attention);
   void (*delta_rule)(const DeltaHead& head);
@@ -229,7 +236,7 @@ struct Kernels {
   // These are zero where ggml's own matrix kernels are used.
   int strip_rows;
   void (*round)(Rounding rounding, const float* in, int count, RoundedBlock& out);
-  void (*multiply)(const Product& product);
+  void (*multiply)(const Matmul& product);
   void (*place)(const Placing& placing);
 };
 

@@ -2,10 +2,10 @@
 
 #include "engine/cpu/codebook_types.h"
 
-// Products with packed matrices. A vector's lanes are rows of the matrix, so no sum crosses lanes, and a tile
-// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For over two
-// tokens the block is first unpacked to bytes in the nearest cache. Meanwhile the next is prefetched, at an
-// even pace, so that memory and arithmetic overlap.
+// Matmuls with packed matrices. A vector's lanes are rows of the matrix, so no sum crosses lanes, and a tile
+// of tokens shares each load of weights. A panel is read once, a block of columns at a time. For more than
+// two tokens the block is first unpacked to bytes in the L1 cache. Meanwhile the next block is prefetched, at
+// an even pace, so that memory and arithmetic overlap.
 namespace millrace::engine::cpu {
 namespace {
 
@@ -31,7 +31,8 @@ struct Strips {
   }
 };
 
-// Into the first-level cache: asking for the second is slower on a busy bus.
+// Prefetches a block a little at each visit(). It fetches into the L1 cache, since asking for L2 is slower on
+// a busy bus.
 class Prefetcher {
  public:
   Prefetcher(Strips strips, int bytes, int visits)
@@ -59,6 +60,7 @@ inline void prefetch_place(const Placing& placing, int token) {
   }
 }
 
+// Accumulates one block's dot products for kTokens tokens and kVectors vectors of rows.
 template <Scheme kScheme, int kVectors, int kTokens>
 class Tile {
  public:
@@ -70,7 +72,7 @@ class Tile {
     if (!kWhole && kHoldsSums) each([&](int t, int v) { total(t, v) = load<Ints>(place(t, v)); });
   }
 
-  // weights(step, vector)
+  // Adds group `g` to the dot products. weights(step, vector) gives four columns of weights as bytes.
   template <typename Weights>
   __attribute__((always_inline)) void add_group(int g, const Weights& weights) {
     constexpr int kSteps = kGroupSteps / kScheme.runs;
@@ -88,7 +90,7 @@ class Tile {
           dots[t][v] = add_products<kWide>(dots[t][v], bytes[v], four);
         });
       }
-      // Read before the first store, after which the compiler would read them again.
+      // The scales are read before the first store, after which the compiler would read them again.
       Words scale[kVectors];
       Floats input_scale[kTokens];
       for (int v = 0; v < kVectors; ++v) scale[v] = scales_[v].runs[run];
@@ -102,10 +104,12 @@ class Tile {
               fused(to_floats(whole_sum<kWide>(dots[t][v])), Floats(scale[v]) * input_scale[t], load(sum)));
         }
 #if defined(__FMA__) && defined(__AVX512F__)
-        asm volatile("" : "+v"(total(t, v)));  // Or the compiler regroups the sums and runs out of registers.
+        // Stops the compiler from regrouping the sums and running out of registers.
+        asm volatile("" : "+v"(total(t, v)));
 #endif
       });
-      // Otherwise the totals stay in memory, or the compiler shuffles them for registers.
+      // Without kHoldsSums, this barrier keeps the totals in memory, so that the compiler does not shuffle
+      // them among registers.
       if (!kHoldsSums) asm volatile("" ::: "memory");
     }
   }
@@ -121,7 +125,8 @@ class Tile {
         below[t][v] =
             add_pairs(below[t][v], scales_[v].minimums[i], load<std::int32_t>(inputs + 2 * i) + Ints{});
 #if defined(__FMA__)
-        asm volatile("" : "+v"(below[t][v]));  // Or the compiler regroups the sums and runs out of registers.
+        // Stops the compiler from regrouping the sums and running out of registers.
+        asm volatile("" : "+v"(below[t][v]));
 #endif
       });
     }
@@ -161,6 +166,7 @@ class Tile {
   Ints held_[kTokens][kVectors];
 };
 
+// One block of a panel, with its weights unpacked to bytes so that several tiles can reuse them.
 struct Unpacked {
   Words weights[kPanelVectors / kTileVectors][kBlock / 4][kTileVectors];
   Scales scales[kPanelVectors];
@@ -189,7 +195,7 @@ __attribute__((noinline, flatten)) void multiply_tile(Unpacked& block, const Rou
 template <Format kFormat>
 class QuantizedPanel {
  public:
-  static void multiply(const Product& product) {
+  static void multiply(const Matmul& product) {
     const int all_groups = product.matrix.columns / kGroup;
     const auto* inputs = static_cast<const RoundedBlock*>(product.input);
     Strips block{product.panel, product.matrix.run_bytes};
@@ -224,7 +230,7 @@ class QuantizedPanel {
   }
 
   template <int kTokens>
-  __attribute__((flatten)) static void multiply_few(const Product& product, Strips block, int groups,
+  __attribute__((flatten)) static void multiply_few(const Matmul& product, Strips block, int groups,
                                                     const RoundedBlock* inputs, Strips next) {
     Prefetcher prefetcher(next, kBytes, groups);
     Scales scales[kPanelVectors];
@@ -234,13 +240,13 @@ class QuantizedPanel {
     Tile<Read::kScheme, kPanelVectors, kTokens> tile(scales, inputs, product.tokens, product.sums, totals);
     for_each_group(groups, [&](int g) {
       prefetcher.visit();
-      asm("" : "+r"(block.first));  // Or the compiler keeps a word for a later group, on the stack.
+      asm("" : "+r"(block.first));  // Stops the compiler from keeping a word on the stack for a later group.
       tile.add_group(g, [&](int step, int v) { return Read::weights(block.rows(v), g, step); });
     });
     tile.finish();
   }
 
-  __attribute__((flatten)) static void multiply_many(const Product& product, Strips block, int groups,
+  __attribute__((flatten)) static void multiply_many(const Matmul& product, Strips block, int groups,
                                                      const RoundedBlock* inputs, Strips next,
                                                      const Placing* placing) {
     constexpr int kRowTiles = kPanelVectors / kTileVectors;
@@ -283,7 +289,7 @@ inline Floats load_floats(const std::byte* from) {
 }
 
 template <Format kFormat, int kTokens>
-__attribute__((noinline)) void multiply_floats(const Product& product, int lane, int first,
+__attribute__((noinline)) void multiply_floats(const Matmul& product, int lane, int first,
                                                Prefetcher& shared) {
   constexpr int kBytes = kFormat == Format::kF32 ? 4 : 2;
   const int columns = product.matrix.columns;
@@ -321,7 +327,7 @@ __attribute__((noinline)) void multiply_floats(const Product& product, int lane,
 }
 
 template <Format kFormat>
-void multiply_float_panel(const Product& product) {
+void multiply_float_panel(const Matmul& product) {
   const int tiles = (product.count + kFloatTileTokens - 1) / kFloatTileTokens;
   Prefetcher prefetcher({product.next, product.next_run_bytes}, static_cast<int>(product.matrix.strip_bytes),
                         tiles * kPanelVectors / 2 * (product.matrix.columns / kGroup));
@@ -333,7 +339,7 @@ void multiply_float_panel(const Product& product) {
 }
 
 template <int kNumber = 0>
-void multiply_as_its_type(const Product& product) {
+void multiply_as_its_type(const Matmul& product) {
   constexpr auto kFormat = static_cast<Format>(kNumber);
   if (product.matrix.format != kFormat) {
     if constexpr (kFormat != Format::kIq3_S) multiply_as_its_type<kNumber + 1>(product);
@@ -345,7 +351,7 @@ void multiply_as_its_type(const Product& product) {
   }
 }
 
-void multiply(const Product& product) { multiply_as_its_type(product); }
+void multiply(const Matmul& product) { multiply_as_its_type(product); }
 
 void place(const Placing& placing) {
   for (int t = 0; t < placing.count; ++t) {

@@ -7,12 +7,13 @@
 namespace millrace::engine::cpu {
 namespace {
 
-constexpr int kSweepTokens = 128;  // Their sums stay in a core's nearest caches.
+// The usual tokens in a sweep, few enough that their sums stay in a core's nearest caches.
+constexpr int kSweepTokens = 128;
 
 // Tokens that go through one matrix together.
 struct Sweep {
   int matrix;
-  int first;  // In the lists of rows.
+  int first;  // An index into Routing::inputs and Routing::outputs.
   int count;
 };
 
@@ -22,7 +23,7 @@ struct Routing {
   std::vector<int> inputs;
   std::vector<int> outputs;
   std::vector<Sweep> sweeps;
-  std::vector<int> ends;  // By matrix.
+  std::vector<int> ends;  // For each matrix, where its rows end in `inputs` and `outputs`.
 
   void find(const Multiplication& work, const ggml_tensor* chosen, int rows) {
     inputs.resize(rows);
@@ -78,7 +79,7 @@ struct Panel {
   [[nodiscard]] int rows() const { return std::min(kPanelRows, factor->matrix.rows - number * kPanelRows); }
 };
 
-// A gate's panel and its partner count as one.
+// The number of panels to multiply for each expert or head. A gate panel and its up panel count as one.
 int panels_in(const Multiplication& work) {
   int panels = 0;
   for (const auto& factor : work.factors) panels += panels_of(factor.matrix);

@@ -7,12 +7,14 @@
 
 namespace millrace::engine::cpu {
 
-// The operator for one or more products of the same input. Its first two sources are that input, rounded as
-// the matrices need, and perhaps a residual.
+// The operator for one or more matmuls of the same input. Its node's first two sources are that input,
+// rounded as the matrices need, and perhaps a residual.
 struct Multiplication {
-  // The source that has each token's experts. Beside a GPU, it is a copy of `chosen`.
+  // The index of the node's source that has each token's experts. Beside a GPU, that source is a copy of
+  // `chosen`.
   static constexpr int kChosenPlace = 2;
 
+  // The matrix of one of the matmuls, with its bias and its result.
   struct Factor {
     PackedMatrix matrix;
     const ggml_tensor* bias;  // A row for each expert. May be null.
@@ -20,13 +22,14 @@ struct Multiplication {
   };
 
   const Kernels& kernels;
-  TaskShares& shares;  // One for the graph.
+  TaskShares& shares;  // One object serves the whole graph.
   std::vector<Factor> factors;
-  int matrices = 1;  // In each factor: its experts, or its heads.
+  int matrices = 1;  // The number of matrices in each factor: one for each expert or head.
   int input_tokens = 0;
-  const ggml_tensor* chosen =
-      nullptr;                   // Each token's experts. Without them, the tokens go in turn to the matrices.
-  std::optional<Gating> gating;  // Of the first factor's result and the second's, into the first's `out`.
+  // Each token's experts. If this is null, the input's rows are divided among the matrices in order.
+  const ggml_tensor* chosen = nullptr;
+  // If set, the first factor's result gates the second's, and the outcome goes to the first's `out`.
+  std::optional<Gating> gating;
   const Multiplication* following = nullptr;
 
   void operator()(const ggml_tensor* node, Share share) const;

@@ -9,7 +9,8 @@
 namespace millrace::engine::cpu {
 namespace {
 
-// A block is words of four bytes, between so many bytes of smaller pieces.
+// How a type's block is interleaved: in four-byte words, except for `before` bytes at its start and `after`
+// bytes at its end, which go in smaller pieces.
 struct Pieces {
   ggml_type type;
   int before = 0;

@@ -15,7 +15,7 @@ std::optional<PackedMatrix> packed_layout(ggml_type type, int rows, int columns,
 
 inline int panels_of(const PackedMatrix& matrix) { return (matrix.rows + kPanelRows - 1) / kPanelRows; }
 
-// Of one expert.
+// The packed size of one expert's matrix.
 inline std::size_t bytes_of(const PackedMatrix& matrix) {
   return kPanelRows / matrix.strip_rows * matrix.run_bytes;
 }

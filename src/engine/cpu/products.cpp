@@ -9,7 +9,8 @@ namespace {
 
 char packed_mark;  // A packed matrix's `extra` points here.
 
-// After the chosen experts, a Multiplication's node holds on to each factor's bias and the next one's result.
+// After the chosen experts, a Multiplication's node has further sources that keep tensors alive: each
+// factor's bias, and the next factor's result.
 constexpr int kChosenPlace = Multiplication::kChosenPlace;
 constexpr int kFactorPlaces = 2;
 
@@ -34,7 +35,7 @@ std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix, const Kernels& 
 
 void mark_packed(ggml_tensor& matrix) { matrix.extra = &packed_mark; }
 
-bool ProductRewriter::replace(ggml_tensor* node) {
+bool MatmulRewriter::replace(ggml_tensor* node) {
   if (std::ranges::none_of(node->src, is_packed)) return gate_last(node);
   const ggml_tensor* matrix = node->src[0];
   const bool heads_match = node->op == GGML_OP_MUL_MAT && (ggml_is_matrix(matrix) || node->ne[3] == 1);
@@ -48,7 +49,7 @@ bool ProductRewriter::replace(ggml_tensor* node) {
   return true;
 }
 
-bool ProductRewriter::unpack_matrix(ggml_tensor* node) {
+bool MatmulRewriter::unpack_matrix(ggml_tensor* node) {
   const ggml_tensor* packed = node->src[0];
   if (!is_packed(packed)) return false;
   node->src[0] = ggml_dup_tensor(graph_.arena, packed);
@@ -61,7 +62,7 @@ bool ProductRewriter::unpack_matrix(ggml_tensor* node) {
   return true;
 }
 
-ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
+ggml_tensor* MatmulRewriter::rounded(ggml_tensor* input, Rounding rounding) {
   ggml_tensor*& result = rounded_[{input, rounding}];
   if (result != nullptr) return result;
   if (!is_floats(input)) input = ggml_cast(graph_.arena, input, GGML_TYPE_F32);
@@ -82,7 +83,7 @@ ggml_tensor* ProductRewriter::rounded(ggml_tensor* input, Rounding rounding) {
   return result;
 }
 
-void ProductRewriter::multiply(ggml_tensor* node) {
+void MatmulRewriter::multiply(ggml_tensor* node) {
   const PackedMatrix matrix = *layout_of(*node->src[0], graph_.kernels);
   ggml_tensor* chosen = node->op == GGML_OP_MUL_MAT_ID ? node->src[2] : nullptr;
   Multiplication work{.kernels = graph_.kernels,
@@ -104,11 +105,11 @@ void ProductRewriter::multiply(ggml_tensor* node) {
   last_node_ = node;
 }
 
-// Products of one input share a node, which spares the threads a wait between them. A later product's own
-// node then only holds its memory: ggml runs nothing for a reshape, and allocates one that is no view. Float
-// inputs are left out, since a node between the two might change them in place.
-bool ProductRewriter::join_last(const ggml_tensor* input, const Multiplication& work, ggml_tensor* node,
-                                ggml_tensor* bias) {
+// Matmuls of one input share a node, which spares the threads a wait between them. A later matmul's own node
+// then only holds its memory: ggml runs nothing for a reshape, and allocates one that is no view. Float
+// inputs are left out, since a node between the two matmuls might change them in place.
+bool MatmulRewriter::join_last(const ggml_tensor* input, const Multiplication& work, ggml_tensor* node,
+                               ggml_tensor* bias) {
   if (last_ == nullptr || last_node_->src[0] != input || last_node_->src[1] != nullptr || last_->gating ||
       last_->chosen != work.chosen || last_->matrices != work.matrices) {
     return false;
@@ -123,8 +124,9 @@ bool ProductRewriter::join_last(const ggml_tensor* input, const Multiplication& 
   return true;
 }
 
-// A gate and its partner are multiplied panel by panel, and only the gated result is written.
-bool ProductRewriter::gate_last(ggml_tensor* node) {
+// Fuses a GLU node into the last Multiplication: the gate and up matrices are multiplied panel by panel, and
+// only the gated result is written.
+bool MatmulRewriter::gate_last(ggml_tensor* node) {
   const std::optional<Gating> gating = gating_of(node);
   if (!gating || node->view_src != nullptr || last_ == nullptr || last_->gating || last_->factors.size() != 2)
     return false;
@@ -144,7 +146,7 @@ bool ProductRewriter::gate_last(ggml_tensor* node) {
   return true;
 }
 
-void ProductRewriter::look_up(ggml_tensor* node) {
+void MatmulRewriter::look_up(ggml_tensor* node) {
   ggml_tensor* table = node->src[0];
   ggml_tensor* numbers =
       ggml_is_contiguous(node->src[1]) ? node->src[1] : ggml_cont(graph_.arena, node->src[1]);

@@ -6,18 +6,20 @@
 
 namespace millrace::engine::cpu {
 
-// With its data; empty if the kernels cannot multiply it.
+// The packed layout of `matrix`, pointing at its data. Empty if the kernels cannot multiply the matrix.
 std::optional<PackedMatrix> layout_of(const ggml_tensor& matrix, const Kernels& kernels);
 void mark_packed(ggml_tensor& matrix);
 
 // Takes over every node that uses a packed matrix, with the bias, residual or gating that follows it.
-class ProductRewriter {
+class MatmulRewriter {
  public:
-  explicit ProductRewriter(GraphEditor& graph) : graph_(graph), shares_(graph.keep<TaskShares>()) {}
+  explicit MatmulRewriter(GraphEditor& graph) : graph_(graph), shares_(graph.keep<TaskShares>()) {}
 
-  // Returns whether it did. Throws Error if the node cannot use a packed matrix that it has.
+  // Replaces `node` if it can, and returns whether it did. Throws Error if the node uses a packed matrix in
+  // an unsupported way.
   bool replace(ggml_tensor* node);
-  // If the product's matrix is packed, it reads a copy in ggml's layout instead. Returns whether it was.
+  // Makes a matmul whose matrix is packed read a copy in ggml's layout instead. Returns whether the matrix
+  // was packed.
   bool unpack_matrix(ggml_tensor* node);
 
  private:

@@ -13,7 +13,7 @@ TokenRows token_rows(const ggml_tensor* tensor, std::int64_t head, std::int64_t 
           tensor->nb[2] / sizeof(float)};
 }
 
-// Of a tensor that is transposed, from one channel on.
+// The token rows of one sequence in a transposed tensor, from `channel` on.
 TokenRows rows_of(const ggml_tensor* in, std::int64_t channel, std::int64_t sequence) {
   return {row_at(in, channel, sequence), in->nb[0] / sizeof(float)};
 }
@@ -132,7 +132,7 @@ void replace_convolution(GraphEditor& graph, ggml_tensor* node) {
   const std::int64_t tokens = in->ne[0];
   const std::int64_t channels = in->ne[1];
 
-  // Its other reader is the view of its end, which is the next batch's history.
+  // The other reader of `joined` is the view of its end, which is the next batch's history.
   const ggml_tensor* end = graph.after(joined);
   if (graph.is_read_by(joined, 2) && end != nullptr && end->op == GGML_OP_VIEW && end->src[0] == joined &&
       end->view_offs == tokens * sizeof(float) && end->ne[0] == kept && end->nb[1] == joined->nb[1]) {

@@ -2,7 +2,7 @@
 
 #include "engine/cpu/byte_products.h"
 
-// Rounds a product's inputs to bytes, and works out what the weights' offsets and minimums will need.
+// Rounds a matmul's inputs to bytes, and works out what the weights' offsets and minimums will need.
 namespace millrace::engine::cpu {
 
 template <int... kLane>
@@ -22,7 +22,8 @@ static inline float scale_for(const float* in) {
   return greatest_of(largest) * (1.0F / 127);
 }
 
-// Of some bytes, the sums of those that fall into the low half of a lane, and into the high.
+// Two sums over some input bytes: of those that fall into the low half of a lane, and of those in the high
+// half.
 namespace {
 struct HalfSums {
   int low;

@@ -30,7 +30,7 @@ static void normalise(const Normalisation& norm, const float* in, float* out, in
   }
 }
 
-// The tanh form, as x times the logistic function of twice tanh's argument.
+// GELU in its tanh form, computed as x times the logistic function of twice tanh's argument.
 static inline Floats gelu_of(Floats x) {
   return x / (1.0F + exponential(x * fused(x * x, splat(-0.0713548163F), splat(-1.59576912F))));
 }

@@ -78,7 +78,8 @@ void RowRewriter::normalise(ggml_tensor* node) {
                 }));
 }
 
-// ggml works out the angles again in every layer. Here its own operator turns a unit vector once.
+// Replaces a RoPE node. ggml would work out the angles again in every layer, so here ggml's operator rotates
+// a unit vector once, and the layers share the resulting cosines and sines.
 void RowRewriter::rotate(ggml_tensor* node) {
   const int rotated = node->op_params[kRopeDimensions];
   const int mode = node->op_params[kRopeMode];
@@ -103,7 +104,7 @@ void RowRewriter::rotate(ggml_tensor* node) {
                 }));
 }
 
-// llama.cpp sorts all the experts by their scores, and views the first few.
+// llama.cpp sorts all the experts by their scores, and views the first few. This sorts only those few.
 void RowRewriter::choose_experts(ggml_tensor* node) {
   const ggml_tensor* view = graph_.ahead(1);
   if (node->op_params[0] != GGML_SORT_ORDER_DESC || view == nullptr || view->op != GGML_OP_VIEW ||
@@ -123,6 +124,7 @@ void RowRewriter::choose_experts(ggml_tensor* node) {
 }
 
 // llama.cpp multiplies the experts' rows by their weights, views each expert's, and adds those one by one.
+// This replaces all of those nodes with one weighted sum.
 void RowRewriter::weigh_experts(ggml_tensor* node) {
   ggml_tensor* rows = node->src[0];
   ggml_tensor* weights = node->src[1];

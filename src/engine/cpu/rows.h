@@ -26,7 +26,7 @@ class RowRewriter {
   void weigh_experts(ggml_tensor* node);
 
   GraphEditor& graph_;
-  // By positions, frequency factors and settings.
+  // The nodes that compute RoPE's angles, keyed by positions, frequency factors and settings.
   std::map<std::tuple<ggml_tensor*, ggml_tensor*, std::array<std::int32_t, GGML_MAX_OP_PARAMS / 4>>,
            ggml_tensor*>
       angles_;

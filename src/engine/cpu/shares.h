@@ -15,11 +15,13 @@ struct Share {
   [[nodiscard]] std::int64_t end(std::int64_t count) const { return count * (thread + 1) / threads; }
 };
 
-// Cores are seldom equally fast. Each thread works through its own share from the front, which keeps its
-// reads in order, and then takes what is left of the others' from the back.
+// Divides tasks among threads with work stealing, since cores are seldom equally fast. Each thread works
+// through its own share from the front, which keeps its reads in order, and then takes what is left of the
+// others' from the back.
 class TaskShares {
  public:
-  // Every thread calls this once. work(task, the task that it will probably do next, or -1).
+  // Every thread calls this once. It calls work(task, next), where `next` is the thread's probable next task,
+  // or -1.
   template <typename Work>
   void run(int tasks, Share share, const Work& work) {
     if (share.threads == 1) {
@@ -32,7 +34,7 @@ class TaskShares {
       const int first = static_cast<int>(owner.begin(tasks));
       const int count = static_cast<int>(owner.end(tasks)) - first;
       const bool own = visit == 0;
-      // Half of what is left at a time, since an atomic addition stalls the reads in flight.
+      // A thread claims half of what is left at a time, since an atomic addition stalls the reads in flight.
       for (int left = own ? count : 1; left > 0;) {
         const int wanted = (left + 1) / 2;
         const std::uint64_t before =
@@ -52,7 +54,7 @@ class TaskShares {
   }
 
  private:
-  static constexpr int kLists = 64;  // Further threads share one.
+  static constexpr int kLists = 64;  // With more threads than this, several share a list of tasks.
   static constexpr int kMostVisits = 4;
   static constexpr std::uint64_t kOneFromBack = std::uint64_t{1} << 32;
   static constexpr std::memory_order kRelaxed = std::memory_order_relaxed;

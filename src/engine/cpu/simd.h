@@ -47,7 +47,7 @@ static inline void put(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
-// The first `count` lanes, and zeros.
+// Loads the first `count` lanes, and fills the rest with zeros.
 static inline Floats load_some(const float* from, int count) {
   if (count >= kLanes) return load(from);
   Floats vector{};
@@ -60,7 +60,8 @@ static inline void put_some(float* to, Floats vector, int count) {
   for (int i = 0; i < count; ++i) to[i] = vector[i];
 }
 
-// Or the compiler may load it again for each use, or rework what made it into something slower.
+// Forces a value into a register. Without this the compiler may load it again for each use, or rework the
+// code that made it into something slower.
 static inline Floats in_register(Floats value) {
 #if defined(__FMA__) && !defined(__AVX512F__)
   asm("" : "+x"(value));
@@ -73,7 +74,7 @@ static inline Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 static inline Floats magnitude(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
 static inline Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
 
-// To the nearest integer, for magnitudes under 2^22.
+// Rounds to the nearest integer. Magnitudes must be under 2^22.
 static inline Ints round_to_ints(Floats a) { return Ints(a + 0x1.8p23F) - Ints(splat(0x1.8p23F)); }
 
 #if defined(__AVX512F__)

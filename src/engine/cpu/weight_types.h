@@ -11,21 +11,23 @@ namespace {
 // A Zen 3 core reads four runs of memory faster than one, and a Zen 5 core one run faster than several.
 constexpr int kStripRows = kLanes == 16 ? kPanelRows : 8;
 
-// The arithmetic, which several types share.
+// How a type's dot products are computed. Several types share a scheme.
 struct Scheme {
   Rounding rounding;
-  int runs = 1;      // Sums that a group is split into, for their own scales or to fit 16 bits.
-  int minimums = 0;  // In a block.
+  int runs = 1;      // How many sums a group is split into, so that each has its own scale or fits 16 bits.
+  int minimums = 0;  // How many minimums a block has.
 };
 
+// The scales and minimums of one block, for a vector of rows.
 struct Scales {
   Floats block;
   Floats minimum;
-  Words runs[2 * kBlock / kGroup];  // With a block's scale they are from factor_from(). Otherwise floats.
-  Ints minimums[kBlock / kGroup];   // Two in each lane.
+  // Each run's scale: a result of factor_from() if the type has a block scale, and otherwise a float.
+  Words runs[2 * kBlock / kGroup];
+  Ints minimums[kBlock / kGroup];  // Two in each lane.
 };
 
-// A vector of rows, by the offsets that their bytes have in ggml's layout.
+// A vector of rows within a strip, addressed by the offsets that a row's bytes have in ggml's layout.
 struct Rows {
   const std::byte* block;
   int lane;
@@ -46,7 +48,8 @@ inline Words bits(Words bytes, int from, int count, int to = 0) {
 inline Words byte_of(Words bytes, int byte) { return bytes >> 8 * byte & 0xff; }
 inline Words minus(Words bytes, std::int8_t value) { return Words(Quads(bytes) - value); }
 
-// A group's 16 bytes hold its first half in their low bits.
+// Reads four-bit codes. A group's 16 bytes hold its first half in their low bits, and its second in their
+// high bits.
 inline Words nibbles(Rows rows, int at, int step, int to = 0) {
   return bits(rows.word(at + step % 4 * 4), step / 4 * 4, 4, to);
 }
@@ -151,7 +154,7 @@ struct Type<Format::kQ2_K> {
   }
 };
 
-// Its weights are read eight times too large, which gives them Q6_K's offset.
+// Q3_K's weights are read eight times too large, which gives them Q6_K's offset.
 template <>
 struct Type<Format::kQ3_K> {
   static constexpr Scheme kScheme{Rounding::kBlocks, 2};

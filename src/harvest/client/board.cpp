@@ -15,13 +15,15 @@
 namespace millrace::harvest {
 namespace {
 
-// With its size sealed, no process can make the stage's mapping fault.
+// With the board's size sealed, no process can make the stage's mapping fault.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 constexpr double kLeastDrainS = 0.001;
 constexpr double kLeastOverdueS = 0.1;
-constexpr double kUnforeseenS = 2;      // For the first bubble with its label.
-constexpr double kOverdueShare = 0.25;  // Of its age: how much longer an overdue bubble is trusted to last.
-constexpr double kJoinedGapS = 0.001;   // Steps closer than this are one span of the timeline.
+// A bubble that has no forecast, such as the first with its label, is not overdue before this time.
+constexpr double kUnforeseenS = 2;
+// How much longer an overdue bubble is trusted to last, as a share of its age.
+constexpr double kOverdueShare = 0.25;
+constexpr double kJoinedGapS = 0.001;  // Steps closer than this are one span of the timeline.
 
 }  // namespace
 
@@ -33,7 +35,7 @@ bool Board::announce(std::uint32_t reasons) {
 void Board::wake(std::uint32_t reasons) {
   if (!announce(reasons)) return;
   awaited &= ~reasons;
-  ++signal;  // For a waiter whose reasons were just cleared, and who is not asleep yet.
+  ++signal;  // This second change stops a waiter whose reasons were just cleared from falling asleep.
 
   syscall(SYS_futex, &signal, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, reasons);
 }

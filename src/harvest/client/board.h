@@ -21,14 +21,14 @@ inline constexpr int kLabels = 1024;
 
 enum class DeviceKind : std::uint32_t { kCpu, kCuda, kEmulated };
 
-// Written once, before the board is shared.
+// A stage's description, which is written once, before the board is shared.
 struct StageInfo {
-  Text<64> id;  // Unique on this host, for all time.
+  Text<64> id;  // An id that is unique on this host, for all time.
   Text<96> job;
   Text<64> device;
-  Text<64> device_id;  // The same for every stage on one device: "cpu", a GPU's UUID, or "emulated:NAME".
+  Text<64> device_id;  // An id that all stages on one device share: "cpu", a GPU's UUID, or "emulated:NAME".
   DeviceKind kind;
-  int ordinal;  // Of a GPU, in the stage's process.
+  int ordinal;  // The GPU's CUDA device number in the stage's process.
   int index;
   int stage_count;
   std::uint64_t memory_bytes;
@@ -47,30 +47,35 @@ struct Bubble {
   std::uint32_t label = 0;
   bool open = false;
   bool open_ended = false;
-  bool withheld = false;  // From side work, to see how long it lasts without any.
+  // Whether the bubble is withheld from side work, to see how long it lasts without any.
+  bool withheld = false;
 
-  // A clock that runs only in bubbles.
+  // Reads the bubble clock, which runs only while a bubble is open.
   [[nodiscard]] double clock_s(double now_s) const {
     return closed_total_s + (open ? std::max(0.0, now_s - start_s) : 0);
   }
 };
 
+// The statistics and the forecast of all bubbles that have one label.
 struct Label {
   Text<48> name;
   std::atomic<std::uint64_t> count;
   std::atomic<double> total_s;
   std::atomic<double> expected_s;
-  std::atomic<bool> recurring;  // False once it has stopped appearing.
+  std::atomic<bool> recurring;  // False once bubbles with this label have stopped appearing.
   std::atomic<bool> open_ended;
-  std::atomic<double> free_bytes;  // The manager's latest reading while this bubble was open.
+  // The manager's latest reading of free memory during a bubble with this label.
+  std::atomic<double> free_bytes;
 };
 
+// An interval of the stage's timeline: a bubble or a stretch of side work.
 struct Span {
   double start_s = 0;
   double end_s = 0;
-  std::int64_t owner = 0;  // A label for a bubble, a task for side work.
+  std::int64_t owner = 0;  // The label's index for a bubble, or the task's id for side work.
 };
 
+// The lengths of training steps without side work and with it.
 struct StepTimes {
   Moments alone;
   Moments harvested;
@@ -81,18 +86,19 @@ struct Ledger {
   double charged_overrun_s = 0;  // How much of Board::overrun_s has been accounted for.
   double delay_s = 0;
   double held_s = 0;
-  Moments delay_share;  // One sample for each window of a few seconds.
+  Moments delay_share;  // The share of time lost to side work, sampled once in each window of a few seconds.
 };
 
 // An init, a step or a hook that is under way.
 struct Work {
-  std::uint64_t number = 0;  // Zero if there is none.
+  std::uint64_t number = 0;  // The work's serial number, or zero if no work is under way.
   double start_s = 0;
   double start_clock_s = 0;
   double start_frozen_s = 0;
   double start_queued_s = 0;
 };
 
+// Where the task in a slot is in its life.
 enum class Phase : std::uint32_t {
   kFree,
   kStarting,  // The process has not called run().
@@ -100,42 +106,44 @@ enum class Phase : std::uint32_t {
   kCreated,
   kPaused,
   kRunning,
-  kSaving,  // Before it is parked.
+  kSaving,  // The task is saving before it is parked.
   kParked,
-  kMoving,  // It has not yet found this slot, having been on another.
+  kMoving,  // The task was on another slot, and has not yet found this one.
   kFinished,
-  kLeaving,  // It was told to, and is saving or stopping.
+  kLeaving,  // The task was told to leave, and is saving or stopping.
   kGone,
 };
 
-// A parked task is frozen with its state. One that is to end may save first.
+// What a task is told to do. A parked task is frozen with its state, and a task that is to end may save
+// first.
 enum class Order : std::uint32_t { kRun, kPark, kEnd, kCancel, kKill };
 
+// One task's place on a board.
 struct Slot {
-  // From the manager.
+  // The manager writes these fields.
   std::int64_t task;
   Text<64> name;
   bool imperative;
   double grace_s;
   int keeper;
-  std::atomic<bool> offered;  // The keeper has yet to take it.
+  std::atomic<bool> offered;  // True until the keeper has taken the slot.
   std::atomic<int> rank;
   std::atomic<Order> order;
-  // From the task.
+  // The task writes these fields.
   std::atomic<Phase> phase;
   std::atomic<int> pid;
   std::atomic<std::uint64_t> steps;
   std::atomic<double> typical_step_s;
   std::atomic<double> worked_s;
-  std::atomic<bool> too_slow;  // Its steps do not fit, so the keeper takes its turns.
+  std::atomic<bool> too_slow;  // The task's steps do not fit the bubbles, so the keeper takes turns for it.
   Published<Need> need;
   Published<Work> work;
-  // From the keeper.
-  std::atomic<int> process_group;       // Of its command.
-  std::atomic<bool> gated;              // The keeper takes turns for it, by freezing and thawing.
-  std::atomic<std::uint64_t> confined;  // The number of the last work that outstayed its grace.
-  std::atomic<bool> released;           // It is parked, and holds none of a GPU's memory.
-  std::atomic<bool> moved;              // Its keeper has a newer slot.
+  // The keeper writes these fields.
+  std::atomic<int> process_group;       // The process group of the task's command.
+  std::atomic<bool> gated;              // The keeper takes turns for the task, by freezing and thawing it.
+  std::atomic<std::uint64_t> confined;  // The number of the last Work that outstayed its grace period.
+  std::atomic<bool> released;           // The task is parked, and holds no GPU memory.
+  std::atomic<bool> moved;              // The task's keeper has a newer slot.
   std::atomic<double> frozen_s;
   std::atomic<double> heartbeat_s;
 
@@ -157,7 +165,7 @@ struct Board {
 
   std::atomic<std::uint32_t> awaited;  // Every reason that someone may be waiting for.
 
-  // From the stage.
+  // The stage writes these fields.
 
   Published<Bubble> bubble;
   std::atomic<double> longest_s;
@@ -168,16 +176,17 @@ struct Board {
   Published<StepTimes> step_times;
   Published<Span, 256> past_bubbles;
 
-  // From whoever holds the turn.
+  // Whoever holds the turn, which is the right to run side work, writes these fields.
   std::atomic<int> turn;  // Zero if free, else the holder's slot plus one; negated if its keeper holds it.
   std::atomic<double> harvested_s;
   std::atomic<double> overrun_s;
   std::atomic<std::uint64_t> overruns;
-  std::atomic<std::uint64_t> unmetered_bubble;  // The last one in which a process was frozen in mid-work.
+  // The number of the last bubble in which a process was frozen in mid-work.
+  std::atomic<std::uint64_t> unmetered_bubble;
   Published<Span> current_work;
   Published<Span, 512> past_work;
 
-  // From the manager.
+  // The manager writes these fields.
   std::atomic<double> caution;
   std::atomic<bool> held;
   Published<Ledger> ledger;
@@ -185,7 +194,8 @@ struct Board {
   Slot slots[kSlots];
   Label labels[kLabels];
 
-  // Keeps anyone from going to sleep on older news. Returns whether wake() may still have sleepers to wake.
+  // Changes `signal`, so that no waiter goes to sleep on older news. Returns whether wake() may still have
+  // sleepers to wake.
   bool announce(std::uint32_t reasons);
   void wake(std::uint32_t reasons);
 
@@ -193,7 +203,7 @@ struct Board {
   void wait(std::uint32_t seen, std::uint32_t reasons, double until_s);
 
   [[nodiscard]] Terms terms() const;
-  // Empty while no side work may start.
+  // Returns what the open bubble offers, or nothing while no side work may start.
   [[nodiscard]] std::optional<Offer> offer(double now_s) const;
   // When the open bubble will have lasted so much longer than expected that it is offered again.
   [[nodiscard]] double overdue_s(const Bubble& now) const;
@@ -202,14 +212,15 @@ struct Board {
   // Adds to the totals and the timeline. Only the holder of the turn calls it.
   void record_work(Slot& slot, double start_s, double end_s, double in_bubbles_s);
   void release_turn_of(int slot);
-  // One of the contract's five states.
+  // Returns the slot's state as a name from the state diagram in <millrace/task.h>.
   [[nodiscard]] const char* state_of(int slot) const;
 };
 
 // A board, mapped into this process.
 class SharedBoard {
  public:
-  // Both throw Error: if the system has no memory to give, or if `file` is not a board of this version.
+  // Both constructors throw Error: the first if the system has no memory to give, and the second if `file` is
+  // not a board of this version.
   SharedBoard();
   explicit SharedBoard(Descriptor file);
   SharedBoard(const SharedBoard&) = delete;
@@ -229,7 +240,8 @@ class SharedBoard {
   Board* board_ = nullptr;
 };
 
-// What a keeper tells its task: the keeper's process id, and the task's own folder.
+// The environment variables in which a keeper gives its task the keeper's process id and the task's own
+// folder.
 inline constexpr const char* kKeeperVariable = "MILLRACE_TASK_KEEPER";
 inline constexpr const char* kFolderVariable = "MILLRACE_TASK_DIR";
 inline constexpr int kBoardDescriptor = 3;

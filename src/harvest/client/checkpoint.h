@@ -34,7 +34,7 @@ class Checkpoint {
     fs::remove_all(folder(generation_++));
   }
 
-  // So that a task which has finished cannot be resumed.
+  // Invalidates the last save, so that a task which has finished cannot be resumed.
   void withdraw() const { fs::remove(root_ / "latest"); }
 
  private:

@@ -13,7 +13,7 @@ using Uuid = std::array<unsigned char, 16>;
 constexpr unsigned kDrainLimitMs = 10'000;
 
 struct CheckpointArguments {
-  unsigned timeout_ms = 0;  // For the lock.
+  unsigned timeout_ms = 0;  // Only the call that locks a process uses this timeout.
   unsigned reserved = 0;
   std::array<std::uint64_t, 7> more{};
 };
@@ -45,7 +45,8 @@ const Driver& driver() {
   return instance;
 }
 
-// A task whose other threads launch the work has no context on this one. It sees one GPU, so it is device 0.
+// Makes the primary context current. A task whose other threads launch the work has no context on this
+// thread. The task sees one GPU, so that GPU is device 0.
 bool adopt_primary_context() {
   int device = 0;
   unsigned flags = 0;
@@ -55,7 +56,8 @@ bool adopt_primary_context() {
          active != 0 && driver().retain_primary(&context, device) == 0 && driver().set_context(context) == 0;
 }
 
-// The default stream is that of the thread's current context, which may be another GPU's.
+// Makes a GPU's primary context current for a scope. The default stream is that of the thread's current
+// context, which may otherwise be another GPU's.
 class OnDevice {
  public:
   explicit OnDevice(int ordinal) {

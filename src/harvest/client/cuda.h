@@ -7,12 +7,13 @@
 // The few calls that harvesting needs from NVIDIA's driver, which is loaded at run time.
 namespace millrace::harvest::cuda {
 
-// As in "GPU-6f1c..." or "MIG-6f1c...", which NVML and CUDA_VISIBLE_DEVICES both accept. Empty without that
-// device or a driver.
+// Returns the device's UUID, as in "GPU-6f1c..." or "MIG-6f1c...", which NVML and CUDA_VISIBLE_DEVICES both
+// accept. The result is empty if the device or the driver is missing.
 std::optional<std::string> device_uuid(int ordinal);
 
-// Moves the processes' GPU memory to the host once their queued work has ended, and back. They must not be
-// stopped meanwhile. False, with none of them moved, if the driver cannot.
+// These functions move the processes' GPU memory to the host once their queued work has ended, and back to
+// the device. The processes must not be stopped meanwhile. Both return false, with no process moved, if the
+// driver cannot do it.
 bool move_to_host(std::span<const int> processes);
 bool move_to_device(std::span<const int> processes);
 

@@ -12,12 +12,15 @@ namespace millrace::harvest {
 enum class Message : char {
   kAttach = 'a',  // Carries a stage's board. The stage is attached for as long as the connection lasts.
   kSync = 's',    // Asks the manager to act on what is new in the store, and to bring the store up to date.
-  kEnd = 'e',  // To a keeper, as is the next. kAttach offers it a slot for as long as the connection lasts.
+  // kEnd and kCancel go to a keeper, to end or cancel its task. kAttach, when sent to a keeper, offers it a
+  // slot for as long as the connection lasts.
+  kEnd = 'e',
   kCancel = 'c',
   kDone = 'd',
   kRefused = 'r',
 };
 
+// A message, and the file descriptor that came with it, if any.
 struct Received {
   Message message;
   Descriptor file;
@@ -27,7 +30,7 @@ struct Received {
 // machines often share one home folder.
 std::filesystem::path harvest_directory();
 
-// None of these blocks. Each gives an empty result if there is no peer.
+// None of these four functions blocks. Each gives an empty result or false if there is no peer.
 Descriptor connect_in(const std::filesystem::path& directory);
 Descriptor accept_peer(const Descriptor& listener);
 bool send_message(const Descriptor& socket, Message message, int file = -1);
@@ -38,7 +41,7 @@ Descriptor listen_in(const std::filesystem::path& directory);
 
 bool has_hung_up(const Descriptor& socket);
 
-// Zero if the peer is in a process namespace that this one cannot see.
+// Returns zero if the peer is in a process namespace that this process cannot see.
 int peer_pid(const Descriptor& socket);
 
 }  // namespace millrace::harvest

@@ -14,7 +14,8 @@ constexpr double kStreamMarkS = 25e-6;  // The time that a stream is taken to st
 Recorder::Recorder(const StageInfo& info) : kind_(info.kind), latency_budget_s_(info.latency_budget_s) {
   board_->info = info;
   labels_.reserve(kLabels);
-  // A CUDA stage may spin while it waits, and the tasks of a one-core stage are on its own core.
+  // Two kinds of stage get no relay: a CUDA stage may spin while it waits, and the tasks of a one-core stage
+  // are on its own core.
   const bool one_core = kind_ == DeviceKind::kCpu && CPU_COUNT(&info.cores) == 1;
   if (kind_ != DeviceKind::kCuda && !one_core) relay_.emplace(*board_);
 }
@@ -113,7 +114,7 @@ void Recorder::charge_stretch(const Bubble& last, double busy_s) {
   const bool disturbed = board_->unmetered_bubble == last.number;
   const double delay_s = labels_[last.label].stretch.observe(busy_s, disturbed);
   charge(delay_s);
-  // It decays with every bubble, or one wild reading could keep gated tasks out for good.
+  // The drain time decays with every bubble, or one wild reading could keep gated tasks out for good.
   drain_s_ = std::min(drain_s_ * 0.998 + delay_s, board_->longest_s.load());
   board_->drain_s = drain_s_;
 }

@@ -9,13 +9,14 @@
 
 namespace millrace::harvest {
 
+// An event that the stage reports: the start of a bubble, the end of one, or the end of a training step.
 struct Mark {
   enum class Kind { kLearned, kTimed, kOpenEnded, kEnd, kStepEnd };
 
   Kind kind = Kind::kEnd;
   int label = 0;
-  double length_s = 0;     // For kTimed.
-  bool in_stream = false;  // It comes through a CUDA stream, which waits for it.
+  double length_s = 0;     // The bubble's length, if `kind` is kTimed.
+  bool in_stream = false;  // Whether the mark comes through a CUDA stream, which waits for it.
 };
 
 // The stage's side of its board: turns marks into published bubbles, and learns from them. Thread-safe, as
@@ -24,7 +25,8 @@ class Recorder {
  public:
   explicit Recorder(const StageInfo& info);
 
-  // Once the board is full, new names share its last label, which is never forecast.
+  // Returns the index of the label with this name, and adds the label if it is new. Once the board is full,
+  // new names share its last label, which is never forecast.
   int label(std::string_view name);
   void apply(const Mark& mark);
 
@@ -56,8 +58,8 @@ class Recorder {
   std::vector<Learned> labels_;
   int last_label_ = 0;
   Bubble bubble_;
-  bool meters_transfer_ = false;  // In that bubble,
-  bool is_offered_ = false;       // and whether a task could use it when it began.
+  bool meters_transfer_ = false;  // Whether a TransferMeter measures `bubble_`.
+  bool is_offered_ = false;       // Whether `bubble_` is metered and a task could use it when it began.
   double bubble_end_s_ = 0;
   double drain_s_ = 0;
   StepTimes step_times_;

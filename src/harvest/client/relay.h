@@ -31,7 +31,8 @@ class Relay {
   std::thread thread_;
 };
 
-// For a library's own threads, so that the program's signals go to the program's threads.
+// Blocks signals on the calling thread. The library's own threads call this, so that the program's signals go
+// to the program's threads.
 void block_signals();
 
 }  // namespace millrace::harvest

@@ -38,7 +38,7 @@ class Published {
     }
   }
 
-  // Oldest first.
+  // Returns the values that are still held, oldest first.
   [[nodiscard]] std::vector<T> recent() const {
     std::vector<T> values;
     const std::uint64_t last = count_.load();
@@ -68,7 +68,8 @@ class Published {
   std::atomic<std::uint64_t> cells_[N][sizeof(T) / 8];
 };
 
-// Text cut to fit, at the start of a UTF-8 character. It is written before whatever announces it.
+// A string of at most N bytes; a longer one is cut at the start of a UTF-8 character. It is not atomic, so it
+// is written before whatever announces it to readers.
 template <std::size_t N>
 class Text {
  public:

@@ -36,11 +36,11 @@ class Attachment {
   }
 
   [[nodiscard]] bool connected() const { return connected_; }
-  // Whether it has looked for a manager, and found none.
+  // Whether the thread has looked for a manager and found none.
   [[nodiscard]] bool is_alone() const { return is_alone_; }
 
  private:
-  // False once it is time to stop.
+  // Waits for the socket or the timeout. Returns false once it is time to stop.
   bool await(const Descriptor& socket, int timeout_ms) {
     pollfd files[] = {{stop_.get(), POLLIN, 0}, {socket.get(), POLLIN, 0}};
     poll(files, 2, timeout_ms);
@@ -85,7 +85,8 @@ bool has_processes(const Slot& slot) {
 struct QueuedMark {
   std::shared_ptr<Recorder> recorder;
   Mark mark;
-  bool is_in_graph = false;  // Then it is kept for good, since nothing says when the graph is destroyed.
+  // A mark in a CUDA graph is never freed, since nothing says when the graph is destroyed.
+  bool is_in_graph = false;
 
   static void deliver(void* argument) {
     const auto* queued = static_cast<QueuedMark*>(argument);
@@ -109,7 +110,8 @@ class Stage::Impl {
   void mark(Mark::Kind kind, std::string_view label = {}, double length_s = 0) {
     if (broken || (kind == Mark::Kind::kEnd && !open)) return;
     const bool is_in_graph = stream && cuda::is_capturing(ordinal, *stream);
-    // A mark holds the stream up, so there are none while no manager could use them. A graph outlasts that.
+    // A mark holds the stream up, so none is queued while no manager could use it. A captured graph gets its
+    // marks anyway, since it may be replayed after a manager has started.
     if (stream && !is_in_graph && !open && attachment->is_alone()) return;
     open = kind != Mark::Kind::kEnd && kind != Mark::Kind::kStepEnd;
     const Mark mark{kind, open ? recorder->label(label) : 0, length_s, stream.has_value()};

@@ -20,9 +20,9 @@
 namespace millrace::harvest {
 namespace {
 
-constexpr double kLeastOverrunS = 20e-6;  // Less is the cost of reading the clocks.
+constexpr double kLeastOverrunS = 20e-6;  // A shorter overrun is only the cost of reading the clocks.
 
-constexpr double kStarvedS = 1;  // Of bubble time without a step.
+constexpr double kStarvedS = 1;  // A task is starved after this much bubble time without a step.
 constexpr double kLookAgainS = 0.02;
 
 // Slurm ends a job by sending SIGTERM to each of its processes, in no fixed order. While this exists, the
@@ -61,18 +61,19 @@ class Termination {
   struct sigaction before_{};
 };
 
-struct Seat {
+struct BoardSlot {
   std::unique_ptr<SharedBoard> board;
   int index = -1;
 };
 
-// The keeper's board is the current one. The inherited one serves where the keeper cannot be seen.
-Seat find_seat(int keeper, bool may_inherit) {
+// Finds the task's slot on the keeper's current board. The board that the task inherited is used only where
+// the keeper's cannot be opened.
+BoardSlot find_board_slot(int keeper, bool may_inherit) {
   Descriptor file(open(std::format("/proc/{}/fd/{}", keeper, kBoardDescriptor).c_str(), O_RDWR | O_CLOEXEC));
   if (!SharedBoard::is_board(file.get()) && may_inherit)
     file = Descriptor(fcntl(kBoardDescriptor, F_DUPFD_CLOEXEC, 0));
   if (!SharedBoard::is_board(file.get())) return {};
-  Seat seat{std::make_unique<SharedBoard>(std::move(file))};
+  BoardSlot seat{std::make_unique<SharedBoard>(std::move(file))};
   for (int at = 0; at < kSlots; ++at) {
     const Slot& slot = (*seat.board)->slots[at];
     if (slot.keeper == keeper && slot.occupied() && !slot.moved && !slot.offered) seat.index = at;
@@ -83,7 +84,7 @@ Seat find_seat(int keeper, bool may_inherit) {
 // Drives one task through its states, in the bubbles of whichever stage its keeper is on.
 class Runner {
  public:
-  Runner(IterativeTask& task, Seat seat, const fs::path& folder)
+  Runner(IterativeTask& task, BoardSlot seat, const fs::path& folder)
       : task_(task), seat_(std::move(seat)), checkpoint_(folder) {}
 
   bool run() {
@@ -111,13 +112,14 @@ class Runner {
   [[nodiscard]] Board& board() const { return **seat_.board; }
   [[nodiscard]] Slot& slot() const { return board().slots[seat_.index]; }
 
-  // The keeper learns of a SIGTERM here too.
+  // Returns the slot's order. A SIGTERM to the task becomes Order::kEnd in the slot, so that the keeper
+  // learns of it too.
   Order order() {
     if (Termination::is_asked() && slot().order < Order::kEnd) slot().order = Order::kEnd;
     return slot().order;
   }
 
-  // Returns the phase to come back to.
+  // Pauses the task, gives up its turn and enters the phase `next`. Returns the phase to come back to.
   Phase stand_aside(Phase next) {
     if (slot().phase == Phase::kRunning) task_.pause();
     const Phase was = slot().phase.exchange(next);
@@ -142,7 +144,7 @@ class Runner {
   }
 
   bool move() {
-    Seat next = find_seat(slot().keeper, false);
+    BoardSlot next = find_board_slot(slot().keeper, false);
     is_adrift_ = !next.board;
     if (next.index < 0) return is_adrift_;
     const std::uint64_t steps = slot().steps;
@@ -154,7 +156,7 @@ class Runner {
     return true;
   }
 
-  // The keeper freezes it between bubbles.
+  // Runs a step without taking the turn, for a task that the keeper freezes between bubbles.
   void step_without_turn() {
     if (slot().phase == Phase::kCreated) init();
     if (slot().phase.exchange(Phase::kRunning) != Phase::kRunning) task_.start();
@@ -167,7 +169,7 @@ class Runner {
   }
 
   struct Timing {
-    double length_s = 0;  // As it would have been with the device to itself.
+    double length_s = 0;  // How long the work would have taken with the device to itself.
     bool stopped = false;
   };
 
@@ -250,7 +252,7 @@ class Runner {
     // A GPU is held while the thread waits for a core; a CPU is not.
     const double held_s = on_cpu() ? timing.length_s : awake_s;
     board().record_work(slot(), work.start_s, end_s, std::clamp(inside_s, 0.0, std::max(held_s, 0.0)));
-    // Work that was stopped has been charged by the keeper.
+    // The keeper has already charged the overrun of work that it stopped.
     if (!timing.stopped && held_s - inside_s > kLeastOverrunS) {
       board().overrun_s += held_s - inside_s;
       ++board().overruns;
@@ -261,13 +263,13 @@ class Runner {
   [[nodiscard]] bool on_cpu() const { return board().info.kind == DeviceKind::kCpu; }
 
   IterativeTask& task_;
-  Seat seat_;
+  BoardSlot seat_;
   Checkpoint checkpoint_;
   Descriptor schedstat_{open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC)};
   StepProfile profile_;
   std::uint64_t works_ = 0;
   double stepped_clock_s_ = 0;
-  bool is_adrift_ = false;  // It cannot reach the board that it was moved to.
+  bool is_adrift_ = false;  // Whether the task cannot reach the board that it was moved to.
   bool woken_ = false;
   bool finished_ = false;
 };
@@ -285,7 +287,8 @@ bool run_straight(IterativeTask& task, std::atomic<std::uint64_t>* steps) {
   return true;
 }
 
-// `task && publish` must not take part of a result for the whole.
+// Turns an unfinished task's exit status of 0 into a failure, so that `task && publish` does not take part of
+// a result for the whole.
 void refuse_success(int status, void* /*unused*/) {
   if (status != 0) return;
   std::fflush(nullptr);
@@ -298,7 +301,7 @@ bool run(IterativeTask& task) {
   const std::optional<std::string> keeper = environment(kKeeperVariable);
   if (!keeper) return run_straight(task, nullptr);
   const std::optional<std::string> folder = environment(kFolderVariable);
-  Seat seat = find_seat(static_cast<int>(parse_number(*keeper).value_or(0)), true);
+  BoardSlot seat = find_board_slot(static_cast<int>(parse_number(*keeper).value_or(0)), true);
   if (!seat.board || !folder)
     throw Error(
         "cannot reach the stage: descriptor 3 was not passed on, or the manager is another version of "

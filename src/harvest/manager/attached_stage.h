@@ -20,13 +20,14 @@ class AttachedStage {
   // A stage that has ended is kept until its tasks have left.
   void end();
   [[nodiscard]] bool ended() const { return ended_; }
-  // A forked child may hold the stage's connection open after the stage has died.
+  // Whether the stage's process is alive. The connection cannot tell, since a forked child may hold it open
+  // after the stage has died.
   [[nodiscard]] bool process_exists() const;
 
   void govern(double now_s);
   void note_free_memory(double bytes);
 
-  // With no residents, capacity or memory filled in.
+  // Describes the stage for placement, with no residents, capacity or memory filled in.
   [[nodiscard]] Site site() const;
   [[nodiscard]] StageRecord record() const;
 

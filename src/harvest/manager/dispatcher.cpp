@@ -52,7 +52,9 @@ void Dispatcher::read_store() {
   }
 }
 
-bool Dispatcher::claim(Entry& entry) { return entry.is_ours = entry.is_ours || store_.claim(entry.task.id); }
+bool Dispatcher::claim(TrackedTask& entry) {
+  return entry.is_ours = entry.is_ours || store_.claim(entry.task.id);
+}
 
 void Dispatcher::tick() {
   const double now_s = monotonic_seconds();
@@ -63,9 +65,9 @@ void Dispatcher::tick() {
   for (auto stage = stages_.begin(); stage != stages_.end();) {
     stage->govern(now_s);
     rank(*stage, elapsed_s);
-    const std::vector<Entry*> tasks = residents(*stage);
+    const std::vector<TrackedTask*> tasks = residents(*stage);
     if (stage->ended()) {
-      for (Entry* entry : tasks) order(*entry, Order::kPark, "its stage has ended");
+      for (TrackedTask* entry : tasks) order(*entry, Order::kPark, "its stage has ended");
     }
     if (stage->ended() && tasks.empty()) {
       log::info("{} has ended", stage->name());
@@ -122,7 +124,7 @@ void Dispatcher::reap() {
     }
     if (keeper_is_alive(folder)) {
       if (!why.empty()) note_parked(entry, why);
-      // One that is not parked is writing how the task ended.
+      // A keeper whose task is not parked is writing how the task ended.
       entry.is_ending = entry.is_ending || entry.task.status.state != "parked";
       continue;
     }
@@ -134,7 +136,7 @@ void Dispatcher::reap() {
   }
 }
 
-void Dispatcher::note_parked(Entry& entry, const std::string& why) {
+void Dispatcher::note_parked(TrackedTask& entry, const std::string& why) {
   TaskStatus& status = entry.task.status;
   log::info("task {} ({}) is parked: {}", entry.task.id, entry.task.spec.name, why);
   status.state = "parked";
@@ -143,7 +145,7 @@ void Dispatcher::note_parked(Entry& entry, const std::string& why) {
   save(entry);
 }
 
-void Dispatcher::conclude(Entry& entry, const std::optional<Outcome>& outcome) {
+void Dispatcher::conclude(TrackedTask& entry, const std::optional<Outcome>& outcome) {
   const Checkpoint saved(store_.task_folder(entry.task.id));
   const TaskStatus& status = entry.task.status =
       fate_of(entry.task, outcome, saved.exists() ? std::optional(saved.steps()) : std::nullopt);
@@ -154,18 +156,18 @@ void Dispatcher::conclude(Entry& entry, const std::optional<Outcome>& outcome) {
     store_.save_profile(entry.task.command, {status.step_s, status.memory_bytes});
 }
 
-std::vector<Dispatcher::Entry*> Dispatcher::residents(const AttachedStage& stage) {
-  std::vector<Entry*> found;
+std::vector<Dispatcher::TrackedTask*> Dispatcher::residents(const AttachedStage& stage) {
+  std::vector<TrackedTask*> found;
   for (auto& [id, entry] : entries_) {
     if (entry.run && entry.run->stage == &stage) found.push_back(&entry);
   }
   return found;
 }
 
-void Dispatcher::start(Entry& entry, AttachedStage& stage, double free_bytes) {
+void Dispatcher::start(TrackedTask& entry, AttachedStage& stage, double free_bytes) {
   TaskStatus& status = entry.task.status;
   std::vector<int> reserved;
-  for (const Entry* other : residents(stage)) reserved.push_back(other->run->lease.slot);
+  for (const TrackedTask* other : residents(stage)) reserved.push_back(other->run->lease.slot);
   const std::optional<int> slot = choose_slot(*stage.board(), status.keeper, reserved);
   if (!slot) status.reason = "too many tasks are parked on " + stage.name();
   if (!slot || !claim(entry)) return;
@@ -197,7 +199,7 @@ void Dispatcher::start(Entry& entry, AttachedStage& stage, double free_bytes) {
   save(entry);
 }
 
-void Dispatcher::order(Entry& entry, Order order, const std::string& reason) {
+void Dispatcher::order(TrackedTask& entry, Order order, const std::string& reason) {
   if (!entry.run) {
     entry.is_ending = true;
     return tell_keeper(store_.task_folder(entry.task.id),
@@ -210,7 +212,7 @@ void Dispatcher::order(Entry& entry, Order order, const std::string& reason) {
   entry.run->stage->board()->wake(kOrders);
 }
 
-void Dispatcher::describe(Entry& entry) const {
+void Dispatcher::describe(TrackedTask& entry) const {
   if (!entry.run) return;
   const Board& board = *entry.run->stage->board();
   const Slot& slot = entry.run->shared();
@@ -241,7 +243,7 @@ void Dispatcher::describe(Entry& entry) const {
   }
 }
 
-void Dispatcher::save(Entry& entry) {
+void Dispatcher::save(TrackedTask& entry) {
   if (!entry.is_ours || entry.task.status == entry.stored) return;
   store_.update(entry.task);
   entry.stored = entry.task.status;

@@ -17,8 +17,8 @@ struct ManagerOptions {
   int tasks_per_stage = 2;
 };
 
-// Matches the queue to the attached stages, and holds tasks to their memory. Not thread-safe; it forks.
-// The decisions are those of policy/ and fate.h.
+// Matches the queue to the attached stages, and holds tasks to their memory limits. The decisions themselves
+// are made in policy/ and fate.h. The class is not thread-safe, and it forks.
 class Dispatcher {
  public:
   // Takes over the store's queue, with the tasks that an earlier manager left parked.
@@ -39,26 +39,28 @@ class Dispatcher {
   [[nodiscard]] bool has_running_tasks() const;
 
  private:
+  // A task's stay in one slot of a stage.
   struct Run {
     AttachedStage* stage = nullptr;
     Lease lease;
     double device_bytes = 0;
     double host_bytes = 0;
-    double recent_work_s = 0;  // Decays, so that equals take turns.
+    // The task's recent work, which decays so that tasks of equal priority take turns.
+    double recent_work_s = 0;
     double ranked_worked_s = 0;
-    double fitted_s = 0;  // When its step last fitted one of the stage's bubbles.
+    double fitted_s = 0;  // When the task's step last fitted one of the stage's bubbles.
     bool shrinking = false;
 
     [[nodiscard]] Slot& shared() const { return stage->board()->slots[lease.slot]; }
   };
 
-  struct Entry {
+  struct TrackedTask {
     Task task;
     Profile hint;
     std::optional<Run> run;
     TaskStatus stored;
     double seen_s = 0;
-    bool is_ours = true;  // In a shared queue, another host may still take it.
+    bool is_ours = true;  // False while another host may still take the task from a shared queue.
     bool is_ending = false;
     std::string why_leaving;
 
@@ -73,30 +75,30 @@ class Dispatcher {
 
   static inline const std::string kHost = "cpu";
 
-  bool claim(Entry& entry);
-  void note_parked(Entry& entry, const std::string& why);
+  bool claim(TrackedTask& entry);
+  void note_parked(TrackedTask& entry, const std::string& why);
   void reap();
-  void conclude(Entry& entry, const std::optional<Outcome>& outcome);
+  void conclude(TrackedTask& entry, const std::optional<Outcome>& outcome);
   void measure_memory(double now_s);
-  void enforce_caps(Entry& entry, const std::vector<pid_t>& processes);
+  void enforce_caps(TrackedTask& entry, const std::vector<pid_t>& processes);
   void relieve(const std::string& pool, double now_s);
   void rank(AttachedStage& stage, double elapsed_s);
   void place_queue();
   void move_misfits(const std::vector<Site>& sites);
-  void start(Entry& entry, AttachedStage& stage, double free_bytes);
-  void order(Entry& entry, Order order, const std::string& reason);
-  void describe(Entry& entry) const;
-  void save(Entry& entry);
+  void start(TrackedTask& entry, AttachedStage& stage, double free_bytes);
+  void order(TrackedTask& entry, Order order, const std::string& reason);
+  void describe(TrackedTask& entry) const;
+  void save(TrackedTask& entry);
   void save(StageRecord stage);
 
-  [[nodiscard]] std::vector<Entry*> residents(const AttachedStage& stage);
+  [[nodiscard]] std::vector<TrackedTask*> residents(const AttachedStage& stage);
   [[nodiscard]] Site site(const AttachedStage& stage);
-  [[nodiscard]] static Request request(const Entry& entry);
+  [[nodiscard]] static Request request(const TrackedTask& entry);
 
   Store& store_;
   ManagerOptions options_;
   std::list<AttachedStage> stages_;
-  std::map<TaskId, Entry> entries_;  // Tasks that have not stopped.
+  std::map<TaskId, TrackedTask> entries_;  // Tasks that have not stopped.
   std::map<std::string, Pool> pools_;
   double ticked_s_ = 0;
   bool draining_ = false;

@@ -20,15 +20,18 @@ namespace {
 
 constexpr double kDrainS = 0.5;
 constexpr double kSaveUnderSuspendS =
-    0.5;                                // The trainer waits for it. What is left of the save is done later.
-constexpr double kSignalsApartS = 0.3;  // Between those that end the processes of one job.
+    // The time allowed for a save while the trainer waits in suspend(). What is left of the save is done
+    // later.
+    0.5;
+// The longest gap expected between the signals that end the processes of one job.
+constexpr double kSignalsApartS = 0.3;
 constexpr double kGlanceS = 0.05;
 constexpr int kParkedPollMs = 100;
 
 volatile std::sig_atomic_t told_to_leave = 0;
 
 void watch_signals() {
-  // Without SA_RESTART, so that each of these cuts a wait short.
+  // SA_RESTART is left out, so that each of these signals cuts a wait short.
   struct sigaction action{};
   action.sa_handler = [](int number) { told_to_leave = told_to_leave != 0 || number != SIGCHLD; };
   action.sa_flags = SA_NOCLDSTOP;
@@ -87,7 +90,7 @@ class Keeper {
     return false;
   }
 
-  // Each of these three is false if the task is to end, or has.
+  // await_slot(), supervise() and park() return false if the task is to end, or has ended.
   bool await_slot() {
     for (;;) {
       if (told_to_leave != 0) return must_end(Order::kEnd, "its keeper was told to stop");
@@ -162,7 +165,8 @@ class Keeper {
       if (!released && (board().suspended || !is_orphaned_)) return must_end(Order::kEnd, kImmovable);
     }
     enforcer_->freeze();
-    slot().confined = slot().work.load().number;  // The time that it is parked delays nobody.
+    // This keeps the time that the task is parked, which delays nobody, from being charged as an overrun.
+    slot().confined = slot().work.load().number;
     board().release_turn_of(held_.back().index);
     slot().released = released;
     board().wake(~0U);
@@ -170,7 +174,8 @@ class Keeper {
     return true;
   }
 
-  // The driver can take many seconds over a task's memory, and a silent keeper would be taken for dead.
+  // Runs `work` while keeping the slot's heartbeat going. The driver can take many seconds to move a task's
+  // memory, and a silent keeper would be taken for dead.
   static bool with_heartbeats(Slot& slot, const std::function<bool()>& work) {
     std::future<bool> result = std::async(std::launch::async, work);
     while (result.wait_for(std::chrono::milliseconds(kParkedPollMs)) != std::future_status::ready)
@@ -245,8 +250,8 @@ class Keeper {
     return WIFSIGNALED(status) ? WTERMSIG(status) == number : WEXITSTATUS(status) == 128 + number;
   }
 
-  // The command has ended with no order from the keeper. The whole job may be ending, with its signal here
-  // first.
+  // Finds out why the command ended with no order from the keeper. The whole job may be ending, and its
+  // signal may have reached the command before the keeper.
   void look_for_cause() {
     const double until_s = monotonic_seconds() + kSignalsApartS;
     if (status_ != 0 && !died_of(SIGTERM))
@@ -259,7 +264,8 @@ class Keeper {
     }
   }
 
-  // The task itself may outlive a shell that started it, and still save.
+  // Whether both the command and the task have ended. The task may outlive a shell that started it, and still
+  // save.
   bool is_gone() {
     const bool takes_turns =
         is_in(Phase::kCreated, Phase::kMoving) || is_in(Phase::kLeaving, Phase::kLeaving);
@@ -274,7 +280,8 @@ class Keeper {
     }
   }
 
-  // Under MPS, ending a client whose kernels are still running can take the other clients down.
+  // Freezes a GPU task and gives its kernels time to finish. Under MPS, ending a client whose kernels are
+  // still running can take the other clients down.
   void drain() {
     if (!on_gpu() || !moved_to_host_.empty()) return;
     enforcer_->freeze();
@@ -305,7 +312,7 @@ class Keeper {
     kill_all();
   }
 
-  // True once the command itself has ended.
+  // Reaps the children that have ended. Returns true once the command itself has ended.
   bool reap() {
     int status = 0;
     for (pid_t child; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -348,13 +355,13 @@ class Keeper {
   const Launch& launch_;
   const Descriptor& listener_;
   Descriptor manager_;
-  std::list<Held> held_;  // The last is the current one.
+  std::list<Held> held_;  // The slots that the keeper holds; the last is the current one.
   std::optional<TimeEnforcer> enforcer_;
   std::vector<pid_t> moved_to_host_;
   pid_t root_ = 0;
-  std::optional<int> status_;  // The command's, if it ended by itself.
+  std::optional<int> status_;  // The command's wait status, if it ended by itself.
   Order order_ = Order::kRun;
-  std::string reason_;  // Empty if the manager knows it.
+  std::string reason_;  // Why the task is ending; empty if the manager knows why.
   bool is_orphaned_ = false;
   bool asked_by_signal_ = false;
 };

@@ -7,7 +7,7 @@
 // its stage or its manager, the keeper parks it and waits for a manager to offer another slot.
 namespace millrace::harvest {
 
-// Returns once the task has ended. Offers and orders come through `listener`.
+// Runs the keeper, and returns once the task has ended. Offers and orders come through `listener`.
 Outcome keep(const Launch& launch, const Descriptor& listener);
 
 }  // namespace millrace::harvest

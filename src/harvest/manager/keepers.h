@@ -8,10 +8,11 @@
 // Starting keepers, and reaching those that an earlier manager started.
 namespace millrace::harvest {
 
-// The keeper starts the command once it has a slot. The caller must reap it. Throws Error.
+// Starts a keeper, which starts the command once it has a slot. The caller must reap the keeper. Throws
+// Error.
 pid_t start_keeper(const Launch& launch);
 
-// The keeper holds the slot until either end closes `link`.
+// A slot that was offered to a keeper, which holds it until either end closes `link`.
 struct Lease {
   int slot = 0;
   Descriptor link;
@@ -19,10 +20,10 @@ struct Lease {
 
 // The slot in which the keeper's task is parked, or else an empty one that is not among `reserved`.
 std::optional<int> choose_slot(const Board& board, pid_t keeper, const std::vector<int>& reserved = {});
-// Empty if the keeper is gone.
+// Offers a slot to a keeper. Returns nothing if the keeper is gone.
 std::optional<Lease> offer_slot(const SharedBoard& board, int slot, const Launch& launch, pid_t keeper);
 
-// For a parked task: Message::kEnd or Message::kCancel.
+// Sends Message::kEnd or Message::kCancel to the keeper of a parked task.
 void tell_keeper(const fs::path& folder, Message message);
 
 // Whether a keeper, perhaps an earlier manager's, is still at work on the task with this folder.

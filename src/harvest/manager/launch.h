@@ -12,8 +12,8 @@ struct Launch {
   fs::path folder;
   double device_limit_bytes = 0;
   double grace_s = 0.05;
-  double save_s = 10;  // How long it may take to leave, once told to.
-  bool alone = false;  // No stage shares the device, so it keeps normal priority.
+  double save_s = 10;  // How long the task may take to save and leave, once it is told to.
+  bool alone = false;  // No stage shares the device, so the task keeps normal priority.
 };
 
 // Puts the caller and its descendants on the stage's cores, and the descendants below the stage in priority.

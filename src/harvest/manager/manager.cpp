@@ -32,7 +32,7 @@ Descriptor catch_signals() {
 
 Descriptor lock_directory(const fs::path& directory) {
   Descriptor lock(open((directory / "manager.lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-  // One that was killed a moment ago may not have let go yet.
+  // A manager that was killed a moment ago may not have released the lock yet.
   for (int tries = 0; flock(lock.get(), LOCK_EX | LOCK_NB) != 0; ++tries) {
     if (errno != EWOULDBLOCK) throw Error("cannot lock {}: {}", directory.string(), std::strerror(errno));
     if (tries == 50) throw Error("a harvest manager is already running for {}", directory.string());
@@ -55,7 +55,8 @@ class Manager {
         work();
         trouble_.clear();
       } catch (const std::exception& error) {
-        // A full disk, say. The limits on running tasks must still be enforced.
+        // The manager goes on after an error such as a full disk, since the limits on running tasks must
+        // still be enforced.
         if (std::exchange(trouble_, error.what()) != error.what()) log::error("{}", trouble_);
       }
       for (const Descriptor& asker : askers_) send_message(asker, Message::kDone);
@@ -100,7 +101,7 @@ class Manager {
       try {
         connection.stage = &dispatcher_.attach(std::move(request->file), peer_pid(connection.socket));
         send_message(connection.socket, Message::kDone);
-        stage_record_s_ = 0;  // Other hosts learn of it from its record.
+        stage_record_s_ = 0;  // Other hosts learn of the stage from its record, so that is written at once.
         return;
       } catch (const Error& error) {
         log::warning("refused a stage: {}", error.what());

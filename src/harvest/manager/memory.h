@@ -12,7 +12,7 @@ namespace millrace::harvest {
 struct MemoryReading {
   double total_bytes = 0;
   double used_bytes = 0;
-  std::map<pid_t, double> by_process;  // For a GPU.
+  std::map<pid_t, double> by_process;  // The bytes that each process uses. Only a GPU's reading has them.
 
   [[nodiscard]] double bytes_of(std::span<const pid_t> processes) const;
 };
@@ -20,7 +20,8 @@ struct MemoryReading {
 // The host's memory, or that of the control group around this process if it has less left.
 MemoryReading read_host_memory();
 
-// Through NVML, which is loaded at run time. Empty without it or without that GPU.
+// Reads a GPU's memory through NVML, which is loaded at run time. Returns nothing if NVML or the GPU is
+// missing.
 std::optional<MemoryReading> read_gpu_memory(const std::string& uuid);
 
 }  // namespace millrace::harvest

@@ -22,7 +22,7 @@ void Dispatcher::measure_memory(double now_s) {
   for (AttachedStage& stage : stages_) {
     double lent_bytes = 0;
     std::vector<Resident> users;
-    for (const Entry* entry : residents(stage)) {
+    for (const TrackedTask* entry : residents(stage)) {
       if (entry->run->shared().order != Order::kRun) continue;
       lent_bytes += entry->run->device_bytes;
       users.push_back({entry->task.id, entry->task.spec.priority, entry->run->device_bytes});
@@ -40,7 +40,7 @@ void Dispatcher::measure_memory(double now_s) {
   }
 }
 
-void Dispatcher::enforce_caps(Entry& entry, const std::vector<pid_t>& processes) {
+void Dispatcher::enforce_caps(TrackedTask& entry, const std::vector<pid_t>& processes) {
   Run& run = *entry.run;
   const TaskSpec& spec = entry.task.spec;
   const StageInfo& stage = run.stage->info();

@@ -4,7 +4,8 @@
 
 #include <span>
 
-// NVIDIA's Multi-Process Service, through which several processes share one context on a GPU.
+// Whether NVIDIA's Multi-Process Service (MPS) is running, through which several processes share one context
+// on a GPU.
 namespace millrace::harvest {
 
 bool mps_is_running();

@@ -12,7 +12,7 @@
 namespace millrace::harvest {
 namespace {
 
-constexpr std::size_t kBubblesShown = 40;  // Of each stage.
+constexpr std::size_t kBubblesShown = 40;  // The number of each stage's bubbles that the timeline shows.
 
 Json tiles(const Summary& summary) {
   double bubble_s = 0;
@@ -48,7 +48,8 @@ Json time_shares(const Summary& summary) {
           {"max", 100},     {"series", {"own work", "side work", "idle"}}, {"bars", bars}};
 }
 
-// Ends with the job's last side work, since its tasks may have finished long before it did.
+// Makes a job's timeline, which ends with the job's last side work, since its tasks may have finished long
+// before the job did.
 Json timeline(const Summary& summary, std::size_t job) {
   std::vector<const StageRecord*> stages;
   double end_s = 0;

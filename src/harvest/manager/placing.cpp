@@ -11,26 +11,27 @@ namespace {
 
 constexpr double kFairnessS = 20;
 constexpr double kGatherS = 2;
-constexpr double kPatienceS = 10;  // Before a task that used to fit its stage is moved.
-constexpr double kCourtesyS = 5;   // In a shared queue: how long a task is left to hosts with an empty stage.
+// How long a task's steps may fail to fit its stage before the task is moved.
+constexpr double kPatienceS = 10;
+constexpr double kCourtesyS = 5;  // How long a task in a shared queue is left to hosts with an empty stage.
 
 }  // namespace
 
 void Dispatcher::rank(AttachedStage& stage, double elapsed_s) {
-  std::vector<Entry*> tasks = residents(stage);
-  for (Entry* entry : tasks) {
+  std::vector<TrackedTask*> tasks = residents(stage);
+  for (TrackedTask* entry : tasks) {
     Run& run = *entry->run;
     const double worked_s = run.shared().worked_s;
     run.recent_work_s *= std::exp(-elapsed_s / kFairnessS);
     run.recent_work_s += worked_s - std::exchange(run.ranked_worked_s, worked_s);
   }
-  std::ranges::stable_sort(tasks, {}, [](const Entry* entry) {
+  std::ranges::stable_sort(tasks, {}, [](const TrackedTask* entry) {
     return std::pair(-static_cast<std::int64_t>(entry->task.spec.priority), entry->run->recent_work_s);
   });
-  for (int rank = 0; const Entry* entry : tasks) entry->run->shared().rank = rank++;
+  for (int rank = 0; const TrackedTask* entry : tasks) entry->run->shared().rank = rank++;
 }
 
-Request Dispatcher::request(const Entry& entry) {
+Request Dispatcher::request(const TrackedTask& entry) {
   const auto& [spec, status] = std::tie(entry.task.spec, entry.task.status);
   const double measured_bytes = std::max(status.memory_bytes, entry.hint.memory_bytes);
   const double step_s = status.step_s > 0 ? status.step_s : entry.hint.step_s;
@@ -68,9 +69,11 @@ Site Dispatcher::site(const AttachedStage& stage) {
   };
   if (device != kHost && std::ranges::count_if(stages_, on_device) > 1) {
     site.closed = "it shares its GPU with another stage, whose work may fill its waits";
-    for (Entry* entry : residents(stage)) order(*entry, Order::kPark, "another stage began to use its GPU");
+    for (TrackedTask* entry : residents(stage))
+      order(*entry, Order::kPark, "another stage began to use its GPU");
   }
-  // Otherwise the first stage to attach would be given every task. The rest may be on other hosts.
+  // A stage waits briefly for the rest of its job, or the first to attach would be given every task. The wait
+  // is bounded, since the rest may be on other hosts.
   const auto in_job = [&](const AttachedStage& one) {
     return one.info().job.str() == stage.info().job.str();
   };
@@ -83,12 +86,12 @@ Site Dispatcher::site(const AttachedStage& stage) {
 }
 
 void Dispatcher::place_queue() {
-  std::vector<Entry*> queue;
+  std::vector<TrackedTask*> queue;
   for (auto& [id, entry] : entries_) {
     if (!entry.run && entry.task.status.state != "stopped" && !entry.is_ending) queue.push_back(&entry);
   }
   std::ranges::stable_sort(queue, std::greater(),
-                           [](const Entry* entry) { return entry->task.spec.priority; });
+                           [](const TrackedTask* entry) { return entry->task.spec.priority; });
   std::vector<Site> sites;
   const auto look_again = [&] {
     sites.clear();
@@ -96,7 +99,7 @@ void Dispatcher::place_queue() {
   };
   look_again();
   move_misfits(sites);
-  for (Entry* entry : queue) {
+  for (TrackedTask* entry : queue) {
     const Placement placement = place(request(*entry), sites);
     TaskStatus& status = entry->task.status;
     status.reason =
@@ -120,7 +123,7 @@ void Dispatcher::move_misfits(const std::vector<Site>& sites) {
   const bool queued = std::ranges::any_of(entries_, [](const auto& one) { return !one.second.run; });
   auto site = sites.begin();
   for (const AttachedStage& stage : stages_) {
-    for (Entry* entry : residents(stage)) {
+    for (TrackedTask* entry : residents(stage)) {
       describe(*entry);
       const Request wanted = request(*entry);
       if (wanted.step_is_hint || step_fits(*site, wanted.step_s)) {
@@ -130,8 +133,8 @@ void Dispatcher::move_misfits(const std::vector<Site>& sites) {
       const bool settled_in = entry->run->shared().worked_s > 5 * wanted.step_s;
       if (settled_in && ticked_s_ - entry->run->fitted_s < kPatienceS) continue;
 
-      // It stays unless it has a better place or holds one that is wanted.
-      // Parking makes it save, and only from a save can it go on with another GPU.
+      // A task that does not fit stays unless it has a better place, or holds a place that another task
+      // wants. Parking makes it save, and only from a save can it go on with another GPU.
       Request anywhere = wanted;
       if (Checkpoint(store_.task_folder(entry->task.id)).exists()) anywhere.gpu.reset();
       const Placement elsewhere = place(anywhere, sites);

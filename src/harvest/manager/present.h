@@ -5,14 +5,14 @@
 // The task list and the report, as JSON and as text.
 namespace millrace::harvest {
 
-// {"version", "host", "manager", "tasks": [...]}, on one line.
+// Returns {"version", "host", "manager", "tasks": [...]}, on one line.
 std::string task_list_json(const std::vector<Task>& tasks, bool manager_running);
 
 // Joins the lists that a launcher such as srun gathered from several hosts. Lines may have a prefix, and
 // lines without a list are skipped. Throws Error if there is none.
 std::string merge_task_lists(std::string_view output);
 
-// A table of what either of the two above returned.
+// Formats the result of task_list_json() or merge_task_lists() as a table.
 std::string task_list_text(std::string_view json);
 
 std::string report_json(const Summary& summary);

@@ -29,7 +29,7 @@ std::string process_file(pid_t process, const char* name) {
   return read_system_file(std::format("/proc/{}/{}", process, name));
 }
 
-// For kernels that do not list a thread's children.
+// Maps every process to its children by scanning /proc, for kernels that do not list a thread's children.
 std::multimap<pid_t, pid_t> children_by_parent() {
   std::multimap<pid_t, pid_t> children;
   for (const pid_t process : numbered_entries("/proc")) {
@@ -91,7 +91,8 @@ double cpu_seconds(pid_t process) {
 }
 
 double tree_cpu_seconds(std::span<const pid_t> processes) {
-  constexpr std::size_t kReapedUserTicks = 14;  // Among the fields after the name.
+  // The index of cutime among the fields of /proc/PID/stat that follow the name.
+  constexpr std::size_t kReapedUserTicks = 14;
   double seconds = 0;
   for (const pid_t process : processes) {
     const std::string stat = process_file(process, "stat");

@@ -10,7 +10,7 @@
 // What /proc says about processes. A process may vanish at any moment, and then counts as empty.
 namespace millrace::harvest {
 
-// Parents come before their children.
+// Returns the descendants of `root`, with parents before their children.
 std::vector<pid_t> descendants(pid_t root);
 
 // Memory that the kernel cannot drop: heap and shared memory, but not mapped files. The quick count takes
@@ -18,11 +18,11 @@ std::vector<pid_t> descendants(pid_t root);
 double resident_bytes(std::span<const pid_t> processes);
 double exact_resident_bytes(std::span<const pid_t> processes);
 
-// With that of the children whom they have reaped.
+// Returns the CPU time of the processes, including that of the children that they have reaped.
 double tree_cpu_seconds(std::span<const pid_t> processes);
 double cpu_seconds(pid_t process);
 
-// Those that have a GPU open.
+// Returns those of `processes` that have a GPU open.
 std::vector<pid_t> gpu_users(std::vector<pid_t> processes);
 std::vector<pid_t> threads_of(pid_t process);
 

@@ -21,33 +21,34 @@ struct TaskSpec {
   std::string name;
   bool imperative = false;
   int priority = 0;
-  int stage = -1;                // The index of the only stage that may take it; negative for any.
-  double memory_bytes = 0;       // On the stage's device; zero to have it measured.
-  double host_memory_bytes = 0;  // Beside a GPU; zero for whatever the host can lend.
-  double step_limit_s = 600;     // Of bubble time, for one step or init.
-  int retries = 0;               // How often it may start over, if it is ended and cannot resume.
+  int stage = -1;           // The index of the only stage that may take the task; negative for any stage.
+  double memory_bytes = 0;  // The task's memory on the stage's device, or zero to have it measured.
+  // The host memory of a task on a GPU stage, or zero for whatever the host can lend.
+  double host_memory_bytes = 0;
+  double step_limit_s = 600;  // The most bubble time that one step or init may take.
+  int retries = 0;            // How often the task may start over, if it is ended and cannot resume.
 };
 
 struct TaskStatus {
   std::string state = "submitted";
   std::string reason;
-  std::string result;   // Once stopped: "finished", "failed", "killed", "ended" or "cancelled".
-  std::string place;    // The stage that it is on; empty while queued.
-  std::string run;      // Marks the processes of the run that is under way; empty if none is.
-  std::string evicted;  // Why it was last evicted.
+  std::string result;   // How the task stopped: "finished", "failed", "killed", "ended" or "cancelled".
+  std::string place;    // The stage that the task is on; empty while it is queued.
+  std::string run;      // The id that marks the processes of the run under way; empty if there is none.
+  std::string evicted;  // Why the task was last evicted.
   int runs = 0;
   int retried = 0;
-  int keeper = 0;   // The process that keeps this run,
-  std::string gpu;  // and the GPU that the run is tied to, if any.
+  int keeper = 0;   // The process id of this run's keeper.
+  std::string gpu;  // The GPU that this run is tied to, if any.
   int lost_keepers = 0;
-  int kills = 0;                     // How often in a row its process was killed
-  std::uint64_t killed_at_step = 0;  // with just this much progress.
+  int kills = 0;  // How many times in a row the task's process was killed at `killed_at_step`.
+  std::uint64_t killed_at_step = 0;  // The task's progress, in steps, when its process was last killed.
   std::uint64_t steps = 0;
   double worked_s = 0;
-  double earlier_worked_s = 0;  // Of that, in earlier runs;
-  double lost_s = 0;            // and what was not kept.
+  double earlier_worked_s = 0;  // The part of `worked_s` that was done in earlier runs.
+  double lost_s = 0;            // The part of `worked_s` whose progress was not kept.
   double step_s = 0;
-  double memory_bytes = 0;  // The peak on its device.
+  double memory_bytes = 0;  // The task's peak memory on its device.
 
   bool operator==(const TaskStatus&) const = default;
 };
@@ -63,15 +64,16 @@ struct Task {
 // How one run of a task ended. Its keeper writes this to a file, so that it survives the manager.
 struct Outcome {
   int version = 1;
-  std::string result;  // As in TaskStatus, or "evicted" or "unstarted".
+  std::string result;  // One of the values of TaskStatus::result, or "evicted" or "unstarted".
   std::string reason;
   bool may_have_finished = false;
-  bool was_killed = false;  // By another program, or by the kernel for lack of memory.
+  bool was_killed = false;  // Whether another program killed the task, or the kernel did for lack of memory.
   std::uint64_t steps = 0;
   double worked_s = 0;
   double step_s = 0;
 };
 
+// A command's measured step time and memory.
 struct Profile {
   double step_s = 0;
   double memory_bytes = 0;
@@ -97,7 +99,8 @@ struct StageRecord {
   std::string device;
   int index = 0;
   bool attached = false;
-  double start_s = 0;  // Like the spans, on the monotonic clock; in a shared queue, the time of day.
+  // This time and those of the spans are on the monotonic clock, or in a shared queue are the time of day.
+  double start_s = 0;
   double seconds = 0;
   double bubble_s = 0;
   double harvested_s = 0;
@@ -113,7 +116,8 @@ struct StageRecord {
   std::vector<SpanRecord> work;
 };
 
-// Arguments and variables are any bytes but NUL, so they cannot go in JSON.
+// These functions turn a list of arguments or variables into bytes and back. Such words may hold any byte but
+// NUL, so they cannot go in JSON.
 std::string pack(const std::vector<std::string>& words);
 std::vector<std::string> unpack(std::string_view bytes);
 

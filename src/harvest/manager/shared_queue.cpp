@@ -87,7 +87,8 @@ void SharedQueue::save_stage(const StageRecord& stage, std::size_t kept) const {
   if (!fs::exists(file)) {
     fs::create_directories(own);
     std::vector<fs::path> earlier(fs::directory_iterator(own), fs::directory_iterator{});
-    std::ranges::sort(earlier, std::greater{});  // An id starts with the time.
+    // A stage's id starts with the time, so this puts the newest first.
+    std::ranges::sort(earlier, std::greater{});
     for (std::size_t i = kept - 1; i < earlier.size(); ++i) fs::remove(earlier[i]);
   }
   write_file(file, encode(stage), 0600);

@@ -16,11 +16,11 @@ class SharedQueue {
 
   [[nodiscard]] fs::path task_folder(TaskId id) const { return folder_ / "tasks" / std::to_string(id); }
   [[nodiscard]] std::vector<TaskId> ids() const;
-  // Empty while it is being added.
+  // Returns nothing while the task is still being added.
   [[nodiscard]] std::optional<Task> task(TaskId id) const;
   [[nodiscard]] std::optional<std::string> owner(TaskId id) const;
   [[nodiscard]] bool is_cancelled(TaskId id) const { return fs::exists(task_folder(id) / "cancel"); }
-  // Its environment is removed when it stops.
+  // Whether the task has yet to stop. Its environment file is removed when it stops.
   [[nodiscard]] bool is_open(TaskId id) const { return fs::exists(task_folder(id) / "environment"); }
   [[nodiscard]] std::vector<StageRecord> stages(bool of_this_host) const;
 
@@ -28,7 +28,8 @@ class SharedQueue {
   [[nodiscard]] bool claim(TaskId id) const;
   void request_cancel(TaskId id) const { write_file(task_folder(id) / "cancel", "", 0600); }
   void update(const Task& task) const;
-  void save_stage(const StageRecord& stage, std::size_t kept) const;  // Keeps this host's latest.
+  // Saves a stage's record, and keeps only the latest `kept` records of this host.
+  void save_stage(const StageRecord& stage, std::size_t kept) const;
 
  private:
   fs::path folder_;

@@ -17,29 +17,31 @@ class Store {
   explicit Store(const fs::path& directory);
 
   [[nodiscard]] const fs::path& directory() const { return directory_; }
-  // Holds the task's log, what it saved, and whatever it writes to $MILLRACE_TASK_DIR.
+  // Returns the folder that holds the task's log, what it saved, and whatever it writes to
+  // $MILLRACE_TASK_DIR.
   [[nodiscard]] fs::path task_folder(TaskId id) const;
 
   TaskId add(const TaskSpec& spec, const Command& command);
   void request_cancel(TaskId id);
-  // Forgets the task's environment, which may hold secrets, once it has stopped.
+  // Writes the task's status. Once the task has stopped, this forgets its environment, which may hold
+  // secrets.
   void update(const Task& task);
 
   [[nodiscard]] std::vector<Task> tasks() const;
-  // Those that are `wanted`, and that no other host has claimed.
+  // Returns the unfinished tasks that are `wanted` and that no other host has claimed.
   [[nodiscard]] std::vector<Task> unfinished_tasks(const std::function<bool(TaskId)>& wanted) const;
   [[nodiscard]] bool is_cancelled(TaskId id) const;
-  // A host's own queue has claimed every task.
+  // Only a shared queue has unclaimed tasks. In a host's own queue, every task counts as claimed.
   [[nodiscard]] bool is_shared() const { return shared_.has_value(); }
   [[nodiscard]] bool is_claimed(TaskId id) const { return !shared_ || shared_->owner(id); }
   [[nodiscard]] bool claim(TaskId id) const { return !shared_ || shared_->claim(id); }
-  // Throws InputError if there is none.
+  // Throws InputError if there is no such task.
   [[nodiscard]] Task task(TaskId id) const;
 
   void save_profile(const Command& command, const Profile& profile);
   [[nodiscard]] std::optional<Profile> profile(const Command& command) const;
 
-  // Keeps the latest kStagesKept.
+  // Saves a stage's record, and keeps only the latest kStagesKept records.
   void save_stage(const StageRecord& stage);
   [[nodiscard]] std::vector<StageRecord> stages(bool of_this_host = false) const;
   static constexpr int kStagesKept = 256;

@@ -19,7 +19,8 @@ constexpr double kLookS = 0.25;
 // as long as they leave the GPU alone.
 constexpr double kUnmanagedS = 10;
 constexpr double kStartUpS = 120;
-constexpr double kRestlessCpuS = 0.0005;  // Between two patrols, while paused.
+// A paused task is restless if it uses more CPU time than this between two patrols.
+constexpr double kRestlessCpuS = 0.0005;
 
 }  // namespace
 
@@ -58,7 +59,7 @@ bool TimeEnforcer::uses_gpu(double now_s) {
 
 TimeEnforcer::Verdict TimeEnforcer::gate(double now_s) {
   slot_.gated = true;
-  // Counting its work takes time that the stage should not wait for.
+  // The task is frozen first, since counting its work takes time that the stage should not wait for.
   if (!board_.bubble.load().open) freeze();
   account_turn(now_s);
   const std::optional<int> next = board_.next_in_turn(now_s);
@@ -137,7 +138,8 @@ TimeEnforcer::Verdict TimeEnforcer::watch_work(const Work& work, double now_s) {
   return verdict;
 }
 
-// For a task that is thawed, since only then is its frozen time up to date.
+// Says why the work is past --step-limit, or nothing if it is not. The task must be thawed, since only then
+// is its frozen time up to date.
 std::string TimeEnforcer::offence_of(const Work& work, double now_s) const {
   const double limit_s = launch_.task.spec.step_limit_s;
   const double awake_s = now_s - work.start_s - (slot_.frozen_s - work.start_frozen_s);
@@ -186,7 +188,7 @@ void TimeEnforcer::freeze() {
   if (frozen_since_s_) return;
   kill(-root_, SIGSTOP);
   frozen_since_s_ = monotonic_seconds();
-  // Some may have left the process group, and may fork again before they stop.
+  // Some descendants may have left the process group, and may fork again before they stop.
   for (std::size_t known = 0, rounds = 0; rounds++ < 8; known = frozen_.size()) {
     for (const pid_t process : descendants(getpid())) {
       if (getpgid(process) == root_ || std::ranges::count(frozen_, process) > 0) continue;

@@ -11,16 +11,17 @@ namespace millrace::harvest {
 // For any other command, or one whose steps are too slow, the enforcer takes the turns.
 class TimeEnforcer {
  public:
+  // The result of one patrol.
   struct Verdict {
     std::uint32_t wake_on = 0;  // When to patrol again: on these signals of the board, or at until_s.
     double until_s = 0;
-    std::string offence;  // If not empty, the task must be killed.
+    std::string offence;  // If this is not empty, it says why the task must be killed.
   };
 
   TimeEnforcer(Board& board, int slot, const Launch& launch, pid_t root);
 
   Verdict patrol(double now_s);
-  // Gives up any turn that it holds.
+  // Gives up the turn, if the enforcer holds it.
   void stand_down();
   void freeze();
   void thaw();
@@ -44,14 +45,15 @@ class TimeEnforcer {
   pid_t root_;
   std::vector<pid_t> frozen_;
   std::optional<double> frozen_since_s_;
-  // While the enforcer holds the turn: when its time was last accounted for, and the bubble clock then.
+  // While the enforcer holds the turn, these say when the turn's time was last accounted for, and what the
+  // bubble clock read then.
   std::optional<double> turn_s_;
   double turn_clock_s_ = 0;
   double managed_s_;  // When the task was last seen taking its own turns.
   double credited_cpu_s_;
   bool uses_gpu_ = false;
   double next_gpu_look_s_ = 0;
-  // For look_for_leaks.
+  // The state of look_for_leaks(). A task is leaky if it has children or uses the CPU while paused.
   bool leaky_ = false;
   double next_look_s_ = 0;
   double rest_cpu_s_ = 0;

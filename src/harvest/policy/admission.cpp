@@ -6,7 +6,7 @@
 namespace millrace::harvest {
 namespace {
 
-constexpr double kTrialShare = 0.6;  // Of the longest bubble.
+constexpr double kTrialShare = 0.6;  // A trial step needs this share of the longest bubble.
 constexpr double kStepQuantile = 0.7;
 constexpr double kStepsPerPardon = 100;
 

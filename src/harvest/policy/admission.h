@@ -13,7 +13,7 @@ namespace millrace::harvest {
 struct Terms {
   bool preemptive = false;  // On a CPU, the kernel takes the core back as soon as the stage needs it.
   double latency_budget_s = 0;
-  double longest_s = 0;  // The forecast of its longest recurring bubble.
+  double longest_s = 0;  // The forecast length of the stage's longest recurring bubble.
 };
 
 // An open-ended bubble can end at any moment. A step that cannot be preempted may take this share of the time
@@ -26,6 +26,7 @@ struct Offer {
   double remaining_s = 0;
 };
 
+// How much bubble time a task needs for its next step.
 struct Need {
   double step_s = 0;
   bool trial = false;  // The length is not known yet, so the work waits for the start of a long bubble.
@@ -33,7 +34,7 @@ struct Need {
 
 struct Candidate {
   int slot = 0;
-  int rank = 0;  // Lower goes first.
+  int rank = 0;  // The candidate with the lower rank goes first.
   Need need;
 };
 

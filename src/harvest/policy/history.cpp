@@ -15,11 +15,13 @@ constexpr double kPreemptedBubbleQuantile = 0.75;
 // A length this many times off the median, twice running, means that the job has changed.
 constexpr double kChangeRatio = 1.33;
 
-// Until there are so many comparisons, every other bubble is withheld. After that one in so many is, or the
-// next after a surprise.
+// Until there are kLeastComparisons comparisons, every other bubble is withheld. After that, one in
+// kBubblesPerControl is withheld, and so is the next bubble after a surprise.
 constexpr std::uint64_t kLeastComparisons = 4;
 constexpr int kBubblesPerControl = 32;
-constexpr double kSurprise = 5;  // In standard deviations, of which none is below a hundredth of the bubble.
+// A difference of this many standard deviations is a surprise. The deviation counts as at least a hundredth
+// of the bubble.
+constexpr double kSurprise = 5;
 
 }  // namespace
 

@@ -19,7 +19,7 @@ class History {
   [[nodiscard]] double quantile(double share) const;
 
  private:
-  std::array<double, kCapacity> samples_{};  // Oldest first.
+  std::array<double, kCapacity> samples_{};  // The samples, oldest first.
   std::array<double, kCapacity> sorted_{};
   int size_ = 0;
 };
@@ -31,7 +31,8 @@ class BubbleForecast {
   explicit BubbleForecast(bool preemptive = false);
 
   void observe(double seconds);
-  // Zero before the first observation. `caution`, from 0 to 1, is the governor's.
+  // Returns the forecast, which is zero before the first observation. `caution`, from 0 to 1, comes from the
+  // Governor and shortens the forecast.
   [[nodiscard]] double expected_s(double caution = 0) const;
 
  private:
@@ -67,7 +68,8 @@ class TransferMeter {
  public:
   // Whether the next bubble should be withheld.
   [[nodiscard]] bool wants_control() const;
-  // `offered` says whether side work could run in it. Returns the delay to blame on side work.
+  // Records a bubble, where `offered` says whether side work could run in it. Returns the delay to blame on
+  // side work.
   double observe(double length_s, bool offered);
 
  private:
@@ -77,7 +79,8 @@ class TransferMeter {
   double last_offered_s_ = 0;
   double last_control_s_ = 0;
   int offered_in_a_row_ = 0;
-  int uncharged_ = 0;  // Offered bubbles from before there was an estimate.
+  // The number of offered bubbles that came before there was an estimate, and are not yet charged.
+  int uncharged_ = 0;
 };
 
 }  // namespace millrace::harvest

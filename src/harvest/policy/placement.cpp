@@ -16,7 +16,8 @@ void sort_for_eviction(std::vector<Resident>& residents) {
                     [](const Resident& one) { return std::tuple(one.priority, -one.memory_bytes, -one.id); });
 }
 
-// Whether one site can take the task, and at whose cost. The reason is empty if it can.
+// Says whether one site can take the task, and which tasks must be evicted for it. The reason is empty if the
+// site can take it.
 Placement consider(const Request& request, const Site& site) {
   if (!site.closed.empty()) return {.reason = site.closed};
   if (!request.step_is_hint && !step_fits(site, request.step_s)) {

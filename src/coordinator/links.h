@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "cluster/cluster.h"
+#include "wire/frame.h"
+
+namespace millrace::coordinator {
+
+// A worker keeps its id for as long as its session lasts. At the far end of a link, 0 is the coordinator.
+using WorkerId = std::uint64_t;
+using LinkEnds = std::pair<WorkerId, WorkerId>;  // From and to.
+
+// What is known of the links between workers, and which are being measured.
+//
+// A small cluster measures every pair. That would take a large one gigabytes, so there a pair is assumed to
+// be like others between the same two subnets, until it comes into use. Workers that join together also slow
+// each other's measurements, so each link in use is reviewed: it is measured once more, by itself.
+class LinkTable {
+ public:
+  struct Measurement {
+    cluster::Link link;  // It does not exist while the link is broken.
+    std::string error;
+    bool is_reviewed = false;
+  };
+  enum class Purpose {
+    kPlanning,  // Planning waits for the result.
+    kRetry,     // The link is broken, and may have come back.
+    kReview,
+  };
+
+  // Adds a worker, and returns the links that should be measured for it.
+  std::vector<LinkEnds> add(WorkerId worker, const std::string& host);
+  void remove(WorkerId worker);
+  [[nodiscard]] bool has(WorkerId worker) const { return subnets_.contains(worker); }
+  [[nodiscard]] bool is_large() const;
+
+  // The measured link, or else an estimate. Both ends must have measured their link to the coordinator.
+  [[nodiscard]] cluster::Link between(WorkerId from, WorkerId to) const;
+  [[nodiscard]] const std::map<LinkEnds, Measurement>& measurements() const { return measurements_; }
+  [[nodiscard]] const std::map<LinkEnds, Purpose>& probes() const { return probes_; }
+
+  // False if that link is being measured already, so that no Probe need be sent.
+  bool begin_probe(LinkEnds ends, Purpose purpose);
+  // Takes a Probe's answer. True if routes and plans have something new to consider.
+  bool record(WorkerId from, const wire::ProbedT& probed);
+  void mark_broken(LinkEnds ends, const std::string& error) { measurements_[ends] = {.error = error}; }
+
+  // The next link to review, of those in use and, in a small cluster, of the others too, since a group is
+  // formed only over a link that is known to be fast.
+  [[nodiscard]] std::optional<LinkEnds> next_to_review(std::vector<LinkEnds> used) const;
+  // True once if the reviews so far have clearly changed a link.
+  bool take_review_news() { return std::exchange(has_review_news_, false); }
+
+ private:
+  using Subnets = std::pair<int, int>;
+
+  [[nodiscard]] Subnets subnets_of(LinkEnds ends) const {
+    return {subnets_.at(ends.first), subnets_.at(ends.second)};
+  }
+
+  std::map<std::string, int> subnet_numbers_;
+  std::map<WorkerId, int> subnets_;
+  std::map<LinkEnds, Measurement> measurements_;
+  std::map<Subnets, cluster::Link> samples_;  // The fastest link measured between two subnets, or none yet.
+  std::map<LinkEnds, Purpose> probes_;
+  bool has_review_news_ = false;
+};
+
+}  // namespace millrace::coordinator

@@ -1,0 +1,163 @@
+#include "worker/run_queue.h"
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace millrace::worker {
+namespace {
+
+// A batch can outrun the coordinator's release of the KV blocks that it needs, but not by this much.
+constexpr double kLongestStarvationS = 10;
+
+}  // namespace
+
+void RunQueue::add(StageId id, Loaded loaded) {
+  Stage& stage = stages_[id];
+  if (loaded.engine) {
+    stage.runner = std::make_unique<StageRunner>(id, std::move(loaded), now_s_);
+  } else {
+    stage.embedder = std::move(loaded);
+  }
+}
+
+Loaded RunQueue::remove(StageId id) {
+  Stage stage = std::move(stages_.extract(id).mapped());
+  meter_.forget(id);
+  batch_share_.forget(id);
+  return stage.runner ? std::move(*stage.runner).retire() : std::move(stage.embedder);
+}
+
+void RunQueue::with_runner(StageId id, const std::function<void(StageRunner&)>& work) {
+  const auto found = stages_.find(id);
+  if (found == stages_.end() || !found->second.runner) return;
+  try {
+    work(*found->second.runner);
+  } catch (const Error& error) {
+    report_failure(id, error.what());
+  }
+}
+
+void RunQueue::shrink(const wire::ShrinkT& limits) {
+  with_runner(limits.stage, [&](StageRunner& runner) { runner.shrink(limits.kv_blocks, limits.sequences); });
+}
+
+void RunQueue::receive(wire::BatchT batch) {
+  with_runner(batch.stage, [&](StageRunner& runner) { runner.receive(std::move(batch)); });
+}
+
+void RunQueue::receive(wire::EmbedT job) {
+  const auto found = stages_.find(job.stage);
+  if (found == stages_.end() || found->second.runner) return;
+  std::deque<wire::EmbedT>& jobs = found->second.jobs;
+  const auto place = job.is_batch ? jobs.end() : std::ranges::find(jobs, true, &wire::EmbedT::is_batch);
+  jobs.insert(place, std::move(job));
+}
+
+void RunQueue::release(const wire::ReleaseT& release) {
+  for (const wire::Released& released : release.sequences) {
+    with_runner(released.stage(), [&](StageRunner& runner) {
+      runner.release(released.sequence(), released.abandoned());
+      meter_.set_used_blocks(released.stage(), runner.used_blocks());
+    });
+  }
+}
+
+void RunQueue::set_occupancy(const wire::OccupancyT& occupancy) {
+  if (stages_.contains(occupancy.stage)) stages_.at(occupancy.stage).has_requests = occupancy.has_requests;
+}
+
+bool RunQueue::has_requests() const {
+  return std::ranges::any_of(stages_, [](const auto& entry) { return entry.second.has_requests; });
+}
+
+bool RunQueue::run_turns() {
+  wake_s_.reset();
+  bool has_run = false;
+  for (auto& [id, stage] : stages_) has_run |= stage.has_work() && take_turn(id, stage);
+  return has_run;
+}
+
+bool RunQueue::take_turn(StageId id, Stage& stage) try {
+  const double start_s = now_s_();
+  const bool is_awaited = stage.is_awaited();
+  const bool is_under_way = stage.runner && stage.runner->is_running();
+  if (const double turn_s = batch_share_.turn_s(id); !is_awaited && !is_under_way && start_s < turn_s) {
+    wake_at(turn_s);
+    return false;
+  }
+  std::optional<Run> run = stage.runner ? run_batch(stage) : run_job(id, stage);
+  if (!run) return false;
+  const double end_s = now_s_();
+  log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}",
+             run->tokens, start_s, 1e3 * (end_s - start_s), 1e3 * run->waited_s, 1e3 * run->expected_s);
+  meter_.record(id, *run, end_s - start_s);
+  if (is_awaited) {
+    batch_share_.note_awaited_run(id, end_s, run->away_s.value_or(0));
+  } else {
+    batch_share_.note_batch_run(start_s, end_s);
+  }
+  if (stage.runner) meter_.set_used_blocks(id, stage.runner->used_blocks());
+  pass_on(id, stage, *run);
+  return true;
+} catch (const Error& error) {
+  report_failure(id, error.what());
+  return true;
+}
+
+std::optional<Run> RunQueue::run_batch(Stage& stage) {
+  const std::optional<double> starved_since_s = std::exchange(stage.starved_since_s, {});
+  std::optional<Run> run = stage.runner->run(activation_bits_);
+  if (run || !stage.runner->awaits_blocks()) return run;
+  const double since_s = starved_since_s.value_or(now_s_());
+  if (now_s_() >= since_s + kLongestStarvationS) {
+    stage.runner->drop_next_run();
+    throw Error("the KV blocks for a batch were never released");
+  }
+  stage.starved_since_s = since_s;
+  wake_at(since_s + kLongestStarvationS);
+  return std::nullopt;
+}
+
+Run RunQueue::run_job(StageId id, Stage& stage) const {
+  const wire::EmbedT job = std::move(stage.jobs.front());
+  stage.jobs.pop_front();
+  const double start_s = now_s_();
+  wire::EmbeddedT embedded{.stage = id, .job = job.job};
+  Run run;
+  try {
+    for (const auto& passage : job.passages) {
+      std::ranges::copy(stage.embedder.embed(passage->tokens, passage->second),
+                        std::back_inserter(embedded.values));
+      run.tokens += static_cast<int>(passage->tokens.size());
+    }
+  } catch (const std::exception& error) {
+    embedded.error = error.what();
+  }
+  run.expected_s = now_s_() - start_s;
+  handlers_.send(schedule::kCoordinator, wire::encode(std::move(embedded)));
+  return run;
+}
+
+void RunQueue::pass_on(StageId id, Stage& stage, Run& run) const {
+  if (run.away_s) handlers_.expect_return(*run.away_s);
+  for (auto& [to, batch] : run.batches) {
+    if (to == id) {
+      stage.runner->receive(std::move(batch));
+    } else {
+      handlers_.send(to, wire::encode(std::move(batch)));
+    }
+  }
+  for (auto& failure : run.failures) handlers_.send(schedule::kCoordinator, wire::encode(std::move(failure)));
+  if (!run.results.results.empty())
+    handlers_.send(schedule::kCoordinator, wire::encode(std::move(run.results)));
+}
+
+void RunQueue::report_failure(StageId id, const std::string& error) const {
+  if (const Stage& stage = stages_.at(id); stage.runner && stage.runner->has_lost_its_group())
+    return handlers_.send(schedule::kCoordinator,
+                          wire::encode(wire::GroupBrokeT{.stage = id, .error = error}));
+  log::warning("a batch failed: {}", error);
+  handlers_.send(schedule::kCoordinator, wire::encode(wire::StageFailedT{.stage = id, .error = error}));
+}
+
+}  // namespace millrace::worker

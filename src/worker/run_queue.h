@@ -1,0 +1,71 @@
+#pragma once
+
+#include "worker/batch_share.h"
+#include "worker/meter.h"
+
+namespace millrace::worker {
+
+// All of a worker's waiting work, for every model. There is one idea of priority: stages with work that
+// somebody waits for take turns, a run each, and batch work gives way to them as BatchShare says. The queue
+// has no thread of its own. One thread makes all calls, and a message for an unknown stage is dropped.
+class RunQueue {
+ public:
+  struct Handlers {
+    // Sends a frame to a stage on another worker, or to schedule::kCoordinator.
+    std::function<void(StageId to, wire::Frame frame)> send;
+    // Says that a batch has just left, whose sequences took `away_s` to come back last time.
+    std::function<void(double away_s)> expect_return;
+  };
+
+  RunQueue(Clock now_s, Handlers handlers) : now_s_(std::move(now_s)), handlers_(std::move(handlers)) {}
+
+  void add(StageId id, Loaded loaded);
+  // Gives the stage back with all its sequences and jobs dropped. The stage must exist.
+  Loaded remove(StageId id);
+  void shrink(const wire::ShrinkT& limits);
+
+  void receive(wire::BatchT batch);
+  void receive(wire::EmbedT job);
+  void release(const wire::ReleaseT& release);
+  void set_activation_bits(std::map<StageId, int> bits) { activation_bits_ = std::move(bits); }
+  void set_occupancy(const wire::OccupancyT& occupancy);
+
+  // Gives each stage one turn. False if none could use it.
+  bool run_turns();
+  // After run_turns() has returned false, when to call it again even if nothing arrives.
+  [[nodiscard]] std::optional<double> wake_s() const { return wake_s_; }
+  // Whether the coordinator has routed any request through this worker.
+  [[nodiscard]] bool has_requests() const;
+  [[nodiscard]] Meter& meter() { return meter_; }
+
+ private:
+  struct Stage {
+    std::unique_ptr<StageRunner> runner;  // Null for an embedding model, which uses the next two instead.
+    Loaded embedder;
+    std::deque<wire::EmbedT> jobs;
+    bool has_requests = false;
+    std::optional<double> starved_since_s;  // Set while its next run waits for KV blocks to be released.
+
+    [[nodiscard]] bool has_work() const { return runner ? runner->has_work() : !jobs.empty(); }
+    [[nodiscard]] bool is_awaited() const { return runner ? runner->is_awaited() : !jobs.front().is_batch; }
+  };
+
+  // Calls `work` with that stage's runner, if there is one, and reports an Error to the coordinator.
+  void with_runner(StageId id, const std::function<void(StageRunner&)>& work);
+  bool take_turn(StageId id, Stage& stage);
+  std::optional<Run> run_batch(Stage& stage);
+  Run run_job(StageId id, Stage& stage) const;
+  void pass_on(StageId id, Stage& stage, Run& run) const;
+  void report_failure(StageId id, const std::string& error) const;
+  void wake_at(double time_s) { wake_s_ = std::min(time_s, wake_s_.value_or(time_s)); }
+
+  Clock now_s_;
+  Handlers handlers_;
+  std::map<StageId, Stage> stages_;
+  std::map<StageId, int> activation_bits_;  // By the stage that gets the activations.
+  BatchShare batch_share_;
+  std::optional<double> wake_s_;
+  Meter meter_;
+};
+
+}  // namespace millrace::worker
