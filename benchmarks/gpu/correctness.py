@@ -82,6 +82,7 @@ def reply(rig: Rig, device: str, gguf: Path, workers: int, *flags: object) -> tu
         cluster.serve(gguf, "--context", 64, "--wait-for", workers, *flags)
         for index in range(workers):
             cluster.worker(f"worker-{index}", "--device", device, "--memory", "300MB")
+        cluster.wait_for_drafter()
         return cluster.complete(PROMPT, 16, ignore_eos=True), cluster.describe()
 
 

@@ -41,7 +41,7 @@ cluster::Footprint footprint(const std::string& name, const std::string& type) {
 std::array<double, 2> ratios(const Published& one) {
   const cluster::Profile profile = roofline(one.device, one.model);
   const double token_s =
-      one.model.layers * (profile.decode.at(1) + context_seconds(profile, kContextTokens, 0)) +
+      one.model.layers * (profile.decode.at(1) + profile.context_s_per_token * kContextTokens) +
       profile.head.at(1);
   const double prompt_s = one.model.layers * profile.prompt.at(one.prompt_tokens) + profile.head.at(1);
   return {1 / token_s / one.stream_rate,

@@ -73,6 +73,7 @@ def two_workers(
         ["--max-layers", layers_of(gguf) - 1],
     )
     wait_until(lambda: len(cluster.layout()) == 2, "both workers to serve")
+    cluster.wait_for_drafter()
     return cluster
 
 

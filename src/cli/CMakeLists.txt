@@ -8,10 +8,10 @@ target_compile_definitions(cli PUBLIC CLI11_COMPILE)
 target_compile_options(cli PRIVATE -O1)
 
 file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)
-millrace_program(millrace main.cpp cluster_text.cpp config_file.cpp forward.cpp model_flags.cpp open_model.cpp problem_flags.cpp
-                 remembered.cpp serve_flags.cpp served_models.cpp ${commands})
+millrace_program(millrace main.cpp cluster_text.cpp config_file.cpp forward.cpp model_flags.cpp problem_flags.cpp
+                 remembered.cpp serve_flags.cpp ${commands})
 target_link_libraries(millrace PRIVATE cli)
-foreach(folder api bench cluster coordinator import model plan report sim text tune)
+foreach(folder api bench cluster coordinator import model plan report server sim text tune)
   target_link_libraries(millrace PRIVATE $<TARGET_NAME_IF_EXISTS:${folder}>)
 endforeach()
 

@@ -38,68 +38,70 @@ void add_plan_flags(CLI::App& command, coordinator::Options& options) {
       ->capture_default_str();
 }
 
-void add_draft_flags(CLI::App& command, ModelFlags& flags) {
+void add_draft_flags(CLI::App& command, server::ModelSettings& model) {
   command.option_defaults()->group("Drafts");
   command
-      .add_option("--draft", flags.draft,
+      .add_option("--draft", model.draft,
                   "A small model with the same tokenizer, which proposes the next tokens")
       ->type_name("MODEL");
-  command.add_option("--draft-quantize", flags.draft_quantize, "As --quantize, for that model")
+  command.add_option("--draft-quantize", model.draft_quantize, "As --quantize, for that model")
       ->needs("--draft");
-  command.add_option("--draft-device", flags.drafting.device, "Where it runs, on the coordinator's machine")
+  command.add_option("--draft-device", model.draft_device, "Where it runs, on the coordinator's machine")
       ->needs("--draft")
       ->capture_default_str();
-  command.add_option("--draft-threads", flags.drafting.threads, "For it (default: half the cores, up to 4)")
+  command.add_option("--draft-threads", model.draft_threads, "For it (default: half the cores, up to 4)")
       ->needs("--draft")
       ->check(CLI::Range(1, 512));
   command.add_flag_callback(
-      "--no-speculation", [&flags] { flags.cluster.scheduling.max_drafts = 0; },
+      "--no-speculation", [&model] { model.cluster.scheduling.max_drafts = 0; },
       "Send no drafts: from repeats, an MTP layer or --draft");
 }
 
 }  // namespace
 
-void add_model_flags(CLI::App& command, ModelFlags& flags) {
-  command.add_option("--quantize", flags.quantize,
+void add_model_flags(CLI::App& command, server::ModelSettings& model) {
+  command.add_option("--quantize", model.quantize,
                      "f32, f16, q8_0 or q4_0 (default: a GGUF as it is, else f16)");
   command
-      .add_option("--context", flags.cluster.context_tokens,
+      .add_option("--context", model.cluster.context_tokens,
                   "Tokens in a request (default: the model's, as far as memory and speed allow)")
-      ->check(CLI::Range(2, kMaxContextTokens));
-  command.add_option("--kv-type", flags.cluster.kv_type, "How KV is stored")
+      ->check(CLI::Range(2, server::kMaxContextTokens));
+  command.add_option("--kv-type", model.cluster.kv_type, "How KV is stored")
       ->transform(CLI::IsMember({"auto", "f32", "f16", "q8_0"}, CLI::ignore_case))
       ->capture_default_str();
-  command.add_option("--chat-template", flags.chat_template,
+  command.add_option("--chat-template", model.chat_template,
                      "A built-in chat format or a Jinja file (default: the model's)");
-  command.add_option("--alias", flags.aliases, "Another name for the model; may be repeated")
+  command.add_option("--alias", model.aliases, "Another name for the model; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  command.add_flag("--truncate-embeddings", flags.passages.truncates,
+  command.add_flag("--truncate-embeddings", model.passages.truncates,
                    "Cut a text that is too long to embed or rerank, instead of refusing it");
-  command.add_flag("--allow-raw-token-ids", flags.passages.takes_raw_tokens,
+  command.add_flag("--allow-raw-token-ids", model.passages.takes_raw_tokens,
                    "Embed token ids that lack the model's own start or end token");
-  add_plan_flags(command, flags.cluster);
-  add_draft_flags(command, flags);
+  add_plan_flags(command, model.cluster);
+  add_draft_flags(command, model);
 }
 
-ModelFlags ModelFlags::for_other() const {
-  ModelFlags flags{
-      .quantize = quantize, .passages = passages, .cluster = cluster, .stays_on_hub = stays_on_hub};
-  flags.cluster.forced_plan.clear();
-  flags.cluster.context_is_flexible = true;
-  return flags;
+server::ModelSettings inherited_from(const server::ModelSettings& first) {
+  server::ModelSettings model{.quantize = first.quantize,
+                              .passages = first.passages,
+                              .cluster = first.cluster,
+                              .stays_on_hub = first.stays_on_hub};
+  model.cluster.forced_plan.clear();
+  model.cluster.context_is_flexible = true;
+  return model;
 }
 
-ModelFlags ModelFlags::with(const Settings& settings) const {
-  ModelFlags flags = *this;
+server::ModelSettings with_settings(server::ModelSettings defaults, const Settings& settings) {
+  server::ModelSettings model = std::move(defaults);
   CLI::App table("a model");
-  table.add_option("--source", flags.source);
-  table.add_option("--name", flags.name);
-  add_model_flags(table, flags);
+  table.add_option("--source", model.source);
+  table.add_option("--name", model.name);
+  add_model_flags(table, model);
   apply_settings(table, settings);
-  if (flags.name.empty()) flags.name = flags.source;
-  if (settings.values.contains("context")) flags.cluster.context_is_flexible = false;
-  return flags;
+  if (model.name.empty()) model.name = model.source;
+  if (settings.values.contains("context")) model.cluster.context_is_flexible = false;
+  return model;
 }
 
 }  // namespace millrace::cli

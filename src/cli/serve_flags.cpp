@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/remembered.h"
-#include "cli/served_models.h"
+#include "server/served_models.h"
 
 namespace millrace::cli {
 namespace {
@@ -77,8 +77,8 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
 }
 
 // A plan file keeps the context and the KV type that it was made for.
-ModelFlags with_planned_settings(const ModelFlags& model) {
-  ModelFlags planned = model;
+server::ModelSettings with_planned_settings(const server::ModelSettings& model) {
+  server::ModelSettings planned = model;
   CLI::App command;
   add_model_flags(command, planned);
   std::vector<std::string> unset;
@@ -119,10 +119,10 @@ ServeFlags resolve(ServeFlags flags) {
   models.insert(models.end(), config.models.begin(), config.models.end());
   if (models.empty()) throw InputError("MODEL is required, or a --config file with a [[models]] table");
   for (const Settings& model : models) {
-    const ModelFlags defaults = flags.models.empty() ? flags.first : flags.first.for_other();
-    flags.models.push_back(with_planned_settings(defaults.with(model)));
+    const server::ModelSettings defaults = flags.models.empty() ? flags.first : inherited_from(flags.first);
+    flags.models.push_back(with_planned_settings(with_settings(defaults, model)));
   }
-  require_distinct_names(flags.models);
+  server::require_distinct_names(flags.models);
   return flags;
 }
 

@@ -13,7 +13,7 @@ struct ServeFlags {
   fs::path config;
   std::set<std::string> typed;       // The flags on the command line, which the file does not override.
   std::vector<std::string> sources;  // The models on the command line.
-  ModelFlags first;                  // What the flags outside any [[models]] table say of a model.
+  server::ModelSettings first;       // What the flags outside any [[models]] table say of a model.
   wire::Address listen{"127.0.0.1", 7070};
   int workers = 1;
   int wait_for = 0;
@@ -23,7 +23,7 @@ struct ServeFlags {
   api::Options api;
 
   // resolve() fills these in.
-  std::vector<ModelFlags> models;
+  std::vector<server::ModelSettings> models;
   coordinator::PoolOptions pool;
 };
 

@@ -7,21 +7,6 @@
 
 namespace millrace::cluster {
 
-// The mean layer's time for a batch, on a measured or catalogue profile. Both curves include reading the
-// weights, which a mixed batch does once.
-inline double layer_seconds(const Profile& profile, double decodes, double prompt_tokens) {
-  const double tokens = decodes + prompt_tokens;
-  return tokens <= 0
-             ? 0
-             : std::lerp(profile.decode.at(tokens), profile.prompt.at(tokens), prompt_tokens / tokens);
-}
-
-// The time that attention over cached tokens adds to layer_seconds(). Each context is the cached tokens
-// attended to, summed over the batch's tokens.
-inline double context_seconds(const Profile& profile, double decode_context, double prompt_context) {
-  return profile.context_s_per_token * decode_context + profile.prompt_context_s * prompt_context;
-}
-
 // A thread multiplies an expert by about this many tokens in the time that unpacking the expert and sending
 // it to the GPU takes. With more tokens for each thread, experts in host memory are sent to the GPU.
 inline constexpr int kSentTokensPerThread = 6;

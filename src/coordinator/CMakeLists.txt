@@ -1,1 +1,1 @@
-millrace_library(coordinator cluster engine model plan sample schedule tune wire)
+millrace_library(coordinator cluster model plan sample schedule tune wire)

@@ -44,7 +44,10 @@ std::optional<wire::RefusedT> find_objection(const Cluster& cluster, const wire:
     return refuse(std::format("the name \"{}\" is in use; choose another with --name", join.name), true);
   if (std::cmp_greater_equal(cluster.workers.size(), cluster::kMaxMachines))
     return refuse(std::format("the cluster is at its limit of {} workers", cluster::kMaxMachines), true);
-  if (!cluster.workers.empty() && cluster.workers.begin()->second.join.timed != join.timed)
+  const auto differs = [&](const auto& entry) {
+    return !entry.second.join.only_drafts && entry.second.join.timed != join.timed;
+  };
+  if (!join.only_drafts && std::ranges::any_of(cluster.workers, differs))
     return refuse("timed workers and real ones cannot be in one cluster", true);
   if (std::ranges::any_of(join.stages, [](const auto& kept) { return !kept->assign; }))
     return refuse("it described its stages wrongly");

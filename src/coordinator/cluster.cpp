@@ -45,7 +45,8 @@ bool Cluster::is_away(const StageSpec& stage) const {
 }
 
 bool Cluster::is_measured(const Worker& worker, ModelId model) const {
-  return worker.models.at(model).is_measured && links.measurements().contains({worker.id, 0});
+  return worker.models.at(model).is_measured &&
+         (worker.join.only_drafts || links.measurements().contains({worker.id, 0}));
 }
 
 bool Cluster::is_measuring() const {
@@ -57,7 +58,7 @@ bool Cluster::is_measuring() const {
   for (const auto& [id, worker] : workers) {
     if (worker.is_absent() || now_s >= worker.measuring_until_s) continue;
     for (const auto& [model, record] : worker.models) {
-      if (!record.is_measured && record.failures == 0) return true;
+      if (record.is_suited && !record.is_measured && record.failures == 0) return true;
     }
   }
   return false;

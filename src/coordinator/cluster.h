@@ -15,8 +15,9 @@ using ModelId = std::uint32_t;  // Rises in the order in which models were added
 
 // What is known of one worker with one model.
 struct ModelRecord {
+  bool is_suited = false;  // The worker may hold the model. If not, it has not been told of it.
   bool is_measured = false;
-  std::shared_ptr<const cluster::Profile> profile;  // Null for an embedding model.
+  std::shared_ptr<const cluster::Profile> profile;  // Null for a model that is held whole.
   double host_bytes_per_s = 0;
   int max_batch_tokens = 0;
   double speed = 1;  // Of the worker's recent real work, against that profile.
@@ -70,7 +71,7 @@ struct Member {
   bool operator==(const Member&) const = default;
 };
 
-// Some of a model's layers, with their KV, as the planner wants them held. An embedding model is held whole.
+// Some of a model's layers, with their KV, as the planner wants them held.
 struct StageSpec {
   StageId id = 0;  // 0 until the stage is in the cluster.
   ModelId model = 0;

@@ -67,7 +67,7 @@ void ClusterPort::handle(std::uint64_t visitor, wire::Message& message) {
     for (const auto& offered : libraries_) {
       const std::shared_ptr<const Library> library = offered.lock();
       if (!library || !library->has(question.sha256)) continue;
-      const int lane = kDraftLane + 1 + static_cast<int>(visitor % kReadingLanes);
+      const int lane = kMaskLane + 1 + static_cast<int>(visitor % kReadingLanes);
       return executor_.offload(lane, [this, visitor, library, question]() -> wire::Task {
         return [this, visitor, frame = library->answer(question)]() mutable {
           if (visitors_.contains(visitor)) visitors_.at(visitor)->send(std::move(frame));

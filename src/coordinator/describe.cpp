@@ -104,7 +104,7 @@ Json describe_nodes(const Cluster& cluster, ModelId model, const ModelTarget& ta
   }
   Json nodes = Json::array();
   for (const auto& [id, worker] : cluster.workers) {
-    if (worker.is_absent()) continue;
+    if (worker.is_absent() || !worker.models.at(model).is_suited) continue;
     Json& node =
         nodes.emplace_back(describe_node(cluster, worker, model, shown.contains(id) ? *shown[id] : kNone));
     node["transfer"] = transfers[id];

@@ -1,21 +1,39 @@
 #pragma once
 
-#include <memory>
-
-#include "coordinator/drafter.h"
-#include "model/model_file.h"
+#include "coordinator/managed_model.h"
+#include "schedule/messages.h"
 
 namespace millrace::coordinator {
 
-struct DraftOptions {
-  std::string device = "cpu";
-  int threads = 0;  // 0 chooses.
+// Passes a language model's orders for draft tokens to the worker that holds its draft model. Drafts only
+// save time, so while that worker is missing every order is answered at once, with no tokens.
+class DraftModel final : public ManagedModel {
+ public:
+  using ManagedModel::ManagedModel;
 
-  bool operator==(const DraftOptions&) const = default;
+  // The order replaces any earlier one of its request. `on_drafted` is never called from in here.
+  void order(wire::DraftT order, std::function<void(schedule::Drafted)> on_drafted);
+  void cancel(schedule::RequestId request);
+
+  [[nodiscard]] RequestProgress progress(GenerationId /*id*/) const override { return {}; }
+  [[nodiscard]] Json describe() const override;
+  void reroute() override;
+  void receive(const Stage& stage, wire::Message& message) override;
+  [[nodiscard]] bool is_using(StageId /*stage*/) const override { return false; }
+  [[nodiscard]] bool has_requests() const override { return false; }
+
+ private:
+  struct OpenOrder {
+    std::uint64_t number = 0;
+    std::function<void(schedule::Drafted)> on_drafted;
+  };
+
+  void answer(schedule::Drafted drafted);
+  void give_up_soon(schedule::RequestId request);
+
+  wire::TaskScope tasks_{pool_.executor};
+  StageId stage_ = 0;  // The stage that takes orders; 0 while there is none.
+  std::map<schedule::RequestId, OpenOrder> orders_;
 };
-
-// Throws InputError unless the two models number their tokens alike.
-std::unique_ptr<Drafter> load_draft_model(const model::ModelFile& draft, const model::ModelFile& target,
-                                          int context_tokens, const DraftOptions& options);
 
 }  // namespace millrace::coordinator

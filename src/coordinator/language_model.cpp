@@ -21,9 +21,9 @@ constexpr double kSteadyReviewIntervalS = 600;
 }  // namespace
 
 LanguageModel::LanguageModel(const PoolContext& pool, ModelId id, std::shared_ptr<const ModelSpec> spec,
-                             std::shared_ptr<Drafter> drafter)
+                             DraftModel* draft_model)
     : ManagedModel(pool, id, std::move(spec)),
-      requests_(pool, id, *spec_, std::move(drafter), [this] { return held_up_s(); }),
+      requests_(pool, id, *spec_, draft_model, [this] { return held_up_s(); }),
       recent_rates_{{pool.executor.now_s()}},
       reviewed_s_(pool.cluster.now_s) {}
 
@@ -157,6 +157,7 @@ Json LanguageModel::describe() const {
     node["kv_blocks_used"] = use.used_blocks;
     node["kv_blocks_cached"] = use.cached_blocks;
   }
+  if (draft_model() != nullptr) json["draft"] = draft_model()->describe();
   if (flow_) json["links"] = describe_links(pool_.cluster, *flow_);
   return json;
 }

@@ -9,9 +9,9 @@ namespace millrace::coordinator {
 // that.
 class LanguageModel final : public ManagedModel, public Service {
  public:
-  // `drafter` is null unless the scheduler is to use a draft model.
+  // `draft_model` is null unless the scheduler is to use one. It outlives this model.
   LanguageModel(const PoolContext& pool, ModelId id, std::shared_ptr<const ModelSpec> spec,
-                std::shared_ptr<Drafter> drafter);
+                DraftModel* draft_model);
 
   std::optional<GenerationId> submit(Generation generation) override {
     return requests_.submit(std::move(generation));
@@ -28,6 +28,7 @@ class LanguageModel final : public ManagedModel, public Service {
   [[nodiscard]] bool has_requests() const override { return !requests_.is_empty() || has_deferred_lines_; }
   bool wants_review() override;
 
+  [[nodiscard]] const DraftModel* draft_model() const { return requests_.draft_model(); }
   [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return requests_.scheduler(); }
   void step(schedule::Event event) { requests_.step(std::move(event)); }

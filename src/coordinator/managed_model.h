@@ -9,7 +9,6 @@ namespace millrace::coordinator {
 // The executor's lanes in the coordinator.
 inline constexpr int kPlanningLane = 0;
 inline constexpr int kMaskLane = 1;
-inline constexpr int kDraftLane = 2;
 
 // What a model sees of the pool that it is in. All of it outlives the model.
 struct PoolContext {
@@ -19,7 +18,7 @@ struct PoolContext {
   const Target& target;
 };
 
-// The part that language and embedding models share: the announced context, the model's state, and the rule
+// The part that all kinds of model share: the announced context, the model's state, and the rule
 // for how long a request waits. A model routes requests over whichever of its stages are serving. It never
 // decides where those are.
 class ManagedModel : public virtual ServedModel {
@@ -51,7 +50,7 @@ class ManagedModel : public virtual ServedModel {
   [[nodiscard]] virtual bool is_using(StageId stage) const = 0;
   [[nodiscard]] virtual bool has_requests() const = 0;
   // True once when the load has changed so that another plan might be better.
-  virtual bool wants_review() = 0;
+  virtual bool wants_review() { return false; }
 
  protected:
   [[nodiscard]] const ModelTarget& target() const { return pool_.target.models.at(id_); }
@@ -66,12 +65,12 @@ class ManagedModel : public virtual ServedModel {
   [[nodiscard]] double held_up_s() const { return held_up_s_; }
   [[nodiscard]] bool has_waited_too_long(double since_s) const;
   [[nodiscard]] std::string obstacle() const;  // What holds the model up.
-  // The members of /cluster that both kinds of model have.
+  // The members of /cluster that every kind of model has.
   [[nodiscard]] Json describe_common() const;
 
-  virtual void follow_load() = 0;     // Every tick.
-  virtual void refuse_overdue() = 0;  // Every tick on which the model is not whole.
-  virtual void add_demand(Demand& demand) const = 0;
+  virtual void follow_load() {}     // Every tick.
+  virtual void refuse_overdue() {}  // Every tick on which the model is not whole.
+  virtual void add_demand(Demand& /*demand*/) const {}
 
   PoolContext pool_;
   ModelId id_;

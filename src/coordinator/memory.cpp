@@ -43,8 +43,10 @@ void share_one_machine(const std::vector<const Worker*>& workers, const cluster:
   for (const Worker* worker : workers) {
     const wire::JoinT& join = worker->join;
     if (join.memory_is_chosen) continue;
-    const std::uint64_t left =
-        join.memory_bytes - std::min(join.memory_bytes, join.device == "cpu" ? taken_by_gpus : 0);
+    std::uint64_t taken = join.device == "cpu" ? taken_by_gpus : 0;
+    for (const Worker* other : workers)
+      taken += other->join.only_drafts && other->join.device == join.device ? other->join.memory_bytes : 0;
+    const std::uint64_t left = join.memory_bytes - std::min(join.memory_bytes, taken);
     const auto sharers =
         count([&](const auto& other) { return other.device == join.device && !other.memory_is_chosen; });
     memory[worker->id].device = static_cast<std::int64_t>(left / sharers + join.working_bytes);
@@ -72,7 +74,7 @@ std::map<WorkerId, Memory> plannable_memory(const Cluster& cluster,
                                             const std::vector<const ModelSpec*>& models) {
   cluster::Totals wanted;
   for (const ModelSpec* model : models) {
-    if (model->embeds()) continue;
+    if (model->whole) continue;
     const cluster::Totals all = model->footprints.begin()->second.totals({0, model->layers()});
     wanted.expert_bytes += all.expert_bytes;
     wanted.snapshot_bytes += all.snapshot_bytes;

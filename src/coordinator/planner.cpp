@@ -23,10 +23,11 @@ class Planner {
     for (const auto& [id, model] : situation.models) specs.push_back(model.spec.get());
     all_ = plannable_memory(cluster_, specs);
     for (const auto& [id, model] : situation.models) enlist(id);
-    // Busy models come first. Among equals, those that are loaded stay, and then those that were used last.
+    // A draft model has its worker to itself, so it never gives way. Of the rest, busy models come first.
+    // Among equals, those that are loaded stay, and then those that were used last.
     const auto rank = [&](const Tenant& tenant) {
-      return std::tuple(tenant.demand->urgency, tenant.is_settled || tenant.awaits_machine,
-                        tenant.demand->last_used_s);
+      return std::tuple(tenant.spec->drafting.has_value(), tenant.demand->urgency,
+                        tenant.is_settled || tenant.awaits_machine, tenant.demand->last_used_s);
     };
     tenants_.sort([&](const Tenant& a, const Tenant& b) { return rank(a) > rank(b); });
   }
@@ -83,22 +84,22 @@ class Planner {
   bool place(const std::function<bool(const Tenant&)>& is_chosen) {
     Budget free = all_;
     std::map<WorkerId, int> neighbours;  // How many language models stay on each worker.
-    std::vector<const Tenant*> embedders;
+    std::vector<const Tenant*> unsplit;
     std::vector<const Tenant*> language;
     for (const Tenant& tenant : tenants_) {
       if (is_chosen(tenant) && !tenant.awaits_machine) {
-        (tenant.spec->embeds() ? embedders : language).push_back(&tenant);
+        (tenant.spec->whole ? unsplit : language).push_back(&tenant);
         continue;
       }
       reserve(tenant.target.stages, free);
       for (const StageSpec& stage : tenant.target.stages) {
-        for (const Member& member : stage.members) neighbours[member.worker] += tenant.spec->embeds() ? 0 : 1;
+        for (const Member& member : stage.members) neighbours[member.worker] += tenant.spec->whole ? 0 : 1;
       }
     }
     // Stages that were kept for an absent machine may have been promised to another model before that.
     if (std::ranges::any_of(free, [](const auto& entry) { return entry.second.is_short(); })) return false;
     Targets planned;
-    for (const Tenant* tenant : embedders) {
+    for (const Tenant* tenant : unsplit) {
       planned[tenant->id] = place_copies(*tenant, language, free);
       if (planned[tenant->id].stages.empty()) return false;
     }
@@ -169,22 +170,18 @@ class Planner {
     return shares;
   }
 
-  // An embedding model keeps the copies that it has. A new one goes where the most memory is unused, and only
-  // the first may take any from the language models that are about to be planned.
+  // A model that is held whole keeps the copies that it has. A new one goes where the most memory is unused,
+  // and only the first may take any from the language models that are about to be planned.
   ModelTarget place_copies(const Tenant& tenant, const std::vector<const Tenant*>& language,
                            Budget& free) const {
     ModelTarget target{Verdict::kPlaced};
     std::map<WorkerId, StageSpec> candidates;
-    const std::uint64_t bytes = tenant.spec->listing->embedder->memory_bytes;
     for (const WorkerId worker : tenant.workers) {
       target.left_out[worker] = "another worker holds the model";
       if (cluster_.workers.at(worker).join.timed) continue;
-      candidates[worker] = {.model = tenant.id,
-                            .layers = {0, tenant.spec->layers()},
-                            .members = {{.worker = worker,
-                                         .weight_bytes = tenant.spec->listing->parts.at({}).bytes,
-                                         .device_bytes = bytes}},
-                            .context_tokens = tenant.best_context};
+      StageSpec& copy = candidates[worker] = *tenant.spec->whole;
+      copy.model = tenant.id;
+      copy.members[0].worker = worker;
     }
     for (const Stage* held : cluster_.live_stages_of(tenant.id)) {
       if (candidates.contains(held->leader())) candidates[held->leader()] = *held;
@@ -235,13 +232,13 @@ class Planner {
   // Looks for a better layout in the model's own memory and what is free. If there is none, the target
   // stands.
   void review(Tenant& tenant) {
-    if (!tenant.is_settled || tenant.spec->embeds() || !situation_.review.models.contains(tenant.id)) return;
+    if (!tenant.is_settled || tenant.spec->whole || !situation_.review.models.contains(tenant.id)) return;
     Share share{all_};
     for (const Tenant& other : tenants_) {
       if (&other == &tenant) continue;
       reserve(other.target.stages, share.memory);
       for (const auto& [worker, part] : tenant.target.allotments) {
-        if (!other.spec->embeds()) share.time[worker] = part.time;
+        if (!other.spec->whole) share.time[worker] = part.time;
       }
     }
     Targets planned{{tenant.id, tenant.plan(share, least_context_of(tenant))}};

@@ -36,8 +36,8 @@ Kind& Pool::add(std::shared_ptr<const ModelSpec> spec, More... more) {
 }
 
 LanguageModel& Pool::add_language_model(std::shared_ptr<const ModelSpec> spec,
-                                        std::shared_ptr<Drafter> drafter) {
-  return add<LanguageModel>(std::move(spec), std::move(drafter));
+                                        std::shared_ptr<const ModelSpec> draft) {
+  return add<LanguageModel>(std::move(spec), draft ? &add<DraftModel>(std::move(draft)) : nullptr);
 }
 
 EmbeddingModel& Pool::add_embedding_model(std::shared_ptr<const ModelSpec> spec) {
@@ -47,12 +47,14 @@ EmbeddingModel& Pool::add_embedding_model(std::shared_ptr<const ModelSpec> spec)
 void Pool::remove(const ServedModel& model) {
   const ModelId id =
       std::ranges::find_if(models_, [&](const auto& entry) { return entry.second.get() == &model; })->first;
+  const DraftModel* draft = language_model(id) != nullptr ? language_model(id)->draft_model() : nullptr;
   models_.erase(id);
   target_.models.erase(id);
   for (auto& [worker_id, worker] : cluster_.workers) {
     worker.models.erase(id);
     worker.send(wire::DropModelT{.model = id});
   }
+  if (draft != nullptr) return remove(*draft);
   want_plan();
   settle();
 }

@@ -16,7 +16,9 @@ class Pool {
   Pool(wire::Executor& executor, PoolOptions options, Searches searches = {});
 
   // A model lives until it is removed, which must wait until it has no request.
-  LanguageModel& add_language_model(std::shared_ptr<const ModelSpec> spec, std::shared_ptr<Drafter> drafter);
+  // A language model's `draft` model may be null, and is removed with it.
+  LanguageModel& add_language_model(std::shared_ptr<const ModelSpec> spec,
+                                    std::shared_ptr<const ModelSpec> draft);
   EmbeddingModel& add_embedding_model(std::shared_ptr<const ModelSpec> spec);
   void remove(const ServedModel& model);
 

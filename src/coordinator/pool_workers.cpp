@@ -64,7 +64,7 @@ void Pool::admit(std::unique_ptr<wire::Connection> connection, wire::JoinT join)
   }
   inherit_stages(worker);
   worker.join.stages.clear();
-  review_.redivides = true;
+  review_.redivides |= !worker.join.only_drafts;
   want_plan();
 }
 
@@ -161,6 +161,8 @@ void Pool::handle(Worker& worker, wire::Message& message) {
       return with_stage(message.AsResults()->stage, pass_to_model);
     case wire::Body::Embedded:
       return with_stage(message.AsEmbedded()->stage, pass_to_model);
+    case wire::Body::Drafted:
+      return with_stage(message.AsDrafted()->stage, pass_to_model);
     case wire::Body::RequestFailed:
       return with_stage(message.AsRequestFailed()->stage, pass_to_model);
     case wire::Body::Status:
@@ -198,20 +200,23 @@ void Pool::handle(Worker& worker, wire::Message& message) {
 
 void Pool::introduce(ModelId model, Worker& worker) {
   const ModelSpec& spec = *models_.at(model)->spec();
-  worker.models.try_emplace(model);
+  worker.models[model].is_suited = spec.suits(worker);
+  if (!spec.suits(worker)) return;
   worker.measuring_until_s = cluster_.now_s + kMeasuringPatienceS;
   worker.send(wire::ModelT{.model = model,
                            .fingerprint = spec.fingerprint,
                            .metadata = spec.listing->metadata,
                            .kv_type = spec.options.kv_type,
-                           .context = spec.options.context_tokens});
+                           .context = spec.options.context_tokens,
+                           .draft_vocabulary = spec.drafting ? spec.drafting->vocabulary : 0});
 }
 
 void Pool::measured(Worker& worker, const wire::MeasuredT& measured) {
-  if (!worker.models.contains(measured.model)) return;
+  if (!worker.models.contains(measured.model) || !worker.models.at(measured.model).is_suited) return;
   worker.measuring_until_s = cluster_.now_s + kMeasuringPatienceS;
   if (!measured.error.empty()) return note_failure(worker, measured.model, measured.error);
-  ModelRecord record{.is_measured = true,
+  ModelRecord record{.is_suited = true,
+                     .is_measured = true,
                      .host_bytes_per_s = measured.host_bytes_per_s,
                      .max_batch_tokens = measured.max_batch_tokens};
   if (language_model(measured.model) != nullptr) {
@@ -223,8 +228,8 @@ void Pool::measured(Worker& worker, const wire::MeasuredT& measured) {
   }
   worker.models.at(measured.model) = std::move(record);
   want_review(measured.model, true);
-  // The links wait until now, so that the two measurements do not slow each other.
-  if (cluster_.links.has(worker.id)) return;
+  // The links wait until now, so that the two measurements do not slow each other. A drafter has none.
+  if (cluster_.links.has(worker.id) || worker.join.only_drafts) return;
   const std::string host = wire::Address::parse(worker.join.peer_address, "").host;
   for (const LinkEnds& ends : cluster_.links.add(worker.id, host)) probe(ends, Purpose::kPlanning);
 }

@@ -3,7 +3,6 @@
 #include <climits>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/random.h"
 #include "coordinator/passes.h"
 #include "sample/sampler.h"
@@ -21,8 +20,8 @@ sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
 
 }  // namespace
 
-Requests::Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec,
-                   std::shared_ptr<Drafter> drafter, std::function<double()> wait_clock)
+Requests::Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec, DraftModel* draft_model,
+                   std::function<double()> wait_clock)
     : tasks_(pool.executor),
       cluster_(pool.cluster),
       model_(model),
@@ -30,11 +29,7 @@ Requests::Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec
       queue_(spec.options.max_requests),
       vocabulary_(spec.listing->shape.vocabulary),
       scheduler_(spec.options.scheduling),
-      drafter_(std::move(drafter)) {}
-
-Requests::~Requests() {
-  for (const auto& [id, active] : active_) *active->order = 0;
-}
+      draft_model_(draft_model) {}
 
 std::optional<GenerationId> Requests::submit(Generation generation) {
   const Turn& turn = generation.turn;
@@ -224,27 +219,20 @@ void Requests::order(const schedule::Draft& draft) {
   if (found == active_.end()) return;
   const Active& active = *found->second;
   const auto tokens = scheduler_.tokens(draft.request);
-  DraftOrder order{draft.request, {tokens.begin(), tokens.end()}, static_cast<int>(tokens.size()),
-                   draft.count,   active.generation.sampling,     active.generation.cache_group};
+  wire::DraftT order;
+  order.request = draft.request;
+  order.order = draft.order;
+  order.tokens.assign(tokens.begin(), tokens.end());
   order.tokens.insert(order.tokens.end(), draft.guessed.begin(), draft.guessed.end());
-  *active.order = draft.order;
-  tasks_.offload(kDraftLane, [this, drafter = drafter_, order = std::move(order), number = draft.order,
-                              latest = std::weak_ptr(active.order)] {
-    schedule::Drafted drafted;
-    try {
-      drafted = drafter->guess(order, [&] {
-        const auto current = latest.lock();
-        return current && *current == number;
-      });
-    } catch (const Error& error) {
-      log::warning("the draft model failed, and a request goes on without it: {}", error.what());
-    }
-    drafted.request = order.request;
-    drafted.order = number;
-    return [this, drafted = std::move(drafted)] {
-      perform(scheduler_.step(drafted));
-      dispatch();
-    };
+  order.certain = static_cast<int>(tokens.size());
+  order.count = draft.count;
+  order.sampling = std::make_unique<wire::OpeningT>();
+  add_sampling(active, *order.sampling);
+  order.is_cached = active.generation.cache_group.has_value();
+  order.cache_group = active.generation.cache_group.value_or("");
+  draft_model_->order(std::move(order), [this](schedule::Drafted drafted) {
+    perform(scheduler_.step(std::move(drafted)));
+    dispatch();
   });
 }
 
@@ -309,6 +297,7 @@ void Requests::redraw(const schedule::Redraw& redraw) {
 
 void Requests::finish(const schedule::Finish& finish) {
   routes_changed_ = true;
+  if (draft_model_ != nullptr) draft_model_->cancel(finish.request);
   const auto node = active_.extract(finish.request);
   if (!node) return;
   const Active& active = *node.mapped();

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <atomic>
-
-#include "coordinator/drafter.h"
-#include "coordinator/managed_model.h"
+#include "coordinator/draft_model.h"
 #include "coordinator/queue_limit.h"
 #include "schedule/scheduler.h"
 
@@ -14,11 +11,8 @@ namespace millrace::coordinator {
 class Requests {
  public:
   // `wait_clock` is the model's clock for how long a request has been held up.
-  Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec, std::shared_ptr<Drafter> drafter,
+  Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec, DraftModel* draft_model,
            std::function<double()> wait_clock);
-  Requests(const Requests&) = delete;
-  Requests& operator=(const Requests&) = delete;
-  ~Requests();
 
   std::optional<GenerationId> submit(Generation generation);
   Outcome cancel(GenerationId id);
@@ -38,6 +32,7 @@ class Requests {
   void receive(wire::ResultsT& results);
 
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
+  [[nodiscard]] const DraftModel* draft_model() const { return draft_model_; }
   [[nodiscard]] std::uint64_t decoded_tokens() const { return decoded_tokens_; }
   [[nodiscard]] int cached_tokens(GenerationId id) const;
   // The mean lengths of recent requests.
@@ -67,8 +62,6 @@ class Requests {
     schedule::SequenceId sequence = 0;  // Its latest.
     std::vector<sample::Choice> prompt_scores;
     std::shared_ptr<Constraint> constraint;  // Null until it holds.
-    // Its latest Draft's number. The drafter's thread watches it, and gives up when it changes or is gone.
-    std::shared_ptr<std::atomic<std::uint64_t>> order = std::make_shared<std::atomic<std::uint64_t>>();
   };
 
   wire::TaskScope tasks_;
@@ -87,7 +80,7 @@ class Requests {
   bool routes_changed_ = false;
   std::uint64_t decoded_tokens_ = 0;
   plan::Workload workload_{.prompt_tokens = 200, .output_tokens = 200};
-  std::shared_ptr<Drafter> drafter_;
+  DraftModel* draft_model_;  // May be null.
 };
 
 }  // namespace millrace::coordinator

@@ -67,11 +67,10 @@ schedule::Topology topology_of(const Cluster& cluster, ModelId id, const ModelSp
     const ModelRecord& record = leader.models.at(id);
     auto stage = std::ranges::find(topology.stages, held->id, &schedule::Stage::id);
     if (stage == topology.stages.end()) {
-      const auto seconds = [profile = record.profile,
-                            layers = held->layers.size()](const schedule::Load& load) {
-        return layers * (profile->decode.at(load.decodes) + profile->prompt.at(load.prompt_tokens));
-      };
-      stage = topology.stages.insert(stage, {.id = held->id, .layers = held->layers, .seconds = seconds});
+      const cluster::StageCosts costs({.profile = record.profile}, model.footprints.begin()->second,
+                                      held->layers);
+      stage = topology.stages.insert(
+          stage, {held->id, held->layers, 0, std::bind_front(&cluster::StageCosts::seconds, costs)});
     }
     stage->kv_blocks = held->kv_blocks;
     stage->sequences = held->sequences;

@@ -55,7 +55,8 @@ wire::AssignT assignment_for(const Cluster& cluster, const ModelSpec& model, con
     assign.parts.push_back(std::make_unique<wire::PartT>(listing.parts.at({})));
     return assign;
   }
-  auto holders = holders_for(cluster, model, stage.model, own.worker);
+  std::map<model::Part, std::vector<std::string>> holders;
+  if (!model.whole) holders = holders_for(cluster, model, stage.model, own.worker);
   for (const model::Part& part : listing.shape.parts(stage.layers))
     assign.parts.emplace_back(std::make_unique<wire::PartT>(listing.parts.at(part)))->holders = holders[part];
   if (stage.members.size() == 1) return assign;

@@ -75,7 +75,7 @@ Tenant::Tenant(const Situation& situation, const Searches& searches, ModelId mod
   const bool is_whole = is_intact(target, cluster);
   const auto is_away = [&](const StageSpec& stage) { return cluster.is_away(stage); };
   is_in_place_ = is_whole && std::ranges::none_of(target.stages, is_away);
-  if (is_in_place_ || spec->embeds()) return;
+  if (is_in_place_ || spec->whole) return;
 
   const bool is_pressed =
       demand->urgency != Demand::Urgency::kIdle && demand->longest_request_tokens >= demand->usable_context;
@@ -142,7 +142,7 @@ bool Tenant::survey(const Budget& all) {
     const int promised = announced == 0 && is_in_place_ ? target.context_tokens() : announced;
     required_context = promised > 0 ? std::min(best_context, promised) : best_context;
     is_settled = is_in_place_ && target.context_tokens() >= required_context &&
-                 (!spec->embeds() || std::ssize(target.stages) == demand->copies);
+                 (!spec->whole || std::ssize(target.stages) == demand->copies);
     return true;
   }
   target = {Verdict::kUnfit, shortage(all, contexts.back())};
@@ -152,9 +152,9 @@ bool Tenant::survey(const Budget& all) {
 
 std::string Tenant::shortage(const Budget& all, int context_tokens) const {
   if (workers.empty()) return "no worker is left";
-  if (spec->embeds())
+  if (spec->whole)
     return std::format("no worker has the {} that the model needs",
-                       format_bytes(spec->listing->embedder->memory_bytes));
+                       format_bytes(spec->whole->members[0].device_bytes));
   return "the model does not fit the cluster: " +
          plan::find_shortage(view({all}, context_tokens).problem)->message;
 }
@@ -178,11 +178,11 @@ ClusterView Tenant::view(const Share& share, int context_tokens) const {
 }
 
 bool Tenant::fits(const Share& share, int context_tokens) const {
-  if (!spec->embeds()) return !workers.empty() && !plan::find_shortage(view(share, context_tokens).problem);
+  if (!spec->whole) return !workers.empty() && !plan::find_shortage(view(share, context_tokens).problem);
   return std::ranges::any_of(workers, [&](WorkerId worker_id) {
     const Worker& worker = situation_->cluster.workers.at(worker_id);
-    const Member copy{.device_bytes = spec->listing->embedder->memory_bytes};
-    return !worker.join.timed && !(share.memory.at(worker_id) - charge_for(worker, copy)).is_short();
+    return !worker.join.timed &&
+           !(share.memory.at(worker_id) - charge_for(worker, spec->whole->members[0])).is_short();
   });
 }
 

@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "base/text.h"
-#include "cluster/costs.h"
 #include "cluster/helix_costs.h"
 
 namespace millrace::plan {
@@ -20,6 +19,15 @@ double listed_capacity(const Capacities& capacities, const cluster::Machine& mac
 }
 
 }  // namespace
+
+Load steady_load(const Workload& workload, int decodes) {
+  const double chunk = decodes * workload.prompt_tokens / workload.output_tokens;
+  return {.decodes = 1.0 * decodes,
+          .prompt_tokens = chunk,
+          .samples = 1.0 * decodes,
+          .decode_context = decodes * workload.resident(),
+          .prompt_context = chunk * workload.prompt_tokens / 2};
+}
 
 Costs::Costs(const Problem& problem)
     : problem_(problem),
@@ -63,29 +71,23 @@ void Costs::tabulate_stages(Kind& kind, int machine) const {
 }
 
 void Costs::tabulate_batches(Kind& kind, const cluster::Machine& machine) const {
-  const cluster::Profile& profile = *machine.profile;
-  const Workload& workload = problem_.workload;
   const auto helix = cluster::HelixCosts::of(machine);
-  const cluster::Curve head = profile.head.monotone();
+  cluster::Profile profile = *machine.profile;
+  profile.head = profile.head.monotone();
   const int largest = helix ? kLargestBatch : std::clamp(problem_.max_batch, 1, kLargestBatch);
   kind.batches.resize(largest + 1);
   for (auto& table : kind.once_s) table.assign(largest + 1, 0);
   for (int decodes = 1; decodes <= largest; ++decodes) {
-    const double tokens = decodes * tokens_per_decode_;
-    const double slice = tokens - decodes;
-    BatchCost& batch = kind.batches[decodes];
-    if (!helix) {
-      batch = {layer_seconds(profile, decodes, slice),
-               context_seconds(profile, decodes * workload.resident(), slice * workload.prompt_tokens / 2),
-               host_expert_seconds(machine.host, problem_.model.arithmetic, tokens)};
+    const Load load = steady_load(problem_.workload, decodes);
+    if (helix) {
+      kind.batches[decodes].layer_s =
+          helix->mean_layer_s(decodes, {load.prompt_tokens, problem_.workload.prompt_tokens});
     } else {
-      batch.layer_s = helix->mean_layer_s(decodes, {slice, workload.prompt_tokens});
+      kind.batches[decodes] = batch_cost(machine, problem_.model, load);
     }
-    for (int ends = 0; ends < 4; ++ends) {
+    for (int ends = 0; ends < 4; ++ends)
       kind.once_s[ends][decodes] =
-          profile.batch_overhead_s + profile.copy_s_per_byte * tokens * problem_.model.activation_bytes() +
-          ((ends & 1) != 0 ? profile.embedding.at(tokens) : 0) + ((ends & 2) != 0 ? head.at(decodes) : 0);
-    }
+          once_seconds(profile, problem_.model, (ends & 1) != 0, (ends & 2) != 0, load);
   }
 }
 
@@ -95,12 +97,8 @@ StageCost Costs::cost_of(const Kind& kind, int machine, LayerRange range) const 
   const int ends = ends_of(range);
   const Holding holding = holding_of(problem_, machine, range);
   const double kv_tokens = 1.0 * kKvBlockTokens * holding.kv_blocks;
-  const cluster::Totals held = problem_.model.totals(range);
-  StageCost cost{.work = held.work,
-                 .attention = held.attention,
-                 .host_expert_bytes =
-                     static_cast<double>(last_experts(problem_.model, range, holding.host_expert_layers)) *
-                     time_left_by_cache(problem_.model, range, holder.host, holding.expert_cache_bytes),
+  StageCost cost{.layers = layers_cost(holder, problem_.model, range,
+                                       {holding.host_expert_layers, holding.expert_cache_bytes}, range),
                  .batches = kind.batches.data(),
                  .once_s = kind.once_s[ends].data()};
   if (holder.profile && kv_tokens >= std::max(problem_.context_tokens, 1)) {
@@ -111,18 +109,15 @@ StageCost Costs::cost_of(const Kind& kind, int machine, LayerRange range) const 
     cost.max_batch = static_cast<double>(kind.batches.size() - 1);
     if (const auto helix = cluster::HelixCosts::of(holder))
       cost.max_batch = std::min<double>(cost.max_batch, helix->limits(count).decode_max_tokens);
-    const double one_pass_s =
-        profile.decode.at(std::max(1.0, profile.decode.empty() ? 1 : profile.decode.points()[0].tokens));
-    cost.single_decode_s =
-        cost.work * one_pass_s + cost.attention * profile.context_s_per_token * workload.resident() +
-        cost.host_expert_bytes * host_expert_seconds(holder.host, problem_.model.arithmetic, 1) +
-        cost.once_s[1];
-    cost.single_token_s =
-        cost.single_decode_s +
-        (cost.work * profile.prompt.at(workload.prompt_tokens) +
-         cost.host_expert_bytes *
-             host_expert_seconds(holder.host, problem_.model.arithmetic, workload.prompt_tokens)) /
-            workload.output_tokens;
+    cluster::BatchCost one_pass =
+        batch_cost(holder, problem_.model, {.decodes = 1, .decode_context = workload.resident()});
+    // No pass is quicker than the smallest batch that was measured.
+    if (!profile.decode.empty())
+      one_pass.layer_s = profile.decode.at(std::max(1.0, profile.decode.points()[0].tokens));
+    const cluster::BatchCost prompt =
+        batch_cost(holder, problem_.model, {.prompt_tokens = workload.prompt_tokens});
+    cost.single_decode_s = cost.layers.seconds(one_pass) + cost.once_s[1];
+    cost.single_token_s = cost.single_decode_s + cost.layers.seconds(prompt) / workload.output_tokens;
     const double batch = std::min(cost.max_batch, cost.kv_requests);
     cost.capacity = batch * tokens_per_decode_ / std::max(cost.seconds(batch), 1e-9);
     if ((ends & 2) != 0) {

@@ -5,16 +5,13 @@
 #include <deque>
 #include <vector>
 
+#include "cluster/stage_costs.h"
 #include "plan/problem.h"
 
 namespace millrace::plan {
 
-// A batch's seconds for each unit of a StageCost's `work`, `attention` and `host_expert_bytes`.
-struct BatchCost {
-  double layer_s = 0;
-  double context_s = 0;
-  double host_expert_s = 0;
-};
+// A batch of so many decode passes, with the prefill chunk that keeps prompts and outputs in step.
+Load steady_load(const Workload& workload, int decodes);
 
 // What one machine does with one range of layers, under the problem's workload.
 struct StageCost {
@@ -30,21 +27,13 @@ struct StageCost {
   // their share of a batch rises and falls as prompts come and go. A stage that is mostly head is then too
   // slow half the time, and idle the rest.
   double swing = 0;
-  // A batch's time is a part that is paid once, plus a part for each unit of `work`, `attention` and
-  // `host_expert_bytes`.
-  double work = 0;
-  double attention = 0;
-  double host_expert_bytes = 0;
-  const BatchCost* batches = nullptr;  // Indexed by the number of decode passes in the batch.
+  cluster::LayersCost layers;
+  const cluster::BatchCost* batches = nullptr;  // Indexed by the number of decode passes in the batch.
   const double* once_s = nullptr;
 
-  // The time of a batch of decode passes, with the prefill chunk that keeps prompts and outputs in step.
+  // The time of a steady_load().
   [[nodiscard]] double seconds(double decodes) const {
-    const auto at = [&](int whole) {
-      const BatchCost& batch = batches[whole];
-      return work * batch.layer_s + attention * batch.context_s + host_expert_bytes * batch.host_expert_s +
-             once_s[whole];
-    };
+    const auto at = [&](int whole) { return layers.seconds(batches[whole]) + once_s[whole]; };
     const int below = static_cast<int>(std::min(decodes, max_batch - 1));
     const double low = at(below);
     return low + (at(below + 1) - low) * (decodes - below);
@@ -97,7 +86,7 @@ class Costs {
 
   // The cost tables that all machines of one kind share.
   struct Kind {
-    std::vector<BatchCost> batches;
+    std::vector<cluster::BatchCost> batches;
     std::array<std::vector<double>, 4> once_s;  // The seconds paid once for each batch, indexed by ends_of().
     std::vector<std::vector<StageCost>> stages;  // Indexed by row_of(), then by the number of layers.
     std::vector<double> best_capacities;

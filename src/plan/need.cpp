@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cluster/costs.h"
+#include "plan/costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -102,12 +102,9 @@ Need need_of(const Problem& problem) {
   for (const cluster::Machine& machine : problem.cluster.machines()) {
     std::vector<cluster::Curve::Point> points;
     for (int decodes = 1; machine.profile && decodes <= kFullBatch; decodes *= 2) {
-      const cluster::Profile& profile = *machine.profile;
-      const double slice = decodes * workload.prompt_tokens / workload.output_tokens;
-      const double seconds = held.work * layer_seconds(profile, decodes, slice) +
-                             held.attention * context_seconds(profile, decodes * workload.resident(),
-                                                              slice * workload.prompt_tokens / 2) +
-                             profile.head.at(decodes);
+      const double seconds = layers_cost(machine, model, all, {}, all)
+                                 .seconds(batch_cost(machine, model, steady_load(workload, decodes))) +
+                             machine.profile->head.at(decodes);
       if (seconds > 0) points.push_back({1.0 * decodes, seconds});
     }
     need.batch_s.emplace_back(std::move(points));

@@ -34,7 +34,7 @@ double PipelineJudge::strain(const Pipeline& pipeline, std::size_t stage, double
     // For one stream, only the time of each further layer counts: the fastest machines fill up first.
     if (options_.objective == Objective::kLatency)
       return cost.batches[1].layer_s + cost.batches[1].context_s +
-             cost.host_expert_bytes * cost.batches[1].host_expert_s / cost.work;
+             cost.layers.host_expert_bytes * cost.batches[1].host_expert_s / cost.layers.work;
     room += cost.kv_requests;
     const double decodes = std::min(batch, cost.max_batch);
     speed += decodes / batch / cost.seconds(decodes);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cluster/helix_costs.h"
-#include "plan/stage_costs.h"
 
 namespace millrace::plan {
 namespace {
@@ -17,6 +16,16 @@ schedule::BatchLimits limits_of(const Problem& problem, int machine, LayerRange 
 }
 
 }  // namespace
+
+cluster::StageCosts stage_costs(const Problem& problem, int machine, LayerRange layers,
+                                int billed_slice_tokens) {
+  const Holding holding = holding_of(problem, machine, layers);
+  return {problem.cluster.machine(machine),
+          problem.model,
+          layers,
+          {holding.host_expert_layers, holding.expert_cache_bytes},
+          billed_slice_tokens};
+}
 
 schedule::Edge edge_between(const Problem& problem, int from, int to, int cut) {
   const cluster::Link& link = problem.cluster.link(from, to);
@@ -49,7 +58,7 @@ schedule::Topology make_topology(const Problem& machines, const Plan& members,
     const Node& node = plan.nodes[i];
     if (node.layers.empty()) continue;
     const auto blocks = static_cast<int>(std::min<std::int64_t>(node.kv_blocks, 1 << 26));
-    auto seconds = std::bind_front(&StageCosts::seconds, StageCosts(problem, i, node.layers));
+    auto seconds = std::bind_front(&cluster::StageCosts::seconds, stage_costs(problem, i, node.layers));
     topology.stages.push_back(
         {id(i), node.layers, blocks, std::move(seconds), limits_of(problem, i, node.layers), node.sequences});
     if (node.layers.begin == 0) firsts.push_back(i);

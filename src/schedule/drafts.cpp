@@ -17,6 +17,7 @@ constexpr double kLeastSnapshotDraftCost = 0.05;
 // A drafter serves streams one after another, so it can keep up with only a few.
 constexpr int kMostDraftedStreams = 4;
 constexpr int kMostGuessesAtOnce = 6;
+constexpr int kDrafterRestTokens = 16;  // A draft model that gave nothing may be loading or starting again.
 constexpr int kMostChainedGuesses = 3;  // More draft tokens would leave the first stage waiting for them.
 constexpr double kLeastDraftGain = 1.03;
 constexpr double kLeastChainChance = 0.15;  // A void pass can hold up the right one for a stage's time.
@@ -75,7 +76,7 @@ void Drafts::on(const Drafted& event) {
   if (found == ledger_.requests.end()) return;
   Request& request = found->second;
   if (!request.guesses.deliver(event, request.tokens, drafter_record_)) return;
-  request.drafter_failed = event.guesses.empty();
+  if (event.guesses.empty()) request.drafter_rests_until = request.length + kDrafterRestTokens;
   if (request.sequence != nullptr && std::exchange(request.sequence->awaits_guesses, false))
     ledger_.lanes[request.sequence->lane].ready.push_back(request.sequence);
 }
@@ -98,7 +99,7 @@ Drafts::Drafting Drafts::add_drafts(const Lane& lane, Sequence& sequence, Pendin
   Request& request = *sequence.request;
   if (!may_draft(lane, request)) return Drafting::kOff;
   Guesses& guesses = request.guesses;
-  const int wanted = request.drafter_failed ? 0 : guesses_worth_making(lane, sequence);
+  const int wanted = request.length < request.drafter_rests_until ? 0 : guesses_worth_making(lane, sequence);
   if (ledger_.options.drafts_repeats) {
     request.repeats.follow(request.tokens, request.prompt_length, repeat_odds_);
     const std::vector<Guess> repeat = request.repeats.propose(request.tokens, repeat_odds_);
@@ -133,7 +134,7 @@ bool Drafts::chain(Sequence& sequence) {
   if (sent > std::ssize(odds) || position + 1 >= request.max_length) return false;
   const double chance = std::reduce(odds.begin(), odds.begin() + sent, 1.0, std::multiplies{});
   if (sent == std::ssize(odds)) {
-    if (ledger_.options.drafter != Drafter::kModel || request.drafter_failed ||
+    if (ledger_.options.drafter != Drafter::kModel || request.length < request.drafter_rests_until ||
         request.guesses.is_ordered() || request.guesses.are_repeats() ||
         chance * drafter_record_.mean_odds() < kLeastChainChance)
       return false;

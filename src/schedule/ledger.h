@@ -38,8 +38,8 @@ struct Request : QueuePosition {
   int undrafted = 0;  // Tokens since the last pass with drafts.
   RepeatFinder repeats;
   Guesses guesses;
-  int ordered_at = 0;  // The request's length when the draft model was last asked.
-  bool drafter_failed = false;
+  int ordered_at = 0;            // The request's length when the draft model was last asked.
+  int drafter_rests_until = 0;   // After the draft model gave no tokens, it is next asked at this length.
   Sequence* sequence = nullptr;  // Null while the request waits.
   std::shared_ptr<const Route> route;
 };

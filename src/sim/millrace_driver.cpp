@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "plan/stage_costs.h"
 #include "plan/topology.h"
 #include "schedule/stage_queue.h"
 #include "sim/driver.h"
@@ -15,8 +14,8 @@
 namespace millrace::sim {
 namespace {
 
-using plan::Slice;
-using plan::StageCosts;
+using cluster::Slice;
+using cluster::StageCosts;
 using schedule::Pass;
 
 // The scheduler learns that a reply has ended only when a stop token comes back.
@@ -29,7 +28,7 @@ constexpr Token kWrongGuess = 2;
 struct Message {
   std::vector<Pass> passes;
   schedule::RunSize bulk;
-  schedule::Load load;
+  Load load;
   std::vector<Slice> slices;
   int layer = 0;  // The next layer that the passes need.
 };
@@ -87,7 +86,7 @@ class MillracePolicy final : public Driver<Message> {
     schedule::Topology topology = make_topology(problem, plan);
     for (schedule::Stage& stage : topology.stages) {
       const auto machine = static_cast<int>(stage.id);
-      const StageCosts costs(problem, machine, stage.layers, options.billed_slice_tokens);
+      const StageCosts costs = stage_costs(problem, machine, stage.layers, options.billed_slice_tokens);
       stage.seconds = std::bind_front(&StageCosts::seconds, costs);
       workers_[machine].emplace(
           Worker{stage.layers, costs, stage.limits, problem.cluster.machine(machine).profile->jitter});
@@ -323,7 +322,7 @@ class MillracePolicy final : public Driver<Message> {
     // Passes join the run at the layer where they enter.
     by_layer_ = worker.running;
     if (by_layer_.size() > 1) std::ranges::stable_sort(by_layer_, {}, &Message::layer);
-    schedule::Load load;
+    Load load;
     slices_.clear();
     double seconds = 0;
     for (std::size_t i = 0; i < by_layer_.size(); ++i) {

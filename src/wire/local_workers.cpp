@@ -1,5 +1,6 @@
 #include "wire/local_workers.h"
 
+#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -27,7 +28,23 @@ std::vector<char*> pointers(std::vector<std::string>& words) {
   return pointers;
 }
 
+std::vector<std::string> command_for(std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), sibling_program("millrace-worker"));
+  return arguments;
+}
+
 }  // namespace
+
+bool run_worker(std::vector<std::string> arguments) {
+  std::vector<std::string> command = command_for(std::move(arguments));
+  pid_t pid = 0;
+  int status = -1;
+  if (posix_spawn(&pid, command[0].c_str(), nullptr, nullptr, pointers(command).data(), environ) != 0)
+    return false;
+  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0;
+}
 
 LocalWorkers::LocalWorkers(Loop& loop, const std::vector<std::vector<std::string>>& arguments,
                            const std::string& token, std::function<void(int)> on_done)
@@ -38,9 +55,18 @@ LocalWorkers::LocalWorkers(Loop& loop, const std::vector<std::vector<std::string
       environment_.emplace_back(text);
   }
   loop.on_signals({SIGCHLD}, [this](int) { reap(); });
-  for (std::vector<std::string> command : arguments) {
-    command.insert(command.begin(), sibling_program("millrace-worker"));
-    start(std::move(command));
+  for (const std::vector<std::string>& own : arguments) add(own);
+}
+
+void LocalWorkers::add(std::vector<std::string> arguments) { start(command_for(std::move(arguments))); }
+
+void LocalWorkers::remove(std::vector<std::string> arguments) {
+  const std::vector<std::string> unwanted = command_for(std::move(arguments));
+  std::erase(crashed_, unwanted);
+  for (auto& [pid, command] : running_) {
+    if (command != unwanted) continue;
+    command.clear();
+    kill(pid, SIGTERM);
   }
 }
 
@@ -79,7 +105,7 @@ void LocalWorkers::reap() {
     if (waitpid(worker.first, &status, WNOHANG) <= 0) return false;
     // One that exited has been told to, or has said why it cannot work.
     if (WIFEXITED(status)) least_status_ = std::min(least_status_, WEXITSTATUS(status));
-    if (WIFSIGNALED(status) && !stopping_) {
+    if (WIFSIGNALED(status) && !stopping_ && !worker.second.empty()) {
       log::warning("a local worker died ({}); starting it again", strsignal(WTERMSIG(status)));
       crashed_.push_back(worker.second);
     }

@@ -21,6 +21,9 @@ class LocalWorkers {
   LocalWorkers& operator=(const LocalWorkers&) = delete;
   ~LocalWorkers();
 
+  void add(std::vector<std::string> arguments);
+  // Asks the worker that was started with these arguments to drain, and does not start it again.
+  void remove(std::vector<std::string> arguments);
   // Passes the signal on. No worker is started again after it.
   void stop(int signal);
 
@@ -29,12 +32,16 @@ class LocalWorkers {
   void reap();
 
   std::vector<std::string> environment_;
-  std::map<pid_t, std::vector<std::string>> running_;
+  std::map<pid_t, std::vector<std::string>>
+      running_;  // Each one's command, which is empty once it is removed.
   std::vector<std::vector<std::string>> crashed_;
   Timer restart_;
   std::function<void(int)> on_done_;
   int least_status_ = 255;
   bool stopping_ = false;
 };
+
+// Runs the worker's program to its end, and returns whether it succeeded. Any thread may call this.
+bool run_worker(std::vector<std::string> arguments);
 
 }  // namespace millrace::wire

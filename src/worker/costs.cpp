@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cluster/costs.h"
-
 namespace millrace::worker {
 namespace {
 
@@ -25,31 +23,15 @@ cluster::Profile profile_of(const engine::Costs& costs) {
           .jitter = std::min(costs.jitter, cluster::kMaxJitter)};
 }
 
-double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
-                     std::uint64_t expert_cache_bytes, std::span<const engine::BatchEntry> batch) {
-  double decodes = 0;
-  double prompt_tokens = 0;
-  double decode_context = 0;
-  double prompt_context = 0;
-  double samples = 0;
-  int first_layer = layers.end;
+double batch_seconds(const cluster::StageCosts& costs, std::span<const engine::BatchEntry> batch) {
+  Load load;
   for (const engine::BatchEntry& entry : batch) {
-    (entry.tokens == 1 ? decodes : prompt_tokens) += entry.tokens;
-    (entry.tokens == 1 ? decode_context : prompt_context) +=
-        static_cast<double>(entry.tokens) * entry.position;
-    samples += entry.logit_rows;
-    first_layer = std::min(first_layer, entry.layer);
+    const bool is_decode = entry.tokens == 1;
+    (is_decode ? load.decodes : load.prompt_tokens) += entry.tokens;
+    (is_decode ? load.decode_context : load.prompt_context) += 1.0 * entry.tokens * entry.position;
+    load.samples += entry.logit_rows;
   }
-  const cluster::Profile& profile = costs.profile;
-  const LayerRange run{std::max(first_layer, layers.begin), layers.end};
-  const cluster::Totals held = costs.model.totals(run);
-  return profile.batch_overhead_s + held.work * layer_seconds(profile, decodes, prompt_tokens) +
-         held.attention * context_seconds(profile, decode_context, prompt_context) +
-         static_cast<double>(last_experts(costs.model, run, host_expert_layers)) *
-             time_left_by_cache(costs.model, layers, costs.host, expert_cache_bytes) *
-             host_expert_seconds(costs.host, costs.model.arithmetic, decodes + prompt_tokens) +
-         (first_layer == 0 ? profile.embedding.at(decodes + prompt_tokens) : 0) +
-         (layers.end == costs.model.layers ? profile.head.at(samples) : 0);
+  return costs.seconds_from(std::ranges::min(batch, {}, &engine::BatchEntry::layer).layer, load);
 }
 
 }  // namespace millrace::worker

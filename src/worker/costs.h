@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cluster/cluster.h"
+#include "cluster/stage_costs.h"
 #include "engine/measure.h"
 
 namespace millrace::worker {
@@ -14,8 +14,7 @@ struct Costs {
   cluster::Host host;
 };
 
-// How long a stage of these layers should take for the batch.
-double batch_seconds(const Costs& costs, LayerRange layers, int host_expert_layers,
-                     std::uint64_t expert_cache_bytes, std::span<const engine::BatchEntry> batch);
+// How long the stage should take for the batch, which is not empty.
+double batch_seconds(const cluster::StageCosts& costs, std::span<const engine::BatchEntry> batch);
 
 }  // namespace millrace::worker

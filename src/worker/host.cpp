@@ -71,6 +71,7 @@ wire::JoinT Host::introduce(const wire::Connection& control) {
   join.memory_is_chosen = options_.memory_bytes.has_value();
   join.max_layers = options_.max_layers;
   join.harvests = options_.harvest;
+  join.only_drafts = options_.only_drafts;
   join.timed = !options_.timed_profile.empty();
   join.unified = device.unified;
   join.host_memory_bytes = host_memory_on_offer(options_);

@@ -44,6 +44,43 @@ class EmbedderLoader final : public ModelLoader {
   const wire::Key& key_;
 };
 
+class DraftLoader final : public ModelLoader {
+ public:
+  DraftLoader(const wire::ModelT& model, const Options& options, const wire::Key& key)
+      : options_(options),
+        key_(key),
+        vocabulary_(model.draft_vocabulary),
+        metadata_(open_metadata(model.metadata)) {}
+
+  [[nodiscard]] wire::MeasuredT costs() const override { return {}; }
+
+  Fetched fetch(const wire::AssignT& assign, const Cancelled& cancelled,
+                OnProgress on_progress) const override {
+    const model::Shape& shape = metadata_.shape();
+    if (assign.begin != 0 || assign.end != shape.layers || vocabulary_ > shape.vocabulary)
+      throw Error("the coordinator assigned something other than the whole draft model");
+    const Weights weights =
+        obtain_weights(assign, shape, {options_, key_, cancelled, std::move(on_progress)});
+    const engine::Options settings{.layers = {0, shape.layers},
+                                   .device = options_.device.name,
+                                   .threads = options_.threads,
+                                   .kv_blocks = assign.kv_blocks,
+                                   .context = assign.context,
+                                   .sequences = assign.sequences};
+    const Loaded::Drafting drafting{vocabulary_, assign.sequences, shape.traits.needs_snapshots};
+    return {weights.fetched_bytes,
+            [model = weights.model, settings, drafting](const std::shared_ptr<Group>&) {
+              return Loaded{.engine = engine::load(model, settings), .drafting = drafting};
+            }};
+  }
+
+ private:
+  const Options& options_;
+  const wire::Key& key_;
+  int vocabulary_;
+  model::ModelFile metadata_;
+};
+
 class LanguageLoader final : public ModelLoader, public std::enable_shared_from_this<LanguageLoader> {
  public:
   LanguageLoader(const wire::ModelT& model, const Options& options, const wire::Key& key, Measurer& measurer)
@@ -81,15 +118,16 @@ class LanguageLoader final : public ModelLoader, public std::enable_shared_from_
                             const std::shared_ptr<Group>& group) const {
     const LayerRange layers{assign.begin, assign.end};
     const double share_of_work = costs_.model.sharing.part_of(wire::share_in(assign.share)).work;
-    Loaded loaded{
-        .group = group,
-        .model_layers = shape().layers,
-        .kv_blocks = assign.kv_blocks,
-        .max_batch_tokens = engine::max_batch_tokens(shape(), options_.device.gpu),
-        .expected_s = [self = shared_from_this(), layers, share_of_work, in_host = assign.host_expert_layers,
-                       cached = assign.expert_cache_bytes](auto batch) {
-          return share_of_work * batch_seconds(self->costs_, layers, in_host, cached, batch);
-        }};
+    const cluster::StageCosts costs(
+        {.profile = std::make_shared<cluster::Profile>(costs_.profile), .host = costs_.host}, costs_.model,
+        layers, {assign.host_expert_layers, assign.expert_cache_bytes});
+    Loaded loaded{.group = group,
+                  .model_layers = shape().layers,
+                  .kv_blocks = assign.kv_blocks,
+                  .max_batch_tokens = engine::max_batch_tokens(shape(), options_.device.gpu),
+                  .expected_s = [costs, share_of_work](auto batch) {
+                    return share_of_work * batch_seconds(costs, batch);
+                  }};
     const std::uint64_t sent_bytes =
         assign.host_expert_layers > 0 ? sent_expert_bytes(costs_.model, layers) : 0;
     const engine::Options settings{.layers = layers,
@@ -151,6 +189,7 @@ std::uint64_t host_memory_on_offer(const Options& options) {
 std::shared_ptr<const ModelLoader> measure_model(const wire::ModelT& model, const Options& options,
                                                  const wire::Key& key, Measurer& measurer) {
   if (model.metadata.empty()) return std::make_shared<EmbedderLoader>(options, key);
+  if (model.draft_vocabulary > 0) return std::make_shared<DraftLoader>(model, options, key);
   return std::make_shared<LanguageLoader>(model, options, key, measurer);
 }
 

@@ -26,6 +26,7 @@ struct Options {
   std::optional<wire::Address> advertise;
   std::vector<fs::path> models;     // GGUFs that this machine already has.
   bool beside_coordinator = false;  // It can read the coordinator's own files.
+  bool only_drafts = false;         // The coordinator has started it for one draft model.
 
   bool harvest = false;
   double latency_budget_s = 0;

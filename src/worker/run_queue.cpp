@@ -13,10 +13,12 @@ constexpr double kLongestStarvationS = 10;
 
 void RunQueue::add(StageId id, Loaded loaded) {
   Stage& stage = stages_[id];
-  if (loaded.engine) {
-    stage.runner = std::make_unique<StageRunner>(id, std::move(loaded), now_s_);
+  if (loaded.embed) {
+    stage.jobs = std::make_unique<EmbedRunner>(id, std::move(loaded));
+  } else if (loaded.drafting) {
+    stage.jobs = std::make_unique<DraftRunner>(id, std::move(loaded), now_s_);
   } else {
-    stage.embedder = std::move(loaded);
+    stage.runner = std::make_unique<StageRunner>(id, std::move(loaded), now_s_);
   }
 }
 
@@ -24,7 +26,7 @@ Loaded RunQueue::remove(StageId id) {
   Stage stage = std::move(stages_.extract(id).mapped());
   meter_.forget(id);
   batch_share_.forget(id);
-  return stage.runner ? std::move(*stage.runner).retire() : std::move(stage.embedder);
+  return stage.runner ? std::move(*stage.runner).retire() : std::move(*stage.jobs).retire();
 }
 
 void RunQueue::with_runner(StageId id, const std::function<void(StageRunner&)>& work) {
@@ -45,13 +47,15 @@ void RunQueue::receive(wire::BatchT batch) {
   with_runner(batch.stage, [&](StageRunner& runner) { runner.receive(std::move(batch)); });
 }
 
-void RunQueue::receive(wire::EmbedT job) {
-  const auto found = stages_.find(job.stage);
-  if (found == stages_.end() || found->second.runner) return;
-  std::deque<wire::EmbedT>& jobs = found->second.jobs;
-  const auto place = job.is_batch ? jobs.end() : std::ranges::find(jobs, true, &wire::EmbedT::is_batch);
-  jobs.insert(place, std::move(job));
+template <typename Runner, typename Job>
+void RunQueue::give_job(Job job) {
+  if (!stages_.contains(job.stage)) return;
+  if (auto* runner = dynamic_cast<Runner*>(stages_.at(job.stage).jobs.get())) runner->receive(std::move(job));
 }
+
+void RunQueue::receive(wire::EmbedT job) { give_job<EmbedRunner>(std::move(job)); }
+
+void RunQueue::receive(wire::DraftT order) { give_job<DraftRunner>(std::move(order)); }
 
 void RunQueue::release(const wire::ReleaseT& release) {
   for (const wire::Released& released : release.sequences) {
@@ -85,9 +89,10 @@ bool RunQueue::take_turn(StageId id, Stage& stage) try {
     wake_at(turn_s);
     return false;
   }
-  std::optional<Run> run = stage.runner ? run_batch(stage) : run_job(id, stage);
+  std::optional<Run> run = stage.runner ? run_batch(stage) : stage.jobs->run();
   if (!run) return false;
   const double end_s = now_s_();
+  if (stage.jobs) run->expected_s = end_s - start_s;  // Such a model has no profile to fall short of.
   log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}",
              run->tokens, start_s, 1e3 * (end_s - start_s), 1e3 * run->waited_s, 1e3 * run->expected_s);
   meter_.record(id, *run, end_s - start_s);
@@ -118,26 +123,6 @@ std::optional<Run> RunQueue::run_batch(Stage& stage) {
   return std::nullopt;
 }
 
-Run RunQueue::run_job(StageId id, Stage& stage) const {
-  const wire::EmbedT job = std::move(stage.jobs.front());
-  stage.jobs.pop_front();
-  const double start_s = now_s_();
-  wire::EmbeddedT embedded{.stage = id, .job = job.job};
-  Run run;
-  try {
-    for (const auto& passage : job.passages) {
-      std::ranges::copy(stage.embedder.embed(passage->tokens, passage->second),
-                        std::back_inserter(embedded.values));
-      run.tokens += static_cast<int>(passage->tokens.size());
-    }
-  } catch (const std::exception& error) {
-    embedded.error = error.what();
-  }
-  run.expected_s = now_s_() - start_s;
-  handlers_.send(schedule::kCoordinator, wire::encode(std::move(embedded)));
-  return run;
-}
-
 void RunQueue::pass_on(StageId id, Stage& stage, Run& run) const {
   if (run.away_s) handlers_.expect_return(*run.away_s);
   for (auto& [to, batch] : run.batches) {
@@ -148,6 +133,7 @@ void RunQueue::pass_on(StageId id, Stage& stage, Run& run) const {
     }
   }
   for (auto& failure : run.failures) handlers_.send(schedule::kCoordinator, wire::encode(std::move(failure)));
+  if (run.answer) handlers_.send(schedule::kCoordinator, std::move(*run.answer));
   if (!run.results.results.empty())
     handlers_.send(schedule::kCoordinator, wire::encode(std::move(run.results)));
 }

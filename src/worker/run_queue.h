@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/batch_share.h"
+#include "worker/job_runners.h"
 #include "worker/meter.h"
 
 namespace millrace::worker {
@@ -26,6 +27,7 @@ class RunQueue {
 
   void receive(wire::BatchT batch);
   void receive(wire::EmbedT job);
+  void receive(wire::DraftT order);
   void release(const wire::ReleaseT& release);
   void set_activation_bits(std::map<StageId, int> bits) { activation_bits_ = std::move(bits); }
   void set_occupancy(const wire::OccupancyT& occupancy);
@@ -40,21 +42,21 @@ class RunQueue {
 
  private:
   struct Stage {
-    std::unique_ptr<StageRunner> runner;  // Null for an embedding model, which uses the next two instead.
-    Loaded embedder;
-    std::deque<wire::EmbedT> jobs;
+    std::unique_ptr<StageRunner> runner;
+    std::unique_ptr<JobRunner> jobs;  // In place of `runner`, for an embedding model or a draft model.
     bool has_requests = false;
     std::optional<double> starved_since_s;  // Set while its next run waits for KV blocks to be released.
 
-    [[nodiscard]] bool has_work() const { return runner ? runner->has_work() : !jobs.empty(); }
-    [[nodiscard]] bool is_awaited() const { return runner ? runner->is_awaited() : !jobs.front().is_batch; }
+    [[nodiscard]] bool has_work() const { return runner ? runner->has_work() : jobs->has_work(); }
+    [[nodiscard]] bool is_awaited() const { return runner ? runner->is_awaited() : jobs->is_awaited(); }
   };
 
   // Calls `work` with that stage's runner, if there is one, and reports an Error to the coordinator.
   void with_runner(StageId id, const std::function<void(StageRunner&)>& work);
+  template <typename Runner, typename Job>
+  void give_job(Job job);
   bool take_turn(StageId id, Stage& stage);
   std::optional<Run> run_batch(Stage& stage);
-  Run run_job(StageId id, Stage& stage) const;
   void pass_on(StageId id, Stage& stage, Run& run) const;
   void report_failure(StageId id, const std::string& error) const;
   void wake_at(double time_s) { wake_s_ = std::min(time_s, wake_s_.value_or(time_s)); }

@@ -13,6 +13,18 @@ namespace {
 
 constexpr std::size_t kMaxTombstones = 1 << 14;
 
+std::vector<float> unpack_rows(const wire::BatchT& batch) {
+  if (batch.activations.empty()) return {};
+  if (batch.activation_width < 1) throw Error("a batch's activations have no width");
+  std::vector<float> rows =
+      wire::unpack_activations(batch.activations, batch.activation_width, batch.activation_bits);
+  if (rows.size() != batch.tokens.size() * batch.activation_width)
+    throw Error("a batch's activations do not match its tokens");
+  return rows;
+}
+
+}  // namespace
+
 sample::Params sampling_of(const wire::OpeningT& opening) {
   sample::Params params{.temperature = opening.temperature,
                         .top_p = opening.top_p,
@@ -27,18 +39,6 @@ sample::Params sampling_of(const wire::OpeningT& opening) {
     params.logit_bias.push_back({bias.token(), bias.value()});
   return params;
 }
-
-std::vector<float> unpack_rows(const wire::BatchT& batch) {
-  if (batch.activations.empty()) return {};
-  if (batch.activation_width < 1) throw Error("a batch's activations have no width");
-  std::vector<float> rows =
-      wire::unpack_activations(batch.activations, batch.activation_width, batch.activation_bits);
-  if (rows.size() != batch.tokens.size() * batch.activation_width)
-    throw Error("a batch's activations do not match its tokens");
-  return rows;
-}
-
-}  // namespace
 
 StageRunner::StageRunner(StageId id, Loaded loaded, Clock now_s)
     : id_(id),

@@ -20,12 +20,21 @@ using schedule::StageId;
 
 using Clock = std::function<double()>;  // In seconds.
 
+sample::Params sampling_of(const wire::OpeningT& opening);
+
 // A stage that is in memory: an engine with what it must know of its model, or else a whole embedding model.
 struct Loaded {
+  struct Drafting {
+    int vocabulary = 0;  // It may guess only the tokens below this.
+    int slots = 0;       // It keeps the KV of so many conversations.
+    bool needs_snapshots = false;
+  };
+
   std::shared_ptr<Group> group;  // Null if the worker holds the layers alone.
   std::unique_ptr<engine::Engine> engine;
   // Gives a passage's vector or score, as llama::Embedder::run() does. It is set in place of `engine`.
   std::function<std::vector<float>(std::span<const Token> tokens, int second)> embed;
+  std::optional<Drafting> drafting;  // Set if `engine` is a whole draft model, which needs none of the rest.
   int model_layers = 0;
   int kv_blocks = 0;
   int max_batch_tokens = 0;
@@ -37,6 +46,7 @@ struct Run {
   std::map<StageId, wire::BatchT> batches;  // By the stage that gets each.
   wire::ResultsT results;
   std::vector<wire::RequestFailedT> failures;
+  std::optional<wire::Frame> answer;  // To a job, of a model that is held whole.
 
   int tokens = 0;
   int entered_tokens = 0;  // The tokens that entered at layer 0.

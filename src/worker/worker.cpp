@@ -88,6 +88,8 @@ void Worker::handle(wire::Message& message) {
       return platform_.compute(delivery_of(*message.AsBatch()));
     case wire::Body::Embed:
       return platform_.compute(delivery_of(*message.AsEmbed()));
+    case wire::Body::Draft:
+      return platform_.compute(delivery_of(*message.AsDraft()));
     case wire::Body::Release:
       return platform_.compute(
           [release = std::move(*message.AsRelease())](RunQueue& queue) { queue.release(release); });

@@ -1,9 +1,12 @@
 """MTP layers and draft models change neither greedy text nor the distribution of sampled text."""
 
 import json
+import os
+import signal
 import subprocess
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,7 +16,7 @@ from benchmarks.serving.rig import Link, free_port
 from tests.architectures.models import KINDS, WITH_MTP, write_model
 from tests.architectures.test_kinds import PROMPTS, TWO_TOKENS, chats
 from tests.pretend_gpu.launches import DEVICE, variables
-from tests.serving.cluster import Cluster, import_model
+from tests.serving.cluster import Cluster, import_model, wait_until
 from tests.serving.streams import Stream, results
 
 GREEDY = TWO_TOKENS | {"temperature": 0}
@@ -42,6 +45,7 @@ def split_in_two(model, folder, *flags, layers=5, slow=True, device="cpu"):
                 link.address,
             )
         cluster.wait_for_layout(layout)
+        cluster.wait_for_drafter()
         yield cluster
 
 
@@ -137,6 +141,60 @@ def test_a_model_that_drafts_for_itself_never_misses_even_when_it_samples(kind, 
             if counts["guessed_tokens"] > 20:
                 break
         assert counts["guessed_tokens"] == counts["right_guesses"] > 20
+
+
+def children_of(cluster):
+    pid = cluster.coordinator.popen.pid
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_reply_goes_on_without_its_drafter_which_then_returns(fault, tmp_path):
+    model = write_model(tmp_path, KINDS["dense"])
+    with split_in_two(model, tmp_path, "--draft", model, layers=6) as cluster:
+
+        def guessed():
+            return cluster.describe()["requests"]["guessed_tokens"]
+
+        expected = Stream(cluster, PROMPTS[0], 120, temperature=1, seed=5).result()
+        stream = Stream(cluster, PROMPTS[0], 120, temperature=1, seed=5)
+        wait_until(lambda: stream.text, "the reply to begin")
+        [drafter] = children_of(cluster)
+        os.kill(drafter, fault)
+        assert stream.result() == expected
+        wait_until(lambda: "drafter-1 lost" in cluster.coordinator.log, "the loss")
+        if fault == signal.SIGSTOP:
+            os.kill(drafter, signal.SIGCONT)
+        cluster.wait_for_drafter()
+        before = guessed()
+        wait_until(
+            lambda: Stream(cluster, PROMPTS[0], 60, temperature=1).result() and guessed() > before, "drafts"
+        )
+        assert set(cluster.nodes()) == {"first", "last"}
+
+
+def test_a_drafter_comes_and_goes_with_its_model(tmp_path):
+    first, second = (write_model(tmp_path, KINDS[kind]) for kind in ("dense", "experts"))
+    with Cluster(tmp_path) as cluster:
+        cluster.serve(first)
+        cluster.worker("only", "--memory", "500MB")
+        with cluster.open("/models/add", {"model": str(second), "draft": str(first)}) as response:
+            assert response.status == 200, response.read()
+        wait_until(lambda: "planned: drafter-1" in cluster.coordinator.log, "the drafter")
+        assert len(children_of(cluster)) == 1
+        with cluster.open("/models/remove", {"model": str(second)}) as response:
+            assert response.status == 200
+        wait_until(lambda: not children_of(cluster), "the drafter to exit")
+        assert cluster.describe()["absent"] == []
+        assert Stream(cluster, PROMPTS[0], 4).result()
+
+
+def test_a_draft_device_that_is_absent_is_refused(millrace, tmp_path):
+    model = write_model(tmp_path, KINDS["dense"])
+    command = [millrace, "serve", model, "--draft", model, "--draft-device", "cuda:97", "--port", "0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 2
+    assert "--draft-device: this machine has no usable 'cuda:97'" in done.stderr
 
 
 def test_drafts_keep_the_sampling_distribution(tmp_path):

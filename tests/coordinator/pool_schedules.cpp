@@ -87,7 +87,9 @@ class Schedule final : World {
   [[nodiscard]] bool is_enough(const Machine* without) const {
     std::uint64_t bytes = 0;
     for (const Machine& machine : machines_)
-      bytes += machine.is_staying() && &machine != without ? machine.memory_bytes - kWastedBytes : 0;
+      bytes += machine.is_staying() && &machine != without && !machine.only_drafts()
+                   ? machine.memory_bytes - kWastedBytes
+                   : 0;
     return bytes >= kEnoughBytes;
   }
 
@@ -96,14 +98,20 @@ class Schedule final : World {
     machines_.emplace_back(lab_, std::format("w{}", machines_.size()), 900'000 + random.below(3'000'000));
   }
 
+  void start_drafter(std::uint64_t bytes) {
+    if (!processes.contains(std::string(kDrafterName) + ":1"))
+      machines_.emplace_back(lab_, kDrafterName, bytes);
+  }
+
   void enlist(int number) {
     Served& served = served_[number];
     served.announced_context = 0;
     if (model_spec(number)->embeds()) {
       served.model = &pool_->add_embedding_model(model_spec(number));
     } else {
-      served.model = &pool_->add_language_model(model_spec(number), drafter_for(number));
+      served.model = &pool_->add_language_model(model_spec(number), draft_spec(number));
     }
+    if (draft_spec(number)) start_drafter(draft_spec(number)->whole->members[0].device_bytes);
   }
 
   void start_coordinator() {
@@ -226,6 +234,8 @@ class Schedule final : World {
   // A machine that is needed is replaced before long, unless this is a schedule in which one is lost for
   // good.
   void replace(const Machine& victim) {
+    if (victim.only_drafts())
+      return at(now_s() + draw_s(40), [this, bytes = victim.memory_bytes] { start_drafter(bytes); });
     if (loses_a_machine_ || (is_enough(&victim) && one_in(2))) return;
     at(now_s() + draw_s(40), [this, name = victim.name, bytes = victim.memory_bytes] {
       machines_.emplace_back(
@@ -330,6 +340,6 @@ int main(int argc, char** argv) {
   std::cout << count
             << " schedules of a pool: every request that could be served got the undisturbed reply.\n";
   for (const auto& [what, times] : tally) std::cout << "  " << what << ": " << times << '\n';
-  constexpr std::size_t kKindsOfEvent = 24;
+  constexpr std::size_t kKindsOfEvent = 25;
   return tally.size() == kKindsOfEvent || count < 2000 ? 0 : 1;
 }

@@ -83,8 +83,14 @@ Engine::Outputs Engine::run(std::span<const engine::BatchEntry> batch,
       kv.tokens.push_back(entry.token_ids[i]);
       kv.hashes.push_back(is_sound ? hash : 0);
       if (!is_last) rows_[index].push_back(activation_of(kv.hashes.back(), layers().end));
-      if (const int row = i - (entry.tokens - entry.logit_rows); is_last && row >= 0 && on_logits)
+      const int row = i - (entry.tokens - entry.logit_rows);
+      if (!is_last || row < 0 || !on_logits) continue;
+      if (shape_.is_draft_model) {
+        const schedule::Guess guess = guess_after(kv.tokens, 1)[0];
+        on_logits(index, row, logits_for(guess.token, 2 + 6 * guess.confidence));
+      } else {
         on_logits(index, row, logits_for(is_sound ? token_after(kv.tokens, hash) : kSpoiltToken, 100));
+      }
     }
   }
   return {rows_.begin(), rows_.end()};

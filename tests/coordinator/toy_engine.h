@@ -30,6 +30,7 @@ std::vector<schedule::Guess> guess_after(std::vector<Token> tokens, int count);
 struct Shape {
   int layers = 0;
   bool needs_snapshots = false;
+  bool is_draft_model = false;  // It says what guess_after() does.
 };
 
 // It has the real engine's limits and checks, and keeps the tokens that its KV stands for. Each activation is

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cluster/profile.h"
+#include "toy_models.h"
 
 namespace millrace::toy {
 namespace {
@@ -109,8 +110,9 @@ class Machine::Loader final : public worker::ModelLoader {
                  part.kv * static_cast<double>(footprint->cache_bytes(layers, blocks, sequences)));
     };
     const std::shared_ptr<std::int64_t> own(
-        new std::int64_t(footprint != nullptr ? bytes_for(assign.kv_blocks, assign.sequences)
-                                              : static_cast<std::int64_t>(assign.device_bytes)),
+        new std::int64_t(footprint != nullptr && !machine.only_drafts()
+                             ? bytes_for(assign.kv_blocks, assign.sequences)
+                             : static_cast<std::int64_t>(assign.device_bytes)),
         [held = machine.held_bytes_](const std::int64_t* bytes) {
           *held -= *bytes;
           delete bytes;
@@ -124,6 +126,7 @@ class Machine::Loader final : public worker::ModelLoader {
     const auto on_run = [&machine](int tokens) {
       machine.busy_until_s_ =
           std::max(machine.busy_until_s_, machine.process_->now_s()) + machine.token_s_ * (4 + tokens);
+      if (machine.only_drafts()) ++machine.lab_.world.tally["steps of draft models"];
       if (machine.failing_batches == 0) return;
       --machine.failing_batches;
       ++machine.lab_.world.tally["failed batches"];
@@ -134,8 +137,14 @@ class Machine::Loader final : public worker::ModelLoader {
       *machine.held_bytes_ -=
           std::exchange(*bytes, bytes_for(blocks, sequences)) - bytes_for(blocks, sequences);
     };
-    return load({footprint->layers, footprint->needs_snapshots}, assign, kBatchTokens,
-                {on_run, on_shrink, own});
+    if (!machine.only_drafts())
+      return load({footprint->layers, footprint->needs_snapshots}, assign, kBatchTokens,
+                  {on_run, on_shrink, own});
+    const bool needs_snapshots = machine.lab_.world.one_in(2);
+    worker::Loaded loaded =
+        load({footprint->layers, needs_snapshots, true}, assign, kBatchTokens, {on_run, {}, own});
+    loaded.drafting = {kVocabulary, assign.sequences, needs_snapshots};
+    return loaded;
   }
 
   Machine& machine_;
@@ -147,7 +156,7 @@ Machine::Machine(Lab& lab, std::string given_name, std::uint64_t memory)
       memory_bytes(memory),
       lab_(lab),
       process_(Process::start(lab.world, name + ":1")),
-      token_s_(1e-3 + 4e-3 * lab.world.random.uniform()) {
+      token_s_((only_drafts() ? 0.02 : 1) * (1e-3 + 4e-3 * lab.world.random.uniform())) {
   const auto send = [this](schedule::StageId to, wire::Frame frame) {
     process_->at(std::max(busy_until_s_, process_->now_s()),
                  [this, to, frame = std::move(frame)]() mutable { worker_->send(to, std::move(frame)); });
@@ -163,6 +172,8 @@ Machine::Machine(Lab& lab, std::string given_name, std::uint64_t memory)
   });
   process_->tick_with([this] { worker_->tick(); });
 }
+
+bool Machine::only_drafts() const { return name == kDrafterName; }
 
 void Machine::stop(bool loses_power) {
   if (!process_->is_alive()) return;
@@ -191,6 +202,7 @@ wire::JoinT Machine::introduce(const wire::Connection& /*control*/) {
   join.device = "cpu";
   join.memory_bytes = memory_bytes;
   join.memory_is_chosen = true;
+  join.only_drafts = only_drafts();
   return join;
 }
 

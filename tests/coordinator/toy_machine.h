@@ -30,6 +30,7 @@ class Machine final : private worker::Platform {
   void drain();
 
   [[nodiscard]] Process& process() { return *process_; }
+  [[nodiscard]] bool only_drafts() const;
   [[nodiscard]] bool is_staying() const { return process_->is_alive() && !is_draining_; }
   [[nodiscard]] bool is_draining() const { return process_->is_alive() && is_draining_; }
 

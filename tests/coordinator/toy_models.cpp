@@ -43,13 +43,6 @@ std::shared_ptr<const ModelSpec> make_spec(int number) {
   return spec;
 }
 
-class ToyDrafter final : public Drafter {
- public:
-  schedule::Drafted guess(const DraftOrder& order, const std::function<bool()>& is_wanted) override {
-    return {.guesses = guess_after(order.tokens, is_wanted() ? order.count : 0), .guess_s = 1e-4};
-  }
-};
-
 bool is_plan(const plan::Outcome& outcome) { return std::holds_alternative<plan::Plan>(outcome); }
 
 }  // namespace
@@ -59,8 +52,10 @@ const std::shared_ptr<const ModelSpec>& model_spec(int number) {
   return kSpecs.at(number);
 }
 
-std::shared_ptr<Drafter> drafter_for(int number) {
-  return number == 2 ? std::make_shared<ToyDrafter>() : nullptr;
+std::shared_ptr<const ModelSpec> draft_spec(int number) {
+  static const auto kSpec = std::make_shared<const ModelSpec>(
+      model_spec(0)->listing, Drafting{kDrafterName, kVocabulary, kContextTokens - 16});
+  return model_spec(number)->options.scheduling.drafter == schedule::Drafter::kModel ? kSpec : nullptr;
 }
 
 plan::Outcome find_layout(const Question& question, std::uint64_t whim) {

@@ -165,6 +165,12 @@ class Cluster:
     def wait_healthy(self) -> None:
         wait_until(self.healthy, "/health to be 200")
 
+    def wait_for_drafter(self) -> None:
+        """A model serves without drafts until its draft model, if it has one, has been loaded."""
+        wait_until(
+            lambda: self.describe().get("draft", {}).get("state", "serving") == "serving", "the drafter"
+        )
+
     def wait_for_layout(self, layers: Mapping[str, tuple[int, int]]) -> None:
         def settled() -> bool:
             return self.layout() == layers and not any(node["unreachable"] for node in self.nodes().values())

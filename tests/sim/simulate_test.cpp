@@ -6,14 +6,14 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "plan/stage_costs.h"
+#include "plan/topology.h"
 #include "sim/python_random.h"
 
 namespace millrace::sim {
 namespace {
 
-using plan::Slice;
-using plan::StageCosts;
+using cluster::Slice;
+using cluster::StageCosts;
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
@@ -178,7 +178,7 @@ TEST(StageCosts, SlicesGainNothingFromTheGapsInHelixsProfiles) {
       std::make_shared<cluster::Profile>(cluster::Profile{.decode = cluster::Curve({{2, 7}, {4, 9}, {6, 8}}),
                                                           .prompt = cluster::Curve({{250, 10}, {1000, 80}}),
                                                           .limits = {{100, 1, 100}}});
-  const StageCosts costs(one.problem, 0, {0, 1});
+  const StageCosts costs = stage_costs(one.problem, 0, {0, 1});
   const auto layer_s = [&](double decodes, std::vector<Slice> slices) {
     return costs.layers_s({0, 1}, {decodes}, slices);
   };
@@ -188,7 +188,7 @@ TEST(StageCosts, SlicesGainNothingFromTheGapsInHelixsProfiles) {
   EXPECT_DOUBLE_EQ(layer_s(2, {{100, 1000, false}}), 8 + 7);
   EXPECT_DOUBLE_EQ(layer_s(2, {{100, 1000, true}, {25, 250, true}}), 8 + 1 + 9);
   EXPECT_DOUBLE_EQ(
-      StageCosts(one.problem, 0, {0, 1}, 250).layers_s({0, 1}, {2}, std::vector<Slice>{{25, 250}}), 10 + 7);
+      stage_costs(one.problem, 0, {0, 1}, 250).layers_s({0, 1}, {2}, std::vector<Slice>{{25, 250}}), 10 + 7);
 }
 
 TEST(PythonRandom, DrawsWhatPythonDoes) {

@@ -12,7 +12,7 @@ namespace {
 struct ModelsFlags {
   bench::ServerAddress address;
   std::string model;
-  ModelFlags checked;  // The flags of `add` are checked here, and then sent as they were typed.
+  server::ModelSettings checked;  // The flags of `add` are checked here, and then sent as they were typed.
   bool json = false;
 };
 

@@ -12,11 +12,15 @@
 #include "base/text.h"
 #include "cli/command.h"
 #include "cli/serve_flags.h"
-#include "cli/served_models.h"
+#include "server/served_models.h"
 #include "wire/local_workers.h"
 
 namespace millrace::cli {
 namespace {
+
+using server::ModelSettings;
+using server::OpenedModel;
+using server::ServedModels;
 
 std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, const wire::Address& join) {
   std::vector<std::vector<std::string>> all(flags.workers);
@@ -60,8 +64,8 @@ void raise_descriptor_limit() {
 }
 
 // Takes up the keys and models that the flags and the file give now. If the file is bad, nothing changes.
-void reload(const ServeFlags& typed, const ServeFlags& running, api::Server& server,
-            ServedModels& models) try {
+void reload(const ServeFlags& typed, const ServeFlags& running, api::Server& server, ServedModels& models,
+            ModelSettings& defaults) try {
   if (typed.config.empty()) return server.read_keys_again(running.api);
   const ServeFlags fresh = resolve(typed);
   api::Options keys = running.api;
@@ -69,10 +73,24 @@ void reload(const ServeFlags& typed, const ServeFlags& running, api::Server& ser
   keys.api_keys = fresh.api.api_keys;
   keys.admins = fresh.api.admins;
   server.read_keys_again(keys);
-  models.reload(fresh.models, fresh.first.for_other());
+  defaults = inherited_from(fresh.first);
+  models.reload(fresh.models);
   log::info("read {} again; only its models and keys change without a restart", typed.config.string());
 } catch (const Error& error) {
   log::error("{}; the settings from before still hold", error.what());
+}
+
+// A model that is added later starts from `defaults`. With a --config file, such changes are written to that.
+server::Configuration configuration_of(const fs::path& config, const ModelSettings& defaults) {
+  return {.read = [&defaults](const Json& request) { return with_settings(defaults, {request}); },
+          .remember =
+              [config](const Json& request) {
+                if (!config.empty()) add_model_to_config(config, request);
+              },
+          .forget =
+              [config](const std::string& name) {
+                if (!config.empty()) remove_model_from_config(config, name);
+              }};
 }
 
 void serve(const ServeFlags& typed) {
@@ -83,8 +101,8 @@ void serve(const ServeFlags& typed) {
   const std::optional<std::string> known_token = wire::find_token();
   std::vector<OpenedModel> opened;
   std::vector<std::string> names;
-  for (const ModelFlags& model : flags.models) {
-    opened.push_back(open_model(model));
+  for (const ModelSettings& model : flags.models) {
+    opened.push_back(server::open_model(model));
     names.push_back(model.name);
   }
   const std::string token = known_token ? *known_token : wire::create_token();
@@ -93,11 +111,14 @@ void serve(const ServeFlags& typed) {
   wire::Loop loop;
   std::function<std::string()> describe;
   coordinator::ClusterPort port(loop, wire::stretch(token), flags.listen, flags.pool, std::ref(describe));
-  ServedModels models(loop, port, flags.first.for_other(), flags.config);
+  wire::LocalWorkers workers(loop, {}, token);
+  ModelSettings defaults = inherited_from(flags.first);
+  ServedModels models(loop, port, workers, configuration_of(flags.config, defaults));
   for (const OpenedModel& model : std::exchange(opened, {})) models.enlist(model);
   api::Server server(loop.context(), models, flags.api);
   describe = [&] { return dump_json(server.describe_cluster()); };
-  const wire::LocalWorkers workers(loop, worker_arguments(flags, port.local_address()), token);
+  for (std::vector<std::string>& arguments : worker_arguments(flags, port.local_address()))
+    workers.add(std::move(arguments));
   log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", join(names, ", "),
             flags.models.front().cluster.context_tokens == 0 ? "up to " : "",
             models.list().front()->served.context_tokens(), server.url(), port.public_address().text());
@@ -112,7 +133,7 @@ void serve(const ServeFlags& typed) {
   const bool had_terminal = isatty(STDERR_FILENO) != 0;
   loop.on_signals({SIGINT, SIGTERM, SIGHUP}, [&](int signal) {
     const bool terminal_has_closed = had_terminal && isatty(STDERR_FILENO) == 0;
-    if (signal == SIGHUP && !terminal_has_closed) return reload(typed, flags, server, models);
+    if (signal == SIGHUP && !terminal_has_closed) return reload(typed, flags, server, models, defaults);
     if (std::exchange(draining, true)) return stop();
     log::info("stopping once the open replies have ended; a second signal stops at once");
     server.drain(stop);

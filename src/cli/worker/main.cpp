@@ -26,6 +26,7 @@ struct Flags {
   std::string latency_budget = "5ms";
   int threads = 0;
   std::optional<int> device_index;  // Among several that one command offers.
+  bool checks_device = false;       // It only finds out whether the device can be used.
   worker::Options options;
 };
 
@@ -104,6 +105,7 @@ void supervise(const std::vector<engine::Device>& devices, const std::vector<std
 }
 
 void offer(const Flags& flags, const std::vector<std::string>& arguments) {
+  if (flags.checks_device) return static_cast<void>(engine::find_device(flags.device));
   const worker::Options options = options_of(flags);
   if (!flags.device.empty() || !options.timed_profile.empty()) return work(options, arguments);
   std::vector<engine::Device> devices = engine::list_devices();
@@ -141,6 +143,8 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->check(CLI::ExistingFile)
       ->allow_extra_args(false);
   app.add_flag("--beside-coordinator", flags.options.beside_coordinator)->group("");
+  app.add_flag("--only-drafts", flags.options.only_drafts)->group("");
+  app.add_flag("--check-device", flags.checks_device)->group("");
   app.add_flag("--harvest", flags.options.harvest, "Offer idle time to `millrace harvest`");
   app.add_option("--latency-budget", flags.latency_budget, "How long a side task may delay a batch")
       ->capture_default_str();

@@ -1,9 +1,9 @@
-#include "cli/open_model.h"
+#include "server/open_model.h"
 
 #include "base/error.h"
 #include "import/import.h"
 
-namespace millrace::cli {
+namespace millrace::server {
 namespace {
 
 wire::HubT hub_message(const import::HubModel& origin) {
@@ -15,44 +15,41 @@ wire::HubT hub_message(const import::HubModel& origin) {
   return hub;
 }
 
-coordinator::Options options_for(const ModelFlags& flags, const model::Shape& shape) {
-  coordinator::Options options = flags.cluster;
+coordinator::Options options_for(const ModelSettings& settings, const model::Shape& shape) {
+  coordinator::Options options = settings.cluster;
   if (options.context_tokens > shape.context && !options.context_is_flexible) {
     throw InputError("--context: {} is more than the {} tokens that {} supports", options.context_tokens,
-                     shape.context, flags.name);
+                     shape.context, settings.name);
   }
   options.context_is_flexible |= options.context_tokens == 0;
   options.context_tokens =
       std::min(shape.context, options.context_tokens > 0 ? options.context_tokens : kMaxContextTokens);
   if (options.scheduling.max_drafts == 0) return options;
   if (shape.traits.has_mtp) options.scheduling.drafter = schedule::Drafter::kMtp;
-  if (!flags.draft.empty()) options.scheduling.drafter = schedule::Drafter::kModel;
+  if (!settings.draft.empty()) options.scheduling.drafter = schedule::Drafter::kModel;
   return options;
 }
 
 }  // namespace
 
-OpenedModel open_model(const ModelFlags& flags) {
-  const std::optional<model::Quantization> quantization = model::optional_quantization(flags.quantize);
+OpenedModel open_model(const ModelSettings& settings) {
+  const std::optional<model::Quantization> quantization = model::optional_quantization(settings.quantize);
   const std::optional<import::RemoteModel> remote =
-      flags.stays_on_hub ? import::find_remote(flags.source, quantization) : std::nullopt;
-  const fs::path gguf = remote ? "" : import::prepare_model(flags.source, quantization);
-  OpenedModel opened{flags};
+      settings.stays_on_hub ? import::find_remote(settings.source, quantization) : std::nullopt;
+  const fs::path gguf = remote ? "" : import::prepare_model(settings.source, quantization);
+  OpenedModel opened{settings};
   coordinator::Options options;
   if (!remote && model::embedding_kind(gguf)) {
     opened.embedding = std::make_shared<const model::EmbeddingModel>(gguf);
     opened.passages = std::make_shared<const text::PassageTokenizer>(*opened.embedding);
     opened.library = std::make_shared<const coordinator::Library>(opened.embedding);
-    options = {.context_tokens = opened.embedding->context, .max_requests = flags.cluster.max_requests};
+    options = {.context_tokens = opened.embedding->context, .max_requests = settings.cluster.max_requests};
   } else {
     const model::ModelFile model = remote ? remote->file : model::ModelFile(gguf);
-    opened.text = std::make_shared<const text::TextModel>(model, flags.chat_template);
-    options = options_for(flags, model.shape());
-    if (options.scheduling.drafter == schedule::Drafter::kModel) {
-      const model::ModelFile draft(
-          import::prepare_model(flags.draft, model::optional_quantization(flags.draft_quantize)));
-      opened.drafter = coordinator::load_draft_model(draft, model, options.context_tokens, flags.drafting);
-    }
+    opened.text = std::make_shared<const text::TextModel>(model, settings.chat_template);
+    options = options_for(settings, model.shape());
+    if (options.scheduling.drafter == schedule::Drafter::kModel)
+      opened.draft = open_draft(settings, model, options.context_tokens);
     opened.library = std::make_shared<const coordinator::Library>(
         model, remote ? std::optional(hub_message(remote->origin)) : std::nullopt);
   }
@@ -62,4 +59,4 @@ OpenedModel open_model(const ModelFlags& flags) {
   return opened;
 }
 
-}  // namespace millrace::cli
+}  // namespace millrace::server

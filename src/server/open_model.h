@@ -1,25 +1,23 @@
 #pragma once
 
-#include "cli/model_flags.h"
-#include "coordinator/library.h"
-#include "coordinator/model_spec.h"
+#include "server/drafting.h"
 
-namespace millrace::cli {
+namespace millrace::server {
 
 // A model that has been found, checked and hashed, and is ready to join a pool.
 struct OpenedModel {
-  ModelFlags flags;
+  ModelSettings settings;
   std::shared_ptr<const coordinator::ModelSpec> spec;
   std::shared_ptr<const coordinator::Library> library;
-  // A language model has these two, of which the drafter may be null,
+  // A language model has these two, though it may have no draft model,
   std::shared_ptr<const text::TextModel> text;
-  std::shared_ptr<coordinator::Drafter> drafter;
+  std::optional<OpenedDraft> draft;
   // and an embedding or reranking model has these two.
   std::shared_ptr<const model::EmbeddingModel> embedding;
   std::shared_ptr<const text::PassageTokenizer> passages;
 };
 
 // Any thread may call this; it may download and convert. Throws InputError or Error.
-OpenedModel open_model(const ModelFlags& flags);
+OpenedModel open_model(const ModelSettings& settings);
 
-}  // namespace millrace::cli
+}  // namespace millrace::server

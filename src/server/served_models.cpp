@@ -1,4 +1,4 @@
-#include "cli/served_models.h"
+#include "server/served_models.h"
 
 #include <thread>
 
@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/text.h"
 
-namespace millrace::cli {
+namespace millrace::server {
 namespace {
 
 constexpr double kLongestVerdictS =
@@ -14,9 +14,9 @@ constexpr double kLongestVerdictS =
 
 }  // namespace
 
-void require_distinct_names(const std::vector<ModelFlags>& models) {
-  std::map<std::string, const ModelFlags*> owners;
-  for (const ModelFlags& model : models) {
+void require_distinct_names(const std::vector<ModelSettings>& models) {
+  std::map<std::string, const ModelSettings*> owners;
+  for (const ModelSettings& model : models) {
     std::vector<std::string> names = model.aliases;
     names.push_back(model.name);
     for (const std::string& name : names) {
@@ -36,11 +36,11 @@ struct ServedModels::Mailbox {
   }
 };
 
-ServedModels::ServedModels(wire::Loop& loop, coordinator::ClusterPort& port, ModelFlags defaults,
-                           fs::path config)
+ServedModels::ServedModels(wire::Loop& loop, coordinator::ClusterPort& port,
+                           wire::LocalWorkers& local_workers, Configuration configuration)
     : port_(port),
-      defaults_(std::move(defaults)),
-      config_(std::move(config)),
+      local_workers_(local_workers),
+      configuration_(std::move(configuration)),
       timer_(loop),
       mailbox_(std::make_shared<Mailbox>()) {
   mailbox_->loop = &loop;
@@ -58,13 +58,23 @@ api::Model& ServedModels::enlist(const OpenedModel& opened) {
   if (opened.embedding) {
     managed = &pool.add_embedding_model(opened.spec);
   } else {
-    managed = &pool.add_language_model(opened.spec, opened.drafter);
+    managed = &pool.add_language_model(opened.spec, opened.draft ? opened.draft->spec : nullptr);
+  }
+  std::vector<std::string> drafter;
+  if (opened.draft) {
+    port_.offer(opened.draft->library);
+    drafter = opened.draft->worker_arguments;
+    drafter.push_back("--join=" + port_.local_address().text());
+    local_workers_.add(drafter);
   }
   // The last request to let go of the model may do so on any thread.
-  const auto retire = [&pool, mailbox = mailbox_](const coordinator::ManagedModel* model) {
-    mailbox->post([&pool, model] { pool.remove(*model); });
+  const auto retire = [this, drafter, mailbox = mailbox_](const coordinator::ManagedModel* model) {
+    mailbox->post([this, drafter, model] {
+      port_.pool().remove(*model);
+      local_workers_.remove(drafter);
+    });
   };
-  return publish(served_[opened.flags.name] = {opened, {managed, retire}});
+  return publish(served_[opened.settings.name] = {opened, {managed, retire}});
 }
 
 // Makes the API's model, in the place of any that has the same name.
@@ -82,8 +92,8 @@ api::Model& ServedModels::publish(const Served& served) {
                    : "";
   };
   const auto model = std::make_shared<api::Model>(
-      api::Model{.name = opened.flags.name,
-                 .aliases = opened.flags.aliases,
+      api::Model{.name = opened.settings.name,
+                 .aliases = opened.settings.aliases,
                  .kind = kind,
                  .served = *served.managed,
                  .language = dynamic_cast<coordinator::Service*>(served.managed.get()),
@@ -92,7 +102,7 @@ api::Model& ServedModels::publish(const Served& served) {
                  .passages = opened.passages,
                  .width = embedding != nullptr ? embedding->width : 0,
                  .habits = embedding != nullptr ? embedding->habits : model::PassageConventions{},
-                 .passage_settings = opened.flags.passages,
+                 .passage_settings = opened.settings.passages,
                  .file_trouble = file_trouble});
   const auto earlier = std::ranges::find(list_, model->name, &api::Model::name);
   if (earlier == list_.end()) return *list_.emplace_back(model);
@@ -101,35 +111,35 @@ api::Model& ServedModels::publish(const Served& served) {
   return *model;
 }
 
-void ServedModels::open(const ModelFlags& flags,
+void ServedModels::open(const ModelSettings& settings,
                         std::function<void(const OpenedModel*, const std::string&)> then) {
-  opening_[flags.name] = flags;
+  opening_[settings.name] = settings;
   // Nothing waits for this thread, or a download would keep the server from stopping.
-  std::thread([this, mailbox = mailbox_, flags, then = std::move(then)]() mutable {
+  std::thread([this, mailbox = mailbox_, settings, then = std::move(then)]() mutable {
     std::optional<OpenedModel> opened;
     std::string failure;
     try {
-      opened = open_model(flags);
+      opened = open_model(settings);
     } catch (const std::exception& error) {
       failure = error.what();
     }
-    mailbox->post([this, flags, opened, failure, then = std::move(then)] {
-      if (!opening_.contains(flags.name) || opening_.at(flags.name) != flags)
+    mailbox->post([this, settings, opened, failure, then = std::move(then)] {
+      if (!opening_.contains(settings.name) || opening_.at(settings.name) != settings)
         return then(nullptr, "the settings were read again meanwhile");
-      opening_.erase(flags.name);
+      opening_.erase(settings.name);
       then(opened ? &*opened : nullptr, failure);
     });
   }).detach();
 }
 
-void ServedModels::add(const Json& settings, std::function<void(const std::string&)> done) {
-  std::vector<ModelFlags> all;
-  for (const auto& [name, served] : served_) all.push_back(served.opened.flags);
-  for (const auto& [name, flags] : opening_) {
-    if (!served_.contains(name)) all.push_back(flags);
+void ServedModels::add(const Json& request, std::function<void(const std::string&)> done) {
+  std::vector<ModelSettings> all;
+  for (const auto& [name, served] : served_) all.push_back(served.opened.settings);
+  for (const auto& [name, settings] : opening_) {
+    if (!served_.contains(name)) all.push_back(settings);
   }
   try {
-    all.push_back(defaults_.with({settings}));
+    all.push_back(configuration_.read(request));
     if (served_.contains(all.back().name) || opening_.contains(all.back().name))
       throw InputError("'{}' has been added already.", all.back().name);
     require_distinct_names(all);
@@ -137,10 +147,10 @@ void ServedModels::add(const Json& settings, std::function<void(const std::strin
     return done(error.what());
   }
   open(all.back(),
-       [this, settings, done = std::move(done)](const OpenedModel* opened, const std::string& failure) {
+       [this, request, done = std::move(done)](const OpenedModel* opened, const std::string& failure) {
          if (opened == nullptr) return done(failure);
          enlist(*opened).is_expected = false;
-         additions_.push_back({opened->flags.name, settings, done});
+         additions_.push_back({opened->settings.name, request, done});
          watch_additions();
        });
 }
@@ -157,7 +167,7 @@ bool ServedModels::conclude(const Addition& addition) {
   if (is_being_measured && addition.waited_s < kLongestVerdictS) return false;
   try {
     if (health.is_too_large) throw Error("{}", health.detail);
-    if (!config_.empty()) add_model_to_config(config_, addition.settings);
+    configuration_.remember(addition.request);
     log::info("added {}", addition.name);
     addition.done({});
   } catch (const Error& error) {
@@ -175,7 +185,7 @@ void ServedModels::watch_additions() {
 }
 
 void ServedModels::remove(const api::Model& model) {
-  if (!config_.empty()) remove_model_from_config(config_, model.name);
+  configuration_.forget(model.name);
   drop(std::string(model.name));
 }
 
@@ -189,28 +199,28 @@ void ServedModels::drop_unwanted() {
   while (!unwanted_.empty() && list_.size() > 1) drop(unwanted_.extract(unwanted_.begin()).value());
 }
 
-void ServedModels::reload(const std::vector<ModelFlags>& models, ModelFlags defaults) {
-  defaults_ = std::move(defaults);
+void ServedModels::reload(const std::vector<ModelSettings>& models) {
   const auto is_listed = [&](const std::string& name) {
-    return std::ranges::count(models, name, &ModelFlags::name) > 0;
+    return std::ranges::count(models, name, &ModelSettings::name) > 0;
   };
   unwanted_.clear();
   for (const auto& [name, served] : served_) {
     if (!is_listed(name)) unwanted_.insert(name);
   }
-  const std::map<std::string, ModelFlags> were_opening = std::exchange(opening_, {});
-  for (const ModelFlags& flags : models) {
-    if (served_.contains(flags.name)) {
+  const std::map<std::string, ModelSettings> were_opening = std::exchange(opening_, {});
+  for (const ModelSettings& settings : models) {
+    if (served_.contains(settings.name)) {
       // Other aliases alone need nothing loaded again.
-      Served& served = served_.at(flags.name);
-      if (std::exchange(served.opened.flags.aliases, flags.aliases) != flags.aliases) publish(served);
-      if (served.opened.flags == flags) continue;
+      Served& served = served_.at(settings.name);
+      if (std::exchange(served.opened.settings.aliases, settings.aliases) != settings.aliases)
+        publish(served);
+      if (served.opened.settings == settings) continue;
     }
-    if (were_opening.contains(flags.name) && were_opening.at(flags.name) == flags) {
-      opening_[flags.name] = flags;
+    if (were_opening.contains(settings.name) && were_opening.at(settings.name) == settings) {
+      opening_[settings.name] = settings;
       continue;
     }
-    open(flags, [this, name = flags.name](const OpenedModel* opened, const std::string& failure) {
+    open(settings, [this, name = settings.name](const OpenedModel* opened, const std::string& failure) {
       if (opened == nullptr) return log::error("{} was not loaded anew: {}", name, failure);
       enlist(*opened).is_expected = false;
       log::info("added {}", name);
@@ -224,4 +234,4 @@ std::string ServedModels::join_command() const {
   return "millrace worker --join " + port_.public_address().text();
 }
 
-}  // namespace millrace::cli
+}  // namespace millrace::server

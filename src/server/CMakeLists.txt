@@ -1,0 +1,1 @@
+millrace_library(server api coordinator import model text wire)
