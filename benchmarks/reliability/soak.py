@@ -116,12 +116,26 @@ def overhead_mb(cluster: Cluster, name: str) -> float:
 
     Blocks that were used and freed stay resident, so the least of several samples is the one to compare.
     """
-    held_bytes = sum(
-        node["weight_bytes"] + node["kv_bytes"] * node["kv_blocks_allocated"] / max(1, node["kv_blocks"])
-        for node in cluster.describe()["nodes"]
-        if node["name"] == name
-    )
-    return float(cluster.workers[name].memory_bytes() - held_bytes) / 1e6
+
+    def held_bytes() -> float | None:
+        """None while a stage is being loaded, when only some of its weights are resident."""
+        nodes = [node for node in cluster.describe()["nodes"] if node["name"] == name]
+        if any(node["state"] == "loading" for node in nodes):
+            return None
+        return sum(
+            float(
+                node["weight_bytes"]
+                + node["kv_bytes"] * node["kv_blocks_allocated"] / max(1, node["kv_blocks"])
+            )
+            for node in nodes
+        )
+
+    for _ in range(500):
+        before, resident, after = held_bytes(), cluster.workers[name].memory_bytes(), held_bytes()
+        if before is not None and after is not None:
+            return (resident - min(before, after)) / 1e6
+        time.sleep(0.2)
+    raise TimeoutError(f"{name} never finished loading")
 
 
 def idle_shares(processes: list[Process]) -> list[float]:

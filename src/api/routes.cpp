@@ -49,7 +49,8 @@ Json model_settings_in(const Json& body) {
   for (const auto& [key, value] : body.items()) {
     std::string name = key == "model" ? "source" : key;
     std::ranges::replace(name, '_', '-');
-    if (!value.is_null() && value != "") settings[name] = value;
+    const bool is_blank = value.is_null() || (value.is_string() && value.get<std::string>().empty());
+    if (!is_blank) settings[name] = value;
   }
   return settings;
 }

@@ -1,6 +1,7 @@
 #include "cli/config_file.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
 #include "cluster/toml.h"
@@ -86,8 +87,8 @@ void apply_setting(CLI::Option& option, const std::string& key, const Json& valu
 void rewrite(const fs::path& path, const std::string& text, std::size_t models) {
   try {
     if (model_tables(cluster::parse_toml(text, path), path).size() == models) return write_file(path, text);
-  } catch (const InputError&) {
-    // The message below says it better than one about a text that the user never wrote.
+  } catch (const InputError& error) {
+    log::debug("the changed text would be refused: {}", error.what());  // The user never wrote that text.
   }
   throw Error("{} cannot be changed unless each model has a [[models]] table of its own", path.string());
 }

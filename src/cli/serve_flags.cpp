@@ -115,6 +115,7 @@ ServeFlags resolve(ServeFlags flags) {
   flags.first.stays_on_hub = flags.pool.wait_for > flags.workers || !flags.listen.is_loopback();
 
   std::vector<Settings> models;
+  models.reserve(flags.sources.size() + config.models.size());
   for (const std::string& source : flags.sources) models.push_back({{{"source", source}}});
   models.insert(models.end(), config.models.begin(), config.models.end());
   if (models.empty()) throw InputError("MODEL is required, or a --config file with a [[models]] table");

@@ -20,6 +20,7 @@ class Planner {
  public:
   Planner(const Situation& situation, const Searches& searches) : situation_(situation), searches_(searches) {
     std::vector<const ModelSpec*> specs;
+    specs.reserve(situation.models.size());
     for (const auto& [id, model] : situation.models) specs.push_back(model.spec.get());
     all_ = plannable_memory(cluster_, specs);
     for (const auto& [id, model] : situation.models) enlist(id);
@@ -153,6 +154,7 @@ class Planner {
     std::vector<std::vector<plan::Allotment>> division(tenants.size());
     if (tenants.size() > 1) {
       std::vector<plan::Need> needs;
+      needs.reserve(tenants.size());
       for (const Tenant* tenant : tenants) needs.push_back(tenant->need(all_));
       division = plan::divide(memory, needs, searches_.refines);
     }
@@ -193,6 +195,7 @@ class Planner {
       }
     }
     std::vector<StageSpec> order;
+    order.reserve(candidates.size());
     for (const auto& [worker, copy] : candidates) order.push_back(copy);
     std::ranges::stable_sort(order, std::greater{}, [&](const StageSpec& copy) {
       return std::pair(copy.id != 0, unused.at(copy.leader()).device);

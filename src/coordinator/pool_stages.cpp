@@ -155,6 +155,7 @@ void Pool::announce_plan(ModelId model) {
   std::vector<std::string> holdings;
   for (const StageSpec& stage : target_.models.at(model).stages) {
     std::vector<std::string> names;
+    names.reserve(stage.members.size());
     for (const Member& member : stage.members) names.push_back(cluster_.workers.at(member.worker).name);
     holdings.push_back(
         std::format("{} [{}, {})", millrace::join(names, " + "), stage.layers.begin, stage.layers.end));

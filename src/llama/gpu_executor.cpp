@@ -86,6 +86,7 @@ void GpuExecutor::reserve(WorkingMemory memory, std::size_t row_bytes) {
 bool GpuExecutor::place(Kept& kept) {
   const auto sizes = [&] {
     std::vector<std::size_t> bytes;
+    bytes.reserve(context_.backend_ptrs.size());
     for (ggml_backend_t backend : context_.backend_ptrs)
       bytes.push_back(ggml_backend_sched_get_buffer_size(owner_.get(), backend));
     return bytes;

@@ -134,6 +134,7 @@ void ServedModels::open(const ModelSettings& settings,
 
 void ServedModels::add(const Json& request, std::function<void(const std::string&)> done) {
   std::vector<ModelSettings> all;
+  all.reserve(served_.size() + opening_.size() + 1);
   for (const auto& [name, served] : served_) all.push_back(served.opened.settings);
   for (const auto& [name, settings] : opening_) {
     if (!served_.contains(name)) all.push_back(settings);

@@ -136,7 +136,7 @@ void Stages::unload(StageId id) {
   const StagePointer stage = stages_.at(id);
   stage->cancelled = true;
   platform_.leave_group(stage->group_id);
-  const wire::Task finish = [this, stage] { end(stage); };
+  const auto finish = [this, stage] { end(stage); };
   switch (std::exchange(stage->phase, Stage::Phase::kUnloading)) {
     case Stage::Phase::kFetching:
     case Stage::Phase::kFetched:

@@ -30,6 +30,7 @@ const std::vector<float>& zipf_logits() {
 
 // The likeliest of `choices`. It is never one of the first few, among which a tokenizer keeps its stops.
 std::int64_t likeliest(std::int64_t choices) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): every run must make the same choices.
   thread_local std::mt19937 random(1);
   if (std::bernoulli_distribution(settings().repeats)(random)) return choices / 2;
   return std::uniform_int_distribution<std::int64_t>(choices / 4, choices - 1)(random);

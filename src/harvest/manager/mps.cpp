@@ -2,7 +2,9 @@
 
 #include <cstdio>
 #include <format>
+#include <iterator>
 #include <memory>
+#include <sstream>
 #include <vector>
 
 #include "base/files.h"
@@ -14,10 +16,12 @@ namespace {
 // Returns the numbers in the reply. `order` holds only words and numbers of our own.
 std::vector<int> tell_control(const std::string& order) {
   const std::string command = std::format("echo {} | timeout 20 nvidia-cuda-mps-control", order);
+  // NOLINTNEXTLINE(bugprone-command-processor): the command holds no text from outside.
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> reply(popen(command.c_str(), "r"), pclose);
-  std::vector<int> numbers;
-  for (int number = 0; reply && std::fscanf(reply.get(), "%d", &number) == 1;) numbers.push_back(number);
-  return numbers;
+  std::string text(4096, '\0');
+  text.resize(reply ? std::fread(text.data(), 1, text.size(), reply.get()) : 0);
+  std::istringstream words(text);
+  return {std::istream_iterator<int>(words), {}};
 }
 
 }  // namespace
