@@ -37,6 +37,7 @@ bool Admission::admit() {
 }
 
 bool Admission::admit(Request& request) {
+  if (sequences_.is_finishing_prefix_of(request)) return false;
   const int blocks = blocks_for(request.length);
   const int most_blocks = blocks_for(request.max_length);
   const auto has_room = [&](const Node* node, int needed) {

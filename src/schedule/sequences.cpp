@@ -87,11 +87,22 @@ void Sequences::plan_snapshots(Sequence& sequence) const {
 // Lets later requests share the first `tokens` of a sequence that still has its request.
 void Sequences::offer_prefix(const Sequence& sequence, int tokens) {
   const std::optional<std::string>& group = sequence.request->cache_group;
-  if (!group) return;
-  prefixes_.add(sequence.id, *group, std::span(sequence.request->tokens).first(tokens));
+  if (group) offer(sequence, *group, std::span(sequence.request->tokens).first(tokens));
+}
+
+void Sequences::offer(const Sequence& sequence, const std::string& group, std::span<const Token> tokens) {
+  prefixes_.add(sequence.id, group, tokens);
   for (const SnapshotKind kind : {kBranchSnapshot, kPromptSnapshot}) {
-    if (sequence.snapshots[kind] < tokens) prefixes_.add_fork_point(sequence.id, sequence.snapshots[kind]);
+    if (sequence.snapshots[kind] < std::ssize(tokens))
+      prefixes_.add_fork_point(sequence.id, sequence.snapshots[kind]);
   }
+}
+
+bool Sequences::is_finishing_prefix_of(const Request& request) const {
+  return std::ranges::any_of(interrupted_, [&](const auto& entry) {
+    const auto& [group, tokens] = entry.second;
+    return group == request.cache_group && std::ranges::mismatch(tokens, request.tokens).in1 == tokens.end();
+  });
 }
 
 // Releases the stage's cached sequences, the least recently used first, until `enough` returns true.
@@ -162,9 +173,13 @@ void Sequences::detach(Sequence& sequence) {
     std::erase(lane.ready, &sequence);
   }
   offer_prefix(sequence, sequence.computed);
-  if (sequence.pending_passes.empty())
+  if (sequence.pending_passes.empty()) {
     prefixes_.add_fork_point(sequence.id,
                              sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
+  } else if (ledger_.needs_snapshots && request.cache_group && sequence.pending_passes.back().chunk) {
+    interrupted_[sequence.id] = {*request.cache_group,
+                                 {request.tokens.begin(), request.tokens.begin() + sequence.sent}};
+  }
   set_phase(sequence, Phase::kLeaving);
   sequence.parked = false;
   for (const Node* node : sequence.nodes) ledger_.lanes[node->pipeline].holders.erase(&sequence);
@@ -221,7 +236,12 @@ void Sequences::unpin_parent(Sequence& sequence) {
 
 // Caches or releases a sequence without a request, once nothing depends on it.
 void Sequences::settle(Sequence& sequence) {
-  if (sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty() || sequence.forks > 0) return;
+  if (sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty()) return;
+  if (const auto prefix = interrupted_.extract(sequence.id)) {
+    offer(sequence, prefix.mapped().group, prefix.mapped().tokens);
+    prefixes_.add_fork_point(sequence.id, sequence.sent);
+  }
+  if (sequence.forks > 0) return;
   const bool has_future = std::ranges::all_of(sequence.nodes, &Node::active) || sequence.is_away();
   if (!prefixes_.contains(sequence.id) || !has_future) {
     release(sequence, false);
@@ -238,6 +258,7 @@ void Sequences::release(Sequence& sequence, bool abandoned) {
     ledger_.actions.emplace_back(Release{sequence.id, sequence.route, abandoned});
   count(sequence, -1);
   prefixes_.remove(sequence.id);
+  interrupted_.erase(sequence.id);
   by_id_.erase(sequence.id);
   sequences_.erase(SequenceId{sequence.id});
 }

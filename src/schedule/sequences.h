@@ -25,6 +25,8 @@ class Sequences {
 
   bool grow(Sequence& sequence, int tokens);
   void offer_prefix(const Sequence& sequence, int tokens);
+  // Whether passes are still in flight that will let this request go on from an interrupted prompt.
+  [[nodiscard]] bool is_finishing_prefix_of(const Request& request) const;
   void set_phase(Sequence& sequence, Sequence::Phase phase);
   void set_parked(Sequence& sequence, bool parked);
   void unpin_parent(Sequence& sequence);
@@ -40,6 +42,12 @@ class Sequences {
   void audit() const;
 
  private:
+  struct Prefix {
+    std::string group;
+    std::vector<Token> tokens;
+  };
+
+  void offer(const Sequence& sequence, const std::string& group, std::span<const Token> tokens);
   void begin(Request& request, Sequence& sequence, int shared_tokens);
   void plan_snapshots(Sequence& sequence) const;
   void place(Sequence& sequence);
@@ -52,6 +60,9 @@ class Sequences {
   std::unordered_map<SequenceId, Sequence*> by_id_;
   std::map<std::uint64_t, Sequence*> cached_;  // The cached sequences, the least recently used first.
   PrefixCache prefixes_;
+  // A model that needs snapshots cannot go back from the end of an interrupted prompt. So what was sent of
+  // the prompt is offered only once its passes are back, and waits here until then.
+  std::map<SequenceId, Prefix> interrupted_;
   SequenceId last_sequence_ = 0;
 };
 

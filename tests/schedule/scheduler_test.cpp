@@ -106,6 +106,23 @@ class Driver {
   }
 };
 
+TEST(Scheduler, ARetryGoesOnFromAnInterruptedPromptOfAModelThatNeedsSnapshots) {
+  Topology topology = chain(2);
+  topology.needs_snapshots = true;
+  Driver driver(topology);
+  driver.apply(Submit{1, counting(7000), 0, 2});
+  driver.dispatch();
+  driver.answer_one();
+  ASSERT_FALSE(driver.in_flight.empty());
+  const auto sent = static_cast<int>(driver.scheduler.counters().prompt_tokens);
+  ASSERT_LT(sent, 7000);
+
+  driver.apply(Cancel{1});
+  driver.serve(2, counting(7000));
+  EXPECT_EQ(driver.finished.at(2).cached_tokens, sent);
+  EXPECT_EQ(driver.scheduler.counters().prompt_tokens, 7000);
+}
+
 // Brings `streams` long requests to the point where all of them decode.
 void start_streams(Driver& driver, int streams) {
   for (int i = 0; i < streams; ++i) driver.apply(Submit{static_cast<RequestId>(i), counting(8), 0, 10'000});
