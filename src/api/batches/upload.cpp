@@ -34,7 +34,7 @@ std::string header_parameter(std::string_view header, const std::string& name) {
 BatchLine read_line(std::string_view text, const std::string& endpoint, std::string& model,
                     const std::function<std::string(const std::string&)>& resolve) {
   if (text.size() > kMostLineBytes) throw InputError("it is longer than {} bytes", kMostLineBytes);
-  Json json = parse_request_json(text, "it");
+  Json json = parse_request_json(text, "its text");
   const Field line(&json, "");
   if (!json.is_object()) throw InputError("it is not a JSON object");
   if (lower(line["method"].text_or("POST")) != "post")
