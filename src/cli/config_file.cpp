@@ -9,7 +9,8 @@
 namespace millrace::cli {
 namespace {
 
-// These settings always name a file, and those may also name something on the hub or built in.
+// The value of a key in kFileKeys is always a path. One in kPerhapsFileKeys is a path only if that file
+// exists, since it may also name a model on the hub or something built in.
 const std::vector<std::string> kFileKeys = {"api-keys", "batches", "plan", "tls-cert", "tls-key"};
 const std::vector<std::string> kPerhapsFileKeys = {"source", "draft", "chat-template"};
 
@@ -83,12 +84,14 @@ void apply_setting(CLI::Option& option, const std::string& key, const Json& valu
   if (!option.empty()) option.run_callback();
 }
 
-// The new text must still be a good file, which it is not if, say, the models were written as an inline list.
+// Writes `text` to the file if it is valid TOML with `models` model tables, and otherwise throws Error. An
+// edit can break the file if, say, the user wrote the models as an inline list.
 void rewrite(const fs::path& path, const std::string& text, std::size_t models) {
   try {
     if (model_tables(cluster::parse_toml(text, path), path).size() == models) return write_file(path, text);
   } catch (const InputError& error) {
-    log::debug("the changed text would be refused: {}", error.what());  // The user never wrote that text.
+    // This error is about the edited text, which the user never saw, so it goes only to the debug log.
+    log::debug("the changed text would be refused: {}", error.what());
   }
   throw Error("{} cannot be changed unless each model has a [[models]] table of its own", path.string());
 }
@@ -124,7 +127,8 @@ void add_model_to_config(const fs::path& path, const Json& settings) {
   const std::size_t models = model_tables(cluster::parse_toml(text, path), path).size();
   text += text.empty() || text.ends_with('\n') ? "\n[[models]]\n" : "\n\n[[models]]\n";
   for (const auto& [key, value] : settings.items()) {
-    // A path was given from the server's own folder, which need not be the file's.
+    // Paths are stored as absolute, because they are relative to the server's working folder, and
+    // read_config() would resolve them against the file's folder.
     const bool may_be_path =
         std::ranges::count(kFileKeys, key) + std::ranges::count(kPerhapsFileKeys, key) > 0;
     std::error_code absent;

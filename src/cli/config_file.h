@@ -13,22 +13,25 @@ namespace millrace::cli {
 // Some flags' values by the flags' names.
 struct Settings {
   Json values = Json::object();
-  std::map<std::string, std::string> places;  // Where each was written, for messages. It may lack some.
+  // The file and line of each setting, for error messages. Some settings may have none.
+  std::map<std::string, std::string> places;
 };
 
+// The contents of a --config file: the server's settings, and those of each model.
 struct ConfigFile {
   Settings server;
   std::vector<Settings> models;
 };
 
-// Paths in the result are as the server must open them, so one that was relative starts at the file's folder.
-// A model keeps the "name" that was written as its source. Throws InputError naming the line and the cause.
+// Reads the file, and resolves relative paths in it against the file's folder. A model without a "name" is
+// named after its source as that was written. Throws InputError naming the line and the cause.
 ConfigFile read_config(const fs::path& path);
 
 // Gives the command's flags these values, as if they had been typed. Throws InputError naming the place.
 void apply_settings(CLI::App& command, const Settings& settings);
 
-// These rewrite the file with one model more or less, and keep the rest of its text. They throw Error.
+// These two functions add or remove one [[models]] table, and keep the rest of the file's text. They throw
+// Error.
 void add_model_to_config(const fs::path& path, const Json& settings);
 void remove_model_from_config(const fs::path& path, const std::string& name);
 

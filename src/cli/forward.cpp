@@ -12,7 +12,7 @@
 namespace millrace::cli {
 namespace {
 
-// Subcommand name to the program and its leading arguments.
+// For each forwarded subcommand, the program to run and its leading arguments.
 std::map<std::string, std::vector<std::string>> forwarded;
 
 }  // namespace

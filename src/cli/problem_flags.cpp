@@ -142,7 +142,8 @@ std::string ProblemFlags::ways_to_fit(plan::Problem problem, std::uint64_t short
     ways += "\n  --quantize " + type;
     break;
   }
-  // A new machine also wastes up to a layer.
+  // A new machine needs more than the shortage, since it holds only whole layers and the rest of its memory
+  // is wasted.
   const std::uint64_t bytes = short_bytes + 2 * std::ranges::max(shape.layer_bytes);
   ways += std::format("\n  {} more memory in one machine, or another machine with about {}",
                       format_bytes(short_bytes), format_bytes(bytes));

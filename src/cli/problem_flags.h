@@ -12,6 +12,7 @@ namespace millrace::cli {
 
 // The flags with which `plan` and `simulate` name a cluster, a model and a workload.
 struct ProblemFlags {
+  // A planning problem, with the request lengths to simulate it with.
   struct Inputs {
     plan::Problem problem;
     std::vector<plan::Lengths> lengths;  // Empty without --lengths.
@@ -20,14 +21,16 @@ struct ProblemFlags {
   void add_to(CLI::App& command);
 
   [[nodiscard]] std::optional<sim::Drafts> drafts() const;
-  // Helix's cluster files describe the paper's system, so they keep its settings as their defaults.
+  // Whether the flags give Helix's inputs: an .ini cluster file or --capacities. These describe the system in
+  // the Helix paper, so the paper's settings become the defaults.
   [[nodiscard]] bool is_helix() const;
-  // Reads the problem of the only model. Without --context, that is chosen as `serve` chooses it, or for a
-  // `layout`, is the longest that the layout holds.
+  // Reads the problem of the only --model. Without --context, the context is the one that `serve` would
+  // choose, or if a `layout` is given, the longest that the layout holds.
   [[nodiscard]] Inputs read(plan::Objective objective, const fs::path& layout) const;
-  // Reads the problem of one model with that context, or the model's own if that is shorter.
+  // Reads the problem of one model. Unless --context is given, its context is `context_tokens`, or the
+  // model's own if that is shorter.
   [[nodiscard]] Inputs read(const std::string& model, int context_tokens) const;
-  // Lines that each name one least change which would make the problem's model fit.
+  // Returns advice with a line for each small change that would by itself make the model fit.
   [[nodiscard]] std::string ways_to_fit(plan::Problem problem, std::uint64_t short_bytes) const;
 
   plan::ProblemFiles files;

@@ -26,7 +26,8 @@ void recall_settings(CLI::App& command, const fs::path& plan, const std::vector<
   if (plan.empty() || lower(plan.extension().string()) == ".ini") return;
   Json json = parse_json(read_text(plan), plan.string());
   if (!json.contains("settings") || !json["settings"].is_object()) return;
-  // A plan says what size of activations it was made for, even where that was the default of its release.
+  // The plan records its activation bits even if --activations was not given, so they are recalled whatever
+  // the default is now.
   if (json.contains("activation_bits"))
     json["settings"].emplace("activations", Json(json["activation_bits"]));
   for (const std::string& name : names) {

@@ -9,10 +9,11 @@
 // A plan file keeps the flags that it was made with, under "settings", so that they need not be typed again.
 namespace millrace::cli {
 
-// Those that were given. Files are named in full, since the plan may be used from another folder.
+// Returns the flags of kSettings that the command was given. Paths are made absolute, since the plan may be
+// used from another folder.
 Json settings_of(const CLI::App& command);
 
-// Gives the command each remembered flag of `names` that its own line lacks.
+// Sets each flag of `names` to the value in the plan file, unless the flag was given on the command line.
 void recall_settings(CLI::App& command, const fs::path& plan, const std::vector<std::string>& names);
 
 inline const std::vector<std::string> kSettings = {"model",       "quantize", "context",    "kv-type",

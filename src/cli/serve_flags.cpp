@@ -76,7 +76,7 @@ void add_api_flags(CLI::App& app, ServeFlags& flags) {
       "Send no empty events in a silent stream");
 }
 
-// A plan file keeps the context and the KV type that it was made for.
+// If the model has a --plan file, takes the context and the KV type from it, unless the user has set them.
 server::ModelSettings with_planned_settings(const server::ModelSettings& model) {
   server::ModelSettings planned = model;
   CLI::App command;
@@ -111,7 +111,8 @@ ServeFlags resolve(ServeFlags flags) {
   flags.pool = {.wait_for = flags.wait_for > 0 ? flags.wait_for : std::max(1, flags.workers),
                 .local_workers = flags.workers,
                 .max_wait_s = parse_seconds(flags.max_wait, "--max-wait")};
-  // A machine that serves alone needs the whole file, and other programs can then use it too.
+  // Weights stay on the hub only if other machines may join. A machine that serves alone needs the whole file
+  // anyway, and other programs can then use the download too.
   flags.first.stays_on_hub = flags.pool.wait_for > flags.workers || !flags.listen.is_loopback();
 
   std::vector<Settings> models;

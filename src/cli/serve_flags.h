@@ -13,7 +13,8 @@ struct ServeFlags {
   fs::path config;
   std::set<std::string> typed;       // The flags on the command line, which the file does not override.
   std::vector<std::string> sources;  // The models on the command line.
-  server::ModelSettings first;       // What the flags outside any [[models]] table say of a model.
+  // The model settings that were given outside any [[models]] table. The first model starts from these.
+  server::ModelSettings first;
   wire::Address listen{"127.0.0.1", 7070};
   int workers = 1;
   int wait_for = 0;

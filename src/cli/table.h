@@ -10,7 +10,7 @@ namespace millrace::cli {
 
 using TableRow = std::vector<std::string>;
 
-// With its columns aligned on the left.
+// Lays the rows out as text, with the columns aligned on the left.
 inline std::string table(const std::vector<TableRow>& rows) {
   std::vector<std::size_t> widths(rows[0].size());
   for (const TableRow& row : rows) {

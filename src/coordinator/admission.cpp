@@ -9,7 +9,8 @@ namespace millrace::coordinator {
 namespace {
 
 constexpr std::size_t kMaxNameBytes = 100;
-// A worker that is lost so often within so long is left out for a while after each further loss.
+// A worker that was lost kFlappingLosses times or more within kFlapWindowS is on probation when it joins
+// again, for kProbationForLossS for each loss.
 constexpr int kFlappingLosses = 3;
 constexpr double kFlapWindowS = 120;
 constexpr double kProbationForLossS = 5;

@@ -7,8 +7,8 @@
 namespace millrace::coordinator {
 namespace {
 
-// Weights are read in so many lanes of the executor, after those of the pool. A visitor always has the same
-// lane, which keeps its answers in order.
+// How many executor lanes read weights; they are numbered after the pool's lanes. A connection always uses
+// the same lane, which keeps its answers in order.
 constexpr int kReadingLanes = 4;
 
 }  // namespace

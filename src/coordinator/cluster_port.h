@@ -18,7 +18,7 @@ class ClusterPort {
               const PoolOptions& options, std::function<std::string()> describe);
 
   [[nodiscard]] Pool& pool() { return pool_; }
-  // Workers can fetch the library's parts for as long as it lives.
+  // Lets workers fetch the library's parts for as long as the library exists.
   void offer(std::weak_ptr<const Library> library) { libraries_.push_back(std::move(library)); }
 
   [[nodiscard]] wire::Address public_address() const;  // Where a worker on another machine would join.
@@ -35,8 +35,8 @@ class ClusterPort {
   std::vector<std::weak_ptr<const Library>> libraries_;
   wire::ThreadExecutor executor_{loop_};
   Pool pool_;
-  std::map<std::uint64_t, std::unique_ptr<wire::Channel>>
-      visitors_;  // The connections that are not a worker's own.
+  // The connections that have not sent a Join, such as those for weights, pings and inspections.
+  std::map<std::uint64_t, std::unique_ptr<wire::Channel>> visitors_;
   std::uint64_t next_visitor_ = 0;
   wire::Listener listener_;
   wire::Timer ticker_;

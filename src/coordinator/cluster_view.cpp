@@ -7,7 +7,7 @@ namespace {
 
 // What handling a message costs at its two ends, beyond what a ping shows.
 constexpr double kMessageS = 50e-6;
-constexpr int kMostGroupFaults = 4;  // A worker with this many recent faults serves alone.
+constexpr int kMostGroupFaults = 4;  // A worker with this many recent faults is not put in a group.
 
 cluster::Link with_handling(cluster::Link link) {
   if (link.exists()) link.latency_s += kMessageS;
@@ -27,7 +27,8 @@ cluster::Machine machine_for(const Worker& worker, const ModelRecord& record, co
   if (join.max_layers > 0) machine.max_layers = join.max_layers;
   if (record.host_bytes_per_s > 0 && memory.host > 0)
     machine.host = {static_cast<std::uint64_t>(memory.host), record.host_bytes_per_s};
-  // A side task would take a member that waits for its leader to be idle.
+  // A worker that harvests is not put in a group: while it waited for its leader it would seem idle, and side
+  // tasks would run.
   machine.may_group =
       !join.timed && !join.harvests && join.gpus < 2 && worker.recent_faults < kMostGroupFaults;
   return machine;

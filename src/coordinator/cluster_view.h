@@ -4,12 +4,14 @@
 
 namespace millrace::coordinator {
 
-// Some of the cluster's workers, as the planner of one language model takes them. It refers to nothing live.
+// Some of the cluster's workers, as a planning problem for one language model. It is a copy, with no
+// references into the Cluster.
 struct ClusterView {
   plan::Problem problem;
   std::vector<WorkerId> workers;  // In the order of the problem's machines.
   plan::Layout serving;
-  plan::Layout held;  // The same layout, but with the stages that are being prepared where there are any.
+  // Like `serving`, except that a worker which is preparing a newer stage is shown with that stage.
+  plan::Layout held;
 
   [[nodiscard]] int machine_of(WorkerId worker) const;  // -1 for a worker that is not in the view.
 };
@@ -18,10 +20,11 @@ struct ClusterView {
 ClusterView take_view(const Cluster& cluster, ModelId id, const ModelSpec& model, int context_tokens,
                       const plan::Workload& workload, const std::map<WorkerId, Memory>& memory);
 
-// Whether every layer has a holder, linked or not.
+// Whether some machine holds each layer. Links are not considered.
 bool covers(const plan::Layout& layout, int layers);
 
-// As plan::score_layout(), but the remains of several pipelines may make one route together.
+// Like plan::score_layout(), but if no pipeline is complete, stages of different pipelines may form a route
+// together.
 plan::Outcome score_remains(const plan::Problem& problem, plan::Layout layout);
 
 }  // namespace millrace::coordinator

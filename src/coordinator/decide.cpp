@@ -8,9 +8,10 @@ namespace millrace::coordinator {
 namespace {
 
 constexpr double kPlanningS = 2;
-constexpr double kLeastGain = 0.1;  // Less than this could be an error of measurement.
+constexpr double kLeastGain = 0.1;  // A smaller gain in speed could be an error of measurement.
 constexpr double kPaybackS = 600;
-constexpr double kCutoverS = 5;  // Loading, and recomputing the sequences that lose their route.
+// The time that a change of plan costs: loading stages, and recomputing the sequences that lose their route.
+constexpr double kCutoverS = 5;
 
 double gain_of(const plan::Plan& current, const plan::Plan& proposed, plan::Objective objective) {
   if (!current.predicted || !proposed.predicted)
@@ -21,7 +22,7 @@ double gain_of(const plan::Plan& current, const plan::Plan& proposed, plan::Obje
   if (objective == plan::Objective::kLatency) return one - 1;
   if (objective == plan::Objective::kThroughput || many * tune::kNearBestThroughput > 1 + kLeastGain)
     return many - 1;
-  // Both are near the best throughput, so one stream decides unless it can hardly tell them apart.
+  // Neither plan has a clear lead in throughput, so one stream's speed decides, unless that is nearly equal.
   return (std::abs(one - 1) > kLeastGain / 2 ? one : many) - 1;
 }
 
@@ -43,14 +44,15 @@ bool pays(const Question& question, const plan::Plan& current, const plan::Plan&
   const double gain = gain_of(current, proposed, question.objective);
   // Putting idle machines to work interrupts nothing, and adds spare routes.
   if (!disturbs) return gain >= 0;
-  // The old plan serves on during the transfer, which only shortens the time left to gain in.
+  // The gain over kPaybackS must outweigh the cutover. The old plan keeps serving while weights are
+  // transferred, so the transfer only shortens the time in which the new plan gains.
   return gain > kLeastGain && gain * std::max(kPaybackS - transfer_s, kPaybackS / 10) > kCutoverS;
 }
 
 }  // namespace
 
 bool have_drifted(const Conditions& before, const Conditions& now) {
-  // One worker that slows and another that speeds up, each by this much, make up the least gain.
+  // The threshold is half of kLeastGain, because one worker may slow by that much while another speeds up.
   const auto differ = [](double a, double b) { return std::abs(a - b) > kLeastGain / 2 * a; };
   return differ(before.workload.prompt_tokens, now.workload.prompt_tokens) ||
          differ(before.workload.output_tokens, now.workload.output_tokens) ||
@@ -74,7 +76,7 @@ plan::Outcome decide(const Question& question) {
 
   plan::Outcome current = score_remains(problem, question.view.held);
   const bool is_routed = std::holds_alternative<plan::Plan>(current);
-  // A repair does not wait for simulations, and a lone worker has no choice to make.
+  // Plans are not simulated when a lost route must be replaced quickly, or when there is only one worker.
   const bool simulates = problem.cluster.size() > 1 && (is_routed || !question.has_served);
   plan::Outcome proposed = tune::best_plan(problem, {.search = {.objective = question.objective,
                                                                 .time_limit_s = kPlanningS,
@@ -88,7 +90,7 @@ plan::Outcome decide(const Question& question) {
   const bool lacks_forced_groups =
       question.group_size > tune::kNoGroups &&
       plan::groups_in(layout).size() > plan::groups_in(question.view.held).size();
-  // Like the current plan's, its figures must be estimates.
+  // The proposed plan may have simulated figures, so it is scored again in the same way as the current plan.
   const plan::Outcome estimated = score_remains(problem, layout);
   const auto* plan = std::get_if<plan::Plan>(&estimated);
   return plan != nullptr && (lacks_forced_groups || pays(question, std::get<plan::Plan>(current), *plan))

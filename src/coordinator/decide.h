@@ -20,12 +20,12 @@ struct Conditions {
   std::map<WorkerId, double> speeds;
 };
 
-// Whether they differ enough that a plan which did not pay before might pay now.
+// Whether the conditions have changed enough that a plan which was not worth moving to before might be now.
 bool have_drifted(const Conditions& before, const Conditions& now);
 
-// The plan that the workers in the view should serve. That is the forced layout while its workers cover the
-// model; otherwise what they hold now, unless another plan pays for its moves. Takes up to about two seconds,
-// on any thread.
+// Returns the plan that the workers in the view should serve. That is the forced layout while its workers
+// cover the model. Otherwise it is the layout that they hold now, unless another gains enough to be worth
+// moving layers. Takes up to about two seconds, on any thread.
 plan::Outcome decide(const Question& question);
 
 }  // namespace millrace::coordinator

@@ -81,7 +81,8 @@ Json describe_node(const Cluster& cluster, const Worker& worker, ModelId model, 
           {"host_expert_layers", stage.host_expert_layers},
           {"expert_cache_bytes", stage.expert_cache_bytes},
           {"kv_blocks", stage.kv_blocks},
-          {"kv_blocks_allocated", status.kv_blocks_used},  // The worker's own count, cached ones included.
+          // The worker's own count, which includes cached blocks.
+          {"kv_blocks_allocated", status.kv_blocks_used},
           {"busy_s", record.busy_s},
           {"harvested_s", worker.status.harvested_s},
           {"idle_s", std::max(0.0, uptime_s - record.busy_s - worker.status.harvested_s)},

@@ -9,8 +9,8 @@ namespace millrace::coordinator {
 
 // The workers that are present, in the order of their ids.
 Json describe_nodes(const Cluster& cluster, ModelId model, const ModelTarget& target);
-// The workers that were lost within the last hour and have not come back, and those that the model still
-// misses.
+// Lists the workers that were lost within the last hour and have not come back, and also those in `missing`,
+// however long ago they went.
 Json describe_absent(const Cluster& cluster, const std::set<std::string>& missing);
 Json describe_links(const Cluster& cluster, const Flow& flow);
 Json describe_events(const Cluster& cluster, ModelId model);

@@ -37,7 +37,8 @@ Finding check_model(const fs::path& path, const std::vector<std::string>& hashes
     for (const model::Part& part : model.shape().parts({0, model.shape().layers})) {
       const std::string hash = model.part_sha256(part);
       if (is_known(hash)) continue;
-      if (std::ranges::all_of(model.files(), is_known_file)) break;  // The cluster's is on the hub.
+      // For a model on the hub, the cluster lists the hashes of whole files, so those are compared too.
+      if (std::ranges::all_of(model.files(), is_known_file)) break;
       throw Error("{}: its {} has the hash {}, which no model of the cluster has", path.string(),
                   model.shape().name_of(part), hash);
     }
@@ -62,7 +63,8 @@ Finding check_worker(const wire::Key& key, const std::string& name, const wire::
 
 void check_cluster(const wire::Key& key, const wire::Address& coordinator, const Json& cluster,
                    std::vector<Finding>& findings) {
-  std::vector<std::future<Finding>> links;  // Side by side, since each dead one takes seconds.
+  // The workers are checked in parallel, since each dead link takes seconds to fail.
+  std::vector<std::future<Finding>> links;
   for (const Json& node : cluster.at("nodes")) {
     const std::string name = node.at("name");
     links.push_back(

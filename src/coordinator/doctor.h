@@ -8,6 +8,7 @@
 
 namespace millrace::coordinator {
 
+// The result of one check by `millrace doctor`.
 struct Finding {
   bool ok = false;
   std::string subject;  // token, coordinator, version, model, link or cluster

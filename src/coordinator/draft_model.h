@@ -11,7 +11,8 @@ class DraftModel final : public ManagedModel {
  public:
   using ManagedModel::ManagedModel;
 
-  // The order replaces any earlier one of its request. `on_drafted` is never called from in here.
+  // The order replaces any earlier order for the same request. `on_drafted` is never called before this
+  // returns.
   void order(wire::DraftT order, std::function<void(schedule::Drafted)> on_drafted);
   void cancel(schedule::RequestId request);
 
@@ -23,6 +24,7 @@ class DraftModel final : public ManagedModel {
   [[nodiscard]] bool has_requests() const override { return false; }
 
  private:
+  // An order for draft tokens that has not been answered yet.
   struct OpenOrder {
     std::uint64_t number = 0;
     std::function<void(schedule::Drafted)> on_drafted;

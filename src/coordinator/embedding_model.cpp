@@ -8,9 +8,11 @@
 namespace millrace::coordinator {
 namespace {
 
-constexpr std::size_t kJobTokens = 512;  // A worker's other models wait for a whole job.
+// A job takes no more passages once it has this many tokens, because the worker's other models wait while it
+// runs.
+constexpr std::size_t kJobTokens = 512;
 constexpr int kJobsInFlight = 2;
-constexpr int kMostCrashes = 3;  // A request that more workers have died on may be the cause.
+constexpr int kMostCrashes = 3;  // A request fails after more crashes than this, since it may be their cause.
 constexpr double kBacklogForCopyS = 5;
 constexpr double kSpareCopyS = 600;
 
@@ -126,7 +128,8 @@ void EmbeddingModel::reroute() {
   dispatch();
 }
 
-// A queue that does not empty gets one more copy at a time. The spare ones go once it has long been calm.
+// Asks for one more copy of the model each time that a backlog lasts kBacklogForCopyS. Goes back to one copy
+// once no passage has waited for kSpareCopyS.
 void EmbeddingModel::follow_load() {
   const bool has_backlog = next_request().has_value() && std::ssize(copies_) >= wanted_copies_;
   backlog_s_ = has_backlog ? backlog_s_ + wire::kTickS : 0;

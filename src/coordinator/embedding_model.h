@@ -25,16 +25,18 @@ class EmbeddingModel final : public ManagedModel, public EmbeddingService {
   bool wants_review() override { return std::exchange(has_changed_copies_, false); }
 
  private:
+  // An open request, with the results that have come so far.
   struct Request {
     Embedding embedding;
-    double could_run_s = 0;  // When it could last be served, by the model's clock for waits.
+    double could_run_s = 0;  // The reading of held_up_s() when the request could last be served.
     std::vector<float> values;
-    std::deque<std::size_t> unsent;  // The indices of passages.
+    std::deque<std::size_t> unsent;  // The indices of the passages that have yet to be sent in a job.
     std::size_t unanswered = 0;
-    int crashes = 0;  // Of workers while they ran it.
+    int crashes = 0;  // How many times a worker has died while it ran this request.
     std::int64_t tokens = 0;
     std::int64_t tokens_done = 0;
   };
+  // Some passages of one request that have been sent to a stage, and await its answer.
   struct Job {
     StageId stage = 0;
     GenerationId request = 0;
@@ -52,16 +54,16 @@ class EmbeddingModel final : public ManagedModel, public EmbeddingService {
   [[nodiscard]] int jobs_of(StageId stage) const;
 
   QueueLimit queue_{spec_->options.max_requests};
-  std::vector<StageId> copies_;  // Those that take jobs.
+  std::vector<StageId> copies_;  // The stages that take new jobs. Each is a whole copy of the model.
   std::map<GenerationId, Request> requests_;
   std::map<std::uint64_t, Job> jobs_;
   std::map<std::string, std::uint64_t> last_turns_;  // By user, the number of their latest job.
-  std::uint64_t last_number_ = 0;                    // Of requests and jobs.
+  std::uint64_t last_number_ = 0;  // The latest number given out. Requests and jobs share one series.
 
   int wanted_copies_ = 1;
   bool has_changed_copies_ = false;
-  double backlog_s_ = 0;  // For how long some passage has been waiting,
-  double calm_s_ = 0;     // or none has.
+  double backlog_s_ = 0;  // How long passages have been waiting although all wanted copies serve.
+  double calm_s_ = 0;     // How long no passage has been waiting.
 };
 
 }  // namespace millrace::coordinator

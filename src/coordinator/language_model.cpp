@@ -15,7 +15,8 @@ constexpr double kMostBacklog = 3;  // Waiting requests count for at most this m
 constexpr double kLoadedRequests = 2;
 constexpr std::size_t kTicksPerRate = 12;
 constexpr double kReviewIntervalS = 30;
-// With nothing new to go on, a search can only make up for one that ran out of time.
+// Reviews are this rare while conditions have not drifted, since a new search can then only improve on one
+// that ran out of time.
 constexpr double kSteadyReviewIntervalS = 600;
 
 }  // namespace
@@ -65,8 +66,8 @@ RequestProgress LanguageModel::progress(GenerationId id) const {
   return {scheduler().route(id) != nullptr && usable_context() > 0, scheduler().computed_tokens(id)};
 }
 
-// Batch work has no deadline, so it waits for a route. But a line that is too long for now gives up its
-// place.
+// Fails the requests that have waited too long. Batch work has no deadline, so it waits while there is no
+// route. But if it is only too long for the usable context, it ends at once, to be submitted again later.
 void LanguageModel::refuse_overdue() {
   const bool is_reduced = usable_context() > 0;
   for (const Requests::Blocked& request : requests_.find_blocked(usable_context())) {
@@ -76,7 +77,8 @@ void LanguageModel::refuse_overdue() {
   }
 }
 
-// A saturated cluster gets through less than is asked of it, and its queue says by roughly how much.
+// Updates the averages of the load. A saturated cluster processes fewer tokens than are asked of it, so the
+// demand is scaled up by the ratio of waiting to running requests.
 void LanguageModel::follow_load() {
   const schedule::Counters counters = scheduler().counters();
   const std::uint64_t tokens = counters.prompt_tokens + requests_.decoded_tokens();

@@ -5,8 +5,8 @@
 
 namespace millrace::coordinator {
 
-// Serves a language model from its serving stages: it solves the flow over them, and gives the scheduler
-// that.
+// Serves a language model. It solves the maximum flow over the model's serving stages, and gives the
+// resulting routes to the scheduler.
 class LanguageModel final : public ManagedModel, public Service {
  public:
   // `draft_model` is null unless the scheduler is to use one. It outlives this model.
@@ -49,7 +49,9 @@ class LanguageModel final : public ManagedModel, public Service {
 
   Requests requests_;
   std::optional<Flow> flow_;
-  bool has_deferred_lines_ = false;  // Some lines of a batch will be sent again once the model is whole.
+  // Some batch work was too long for the usable context, and will be submitted again once the announced
+  // context is back.
+  bool has_deferred_lines_ = false;
   std::deque<RateSample> recent_rates_;
 
   // Averages over about a minute.

@@ -12,7 +12,7 @@ namespace millrace::coordinator {
 // One model's parts, as workers fetch them. Any thread may read it.
 class Library {
  public:
-  // Hashes every part, which reads the whole model the first time. One on the `hub` is not read.
+  // Hashes every part, which reads the whole model the first time. A model on the `hub` is not read.
   explicit Library(model::ModelFile model, std::optional<wire::HubT> hub = {});
   explicit Library(std::shared_ptr<const model::EmbeddingModel> model);
 
@@ -20,7 +20,8 @@ class Library {
   [[nodiscard]] bool has(const std::string& sha256) const;
   [[nodiscard]] std::optional<fs::path> changed_file() const;
 
-  // A Chunk or a Part, or a Refused that says why there is none. Dividing a part reads it the first time.
+  // A Fetch is answered with a Chunk and a Shard with a Part, or either with a Refused that says why not. The
+  // first Shard for a share of a part reads the weights, to hash that share.
   [[nodiscard]] wire::Frame answer(const wire::FetchT& fetch) const;
   [[nodiscard]] wire::Frame answer(const wire::ShardT& shard) const;
 
@@ -31,10 +32,12 @@ class Library {
   [[nodiscard]] std::vector<std::uint8_t> chunk_at(const wire::FetchT& fetch) const;
 
   std::optional<model::ModelFile> model_;
-  std::shared_ptr<const model::EmbeddingModel> whole_;  // It is one part, its file.
+  // Set instead of `model_` for an embedding model, whose only part is its file.
+  std::shared_ptr<const model::EmbeddingModel> whole_;
   std::shared_ptr<const Listing> listing_;
-  mutable std::mutex mutex_;                       // Guards the rest.
-  mutable std::map<std::string, Source> sources_;  // By hash, with the shares that have been asked for.
+  mutable std::mutex mutex_;  // Guards the members below.
+  // Every part by its hash, including the group members' shares that have been asked for.
+  mutable std::map<std::string, Source> sources_;
   mutable std::vector<std::pair<GroupShare, model::ModelFile>> shares_;
 };
 

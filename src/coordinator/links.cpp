@@ -5,9 +5,10 @@
 namespace millrace::coordinator {
 namespace {
 
-constexpr std::size_t kSmallCluster = 8;      // Reviewing all of its links takes under 20 s.
-constexpr std::size_t kMostSampledLinks = 4;  // For each worker that joins a large cluster.
-constexpr double kClearFactor = 1.5;          // Two measurements of one link can differ by this much.
+constexpr std::size_t kSmallCluster = 8;  // Reviewing all of its links takes under 20 s.
+// The most links to peers that are measured for a worker that joins a large cluster.
+constexpr std::size_t kMostSampledLinks = 4;
+constexpr double kClearFactor = 1.5;  // Two measurements of one link can differ by this much.
 
 std::optional<cluster::Link> link_in(const wire::ProbedT& probed) {
   const bool has_rate = std::isnormal(probed.bytes_per_s) && probed.bytes_per_s > 0;
@@ -58,7 +59,7 @@ cluster::Link LinkTable::between(WorkerId from, WorkerId to) const {
   if (const auto found = samples_.find(subnets_of({from, to}));
       found != samples_.end() && found->second.exists())
     return found->second;
-  // With nothing better to go on, the link is taken to pass by the coordinator.
+  // With nothing better to go on, the link is estimated as a path through the coordinator.
   const cluster::Link& up = measurements_.at({from, 0}).link;
   const cluster::Link& down = measurements_.at({to, 0}).link;
   return {std::min(up.bytes_per_s, down.bytes_per_s), up.latency_s + down.latency_s};
@@ -79,8 +80,8 @@ bool LinkTable::record(WorkerId from, const wire::ProbedT& probed) {
   const cluster::Link assumed = is_review ? between(from, probed.peer) : cluster::Link{};
   Measurement& known = measurements_[ends];
   known.is_reviewed = is_review;
-  if (!link && is_review && known.link.exists())
-    return false;  // A link that has worked is judged by its use.
+  // A failed review does not break a link that has worked. If it is really down, its traffic will show that.
+  if (!link && is_review && known.link.exists()) return false;
   if (!link) {
     known.link = {};
     known.error = probed.error.empty() ? "the measurement made no sense" : probed.error;

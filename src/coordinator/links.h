@@ -14,16 +14,17 @@ using LinkEnds = std::pair<WorkerId, WorkerId>;  // From and to.
 
 // What is known of the links between workers, and which are being measured.
 //
-// A small cluster measures every pair. That would take a large one gigabytes, so there a pair is assumed to
-// be like others between the same two subnets, until it comes into use. Workers that join together also slow
-// each other's measurements, so each link in use is reviewed: it is measured once more, by itself.
+// A small cluster measures every pair of workers. In a large cluster that would send gigabytes, so a link is
+// assumed to be like others between the same two subnets until it comes into use. Workers that join together
+// also slow each other's measurements, so each link in use is reviewed: it is measured once more, by itself.
 class LinkTable {
  public:
   struct Measurement {
-    cluster::Link link;  // It does not exist while the link is broken.
+    cluster::Link link;  // link.exists() is false while the link is broken.
     std::string error;
     bool is_reviewed = false;
   };
+  // Why a link is being measured.
   enum class Purpose {
     kPlanning,  // Planning waits for the result.
     kRetry,     // The link is broken, and may have come back.
@@ -41,16 +42,17 @@ class LinkTable {
   [[nodiscard]] const std::map<LinkEnds, Measurement>& measurements() const { return measurements_; }
   [[nodiscard]] const std::map<LinkEnds, Purpose>& probes() const { return probes_; }
 
-  // False if that link is being measured already, so that no Probe need be sent.
+  // Notes that the link is being measured. Returns false if it already was, in which case no Probe need be
+  // sent.
   bool begin_probe(LinkEnds ends, Purpose purpose);
   // Takes a Probe's answer. True if routes and plans have something new to consider.
   bool record(WorkerId from, const wire::ProbedT& probed);
   void mark_broken(LinkEnds ends, const std::string& error) { measurements_[ends] = {.error = error}; }
 
-  // The next link to review, of those in use and, in a small cluster, of the others too, since a group is
-  // formed only over a link that is known to be fast.
+  // Returns the next link to review, starting with those in `used`. A small cluster also reviews its other
+  // links, since a group is formed only over links that are known to be fast.
   [[nodiscard]] std::optional<LinkEnds> next_to_review(std::vector<LinkEnds> used) const;
-  // True once if the reviews so far have clearly changed a link.
+  // Whether a review has clearly changed a link's figures since the last call.
   bool take_review_news() { return std::exchange(has_review_news_, false); }
 
  private:

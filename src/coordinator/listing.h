@@ -19,7 +19,7 @@ struct Listing {
   model::Shape shape;
   std::vector<std::uint8_t> metadata;
 
-  // An embedding or reranking model has this instead, and is one part: its file.
+  // An embedding or reranking model has this instead of a shape and metadata. Its only part is its file.
   struct Embedder {
     int layers = 0;
     int width = 0;  // How many values it gives for a passage.

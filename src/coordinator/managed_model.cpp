@@ -11,7 +11,8 @@ using Verdict = ModelTarget::Verdict;
 
 std::vector<const Stage*> ManagedModel::usable_stages(bool with_draining) const {
   const Cluster& cluster = pool_.cluster;
-  // A draining worker serves on until there is a route without it, unless none can be had.
+  // A draining worker keeps serving until its replacement is ready. If the planner found no replacement, the
+  // worker gets no new requests.
   const bool is_awaited = with_draining && target().verdict == Verdict::kPlaced;
   std::vector<const Stage*> stages = cluster.live_stages_of(id_);
   std::erase_if(stages, [&](const Stage* stage) {

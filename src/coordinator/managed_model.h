@@ -10,7 +10,7 @@ namespace millrace::coordinator {
 inline constexpr int kPlanningLane = 0;
 inline constexpr int kMaskLane = 1;
 
-// What a model sees of the pool that it is in. All of it outlives the model.
+// The parts of the Pool that a model may use. They all outlive the model.
 struct PoolContext {
   wire::Executor& executor;
   const PoolOptions& options;
@@ -41,35 +41,37 @@ class ManagedModel : public virtual ServedModel {
   void stop_missing(const std::string& worker) { missing_.erase(worker); }
   [[nodiscard]] const std::set<std::string>& missing() const { return missing_; }
 
-  void tick();  // Every wire::kTickS.
-  // The serving stages, their workers or their links have changed.
+  void tick();  // Call this every wire::kTickS.
+  // Called when the serving stages, their workers or their links have changed.
   virtual void reroute() = 0;
   // Takes a message about one of the model's stages. Throws Error if it makes no sense.
   virtual void receive(const Stage& stage, wire::Message& message) = 0;
   // Whether the stage gets new requests, or still has some.
   [[nodiscard]] virtual bool is_using(StageId stage) const = 0;
   [[nodiscard]] virtual bool has_requests() const = 0;
-  // True once when the load has changed so that another plan might be better.
+  // Whether the load has changed so that another plan might be better. Each such change is reported once.
   virtual bool wants_review() { return false; }
 
  protected:
   [[nodiscard]] const ModelTarget& target() const { return pool_.target.models.at(id_); }
   // The serving stages that new requests may use. A draining worker's are among them only if `with_draining`.
   [[nodiscard]] std::vector<const Stage*> usable_stages(bool with_draining) const;
-  // The length of the longest request that can be served now; 0 without a route.
+  // Sets the length of the longest request that can be served now, which is 0 without a route.
   void set_usable_context(int tokens, bool needs_draining_worker);
   [[nodiscard]] int usable_context() const { return usable_context_; }
 
-  // A clock that runs only while the model is held up, and not while it is loading. A request notes its
-  // reading whenever it could be served, and is refused once has_waited_too_long() says so.
+  // A clock that runs only while the model cannot serve its announced context and is not simply loading. A
+  // request notes the reading whenever it could be served, and is refused once has_waited_too_long() is true
+  // of that reading.
   [[nodiscard]] double held_up_s() const { return held_up_s_; }
   [[nodiscard]] bool has_waited_too_long(double since_s) const;
-  [[nodiscard]] std::string obstacle() const;  // What holds the model up.
+  [[nodiscard]] std::string obstacle() const;  // Says in words why the model cannot serve every request.
   // The members of /cluster that every kind of model has.
   [[nodiscard]] Json describe_common() const;
 
-  virtual void follow_load() {}     // Every tick.
-  virtual void refuse_overdue() {}  // Every tick on which the model is not whole.
+  virtual void follow_load() {}  // Called on every tick.
+  // Called on every tick on which the model has requests and is_whole() is false.
+  virtual void refuse_overdue() {}
   virtual void add_demand(Demand& /*demand*/) const {}
 
   PoolContext pool_;
@@ -87,7 +89,7 @@ class ManagedModel : public virtual ServedModel {
   std::set<std::string> missing_;
   double last_used_s_ = 0;
   double held_up_s_ = 0;
-  double whole_at_s_ = 0;  // The reading of that clock when the model was last whole.
+  double whole_at_s_ = 0;  // The value of `held_up_s_` when is_whole() was last true.
 };
 
 }  // namespace millrace::coordinator

@@ -5,12 +5,13 @@
 namespace millrace::coordinator {
 namespace {
 
-// A model can well use KV for this many tokens, or for two contexts if that is more, and where each sequence
-// has a state, this many of those.
+// The most cache that is worth giving a model: KV for kUsefulKvTokens or for two contexts, whichever is more,
+// and if its layers keep a state for each sequence, the states of kUsefulSequences.
 constexpr std::int64_t kUsefulKvTokens = 65536;
 constexpr int kUsefulSequences = 96;
 
-// A GPU's offer already leaves out the working memory of one stage.
+// Returns all the memory that the ledger may charge to a worker. A GPU's offer leaves out the working memory
+// of one stage, which is added back here because charge_for() charges it to every stage.
 Memory limit_of(const wire::JoinT& join) {
   return {static_cast<std::int64_t>(join.memory_bytes + join.working_bytes),
           static_cast<std::int64_t>(join.host_memory_bytes)};
@@ -19,7 +20,8 @@ Memory limit_of(const wire::JoinT& join) {
 // The main memory that a GPU may put experts and snapshots in, given how many GPUs share what is free.
 std::uint64_t host_share_of(const wire::JoinT& join, std::uint64_t sharers, const cluster::Totals& wanted) {
   const std::uint64_t offered = join.host_memory_bytes / (join.host_memory_is_chosen ? 1 : sharers);
-  // Snapshots leave most of it to the machine's CPU worker, unless the GPU was told how much to take.
+  // Snapshots may take only a quarter, which leaves the rest to the machine's CPU worker, unless
+  // --host-memory was given.
   const std::uint64_t for_snapshots = join.host_memory_is_chosen ? offered : offered / 4;
   return std::min(offered,
                   wanted.expert_bytes + std::min(for_snapshots, kMaxStageSequences * wanted.snapshot_bytes));
@@ -32,7 +34,7 @@ void share_one_machine(const std::vector<const Worker*>& workers, const cluster:
   };
   const auto host_sharers =
       count([](const auto& join) { return join.host_memory_bytes > 0 && !join.host_memory_is_chosen; });
-  // Main memory is offered once, and a GPU that can use it has the first call.
+  // Main memory must be counted only once, so the GPUs take their part first and the CPU gets the rest.
   std::uint64_t taken_by_gpus = 0;
   for (const Worker* worker : workers) {
     const wire::JoinT& join = worker->join;
@@ -80,7 +82,7 @@ std::map<WorkerId, Memory> plannable_memory(const Cluster& cluster,
     wanted.snapshot_bytes += all.snapshot_bytes;
   }
   std::map<WorkerId, Memory> memory;
-  // Machines can share a name, but hardly a name and an address.
+  // Machines are told apart by host name and address together, since two machines can have the same name.
   std::map<std::pair<std::string, std::string>, std::vector<const Worker*>> machines;
   for (const auto& [id, worker] : cluster.workers) {
     memory[id] = {.device = limit_of(worker.join).device};
@@ -89,7 +91,7 @@ std::map<WorkerId, Memory> plannable_memory(const Cluster& cluster,
           &worker);
   }
   for (const auto& [machine, workers] : machines) share_one_machine(workers, wanted, memory);
-  // A neighbour that joins later takes nothing that a worker has already loaded.
+  // A worker keeps the memory that it has already filled, even if another worker joins on its machine later.
   for (const auto& [id, worker] : cluster.workers) {
     const Memory held = limit_of(worker.join) - free_memory(cluster, worker);
     memory[id] = {std::max(memory[id].device, held.device), std::max(memory[id].host, held.host)};

@@ -19,17 +19,18 @@ struct Memory {
 // What a member's part of a stage takes, with a GPU's working memory.
 Memory charge_for(const Worker& worker, const Member& member);
 
-// What the worker has left beside the stages that are in memory, or on their way in or out. No stage is
-// loaded unless it fits into this.
+// Returns the worker's memory less its stages that are loading, loaded or unloading. No stage is loaded
+// unless it fits in what is left.
 Memory free_memory(const Cluster& cluster, const Worker& worker);
 
-// What the planner may fill on each worker. Workers on one machine that were not told how much to take share
-// what it has free.
+// Returns what the planner may fill on each worker. Workers on one machine that were given no --memory share
+// the machine's free memory.
 std::map<WorkerId, Memory> plannable_memory(const Cluster& cluster,
                                             const std::vector<const ModelSpec*>& models);
 
-// The most that one model takes of a worker. Without --memory, a CPU gives it no more than it can well use,
-// since the prefix cache fills whatever it is given, and main memory has other users.
+// Returns the most memory that one model may take on a worker. A CPU worker without --memory is limited to
+// what the model can put to good use, since the prefix cache fills whatever it is given, and other programs
+// need main memory too.
 std::uint64_t most_useful_bytes(const Worker& worker, const cluster::Footprint& model, int context_tokens);
 
 }  // namespace millrace::coordinator

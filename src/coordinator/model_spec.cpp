@@ -10,8 +10,8 @@ namespace millrace::coordinator {
 namespace {
 
 constexpr int kDraftedSequences = 4;
-// A draft model has KV for this many tokens in all. Past that length, its attention costs what its drafts
-// gain.
+// A draft model has KV for this many tokens in all. In a longer conversation, its attention would cost as
+// much time as its drafts save.
 constexpr int kMostDraftTokens = 32768;
 
 ForcedLayout read_forced_layout(const fs::path& path, const model::Shape& shape) {

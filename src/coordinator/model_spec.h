@@ -9,18 +9,19 @@ namespace millrace::coordinator {
 // Layers by worker name in lower case, from --plan.
 using ForcedLayout = std::map<std::string, plan::Placement>;
 
-// What a draft model is for.
+// Where a draft model runs, and the limits of what it drafts.
 struct Drafting {
   std::string worker;      // The name of the one worker that may hold it.
-  int vocabulary = 0;      // It guesses only the tokens below this,
-  int context_tokens = 0;  // in conversations of at most this length.
+  int vocabulary = 0;      // The draft model proposes only tokens below this number.
+  int context_tokens = 0;  // The longest conversation that it drafts for.
 };
 
 // All that never changes about a model that is served. Any thread may read it.
 struct ModelSpec {
   // Throws InputError for a bad Options::forced_plan.
   ModelSpec(std::shared_ptr<const Listing> listed, Options chosen);
-  // A draft model, which gives up what it cannot do of `wanted`.
+  // Makes the spec of a draft model. The vocabulary and context in `wanted` are lowered to what the model
+  // supports.
   ModelSpec(std::shared_ptr<const Listing> listed, const Drafting& wanted);
 
   [[nodiscard]] bool embeds() const { return listing->embedder.has_value(); }
@@ -36,8 +37,9 @@ struct ModelSpec {
   std::optional<StageSpec> whole;
   std::string fingerprint;  // As in wire::Model.
   ForcedLayout forced;
-  std::vector<int> contexts;  // Those that the model may be served with, the longest first.
-  // By context, since some models take memory for each sequence by its length. Empty if it is held whole.
+  std::vector<int> contexts;  // The contexts that the model may be served with, the longest first.
+  // The model's footprint for each context, since in some models a sequence's memory depends on the context.
+  // It is empty for a model that is never split.
   std::map<int, cluster::Footprint> footprints;
 };
 

@@ -6,7 +6,8 @@
 // Translates between the scheduler's passes and the messages that workers exchange.
 namespace millrace::coordinator {
 
-// An opening pass gets its route and its parent. How it is sampled is for the caller to add.
+// Makes the message for a dispatch. A sequence's first pass gets its route and its parent, but the caller
+// must add the sampling parameters.
 wire::BatchT batch_for(const schedule::Dispatch& dispatch);
 schedule::PassDone pass_done_in(const wire::ResultT& result);
 

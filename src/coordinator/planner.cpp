@@ -12,10 +12,11 @@ namespace {
 using Verdict = ModelTarget::Verdict;
 using Targets = std::map<ModelId, ModelTarget>;
 
-// To be loaded beside the others, a model that has not been served yet makes do with this share of its
-// context.
+// To fit beside other models, a model that has not been served yet may have its context cut to this share of
+// its best.
 constexpr double kLeastShareOfContext = 0.25;
 
+// Makes one Target from a Situation, as plan_target() describes.
 class Planner {
  public:
   Planner(const Situation& situation, const Searches& searches) : situation_(situation), searches_(searches) {
@@ -60,8 +61,8 @@ class Planner {
     }
   }
 
-  // A forced layout must be whole to begin with. Later, the planner takes over if it no longer covers the
-  // model.
+  // Returns the workers that --plan names and that are not ready. Only a model that has never been served
+  // waits for them. Later, the planner takes over if the forced layout no longer covers the model.
   [[nodiscard]] std::string absent_from_forced_layout(const Tenant& tenant) const {
     std::vector<std::string> absent;
     for (const auto& [name, placement] : tenant.spec->forced) {
@@ -97,7 +98,8 @@ class Planner {
         for (const Member& member : stage.members) neighbours[member.worker] += tenant.spec->whole ? 0 : 1;
       }
     }
-    // Stages that were kept for an absent machine may have been promised to another model before that.
+    // The stages that stay can overfill a worker: memory that is kept while a machine is absent may already
+    // have been promised to another model.
     if (std::ranges::any_of(free, [](const auto& entry) { return entry.second.is_short(); })) return false;
     Targets planned;
     for (const Tenant* tenant : unsplit) {
@@ -120,7 +122,8 @@ class Planner {
       if (target.stages.empty()) unplannable_ = tenant.id;
       return !target.stages.empty();
     };
-    // A forced layout names its own machines, so it takes an equal part of each before the rest is divided.
+    // A model with a forced layout names its own machines, so it gets an equal part of every worker's memory
+    // before the rest is divided.
     std::ranges::stable_partition(tenants, [](const Tenant* tenant) { return tenant->spec->forced.empty(); });
     for (; !tenants.empty() && !tenants.back()->spec->forced.empty(); tenants.pop_back()) {
       Share share{free};
@@ -172,8 +175,8 @@ class Planner {
     return shares;
   }
 
-  // A model that is held whole keeps the copies that it has. A new one goes where the most memory is unused,
-  // and only the first may take any from the language models that are about to be planned.
+  // Places the copies of a model that is never split. Existing copies stay, and a new copy goes to the worker
+  // with the most unused memory. Only the first copy may take memory that the models in `language` hold now.
   ModelTarget place_copies(const Tenant& tenant, const std::vector<const Tenant*>& language,
                            Budget& free) const {
     ModelTarget target{Verdict::kPlaced};
@@ -254,7 +257,8 @@ class Planner {
     adopt(planned, share.memory);
   }
 
-  // The models did not all fit. This asks for less, in the way that hurts least.
+  // Called when the models did not all fit. Takes one step to ask for less: shortens a context, or puts a
+  // model to sleep.
   void give_ground() {
     if (const ModelId id = std::exchange(unplannable_, 0); id != 0 && settle_unplannable(id)) return;
     const auto is_new = [](const Tenant& tenant) { return tenant.demand->announced_context == 0; };
@@ -274,8 +278,9 @@ class Planner {
     }
   }
 
-  // The model had the memory and still no plan, as when links are missing. True unless only its share was at
-  // fault.
+  // Handles a model that had enough memory but got no plan, as when links are missing, by planning it alone
+  // on all workers. Returns true if that gave up on the model or lowered its required context, and false if
+  // only its share of the workers was at fault.
   bool settle_unplannable(ModelId id) {
     const auto tenant = std::ranges::find(tenants_, id, &Tenant::id);
     ModelTarget alone = tenant->plan({all_}, 0);
@@ -289,9 +294,9 @@ class Planner {
     return std::exchange(tenant->required_context, std::min(tenant->required_context, context)) > context;
   }
 
-  // Takes the longest required context one step down, among those that may go down to the given share of
-  // their best. None goes below one of its open requests, or two models could each hold what the other needs
-  // to finish.
+  // Shortens one model's required context by a step, and returns false if none can be shortened. It picks the
+  // longest context that stays at or above `least_share` of its model's best. A model that has been served
+  // keeps room for its open requests, or two models could each hold memory that the other needs to finish.
   bool shorten_context(const std::function<double(const Tenant&)>& least_share) {
     Tenant* longest = nullptr;
     int shorter = 0;
@@ -315,8 +320,8 @@ class Planner {
   Budget all_;
   std::list<Tenant> tenants_;  // The models that are to be in memory. The last one gives way first.
   Targets result_;
-  ModelId unplannable_ =
-      0;  // The model for which the last search found nothing, if that is why place() failed.
+  // The model for which the last search found no plan, if that is why place() failed.
+  ModelId unplannable_ = 0;
 };
 
 }  // namespace

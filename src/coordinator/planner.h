@@ -7,27 +7,30 @@ namespace millrace::coordinator {
 
 // What a model's clients are asking of it.
 struct Demand {
+  // Whether a model has no requests, only batch work, or a request that a client is waiting for.
   enum class Urgency { kIdle, kBatch, kAwaited };
 
-  Urgency urgency = Urgency::kIdle;  // That of its most urgent open request.
-  int shortest_request_tokens = 0;   // These two count the prompt and the reply so far.
+  Urgency urgency = Urgency::kIdle;  // The urgency of the model's most urgent open request.
+  int shortest_request_tokens = 0;   // A request's length counts its prompt and its reply so far.
   int longest_request_tokens = 0;
   double last_used_s = 0;
-  double tokens_per_s = 0;  // Lately, of prompts and replies together.
+  double tokens_per_s = 0;  // The recent demand, in prompt and reply tokens together.
   plan::Workload workload;
   int announced_context = 0;  // What clients have been promised; 0 until the model has been served.
-  int usable_context = 0;     // What the workers that are staying can serve now; 0 if they have no route.
-  int copies = 1;             // Wanted, of an embedding model.
+  // The longest request that can be served without draining workers; 0 if there is no such route.
+  int usable_context = 0;
+  int copies = 1;  // How many copies of an embedding model are wanted.
 };
 
 // The reasons to look again at models whose targets are intact.
 struct Review {
-  bool redivides = false;     // The models may trade machines.
-  std::set<ModelId> models;   // These may find a better layout in the memory that they have, or that is free,
-  std::set<ModelId> growing;  // and these a longer context too.
+  bool redivides = false;  // Whether the workers may be divided anew among all models.
+  // The models that may look for a better layout, in their own memory and in what is free.
+  std::set<ModelId> models;
+  std::set<ModelId> growing;  // The models that may also take a longer context.
 };
 
-// Everything that the planner goes by. It refers to nothing live, so it can go to another thread.
+// The planner's whole input. It has no references to live state, so it can go to another thread.
 struct Situation {
   struct Model {
     std::shared_ptr<const ModelSpec> spec;
@@ -41,10 +44,13 @@ struct Situation {
   int local_workers = 0;
 };
 
-// The searches that the planner uses. Seeded tests replace them, since they stop by the clock.
+// The searches that the planner uses. Seeded tests replace them, because the real ones have time limits and
+// so do not replay.
 struct Searches {
   std::function<plan::Outcome(const Question&)> layout = decide;
-  bool refines = true;  // Also anneal the division among models, and price contexts against speed.
+  // Whether to improve the division of workers among models by annealing, and to weigh each context against
+  // its speed.
+  bool refines = true;
 };
 
 // Plans one target for all models, and disturbs as little as it can. A model that needs a plan first tries

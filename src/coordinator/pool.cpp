@@ -3,11 +3,13 @@
 namespace millrace::coordinator {
 namespace {
 
-// While requests wait that cannot be served, the planner looks this often for a way, since a rival may have
-// fallen idle or a machine have been away for too long.
+// While requests wait that cannot be served, the planner tries again this often, since another model may have
+// become idle or an absent machine may no longer be worth waiting for.
 constexpr double kRetryIntervalS = 2;
-constexpr double kDivisionIntervalS = 30;  // For demand that has shifted.
-// Workers that keep arriving hold up a plan for this long at most, or a repair for that long.
+// How often busy models have the workers divided anew, to follow shifts in demand.
+constexpr double kDivisionIntervalS = 30;
+// The longest that a plan waits for measurements of arriving workers. The second limit applies while a model
+// that has been served cannot serve its announced context.
 constexpr double kLongestSettlingS = 60;
 constexpr double kLongestSettlingInRepairS = 8;
 constexpr double kRejoinS = 3;  // Workers of an earlier coordinator all retry within this time.
@@ -18,7 +20,7 @@ constexpr double kWaitForPatienceS = 60;
 
 Pool::Pool(wire::Executor& executor, PoolOptions options, Searches searches)
     : executor_(executor), options_(options), searches_(std::move(searches)) {
-  // A late message about an earlier coordinator's stage then finds none.
+  // Stage ids start at random, so that a late message about an earlier coordinator's stage matches none here.
   cluster_.newest_stage = executor.random_id() % (1U << 31);
 }
 
@@ -66,7 +68,8 @@ LanguageModel* Pool::language_model(ModelId id) const {
 void Pool::tick() {
   cluster_.now_s += wire::kTickS;
   for (auto next = cluster_.workers.begin(); next != cluster_.workers.end();) tick_worker((next++)->second);
-  // A stage that has failed is tried again after a delay, which no message ends.
+  // A stage that has failed is tried again after a delay. No message marks the delay's end, so each tick
+  // checks.
   const auto is_delayed = [](const auto& entry) { return entry.second.state == StageState::kPlanned; };
   if (!stale_routes_.empty() || std::ranges::any_of(cluster_.stages, is_delayed)) settle();
   for (const auto& [id, model] : models_) model->tick();
@@ -162,8 +165,9 @@ void Pool::plan_if_due() {
       });
 }
 
-// The cluster may have changed while the planner was at work. A target that this has broken is not intact, so
-// nothing is done about it, and the change has asked for the next.
+// Takes the planner's result. The cluster may have changed while the planner was at work. If a change has
+// made a model's target unreachable, reconcile() does not pursue it, and that change has already asked for a
+// new plan.
 void Pool::adopt(Target target) {
   is_planning_ = false;
   planned_s_ = cluster_.now_s;

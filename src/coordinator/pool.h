@@ -6,8 +6,8 @@
 namespace millrace::coordinator {
 
 // The coordinator's control loop. Workers' messages and tick() change the Cluster. The planner makes a Target
-// of that, off the loop, and reconcile() gives the actions that lead there. The pool touches no clock, socket
-// or thread itself. Use it on the loop's thread only.
+// from the Cluster, off the loop, and reconcile() gives the actions that lead to the Target. The pool touches
+// no clock, socket or thread itself. Use it on the loop's thread only.
 //
 // pool.cpp has the models and the planning, pool_workers.cpp the workers and links, and pool_stages.cpp the
 // stages.
@@ -24,9 +24,9 @@ class Pool {
 
   // Takes a connection that began with this Join. A worker that cannot join is told why.
   void join(std::unique_ptr<wire::Connection> connection, wire::JoinT join);
-  // Has the worker of that name hand over its work and exit. False if none is present.
+  // Tells the worker of that name to hand over its work and exit. Returns false if no such worker is present.
   bool drain(const std::string& name);
-  void tick();  // Every wire::kTickS.
+  void tick();  // Call this every wire::kTickS.
 
   [[nodiscard]] const Cluster& cluster() const { return cluster_; }
 
@@ -34,15 +34,16 @@ class Pool {
   // Models and planning.
   template <typename Kind, typename... More>
   Kind& add(std::shared_ptr<const ModelSpec> spec, More... more);
-  [[nodiscard]] LanguageModel* language_model(
-      ModelId id) const;  // Null for another kind, or one that is gone.
+  // Returns null if the model is of another kind, or has been removed.
+  [[nodiscard]] LanguageModel* language_model(ModelId id) const;
   void want_plan();
   void want_review(ModelId model, bool may_grow);
   void look_for_reasons_to_plan();
   [[nodiscard]] std::string awaited_workers() const;
   void plan_if_due();
   void adopt(Target target);
-  // Takes every step that can be taken now. Each event ends with this.
+  // Performs every action that reconcile() allows now, updates stale routes, and starts a plan if one is due.
+  // Call it after changing the cluster.
   void settle();
 
   // Workers and links.

@@ -16,7 +16,8 @@ bool is_sensible(const StageSpec& stage, const ModelSpec& model) {
 
 }  // namespace
 
-// A loaded stage of a known model may yet be wanted. Any other takes memory until it has been unloaded.
+// Records the stages that a joining worker already holds. A loaded stage of a known model is kept, since a
+// plan may want it. Any other is unloaded, and counts in the ledger until then.
 void Pool::inherit_stages(const Worker& worker) {
   for (const auto& kept : worker.join.stages) {
     const StageId id = ++cluster_.newest_stage;
@@ -46,8 +47,9 @@ void Pool::enter(StageSpec& spec) {
   if (spec.id != 0) cluster_.stages[spec.id] = {spec};
 }
 
-// In main memory, KV takes room only once it has been used. A stage that never used what another model now
-// needs can give that up where it stands, and keep its prefix cache.
+// Lowers a serving stage's limits to `smaller` without loading it again, which keeps its prefix cache.
+// Returns false if it cannot. This works only in main memory, where KV takes no room until it is used, and
+// only if the stage has never used more than the new limits.
 bool Pool::shrink(Stage& stage, const StageSpec& smaller) {
   const LanguageModel* model = language_model(stage.model);
   const Member& before = stage.members.front();

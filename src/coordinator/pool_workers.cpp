@@ -14,7 +14,8 @@ namespace {
 
 using Purpose = LinkTable::Purpose;
 
-constexpr double kReconnectS = 0.5;  // A worker whose connection was closed is back by then, if it lives.
+// A worker whose connection was closed connects again within this time, unless its process has ended.
+constexpr double kReconnectS = 0.5;
 constexpr double kMeasuringPatienceS = 30;
 constexpr double kLongestRetryS = 16;
 constexpr double kLongestProbationS = 3600;
@@ -74,7 +75,7 @@ void Pool::resume(Worker& worker, std::unique_ptr<wire::Connection> connection, 
   worker.measuring_until_s = cluster_.now_s + kMeasuringPatienceS;
   attach(worker, std::move(connection), 0);
   change(worker, WorkerEvent::kResume);
-  // This makes each worker connect again at once, to addresses that may be new.
+  // Sending the lists of peers makes each worker reconnect at once, to addresses that may have changed.
   for (const auto& [id, other] : cluster_.workers) {
     if (!other.peers.empty()) send_peers(cluster_, other);
   }
@@ -105,7 +106,8 @@ void Pool::change(Worker& worker, WorkerEvent event) {
     if (event != WorkerEvent::kResume) models_.at(stage.model)->miss(worker.name);
   }
   want_plan();
-  // A review that came while the worker was away has passed over the models that waited for it.
+  // Every model is reviewed once the worker is back or gone, because reviews skip a model that is waiting for
+  // an absent worker.
   for (const auto& [id, model] : models_) {
     if (event == WorkerEvent::kResume) model->stop_missing(worker.name);
     if (event == WorkerEvent::kResume || *next == WorkerState::kGone) want_review(id, false);
@@ -228,7 +230,8 @@ void Pool::measured(Worker& worker, const wire::MeasuredT& measured) {
   }
   worker.models.at(measured.model) = std::move(record);
   want_review(measured.model, true);
-  // The links wait until now, so that the two measurements do not slow each other. A drafter has none.
+  // Links are measured only after the worker's first model, so that the two measurements do not slow each
+  // other. A worker for a draft model needs no links measured.
   if (cluster_.links.has(worker.id) || worker.join.only_drafts) return;
   const std::string host = wire::Address::parse(worker.join.peer_address, "").host;
   for (const LinkEnds& ends : cluster_.links.add(worker.id, host)) probe(ends, Purpose::kPlanning);
@@ -298,7 +301,8 @@ void Pool::link_lost(Worker& from, const wire::LinkLostT& lost) {
   if (stage == nullptr || !cluster_.links.has(from.id)) return;
   LanguageModel* model = language_model(stage->model);
   const Worker& to = cluster_.workers.at(stage->leader());
-  // A machine that is away is waited for. The worker says so again if the link stays down.
+  // The report is ignored if the peer is absent or either end has only just come back. The worker repeats the
+  // report if the link stays down.
   const bool is_reconnecting =
       cluster_.now_s < std::max(from.state_since_s, to.state_since_s) + kReconnectingPeersS;
   if (model == nullptr || &to == &from || to.is_absent() ||
@@ -310,14 +314,15 @@ void Pool::link_lost(Worker& from, const wire::LinkLostT& lost) {
   cluster_.links.mark_broken({from.id, to.id}, lost.error);
   probe({from.id, to.id}, Purpose::kPlanning);
   links_changed();
-  // Every sequence on that link passes through both ends, so the end with fewer starts again.
+  // Every sequence on the broken link passes through the stages at both of its ends, so it is enough to reset
+  // the one that has fewer sequences.
   StageId reset = lost.stage;
   for (const Stage* own : cluster_.live_stages_of(stage->model)) {
     if (own->leader() == from.id && own->state == StageState::kServing &&
         model->scheduler().use(own->id).running < model->scheduler().use(reset).running)
       reset = own->id;
   }
-  // The requests must not start again on the same link.
+  // Routes are updated before the reset, so that the requests do not start again on the broken link.
   settle();
   model->step(schedule::StageReset{reset});
 }

@@ -18,7 +18,7 @@ bool is_alike(const Timing& a, const Timing& b) {
   return !a.kind.empty() && a.kind == b.kind && ratio < kNoise && ratio > 1 / kNoise;
 }
 
-// The mean of the profiles at their present speeds, at the points of the first.
+// Returns the mean of the profiles at their present speeds, for the batch sizes that the first profile has.
 std::shared_ptr<const Profile> mean_of(const std::vector<const Timing*>& timings) {
   const auto count = static_cast<double>(timings.size());
   const auto result = std::make_shared<Profile>(*timings.front()->profile);

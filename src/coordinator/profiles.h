@@ -9,12 +9,13 @@ namespace millrace::coordinator {
 // What is known of one worker's costs.
 struct Timing {
   const cluster::Profile* profile = nullptr;  // What the worker measured when it joined.
-  double speed = 1;                           // The speed of its recent real work, against that profile.
-  std::string kind;                           // Equal for workers that should be equally fast; may be empty.
+  double speed = 1;  // The speed of the worker's recent real work, as a multiple of what `profile` predicts.
+  std::string kind;  // Equal for workers that should be equally fast; may be empty.
 };
 
-// The profile corrected by the measured speed. Workers of one kind and about one speed get their mean, since
-// what sets those apart is noise, which would tilt an even split.
+// Returns the worker's profile, corrected by its measured speed. Workers of the same kind and of similar
+// speed all get the mean of their profiles, since their differences are noise that would make an even split
+// uneven.
 std::shared_ptr<const cluster::Profile> refined_profile(const Timing& own, std::span<const Timing> all);
 
 // Gives each machine of the view its refined profile.

@@ -14,7 +14,7 @@ class QueueLimit {
  public:
   explicit QueueLimit(int max_requests) : max_requests_(max_requests) {}
 
-  // A queue that one user has filled still takes another's equal share.
+  // Even when the queue is full, there is room for a user who has less than an equal share of it.
   [[nodiscard]] bool has_room(const Turn& turn) const;
   void add(const Turn& turn, std::int64_t tokens) { count(turn, 1, tokens); }
   void remove(const Turn& turn, std::int64_t tokens) { count(turn, -1, -tokens); }

@@ -10,7 +10,7 @@
 namespace millrace::coordinator {
 namespace {
 
-// A token's own logprob, and then its alternatives.
+// `logprobs` holds the chosen token first, and then its alternatives.
 sample::Choice choice_of(std::span<const wire::Weighted> logprobs) {
   sample::Choice choice{logprobs[0].token(), logprobs[0].value()};
   for (const wire::Weighted& other : logprobs.subspan(1))
@@ -48,7 +48,8 @@ std::optional<GenerationId> Requests::submit(Generation generation) {
   const auto& active = active_[id] = std::make_shared<Active>(std::move(generation), wait_clock_());
   if (submit.lockstep) active->constraint = active->generation.constraint;
   if (active->generation.on_prompt) active->prompt_scores.resize(submit.prompt.size() - 1);
-  // A prompt that the context cannot hold ends at once, but its caller must not hear of that from in here.
+  // A prompt that is too long for the context ends at once. The actions are posted, because callbacks must
+  // not run inside submit().
   if (std::vector<schedule::Action> actions = scheduler_.step(std::move(submit)); !actions.empty())
     tasks_.post([this, actions = std::move(actions)] { perform(actions); });
   routes_changed_ = true;
@@ -109,7 +110,8 @@ void Requests::step(schedule::Event event) {
   dispatch_soon();
 }
 
-// A constraint's next mask is worked out on another thread. Meanwhile its result waits, as if on a slow link.
+// A constrained request's next token mask is computed on another thread. The scheduler gets that request's
+// result only afterwards, as if the result had come over a slow link.
 void Requests::receive(wire::ResultsT& results) {
   const auto unknown = [&](Token token) { return token < 0 || token >= vocabulary_; };
   std::vector<std::pair<std::shared_ptr<Constraint>, wire::ResultT>> constrained;
@@ -143,7 +145,7 @@ void Requests::take(const wire::ResultT& result) {
   if (const auto found = active_.find(result.request); found != active_.end()) {
     Active& active = *found->second;
     active.could_run_s = wait_clock_();
-    // The scheduler forgets a request in the very step that brings its last token.
+    // The count is saved now, because the scheduler forgets a request in the step that brings its last token.
     if (active.emitted == 0) active.cached_tokens = scheduler_.cached_tokens(result.request);
     const std::size_t stride = 1 + std::clamp(active.generation.sampling.logprobs, 0, vocabulary_);
     const std::size_t rows = result.position < 0 ? 0 : result.prompt_logprobs.size() / stride;
@@ -200,7 +202,7 @@ void Requests::send_occupancy() {
 }
 
 void Requests::send(schedule::Dispatch& dispatch) {
-  send_releases();  // The batch may need the blocks that they free.
+  send_releases();  // Releases go first, since the batch may need the KV blocks that they free.
   wire::BatchT batch = batch_for(dispatch);
   for (std::size_t i = 0; i < batch.passes.size(); ++i) {
     wire::PassT& pass = *batch.passes[i];

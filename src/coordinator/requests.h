@@ -21,7 +21,7 @@ class Requests {
   // A request that is at least as long as the context that can be served now.
   struct Blocked {
     GenerationId id = 0;
-    double since_s = 0;  // By the wait clock.
+    double since_s = 0;  // The reading of the wait clock when the request could last be served.
     bool is_batch = false;
   };
   std::vector<Blocked> find_blocked(int usable_context);
@@ -54,14 +54,15 @@ class Requests {
   void add_sampling(const Active& active, wire::OpeningT& opening) const;
   [[nodiscard]] std::vector<std::string> names(const schedule::Route* route) const;
 
+  // A generation that has been submitted and has not ended.
   struct Active {
     Generation generation;
     double could_run_s = 0;  // When it could last be served, by the wait clock.
     int emitted = 0;
-    int cached_tokens = 0;              // Known once it has emitted a token.
-    schedule::SequenceId sequence = 0;  // Its latest.
+    int cached_tokens = 0;  // The prompt tokens found in the prefix cache, which is known once `emitted` > 0.
+    schedule::SequenceId sequence = 0;  // The request's latest sequence.
     std::vector<sample::Choice> prompt_scores;
-    std::shared_ptr<Constraint> constraint;  // Null until it holds.
+    std::shared_ptr<Constraint> constraint;  // Null unless the generation's constraint is being enforced.
   };
 
   wire::TaskScope tasks_;
@@ -71,7 +72,7 @@ class Requests {
   QueueLimit queue_;
   int vocabulary_;
   schedule::Scheduler scheduler_;
-  // Shared, so that one outlives a cancel() from inside its own callback.
+  // The pointers are shared, so that an Active survives a cancel() from inside its own callback.
   std::map<GenerationId, std::shared_ptr<Active>> active_;
   std::map<std::string, std::uint32_t> user_numbers_;
   GenerationId next_id_ = 1;

@@ -5,8 +5,8 @@
 namespace millrace::coordinator {
 namespace {
 
-// The most exact form that leaves the link well clear of being the bottleneck. The planner's capacities are
-// then for 16 bits.
+// Returns the most bits per activation that leave the link well clear of being the bottleneck. When bits are
+// chosen for each link, the plan's link capacities assume 16 bits.
 int choose_bits(const plan::Plan& plan, int from, int to) {
   for (const plan::Edge& edge : plan.edges) {
     if (edge.from != from || edge.to != to) continue;

@@ -22,8 +22,9 @@ std::vector<LinkEnds> links_in_use(const Flow& flow);
 schedule::Topology topology_of(const Cluster& cluster, ModelId id, const ModelSpec& model,
                                const std::optional<Flow>& flow);
 
-// Tells each worker of the stages that the topology has it send to. `activation_bits` is 0 to choose for each
-// link. A link that the flow no longer uses stays open while its stage lives, for the sequences still on it.
+// Tells each worker which stages it sends to in the topology. An `activation_bits` of 0 chooses the bits for
+// each link. A link that the flow no longer uses stays open until its stage is unloaded, for the sequences
+// that are still on it.
 void open_links(Cluster& cluster, const schedule::Topology& topology, const std::optional<Flow>& flow,
                 int activation_bits);
 

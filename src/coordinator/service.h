@@ -17,24 +17,28 @@ namespace millrace::coordinator {
 class Constraint {
  public:
   virtual ~Constraint() = default;
-  // Where it takes over in the middle of a reply, this comes first, on another thread. Throws if it cannot.
+  // Called first, on another thread, if the constraint starts to apply in the middle of a reply. Throws if it
+  // cannot follow on from the reply so far.
   virtual void take_over() = 0;
   // Bit t % 32 of word t / 32 is set if token t is allowed. May be called more than once for a position.
   virtual std::vector<std::uint32_t> allowed() = 0;
-  // Does the slow part of accept() beforehand, on another thread. The token may then not come after all.
+  // Does the slow part of accept() beforehand, on another thread. accept() may never be called with this
+  // token.
   virtual void prepare(Token token) = 0;
-  virtual void accept(Token token) = 0;  // Throws if it cannot go on.
+  virtual void accept(Token token) = 0;  // Throws if the constraint cannot continue after the token.
 };
 
+// Why a generation ended.
 enum class Ending {
   kStopToken,
-  kLength,        // It has all the tokens that it asked for.
-  kEndOfContext,  // It has fewer, or even none, since the model's context ends there.
-  kCutShort,      // The cluster lacks the memory for its length just now; Outcome::message says why.
+  kLength,        // The reply has reached `max_tokens`.
+  kEndOfContext,  // The model's context ended first, perhaps before any token of the reply.
+  kCutShort,      // The cluster lacks the memory for a request this long just now; Outcome::message says why.
   kUnavailable,   // The cluster cannot serve it; Outcome::message says why.
   kUnfollowable,  // Its constraint cannot go on; Outcome::message says why.
 };
 
+// How a generation ended.
 struct Outcome {
   Ending ending = Ending::kLength;
   std::string message;
@@ -45,42 +49,49 @@ struct Outcome {
 struct Turn {
   std::string user;       // Users get equal shares.
   int priority = 0;       // Among one user's requests, the lowest goes first.
-  bool is_batch = false;  // It gets only what the others leave.
+  bool is_batch = false;  // Batch work gets only the time that other requests leave.
 };
 
+// A request for a language model to continue a prompt, with the callbacks that get the reply.
 struct Generation {
   std::vector<Token> prompt;  // Not empty.
   int max_tokens = 1;
   std::vector<Token> stop_tokens;  // One of these is reported to on_token, and then ends the generation.
   sample::Params sampling;
   std::shared_ptr<Constraint> constraint;  // May be null.
-  // If set, the constraint waits, and this sees each token before on_token does. The first token that it
-  // refuses is drawn again, and the constraint holds from there on. It must not throw or call the service.
+  // If this is set, the constraint is not enforced at first, and this function sees each token before
+  // on_token does. The first token that it refuses is sampled again, and the constraint is enforced from
+  // there on. The function must not throw or call the service.
   std::function<bool(Token)> screen;
 
-  // It shares a prefix only with others of its group. Without one it has no part in the prefix cache.
+  // A generation shares cached prefixes only with others of the same cache group. Without a group, it neither
+  // reads nor fills the prefix cache.
   std::optional<std::string> cache_group;
 
   Turn turn;
 
-  // If set, it gets the scores of the prompt's tokens after the first, just before the first on_token. That
-  // needs the whole prompt to be computed, and so no cache_group.
+  // If this is set, it gets the scores of the prompt's tokens after the first, just before the first
+  // on_token. Scoring computes the whole prompt, so `cache_group` must be empty.
   std::function<void(std::vector<sample::Choice>)> on_prompt;
-  // Never called from inside submit() or cancel(), nor after cancel(). Both may call either.
+  // These two callbacks are never called from inside submit() or cancel(), nor after cancel(). They may
+  // themselves call submit() and cancel().
   std::function<void(const sample::Choice&)> on_token;
   std::function<void(const Outcome&)> on_end;
 };
 
 using GenerationId = std::uint64_t;
 
-// The states of a model, as /cluster names them. docs/coordinator.md explains each.
+// The states of a model, as /cluster names them. docs/operations.md explains each.
 enum class ModelState { kWaiting, kLoading, kServing, kSleeping, kUnavailable };
 
+// A model's state, with the reason if it cannot serve every request.
 struct Health {
   ModelState state = ModelState::kWaiting;
-  std::string detail;         // What is missing or under way, if anything.
-  bool is_too_large = false;  // The workers are all present and well, and could not hold it even alone.
-  bool is_reduced = false;  // It is served, but for now only requests that are shorter than its context are.
+  std::string detail;  // What is missing or under way, if anything.
+  // The workers are all present and well, but could not hold the model even if it were the only one.
+  bool is_too_large = false;
+  // The model is served, but its usable context is shorter than its announced context.
+  bool is_reduced = false;
 
   [[nodiscard]] bool is_ready() const { return state == ModelState::kServing; }
   // A sleeping model is loaded for the first request that it gets.
@@ -90,7 +101,7 @@ struct Health {
 // How far an open request has got.
 struct RequestProgress {
   bool is_running = false;
-  std::int64_t prompt_tokens_done = 0;  // Those that were cached count too.
+  std::int64_t prompt_tokens_done = 0;  // Tokens that were found in the prefix cache count too.
 };
 
 // What the API sees of one model's cluster. Every call and callback happens on the one thread that runs the
@@ -99,7 +110,8 @@ class ServedModel {
  public:
   virtual ~ServedModel() = default;
 
-  // Until the model is first served this is the most that it could be. From then on it can only grow.
+  // Returns the announced context, which can only grow. Until the model is first served, returns the longest
+  // context that it could get.
   [[nodiscard]] virtual int context_tokens() const = 0;
   [[nodiscard]] virtual RequestProgress progress(GenerationId id) const = 0;
   [[nodiscard]] virtual Health health() const = 0;
@@ -114,17 +126,19 @@ class Service : public virtual ServedModel {
   virtual std::optional<GenerationId> submit(Generation generation) = 0;
   // How many of the prompt's tokens were found in the prefix cache. That is known by the first token.
   [[nodiscard]] virtual int cached_tokens(GenerationId id) const = 0;
-  // Frees its KV on every stage, and tells how far it got. An id that has already ended is ignored.
+  // Ends the generation and frees its KV on every stage. The Outcome holds only its route. An id that has
+  // already ended is ignored.
   virtual Outcome cancel(GenerationId id) = 0;
   // A cluster file of the live workers, with their measured costs and links.
   [[nodiscard]] virtual std::string export_cluster() const = 0;
 };
 
+// A request for an embedding or reranking model to run some passages.
 struct Embedding {
   std::vector<Passage> passages;  // Not empty.
   Turn turn;
-  // Gets the passages' values one after another, or else a cause. Never called from inside submit(), nor
-  // after cancel().
+  // Gets the passages' values one after another, or else the reason for the failure. Never called from inside
+  // submit(), nor after cancel().
   std::function<void(std::vector<float> values, const std::string& failure)> on_end;
 };
 

@@ -26,7 +26,8 @@ enum class StageState {
   kUnloading,
   kGone,
 };
-// The coordinator orders the first four. The last three happen when every member has reported so.
+// The coordinator orders the first four events. Each of the last three happens once every member has reported
+// it.
 enum class StageEvent { kFetch, kLoad, kServe, kUnload, kFetched, kLoaded, kUnloaded };
 
 template <typename State, typename Event>

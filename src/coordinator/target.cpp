@@ -7,6 +7,7 @@ namespace {
 
 using enum StageState;
 
+// Works out the actions for one call of reconcile().
 class Reconciler {
  public:
   Reconciler(const Target& target, const Cluster& cluster) : target_(target), cluster_(cluster) {
@@ -31,7 +32,7 @@ class Reconciler {
   }
 
  private:
-  // Whether all the stages that the model should have are at least so far along.
+  // Whether every stage in the model's target is in `state` or a later one.
   [[nodiscard]] bool has_reached(ModelId model, StageState state) const {
     return progress_.contains(model) && progress_.at(model) >= state;
   }
@@ -55,7 +56,8 @@ class Reconciler {
   void load_or_make_room(const Stage& stage) {
     bool fits = true;
     for (const Member& member : stage.members) {
-      // The ledger does not show this round's actions, so a worker gets one of them at a time.
+      // The ledger does not show this round's actions yet, so each worker gets at most one that changes its
+      // memory.
       if (unsettled_.contains(member.worker)) return;
       const Worker& worker = cluster_.workers.at(member.worker);
       if (!(free_memory(cluster_, worker) - charge_for(worker, member)).is_short()) continue;
@@ -67,8 +69,8 @@ class Reconciler {
     for (const Member& member : stage.members) unsettled_.insert(member.worker);
   }
 
-  // Unloads one unwanted stage of the worker, the model's own first. Another model serves on until its own
-  // new stages have been fetched, so that it is away for as short a time as can be.
+  // Unloads one unwanted stage of the worker, preferring a stage of `model`. Another model's stage is spared
+  // until that model's new stages have been fetched, which keeps its gap in service short.
   void make_room(WorkerId worker, ModelId model) {
     const Stage* victim = nullptr;
     for (const auto& [id, other] : cluster_.stages) {
@@ -85,8 +87,8 @@ class Reconciler {
   const Target& target_;
   const Cluster& cluster_;
   std::set<StageId> wanted_;
-  std::map<ModelId, StageState>
-      progress_;                  // For each intact target, the state of the stage that is furthest behind.
+  // For each intact target, the state of the stage that is furthest behind.
+  std::map<ModelId, StageState> progress_;
   std::set<WorkerId> unsettled_;  // The workers whose memory this round's actions will change.
   std::vector<Action> actions_;
 };

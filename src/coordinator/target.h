@@ -7,6 +7,7 @@ namespace millrace::coordinator {
 
 // What the planner wants for one model.
 struct ModelTarget {
+  // Whether the planner has placed the model, and if not, why.
   enum class Verdict {
     kPending,  // It cannot be planned yet.
     kPlaced,
@@ -17,22 +18,26 @@ struct ModelTarget {
   Verdict verdict = Verdict::kPending;
   std::string reason;  // Why a placed model has this plan, or why another has none.
   std::vector<StageSpec> stages;
-  bool is_awaited = false;  // It is asleep although it has requests, and the planner knows that.
+  // The model is asleep although it has requests, and a plan has already been asked for or made with that in
+  // mind.
+  bool is_awaited = false;
   std::map<WorkerId, std::string> left_out;  // Why the plan does not use a worker.
   std::map<WorkerId, plan::Allotment> allotments;
 
-  [[nodiscard]] int context_tokens() const;  // That of its stage with the shortest; 0 without stages.
+  [[nodiscard]] int context_tokens() const;  // The shortest context among the stages; 0 without stages.
 };
 
 // What the planner wants for the whole cluster. Its stages together fit the workers' memory.
 struct Target {
   std::map<ModelId, ModelTarget> models;
-  StageId newest_stage = 0;  // The planner did not know of any later one.
+  StageId newest_stage = 0;  // The newest stage that the planner knew of when it made this target.
 };
 
-// Whether the model's target can still be reached: it has stages, and they all live, on workers that stay.
+// Whether the model's target can still be reached: it has stages, and none of them is gone, is being unloaded
+// or has a draining member.
 bool is_intact(const ModelTarget& target, const Cluster& cluster);
 
+// An order that moves one stage to its next state.
 struct Action {
   StageId stage = 0;
   StageEvent event = StageEvent::kFetch;

@@ -48,7 +48,8 @@ StageSpec stage_for(const ClusterView& view, const plan::Plan& plan, const std::
         .budget_bytes = holder.memory_bytes};
     const std::uint64_t bytes =
         member.weight_bytes + part_of(member.cache_bytes, holder.cache_factor) + node.added_bytes;
-    // A rehearsal's profile can fix the KV room, whatever the worker's memory.
+    // The charge is capped, because a timed worker's profile can set a KV size that exceeds the worker's
+    // memory.
     member.device_bytes = std::min(bytes - node.host_bytes, holder.memory_bytes);
     stage.members.push_back(member);
     ++share.member;
@@ -91,8 +92,8 @@ Tenant::Tenant(const Situation& situation, const Searches& searches, ModelId mod
   if (awaits_machine && !is_whole) target = {Verdict::kPlaced, {}, serving};
 }
 
-// A shorter context than was announced is a stopgap. While a machine may yet return with its KV, that is
-// worth having only if it serves a request that is waiting.
+// A context that is shorter than the announced one is a stopgap. While an absent machine may yet return with
+// its KV, such a context is allowed only if a waiting request fits in it.
 std::vector<int> Tenant::allowed_contexts() const {
   const Cluster& cluster = situation_->cluster;
   const int announced = demand->announced_context;

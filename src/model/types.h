@@ -25,6 +25,7 @@ std::optional<Quantization> optional_quantization(std::string_view text);
 std::string_view name_of(Quantization quantization);
 int type_of(Quantization quantization);
 
+// The name of a ggml tensor type, and how many values and bytes one of its blocks has.
 struct TypeInfo {
   std::string_view name;
   std::int64_t block_values = 1;

@@ -11,7 +11,8 @@
 namespace millrace::server {
 namespace {
 
-// Models of one family often differ in their padding and in a few special tokens.
+// Throws unless 98% of the target's tokens have the same number in the draft model. Models of one family
+// often differ in their padding and in a few special tokens.
 void require_same_tokens(const model::ModelFile& draft, const model::ModelFile& target) {
   const std::string key = "tokenizer.ggml.tokens";
   const std::vector<std::string_view> own = draft.metadata().texts(key);
@@ -28,7 +29,7 @@ void require_same_tokens(const model::ModelFile& draft, const model::ModelFile& 
 
 OpenedDraft open_draft(const ModelSettings& settings, const model::ModelFile& target, int context_tokens) {
   const std::string device = "--device=" + settings.draft_device;
-  // A worker looks for the device, since merely asking a GPU about itself takes some of its memory.
+  // A separate worker process checks the device, since merely querying a GPU takes some of its memory.
   if (!wire::run_worker({device, "--check-device"}))
     throw InputError("--draft-device: this machine has no usable '{}'", printable(settings.draft_device));
   const model::ModelFile draft(

@@ -4,14 +4,16 @@
 #include "coordinator/model_spec.h"
 #include "server/model_settings.h"
 
-// A draft model runs in a worker of its own on the coordinator's machine. It is then beside the scheduler
-// that waits for its guesses, takes no turns with the stages that check them, and cannot end the coordinator.
+// A draft model runs in a worker of its own on the coordinator's machine. There it is close to the scheduler,
+// which waits for its draft tokens. It also does not queue behind the stages that check them, and its crash
+// cannot end the coordinator.
 namespace millrace::server {
 
+// A draft model that has been found, checked and hashed, with the arguments that start its worker.
 struct OpenedDraft {
   std::shared_ptr<const coordinator::ModelSpec> spec;
   std::shared_ptr<const coordinator::Library> library;
-  std::vector<std::string> worker_arguments;  // All but the address to join.
+  std::vector<std::string> worker_arguments;  // These lack --join, which the caller adds.
 };
 
 // Opens the model that `settings.draft` names. Throws InputError if it numbers its tokens otherwise than

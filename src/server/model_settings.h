@@ -19,7 +19,7 @@ struct ModelSettings {
   std::string draft_quantize;
   std::string draft_device = "cpu";
   int draft_threads = 0;         // 0 takes half of the cores, up to four.
-  coordinator::Options cluster;  // With a context of 0 for the model's own.
+  coordinator::Options cluster;  // A `context_tokens` of 0 stands for the model's own context.
   bool stays_on_hub = false;     // If the model is on the hub, its workers fetch it themselves.
 
   bool operator==(const ModelSettings&) const = default;

@@ -9,10 +9,10 @@ struct OpenedModel {
   ModelSettings settings;
   std::shared_ptr<const coordinator::ModelSpec> spec;
   std::shared_ptr<const coordinator::Library> library;
-  // A language model has these two, though it may have no draft model,
+  // These two are for a language model. `draft` is empty if it has no draft model.
   std::shared_ptr<const text::TextModel> text;
   std::optional<OpenedDraft> draft;
-  // and an embedding or reranking model has these two.
+  // These two are for an embedding or reranking model.
   std::shared_ptr<const model::EmbeddingModel> embedding;
   std::shared_ptr<const text::PassageTokenizer> passages;
 };

@@ -9,8 +9,8 @@
 namespace millrace::server {
 namespace {
 
-constexpr double kLongestVerdictS =
-    60;  // For workers to measure an added model, and the planner to place it.
+// The longest that the client who added a model waits for workers to measure it and the planner to place it.
+constexpr double kLongestVerdictS = 60;
 
 }  // namespace
 
@@ -114,7 +114,7 @@ api::Model& ServedModels::publish(const Served& served) {
 void ServedModels::open(const ModelSettings& settings,
                         std::function<void(const OpenedModel*, const std::string&)> then) {
   opening_[settings.name] = settings;
-  // Nothing waits for this thread, or a download would keep the server from stopping.
+  // The thread is detached, so that a download cannot keep the server from stopping.
   std::thread([this, mailbox = mailbox_, settings, then = std::move(then)]() mutable {
     std::optional<OpenedModel> opened;
     std::string failure;
@@ -156,7 +156,8 @@ void ServedModels::add(const Json& request, std::function<void(const std::string
        });
 }
 
-// False while it is not yet known whether the model fits.
+// Tells the client whether the added model fits. Returns false, and does nothing, while that is not yet
+// known.
 bool ServedModels::conclude(const Addition& addition) {
   if (!served_.contains(addition.name)) {
     addition.done("the model was removed meanwhile");
@@ -211,7 +212,7 @@ void ServedModels::reload(const std::vector<ModelSettings>& models) {
   const std::map<std::string, ModelSettings> were_opening = std::exchange(opening_, {});
   for (const ModelSettings& settings : models) {
     if (served_.contains(settings.name)) {
-      // Other aliases alone need nothing loaded again.
+      // A change of aliases alone does not need the model to be loaded again.
       Served& served = served_.at(settings.name);
       if (std::exchange(served.opened.settings.aliases, settings.aliases) != settings.aliases)
         publish(served);

@@ -29,8 +29,8 @@ class ServedModels final : public api::Models {
   ~ServedModels() override;
 
   api::Model& enlist(const OpenedModel& opened);
-  // Serves these models from now on. One whose settings have not changed is left alone, and one whose have
-  // serves on until it has been opened anew.
+  // Serves exactly these models from now on. A model whose settings are unchanged is left alone. A model
+  // whose settings have changed keeps serving until it has been opened again.
   void reload(const std::vector<ModelSettings>& models);
 
   [[nodiscard]] const api::ModelList& list() const override { return list_; }
@@ -40,11 +40,14 @@ class ServedModels final : public api::Models {
   [[nodiscard]] std::string join_command() const override;
 
  private:
-  // A way to the loop for other threads, which may outlive it.
+  // Lets other threads post tasks to the loop. Tasks that are posted after this object is destroyed are
+  // dropped.
   struct Mailbox;
+  // A model that is being served: its files, and its counterpart in the pool.
   struct Served {
     OpenedModel opened;
-    std::shared_ptr<coordinator::ManagedModel> managed;  // It leaves the pool with its last owner.
+    // The model is removed from the pool when the last copy of this pointer goes.
+    std::shared_ptr<coordinator::ManagedModel> managed;
   };
   // A model that has been added, whose client waits to hear whether it fits.
   struct Addition {
@@ -54,7 +57,8 @@ class ServedModels final : public api::Models {
     double waited_s = 0;
   };
 
-  // Opens the model on another thread, and then calls `then` with it, or with a cause.
+  // Opens the model on another thread. Then calls `then` on the loop, with the model or with null and the
+  // reason for the failure.
   void open(const ModelSettings& settings, std::function<void(const OpenedModel*, const std::string&)> then);
   api::Model& publish(const Served& served);
   void drop(const std::string& name);
@@ -66,9 +70,11 @@ class ServedModels final : public api::Models {
   wire::LocalWorkers& local_workers_;
   const Configuration configuration_;
   api::ModelList list_;
-  std::map<std::string, Served> served_;          // By name.
-  std::map<std::string, ModelSettings> opening_;  // By name. Only the latest settings of each are wanted.
-  std::set<std::string> unwanted_;                // These go as soon as they are not the last.
+  std::map<std::string, Served> served_;  // By name.
+  // The settings of each model that is being opened, by its name. A result for older settings is discarded.
+  std::map<std::string, ModelSettings> opening_;
+  // The models to remove. The server's last model stays until another has been added.
+  std::set<std::string> unwanted_;
   std::list<Addition> additions_;
   wire::Timer timer_;
   std::shared_ptr<Mailbox> mailbox_;

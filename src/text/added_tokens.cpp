@@ -8,8 +8,9 @@
 namespace millrace::text {
 namespace {
 
-// Each of these noncharacters stands before a character that is only text. llama.cpp's tokenizer would by
-// itself find an added token that is not a control token, so kDivide also divides the text there.
+// These Unicode noncharacters are escapes: the character after one is ordinary text, and starts no added
+// token. kDivide also splits the text at that place, because llama.cpp's tokenizer would otherwise find an
+// added token that is not a control token by itself.
 constexpr std::string_view kJoin = "\ufdd0";
 constexpr std::string_view kDivide = "\ufdd1";
 

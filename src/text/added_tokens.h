@@ -17,14 +17,16 @@ struct AddedToken {
   std::string spelling;
   Token token = 0;
   bool is_control = false;
-  // Whether the token gives a conversation its structure, as every control token does.
+  // A marker is a token that gives a conversation its structure, such as <think>. Every control token is one.
   bool is_marker = false;
   bool strips_left = false;
   bool strips_right = false;
 };
 
+// Finds a vocabulary's added tokens in text, and can shield text so that their spellings stay ordinary text.
 class AddedTokens {
  public:
+  // Which tokens shielded() hides: only control tokens, or all markers.
   enum class Shield { kControlTokens, kMarkers };
 
   explicit AddedTokens(std::vector<AddedToken> tokens = {});
@@ -40,8 +42,9 @@ class AddedTokens {
   // so that neither a template nor split() finds the token.
   [[nodiscard]] std::string shielded(std::string_view text, Shield shield) const;
 
-  // Calls `on_text` and `on_token` for the parts of `text` in order, until one returns false. `continues` is
-  // set for text that directly follows other text. If `text` has been shielded, that is undone.
+  // Calls `on_text` and `on_token` for the parts of `text` in order, until a call returns false. `continues`
+  // is set for text that directly follows other text. If `was_shielded`, the noncharacters that shielded()
+  // inserted are removed.
   void split(std::string_view text, bool was_shielded,
              const std::function<bool(std::string_view, bool continues)>& on_text,
              const std::function<bool(const AddedToken&)>& on_token) const;

@@ -90,7 +90,7 @@ std::string ArgumentTyper::whole_value(const Argument& argument) {
       if (may_be(empty)) return dump_json(empty);
     }
   }
-  // The number or structure goes on as it was spelled, since reading it could round it.
+  // A number or structure keeps the model's spelling, since parsing and printing it could round a number.
   std::string literal = chat::python_as_json(text);
   const std::optional<Json> value = try_parse_json(literal);
   std::string string = json_string(argument.text);

@@ -33,8 +33,8 @@ class ArgumentTyper {
   // Whether the schema has branches, so that one argument's type may depend on another's value.
   bool has_branches_;
   std::vector<grammar::Validator::Step> path_;
-  // Some texts fit their schema both as a string and as another type. They are counted, and each has a bit in
-  // `swapped_` that chooses its less likely reading.
+  // Some values fit their schema both as a string and as another type. `ambiguous_` counts them, and bit i of
+  // `swapped_` chooses the less likely type for the i-th of them.
   int ambiguous_ = 0;
   unsigned swapped_ = 0;
 };

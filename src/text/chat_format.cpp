@@ -9,6 +9,7 @@
 namespace millrace::text {
 namespace {
 
+// A chat format that --chat-template can name, with its Jinja source.
 struct BuiltIn {
   std::string_view name;
   std::string_view stop;

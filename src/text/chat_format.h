@@ -13,11 +13,11 @@ struct ChatFormat {
   std::string source;
   // The template for conversations with tools, if the model has a separate one.
   std::string source_with_tools;
-  std::vector<std::string> stops;  // Strings that end a turn, for a model that may have no token that does.
+  std::vector<std::string> stops;  // Strings that end a turn, since the model may have no token for that.
   bool is_built_in = false;
   bool reply_follows_space = false;
-  // llama.cpp starts a chat with the model's first token even if the template does not, and the templates in
-  // its files may rely on that.
+  // llama.cpp starts a chat with the BOS token even if the template does not write it, and the templates in
+  // GGUF files that Millrace did not import may rely on that.
   bool relies_on_added_bos = false;
 };
 

@@ -14,7 +14,7 @@ using Content = grammar::ReplyShape::Content;
 constexpr double kLoadingSeconds = 10;
 constexpr std::uint64_t kLoadingBytes = 256'000'000;
 
-// The template's level that is nearest to the one asked for.
+// Returns the template's level of reasoning effort that is nearest to the one asked for.
 std::string nearest_effort(const std::string& asked, const std::vector<std::string>& levels) {
   const auto rank = [](const std::string& level) {
     return std::ranges::find(kEfforts, level) - kEfforts.begin();
@@ -24,15 +24,16 @@ std::string nearest_effort(const std::string& asked, const std::vector<std::stri
       levels, {}, [&](const std::string& level) { return std::abs(2 * (rank(level) - rank(asked)) - 1); });
 }
 
-// An earlier call's arguments are any text to a client, but an object to a template.
+// A client may send any text as an earlier call's arguments, but templates need a JSON object, so other text
+// is wrapped in one.
 Json arguments_of(const ToolCall& call) {
   std::optional<Json> arguments = try_parse_json(call.arguments.empty() ? "{}" : call.arguments);
   if (arguments && arguments->is_object()) return std::move(*arguments);
   return {{"invalid_json", call.arguments}};
 }
 
-// Closes a tool's schema to arguments that it does not name, where that is safe. A function cannot take such
-// an argument, and many formats have no way to write one.
+// Makes a tool's schema forbid arguments that it does not name, where that is safe. A function cannot take
+// such an argument, and many formats have no way to write one.
 std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Json>& parameters) {
   const auto has = [&](const char* keyword) { return parameters->contains(keyword); };
   if (!has("properties") ||
@@ -48,8 +49,8 @@ std::shared_ptr<const Json> with_named_arguments(const std::shared_ptr<const Jso
   return std::make_shared<const Json>(std::move(closed));
 }
 
-// A template may refuse a conversation that is valid for its protocol. It is then given ever plainer forms of
-// it, and only if it takes none does its first complaint reach the client.
+// A template may refuse a conversation that is valid for its protocol. The conversation is then tried in ever
+// plainer forms. If the template refuses them all, its first error goes to the client.
 chat::AppliedChat apply_with_repairs(const chat::Chat& chat, const chat::ChatInput& input,
                                      const std::string& template_name) {
   std::string complaint;
@@ -145,7 +146,8 @@ chat::ChatInput ChatTemplate::input_of(const Conversation& conversation,
     for (const ToolCall& call : message.calls)
       turn.calls.push_back({safe(call.id), safe(call.name), dump_json(shielded(arguments_of(call)))});
   }
-  // A template explains how to call tools only if it has one to list.
+  // If every tool is deferred, all are listed anyway, because a template explains how to call tools only if
+  // it has some to list.
   const bool lists_all = std::ranges::all_of(conversation.tools, &Tool::is_deferred);
   for (const Tool& tool : conversation.tools) {
     (lists_all || !tool.is_deferred ? input.tools : input.unlisted_tools)

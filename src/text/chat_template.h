@@ -15,6 +15,7 @@ namespace millrace::text {
 // thread may use this class.
 class ChatTemplate {
  public:
+  // A prompt's tokens, with the format in which the reply to it must be read.
   struct Prompt {
     std::vector<Token> tokens;
     ReplyFormat reply;
@@ -32,6 +33,8 @@ class ChatTemplate {
   }
 
  private:
+  // One compiled template and its capabilities. A model may have a second template for conversations with
+  // tools.
   struct Variant {
     Variant(const std::string& source, const chat::Chat::Vocabulary& vocabulary);
 

@@ -14,6 +14,7 @@ namespace millrace::text {
 using chat::Message;
 using chat::ToolCall;
 
+// A function that the client offers to the model, with the JSON schema of its arguments.
 struct Tool {
   std::string name;
   std::string description;
@@ -33,11 +34,11 @@ struct Conversation {
   std::vector<Tool> tools;
   bool must_call = false;
   bool several_calls = true;
-  std::shared_ptr<const Json> answer;  // The schema of an answer in JSON.
+  std::shared_ptr<const Json> answer;  // The schema that the answer must fit, if JSON is asked for.
 
   std::optional<bool> thinks;
   std::string effort;                     // One of kEfforts, or empty.
-  std::shared_ptr<const Json> variables;  // An object of further names for the template.
+  std::shared_ptr<const Json> variables;  // A JSON object of extra variables for the template.
 };
 
 inline constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",

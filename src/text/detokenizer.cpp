@@ -8,7 +8,7 @@ namespace millrace::text {
 
 namespace {
 
-// The length of the longest end of `text` that is a proper beginning of `marker`.
+// Returns the length of the longest suffix of `text` that is a proper prefix of `marker`.
 std::size_t partial_match(std::string_view text, std::string_view marker) {
   for (std::size_t length = std::min(text.size(), marker.size()); length > 0; --length) {
     if (length < marker.size() && text.ends_with(marker.substr(0, length))) return length;

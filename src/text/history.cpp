@@ -97,7 +97,7 @@ Messages with_calls_as_text(Messages messages) {
   return turns;
 }
 
-// Gives each call a turn of its own, which its result follows.
+// Gives each call an assistant turn of its own, followed by the call's result.
 Messages with_single_calls(Messages messages) {
   Messages turns;
   for (auto message = messages.begin(); message != messages.end();) {

@@ -13,6 +13,7 @@ namespace millrace::text {
 
 // What a template can write.
 struct TemplateCapabilities {
+  // The ids that the template needs for calls: any, exactly nine characters, or "functions.NAME:INDEX".
   enum class Ids { kAny, kNineCharacters, kNamed };
 
   chat::Chat::Abilities abilities;
@@ -30,7 +31,8 @@ TemplateCapabilities learn_capabilities(const chat::Chat& chat, const std::strin
 void suit_to_capabilities(chat::ChatInput& input, const TemplateCapabilities& habits);
 
 // Some templates refuse a history unless the user and the assistant take turns, or unless each result follows
-// its call. This joins turns and adds short ones. Without `with_calls`, calls and results become plain text.
+// its call. This merges consecutive turns of one role, and inserts short filler turns. Without `with_calls`,
+// calls and results become plain text.
 void alternate_turns(chat::ChatInput& input, bool with_calls);
 
 // Some templates fail on a valid schema, such as one with a list of types. This gives each tool a flat schema

@@ -11,8 +11,8 @@
 namespace millrace::text {
 namespace {
 
-// The most text that llama.cpp is given at once, since some of its splitters take stack for each letter of a
-// word.
+// The most text that llama.cpp is given at once, since some of its pre-tokenizers use stack space for each
+// letter of a word.
 constexpr std::size_t kPieceBytes = 4096;
 constexpr Token kBertUnknownToken = 100;
 

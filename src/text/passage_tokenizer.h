@@ -20,7 +20,7 @@ class PassageTokenizer {
 
   [[nodiscard]] int size() const;
   [[nodiscard]] std::vector<Token> encode(std::string_view text, std::size_t most) const;
-  // What the model expects before and after one text.
+  // The tokens that the model expects before and after a single text.
   [[nodiscard]] const std::vector<Token>& before() const { return before_; }
   [[nodiscard]] const std::vector<Token>& after() const { return after_; }
   // These add what the model expects around a text, and around a query and a document.

@@ -13,6 +13,7 @@ namespace millrace::text {
 
 // How the reply to one request is written.
 struct ReplyFormat {
+  // When a grammar constrains the reply.
   enum class Enforcement {
     kNone,
     kInCalls,  // The model writes freely, until it goes wrong inside a call.
@@ -26,8 +27,9 @@ struct ReplyFormat {
 
   std::vector<Form> forms{1};  // There are two forms if the reply may be either calls or an answer in JSON.
   Enforcement enforcement = Enforcement::kNone;
-  std::string opening;      // The end of the prompt, where parsers begin.
-  std::set<Token> visible;  // Control tokens that count as their spelling.
+  std::string opening;  // The end of the prompt, which the parser reads before the reply.
+  // The control tokens whose spelling is put into the reply's text, so that the parser sees them.
+  std::set<Token> visible;
   std::map<std::string, std::shared_ptr<const Json>> parameters;  // The schema of each tool, by its name.
   std::vector<std::string> stops;
   bool drop_leading_space = false;

@@ -15,8 +15,8 @@ ReplyGrammars::ReplyGrammars(const Tokenizer& tokenizer) : tokenizer_(tokenizer)
   }
 }
 
-// Decodes `text`, with each marker as its one character. Stop tokens are left out: nothing follows a token
-// that ends the reply, so the grammar has nothing where a syntax has one.
+// Decodes `text`, with each marker replaced by the single character that stands for it in grammars. Stop
+// tokens are left out, because a stop token ends the reply and so is never matched as part of it.
 std::u32string ReplyGrammars::with_markers(std::string_view text) const {
   std::u32string marked;
   while (!text.empty()) {
@@ -43,7 +43,8 @@ const grammar::Compiler& ReplyGrammars::compiler() const {
     for (Token token = 0; token < tokenizer_.size(); ++token) {
       const std::string& piece = tokenizer_.piece(token);
       const auto marker = markers_.find(token);
-      // No other token may spell a marker's character.
+      // Any other token that has the first byte of a marker's character is blanked, so that it cannot imitate
+      // a marker.
       pieces.push_back(marker != markers_.end()                       ? grammar::encoded({&marker->second, 1})
                        : piece.find(marker_byte) == std::string::npos ? piece
                                                                       : "");

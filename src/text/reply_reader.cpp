@@ -10,10 +10,10 @@ namespace millrace::text {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n";
-// A parser may fail for a moment in the middle of a marker.
+// A parser may fail while the reply ends inside a marker, which is taken to be at most this long.
 constexpr std::size_t kLongestMarkerBytes = 48;
-// A parser always starts from the reply's beginning. So a reply longer than kLongReplyBytes rests between
-// parses, for kRestFactor times as long as the last parse took.
+// A parser always starts from the reply's beginning. So once a reply is longer than kLongReplyBytes, the next
+// parse is put off for kRestFactor times as long as the last one took.
 constexpr std::size_t kLongReplyBytes = 4096;
 constexpr double kRestFactor = 100;
 constexpr std::size_t kMostCallsInReasoning = 32;
@@ -26,7 +26,8 @@ std::string_view without_first_blanks(std::string_view text) {
   return text.substr(std::min(text.size(), text.find_first_not_of(kBlanks)));
 }
 
-// Brings `given` up to `certain`, and returns the difference.
+// Extends `given` to equal `certain`, and returns what was added. Adds nothing unless `certain` starts with
+// `given`.
 std::string_view advance(std::string& given, std::string_view certain) {
   if (!certain.starts_with(given)) return {};
   certain.remove_prefix(given.size());
@@ -131,9 +132,9 @@ bool ReplyReader::are_deliverable(std::vector<chat::ToolCall>& calls) {
   });
 }
 
-// A call inside the reasoning is only a draft. But a model that ends its reply with whole calls has forgotten
-// to close the reasoning, and means them. So text that may yet turn out to be such calls is kept out of the
-// reasoning.
+// A call inside the reasoning is normally not meant to be made. But a model that ends its reply with whole
+// calls has forgotten to close the reasoning, and does mean them. So text that may yet turn out to be such
+// calls is kept out of the reasoning.
 void ReplyReader::find_calls_in_reasoning(chat::ChatParser::Parsed& parsed, End end) {
   const auto [start, finish] = *parsed.last_reasoning;
   const std::string_view bytes = std::string_view(reply_.bytes).substr(0, finish);
@@ -142,7 +143,7 @@ void ReplyReader::find_calls_in_reasoning(chat::ChatParser::Parsed& parsed, End 
     reasoning.resize(reasoning.size() - std::min(reasoning.size(), finish - place));
   };
   std::set<std::size_t> places;
-  // The offset of a call's opening that the reasoning's end cuts short, if there is one.
+  // The offset of an incomplete call opening at the end of the reasoning, or `finish` if there is none.
   std::size_t unfinished = finish;
   for (const std::string& opening : format_.forms[0].parser->call_openings()) {
     const std::size_t first = std::max({start, opening_bytes_, mere_reasoning_bytes_});
@@ -227,7 +228,9 @@ void ReplyReader::give_calls(std::vector<chat::ToolCall>& calls, Delta& delta, E
     const bool is_open = index + 1 == std::ssize(calls) && end == End::kNotYet;
     if (call.arguments.size() < 2 && (index + 1 < std::ssize(calls) || end == End::kWhole))
       call.arguments = "{}";
-    // A parser closes what is still open, and may have taken the start of a name for a shorter one.
+    // The parser adds closing quotes and brackets to an unfinished call, so those are held back. A call is
+    // not given out until its arguments have begun, since its name so far may be only the start of another
+    // tool's name.
     const std::string_view certain = is_open ? without_last(call.arguments, "\"]} \t\r\n") : call.arguments;
     if (index == this->calls()) {
       if (is_open && certain.size() < 2) return;

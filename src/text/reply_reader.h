@@ -11,8 +11,9 @@
 
 namespace millrace::text {
 
-// What has been added to a reply. Its parts were written in this order.
+// What one read() adds to a reply. The model wrote the reasoning first, then the text, then the calls.
 struct Delta {
+  // A piece of one tool call's arguments.
   struct Call {
     int index = 0;
     std::string name;  // The tool's name, which is set only in the delta where the call begins.
@@ -28,6 +29,7 @@ struct Delta {
 // the reply is cut into tokens and however often read() is called.
 class ReplyReader {
  public:
+  // Whether the reply is still being written, was ended by the model, or was cut off.
   enum class End { kNotYet, kWhole, kCutOff };
   // Where a reply is relative to its calls. At kPastCalls, the rest of the reply can only be text.
   enum class Place { kOutsideCalls, kInCall, kPastCalls };
@@ -39,11 +41,11 @@ class ReplyReader {
   // Adds what is now certain to `delta`.
   void read(Delta& delta, End end);
 
-  // Where the reply is once `coming` has been pushed, with or without one more token.
+  // Returns where the reply would be after the tokens in `coming`. It counts as in a call if a call has begun
+  // by then, or begins with `next`.
   [[nodiscard]] Place place_of(std::span<const Token> coming, Token next) const;
-  [[nodiscard]] const std::string& stop() const {
-    return detokenizer_.stop();
-  }  // The stop string that has come.
+  // Returns the stop string that ended the reply, or an empty string.
+  [[nodiscard]] const std::string& stop() const { return detokenizer_.stop(); }
   [[nodiscard]] bool is_over() const { return has_spare_call_ || !stop().empty(); }
   [[nodiscard]] int reasoning_tokens() const;
   [[nodiscard]] int calls() const { return static_cast<int>(given_.calls.size()); }
@@ -66,9 +68,10 @@ class ReplyReader {
   chat::ReplyText reply_;  // The reply so far. Without a parser, it holds only what has not been read.
   std::size_t opening_bytes_ = 0;
   std::size_t whole_bytes_ = 0;   // How many of the reply's first bytes are known to be valid UTF-8.
-  std::size_t fitted_bytes_ = 0;  // The reply's length when the parser last took all of it.
-  std::size_t unfit_bytes_ = 0;   // The reply's length when it was last found not to fit the parser for good.
-  // No calls that could end the reply begin before this offset in the reasoning.
+  std::size_t fitted_bytes_ = 0;  // The reply's length when it last fitted the parser's syntax.
+  // The reply's length when it last failed to parse for a reason other than an unfinished marker.
+  std::size_t unfit_bytes_ = 0;
+  // Before this offset, the reasoning is known to hold no start of calls that could end the reply.
   std::size_t mere_reasoning_bytes_ = 0;
   std::map<std::string, ArgumentTyper> typers_;  // The typer of each tool, by the tool's name.
   chat::Message given_;

@@ -20,10 +20,12 @@ namespace {
 constexpr std::array<std::string_view, 5> kVisibleMarkers = {"[TOOL_CALLS]", "<tool_call>", "</tool_call>",
                                                              "<think>", "</think>"};
 
-// Some of llama.cpp's splitters take stack for each letter of a word, so llama.cpp is given no more text than
-// this at once.
+// Some of llama.cpp's pre-tokenizers use stack space for each letter of a word, so llama.cpp is given no more
+// text than this at once.
 constexpr std::size_t kChunkBytes = 4096;
-constexpr std::size_t kUnsettledBytes = 256;  // The tokens at a chunk's end may change with what follows.
+// A chunk is not cut within this many bytes of its end, where the tokens may change with the text that
+// follows.
+constexpr std::size_t kUnsettledBytes = 256;
 
 // Loads only the vocabulary, with its space prefix turned off, since llama.cpp would put a space before every
 // chunk.
@@ -105,8 +107,8 @@ Tokenizer::Tokenizer(const model::ModelFile& model, std::string_view templates)
   read_names(metadata);
 }
 
-// llama.cpp takes some ordinary tokens, such as Qwen's </s>, for control tokens that end a reply, by their
-// looks. That is believed only of a token that the file or the chat template also treats as special.
+// Going by their spelling, llama.cpp takes some ordinary tokens, such as Qwen's </s>, for control tokens that
+// end a reply. A token is treated so here only if the file or the chat template also treats it as special.
 void Tokenizer::read_tokens(const model::Metadata& metadata, std::string_view templates) {
   const std::string types_key = "tokenizer.ggml.token_type";
   const std::vector<std::int32_t> types =
@@ -136,7 +138,8 @@ void Tokenizer::read_tokens(const model::Metadata& metadata, std::string_view te
     if (!is_special) continue;
     const bool is_control = (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) != 0;
     const bool is_visible = std::ranges::count(kVisibleMarkers, spelled) > 0;
-    // llama.cpp makes some control tokens visible by giving them another type.
+    // The file's token type is checked too, because llama.cpp changes the type of some control tokens to make
+    // them visible.
     added.push_back(
         {.spelling = spelled,
          .token = token,

@@ -34,7 +34,7 @@ class Tokenizer {
     Token middle;
   };
 
-  // The added tokens that `templates` spell count as markers. Throws InputError.
+  // An added token whose spelling occurs in `templates` counts as a marker. Throws InputError.
   Tokenizer(const model::ModelFile& model, std::string_view templates);
 
   // Tokenizes `text`, and recognises the added tokens written in it. The time is linear in the text's length,

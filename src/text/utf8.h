@@ -6,7 +6,7 @@
 namespace millrace::text {
 
 // Moves the whole characters at the front of `bytes` to the end of `text`, with U+FFFD for what is not UTF-8.
-// A character that more bytes could complete stays behind, unless `last`.
+// A character that more bytes could complete stays in `bytes`, unless `last` is set.
 void take_characters(std::string& bytes, std::string& text, bool last);
 
 bool is_utf8(std::string_view bytes);

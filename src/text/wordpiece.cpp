@@ -71,8 +71,8 @@ WordPiece::WordPiece(const model::Metadata& metadata, Token unknown)
     longest_piece_ = std::max(longest_piece_, spellings[token].size());
   }
 
-  // An import lists the added tokens that are found before and after the text is normalised. Other converters
-  // only give them a type.
+  // A model that Millrace imported lists which added tokens are matched before the text is normalised, and
+  // which after. Other converters only mark added tokens by their type.
   const auto listed = [&](const std::string& key, bool normalizes) {
     std::vector<AddedToken> added;
     for (const Token token : metadata.has(key) ? metadata.integers(key) : std::vector<Token>()) {
@@ -118,8 +118,8 @@ std::string WordPiece::normalized(std::string_view text) const {
     for (const Character part : std::span(parts).first(count)) {
       if (strips_accents_ && utf8proc_category(part) == UTF8PROC_CATEGORY_MN) continue;
       append(result, lowers_ ? utf8proc_tolower(part) : part);
-      if (lowers_ && part == U'İ')
-        append(result, U'\u0307');  // The only capital that becomes two characters.
+      // İ is the only capital letter whose lower case is two characters.
+      if (lowers_ && part == U'İ') append(result, U'\u0307');
     }
     if (stands_alone) result += ' ';
   }

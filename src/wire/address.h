@@ -9,12 +9,13 @@ struct Address {
   std::string host;
   int port = 0;
 
-  // HOST:PORT, with an IPv6 address in brackets. Throws InputError that starts with `place`.
+  // Parses HOST:PORT, with an IPv6 address in brackets. Throws an InputError whose message starts with
+  // `place`.
   static Address parse(std::string_view text, std::string_view place);
 
   [[nodiscard]] std::string text() const;
-  // A worker on the coordinator's machine advertises a wildcard: each peer reaches it as it reaches the
-  // coordinator.
+  // Replaces a wildcard host with the coordinator's host. A worker on the coordinator's machine advertises a
+  // wildcard, so that each peer reaches it by the same host as it reaches the coordinator.
   [[nodiscard]] Address seen_with(const Address& coordinator) const {
     return is_wildcard() ? Address{coordinator.host, port} : *this;
   }

@@ -40,6 +40,7 @@ Address to_address(const tcp::endpoint& endpoint) {
 
 }  // namespace
 
+// A Channel's socket and buffers. Pending operations share ownership of it, so it can outlive the Channel.
 class Channel::Stream : public std::enable_shared_from_this<Stream> {
  public:
   Stream(Loop& loop, const Key& key) : key_(key), stream_(loop.context(), tls_context()), ticker_(loop) {}
@@ -178,7 +179,8 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
                       });
   }
 
-  // Silence is counted in ticks, not by the clock, so a process that was itself paused blames nobody.
+  // Silence is counted in ticks, not by the clock, so a process that was itself paused does not take its peer
+  // for lost.
   void tick() {
     if (silent_ticks_++ >= (open_ ? patience_ticks_ : kHandshakeTicks)) {
       const double silent_s = (silent_ticks_ - 1) * kTickS;
@@ -239,6 +241,7 @@ void Channel::send_last(Frame frame) {
   connection_->linger();
 }
 
+// A Listener's socket and unfinished handshakes. A pending accept shares ownership of it.
 class Listener::State : public std::enable_shared_from_this<State> {
  public:
   State(Loop& loop, const Key& key, OnChannel on_channel)
@@ -248,7 +251,7 @@ class Listener::State : public std::enable_shared_from_this<State> {
     const auto connection = std::make_shared<Channel::Stream>(loop_, key_);
     acceptor.async_accept(connection->socket(), [self = shared_from_this(), connection](ErrorCode error) {
       if (!self->acceptor.is_open()) return;
-      // Out of descriptors, most likely: accepting again at once would spin.
+      // An error most likely means that descriptors have run out, so accepting again at once would spin.
       if (error) return self->retry_.after(0.1, [state = self.get()] { state->accept(); });
       self->admit(connection);
       self->accept();
@@ -268,7 +271,8 @@ class Listener::State : public std::enable_shared_from_this<State> {
 
  private:
   void admit(const std::shared_ptr<Channel::Stream>& connection) {
-    // Dropping the oldest keeps connections that never speak from locking real workers out.
+    // At the limit the oldest handshake is dropped, so that connections which never speak cannot lock workers
+    // out.
     std::erase_if(handshakes_, [](const auto& other) { return !other->in_handshake(); });
     if (handshakes_.size() >= kMaxHandshakes) handshakes_.front()->close();
     handshakes_.push_back(connection);

@@ -30,8 +30,9 @@ class Channel final : public Connection {
   // Sets how long a silence is tolerated, for links whose ends may block on a disk.
   void set_patience(double seconds);
 
-  // What the connecting end announced in its handshake. One that has a purpose becomes a pipe: both ends must
-  // detach it as it opens, which closes the channel.
+  // The purpose that the connecting end announced in its handshake; empty for an ordinary channel. If a
+  // channel has a purpose, both ends must call detach() as soon as it opens, which closes the channel and
+  // hands its connection over as a Pipe.
   [[nodiscard]] const std::string& purpose() const;
   std::unique_ptr<Pipe> detach();
 
@@ -41,8 +42,8 @@ class Channel final : public Connection {
   std::shared_ptr<Stream> connection_;
 };
 
-// Accepts connections and hands over only those that proved they hold the key. The receiver must set the
-// channel's handlers before it returns.
+// Accepts connections, and hands over only those whose peer has proved that it holds the key. `on_channel`
+// must set the channel's handlers before it returns.
 class Listener {
  public:
   using OnChannel = std::function<void(std::unique_ptr<Channel>)>;

@@ -43,7 +43,8 @@ Message Client::receive_message(Body expected) {
 }
 
 LinkSpeed measure_link(Client& client, bool is_brief) {
-  // A few milliseconds may be the link's, or a busy processor's at either end. Only more pings can tell.
+  // A round trip of a few milliseconds may be due to the link, or to a busy processor at either end. The
+  // fastest of many pings tells which.
   constexpr double kSurelyNearS = 0.3e-3;
   constexpr int kNearPings = 16;
   constexpr double kPingingS = 0.15;

@@ -9,6 +9,7 @@
 
 namespace millrace::wire {
 
+// The connection failed or was cancelled, as opposed to the peer refusing a request.
 class LinkError : public Error {
  public:
   explicit LinkError(const Failure& failure) : Error("{}", failure.message) {}
@@ -25,7 +26,7 @@ class Client {
   void send(Frame frame) { channel_.send(std::move(frame)); }
   Channel& channel() { return channel_; }
 
-  // A Refused message, or any other that is not a `Body`, is an Error.
+  // Waits for the next message. Throws Error if it is a Refused, or is not of the type `Body`.
   template <typename Body>
   Body receive() {
     Message message = receive_message(BodyUnionTraits<Body>::enum_value);
@@ -49,8 +50,8 @@ struct LinkSpeed {
   double bytes_per_s = 0;
 };
 
-// Times pings, then bursts that grow until one takes long enough to time. That sends up to 6.6 MB, or 1.4 MB
-// if it is brief.
+// Measures latency with pings, and bandwidth with bursts that grow until one takes long enough to time. This
+// sends up to 6.6 MB, or 1.4 MB if `is_brief`.
 LinkSpeed measure_link(Client& client, bool is_brief = false);
 
 }  // namespace millrace::wire

@@ -9,11 +9,11 @@
 namespace millrace::wire {
 
 // The coordinator and each worker are told this often that time has passed. They count their timeouts in such
-// ticks, and not by the clock, so a process that was itself paused blames nobody.
+// ticks, and not by the clock, so a process that was itself paused does not take its peers for lost.
 inline constexpr double kTickS = 0.25;
 
-// The clock, threads and chance, for code that touches none of them itself. Equal events then give equal
-// actions, in a server and in a seeded test.
+// Supplies the time, threads and random numbers to code that uses none of them directly. The same events then
+// lead to the same actions, in a server and in a seeded test.
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -23,7 +23,7 @@ class Executor {
   // Runs the task on the event loop, after the event in hand. Any thread may call this.
   virtual void post(Task task) = 0;
   // Runs `work` off the loop, and then posts the task that it returns. Work with the same `lane` runs in
-  // order. It must not throw, nor use what events change.
+  // order. `work` must not throw, nor use state that the loop may change meanwhile.
   virtual void offload(int lane, std::function<Task()> work) = 0;
 };
 

@@ -9,8 +9,8 @@
 namespace millrace::wire {
 namespace {
 
-// The verifier checks the alignment of a vector's length, which has four bytes, but not of its elements.
-// These are the vectors whose elements need eight.
+// Checks the vectors whose elements need 8-byte alignment. FlatBuffers' verifier checks only the alignment of
+// a vector's 4-byte length.
 bool has_aligned_vectors(const Envelope& envelope) {
   const auto is_aligned = [](const auto* vector) {
     return vector == nullptr || vector->size() == 0 ||

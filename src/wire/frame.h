@@ -48,7 +48,7 @@ inline std::unique_ptr<ShareT> message_for(const GroupShare& share) {
 // Cuts a stream of bytes into verified messages.
 class FrameReader {
  public:
-  // Where to put the next bytes; follow it with received().
+  // Returns the buffer for the next bytes. Call received() after writing to it.
   std::span<std::uint8_t> space();
   void received(std::size_t bytes) { end_ += bytes; }
 

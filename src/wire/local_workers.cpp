@@ -89,7 +89,9 @@ void LocalWorkers::start(std::vector<std::string> command) {
   const pid_t pid = fork();
   if (pid < 0) throw Error("cannot start a worker: {}", std::strerror(errno));
   if (pid == 0) {
-    setpgid(0, 0);  // Or a terminal's Ctrl-C would reach it twice.
+    // Without its own process group, the worker would get a terminal's Ctrl-C twice: directly, and from
+    // stop().
+    setpgid(0, 0);
 #ifdef __linux__
     prctl(PR_SET_PDEATHSIG, SIGKILL);
 #endif
@@ -103,7 +105,8 @@ void LocalWorkers::reap() {
   std::erase_if(running_, [&](const auto& worker) {
     int status = 0;
     if (waitpid(worker.first, &status, WNOHANG) <= 0) return false;
-    // One that exited has been told to, or has said why it cannot work.
+    // Only a worker that a signal killed is started again. A worker that exited was told to, or has said why
+    // it cannot work.
     if (WIFEXITED(status)) least_status_ = std::min(least_status_, WEXITSTATUS(status));
     if (WIFSIGNALED(status) && !stopping_ && !worker.second.empty()) {
       log::warning("a local worker died ({}); starting it again", strsignal(WTERMSIG(status)));

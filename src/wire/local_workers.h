@@ -10,11 +10,11 @@
 
 namespace millrace::wire {
 
-// Worker processes that this one starts. They die with it, and one that crashes is started again. Use it on
-// its loop's thread only.
+// The worker processes that this process starts. They die with this process, and a worker that crashes is
+// started again. Use this class on its loop's thread only.
 class LocalWorkers {
  public:
-  // `on_done` is told, once all have exited, the least of their statuses.
+  // Once all workers have exited, `on_done` gets the lowest of their exit statuses.
   LocalWorkers(Loop& loop, const std::vector<std::vector<std::string>>& arguments, const std::string& token,
                std::function<void(int status)> on_done = {});
   LocalWorkers(const LocalWorkers&) = delete;
@@ -32,8 +32,8 @@ class LocalWorkers {
   void reap();
 
   std::vector<std::string> environment_;
-  std::map<pid_t, std::vector<std::string>>
-      running_;  // Each one's command, which is empty once it is removed.
+  // Each running worker's command. remove() empties the command, so that the worker is not started again.
+  std::map<pid_t, std::vector<std::string>> running_;
   std::vector<std::vector<std::string>> crashed_;
   Timer restart_;
   std::function<void(int)> on_done_;

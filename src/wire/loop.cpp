@@ -61,7 +61,9 @@ void wake_promptly() {
   } attributes{};
   constexpr std::uint64_t kResetOnFork = 1;
   if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
-  // Resetting would also take a raised priority away from the threads and processes that this one starts.
+  // Only the default policy is changed. kResetOnFork keeps new threads and processes from inheriting the
+  // short time slice, but is not set for a thread with a raised priority, since they would lose that priority
+  // too.
   if (attributes.policy != SCHED_OTHER) return;
   if (attributes.nice >= 0) attributes.flags |= kResetOnFork;
   attributes.slice_ns = 100'000;
@@ -72,7 +74,9 @@ void wake_promptly() {
 struct Timer::State {
   explicit State(asio::io_context& context) : timer(context) {}
   asio::steady_timer timer;
-  std::uint64_t generation = 0;  // Asio cannot cancel a wait that has already expired.
+  // Identifies the current wait, so that an older one is ignored. Asio cannot cancel a wait that has already
+  // expired.
+  std::uint64_t generation = 0;
 };
 
 Timer::Timer(Loop& loop) : state_(std::make_shared<State>(loop.context())) {}

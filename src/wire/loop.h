@@ -18,7 +18,7 @@ class Loop {
   Loop();
   ~Loop();
 
-  void run();  // Until stop(). An exception from a handler comes out of it.
+  void run();  // Runs until stop(). An exception from a handler propagates to the caller.
   void run_one();
   void stop();           // From any thread.
   void post(Task task);  // From any thread.
@@ -35,7 +35,8 @@ class Loop {
 // waits to be passed on leaves the next stage idle. Needs no privilege, and Linux 6.12 to have any effect.
 void wake_promptly();
 
-// Its task never runs after cancel(), another after() or the timer's destruction.
+// Runs a task on the loop after a delay. The task never runs after cancel(), another after() or the timer's
+// destruction.
 class Timer {
  public:
   explicit Timer(Loop& loop);

@@ -21,7 +21,7 @@ namespace {
 constexpr double kSpinS = 2e-3;
 constexpr std::size_t kMostBytesAtOnce = 1 << 20;
 
-// No heartbeats pass, so the kernel has to notice a link that is cut.
+// A pipe carries no heartbeats, so TCP keepalive has to notice a link that is cut.
 void watch_for_silence(int descriptor) {
   const auto set = [&](int level, int option, int value) {
     setsockopt(descriptor, level, option, &value, sizeof value);
@@ -61,7 +61,7 @@ std::size_t Pipe::outcome(int result) {
   return 0;
 }
 
-// Whether anything moved.
+// Reads and writes what it can without blocking, and returns whether any bytes moved.
 bool Pipe::advance(Transfer& transfer) {
   awaited_ = 0;
   if (char greeting = 0; !greeted_) return greeted_ = outcome(SSL_read(connection_, &greeting, 1)) > 0;

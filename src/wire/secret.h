@@ -12,9 +12,10 @@ namespace millrace::wire {
 // Where `serve` keeps a token that it made.
 fs::path token_file();
 
-// $MILLRACE_TOKEN, or else this user's token file. Throws InputError if it is under 16 characters.
+// Returns $MILLRACE_TOKEN, or else the token in token_file(), if either exists. Throws InputError if the
+// token has fewer than 16 characters.
 std::optional<std::string> find_token();
-// As find_token(), but its absence is an InputError too.
+// Like find_token(), but also throws InputError if there is no token.
 std::string require_token();
 // Makes a token and keeps it in token_file(), which only this user can read.
 std::string create_token();

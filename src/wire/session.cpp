@@ -5,7 +5,8 @@
 namespace millrace::wire {
 namespace {
 
-// A busy peer is not left to keep more frames than this, since they may be large.
+// After this many messages an Ack is sent at once, because the peer keeps each frame until then and frames
+// may be large.
 constexpr std::uint64_t kMostUnacknowledged = 32;
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace millrace::wire {
 // A machine that was asleep is then no different from one that was slow.
 class Session {
  public:
-  // Goes on over this connection. Its handlers must pass each message to accept().
+  // Continues the session over this connection, whose handlers must pass each message to accept().
   void attach(std::unique_ptr<Connection> connection);
   void detach() { connection_.reset(); }
   // Sends a last frame and detaches.
@@ -21,10 +21,10 @@ class Session {
 
   // While there is no connection, the frame waits for the next one.
   void send(Frame frame);
-  // False for the session's own messages, and for those that have arrived before. Throws Error if the peer's
-  // numbers make no sense.
+  // Returns whether the caller should handle the message: false for Ack, Resume and messages that have
+  // arrived before. Throws Error if the peer's message numbers make no sense.
   bool accept(const Message& message);
-  // Lets the peer forget what has arrived. Call it now and then.
+  // Tells the peer how many messages have arrived, so that it need not keep them. Call this regularly.
   void acknowledge();
 
  private:

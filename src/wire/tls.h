@@ -8,9 +8,9 @@
 
 namespace millrace::wire {
 
-// Makes a connection speak only TLS 1.3 with `key`, which must outlive it. The key is mixed with an
-// ephemeral exchange, so a token that leaks later does not open old captures.
-// A client announces `purpose`, in the clear but authenticated, and a server stores it there. It too must
+// Makes a connection speak only TLS 1.3 with `key`, which must outlive it. The key is mixed with an ephemeral
+// exchange, so a token that leaks later does not decrypt recorded traffic. A client announces `purpose`,
+// unencrypted but authenticated, and a server stores what was announced in `purpose`. That string must
 // outlive the handshake.
 void require_key(SSL* connection, const Key& key, bool is_server, std::string& purpose);
 

@@ -7,12 +7,13 @@
 
 namespace millrace::worker {
 
-// Makes one stage's batch work give way to the streams of a worker's other stages, which that model's own
-// scheduler cannot see. While another stage has a stream, batch work rests after each run for long enough to
-// take only a small share of the time. It uses no clock itself.
+// Makes one stage's batch work give way to the streams of a worker's other stages, which the first stage's
+// scheduler cannot see. While another stage has a stream, batch work pauses after each run for long enough to
+// take only a small share of the time. This class reads no clock itself.
 class BatchShare {
  public:
-  // A run that someone is waiting for has ended, and its sequences usually take `away_s` to come back.
+  // Notes the end of a run that a client is waiting for. Its sequences usually take `away_s` to come back to
+  // this stage.
   void note_awaited_run(schedule::StageId stage, double end_s, double away_s) {
     streams_until_s_[stage] = end_s + std::max(kLeastPatienceS, 2 * away_s);
   }
@@ -29,7 +30,7 @@ class BatchShare {
   }
 
  private:
-  static constexpr double kStretch = 0.12;  // Batch work may lengthen a stream by this share.
+  static constexpr double kStretch = 0.12;  // Batch work may slow a stream by this fraction.
   // A stream is taken to go on for at least this long after its last run.
   static constexpr double kLeastPatienceS = 0.25;
 

@@ -6,11 +6,11 @@
 namespace millrace::worker {
 namespace {
 
-// A device has hung once a batch has taken both this long and so many times longer than any before.
+// A device has hung once a batch has taken longer than kHungS, and kHungFactor times longer than any before.
 constexpr double kHungS = 300;
 constexpr double kHungFactor = 20;
-// Two workers that each lead a group and follow in the other's would wait for each other for ever. So after
-// this long a thread computes without its turn.
+// Two workers that each lead a group and follow in the other's would deadlock. So after this long a thread
+// computes without holding `device_`.
 constexpr auto kLongestWaitForTurn = std::chrono::seconds(2);
 
 }  // namespace

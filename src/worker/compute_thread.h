@@ -23,13 +23,14 @@ class ComputeThread {
 
   // Waits for the running batch, and runs no other.
   void stop();
-  // Has the change made between two batches, in the order of the calls. Any thread may call this.
+  // Applies the change to the queue between two batches, in the order of the calls. Any thread may call this.
   void post(Change change);
-  // Runs `work` on the caller's thread, while the queue's own work waits. A group's follower computes so.
+  // Runs `work` on the caller's thread, while the queue's own work waits. A group's followers run their steps
+  // this way.
   void take_turn(const std::function<void()>& work);
 
-  // The watchdog, to be called on every tick. True if one batch has taken so much longer than any should that
-  // the device must have hung.
+  // The watchdog, to be called on every tick. Returns true if the running batch has taken so long that the
+  // device must have hung.
   bool has_hung();
   [[nodiscard]] Meter& meter() { return queue_.meter(); }
   [[nodiscard]] harvest::StageActivity activity() const { return idle_.activity(); }
@@ -41,10 +42,10 @@ class ComputeThread {
   IdleTime idle_;
   RunQueue queue_;
 
-  std::timed_mutex device_;  // Held by whichever thread has its turn.
+  std::timed_mutex device_;  // Held by the thread that is using the device.
   std::atomic<int> running_turns_ = 0;
   std::atomic<std::uint64_t> ended_turns_ = 0;
-  // Only the watchdog uses these three. Its times are counted in ticks.
+  // Only has_hung() uses these three. Their times are counted in ticks.
   std::uint64_t watched_turn_ = 0;
   double watched_s_ = 0;
   double longest_turn_s_ = 0;

@@ -29,8 +29,8 @@ std::uint64_t Fetcher::fetch(std::vector<Wanted> wanted) {
 
 void Fetcher::fetch_one(const Wanted& wanted) {
   PartialPart file(wanted.part.sha256, is_sealed_, context_.cancelled);
-  if (fs::exists(model::part_path(wanted.part.sha256)))
-    return file.discard();  // Another worker here was first.
+  // Another worker on this machine may have finished the part while this one waited for the lock.
+  if (fs::exists(model::part_path(wanted.part.sha256))) return file.discard();
   // What an earlier attempt left may be damaged, so a wrong hash earns one more try from the start.
   for (int attempt = 0; attempt < 2; ++attempt) {
     receive(wanted, file);

@@ -16,16 +16,17 @@ struct FetchContext {
   const Options& options;
   const wire::Key& key;
   const std::atomic<bool>& cancelled;
-  std::function<void(wire::TransferT)> report;  // About twice a second.
+  std::function<void(wire::TransferT)> report;  // Called with the progress about twice a second.
 };
 
 // Fills the cache with parts: from the workers that hold them, else from the hub, else through the
 // coordinator. A source that fails is not asked again, and the next goes on from the same byte.
 class Fetcher {
  public:
+  // A part to fetch.
   struct Wanted {
     wire::PartT part;
-    model::Part place;  // In the model on the hub.
+    model::Part place;  // Which part of the model it is, for reading it from the hub.
   };
   // Opens the model on the hub, or throws Error.
   using OpenHub = std::function<model::ModelFile()>;

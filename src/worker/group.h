@@ -21,9 +21,9 @@ class Group : public llama::Group {
   virtual void fail(const std::string& cause) = 0;
   [[nodiscard]] virtual bool is_broken() const = 0;
 
-  // The leader tells the other members of a batch. Throws Error if the group has broken.
+  // Called on the leader, to tell the other members of a batch. Throws Error if the group has broken.
   virtual void announce(wire::StepT step) = 0;
-  // Another member takes the leader's steps, off the loop, until the group breaks.
+  // Called on every other member, to handle the leader's steps off the loop until the group breaks.
   virtual void follow(FollowerHandlers handlers) = 0;
   // Waits for the step in hand, and drops the handlers. The group must have broken.
   virtual void stop_following() = 0;

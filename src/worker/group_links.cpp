@@ -32,7 +32,8 @@ void GroupLinks::begin() {
   if (!transfers_.empty()) return;
   transfers_.resize(share_.members());
   partials_.resize(share_.members());
-  // A member that cannot connect breaks the group itself, and the coordinator then ends it here too.
+  // This wait needs no timeout. A member that cannot connect reports a broken group, and the coordinator then
+  // unloads the stage here too.
   std::unique_lock lock(mutex_);
   for (int member = 0; member < share_.members(); ++member) {
     if (member == share_.member) continue;
@@ -105,7 +106,7 @@ void GroupLinks::stop_following() {
   if (follower_.joinable()) follower_.join();
 }
 
-// It reads no further than the frame, since floats follow.
+// Reads the leader's next step. It must not read past the frame, since the floats of all-reduces follow.
 wire::StepT GroupLinks::await_step() {
   wire::Message message;
   const auto read = [&](std::size_t most) {

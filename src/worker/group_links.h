@@ -38,7 +38,8 @@ class GroupLinks final : public Group {
   double take_waited_s() override { return std::exchange(waited_s_, 0); }
 
  private:
-  // Fills `transfers_` with one that is empty for each member.
+  // Resets `transfers_` to an empty transfer for each member. The first call waits for the other members'
+  // pipes.
   void begin();
   void finish() noexcept;
   wire::StepT await_step();
@@ -52,7 +53,7 @@ class GroupLinks final : public Group {
   double waited_s_ = 0;
 
   std::atomic<bool> broken_ = false;
-  mutable std::mutex mutex_;  // Guards the rest.
+  mutable std::mutex mutex_;  // Guards the members below.
   std::condition_variable changed_;
   std::map<int, std::unique_ptr<wire::Pipe>> pipes_;
   std::string cause_;

@@ -7,6 +7,7 @@
 namespace millrace::worker {
 namespace {
 
+// The engine of a group's leader, which has the followers repeat its batches and releases.
 class LeadingEngine final : public engine::Engine {
  public:
   LeadingEngine(std::unique_ptr<Engine> engine, std::shared_ptr<Group> group)
@@ -54,7 +55,7 @@ class LeadingEngine final : public engine::Engine {
  private:
   std::shared_ptr<Group> group_;
   std::unique_ptr<Engine> engine_;
-  std::vector<engine::SequenceId> released_;  // The others hear of them with the next batch.
+  std::vector<engine::SequenceId> released_;  // The followers are told of these with the next batch.
 };
 
 }  // namespace
@@ -84,7 +85,7 @@ Run follow_step(const Loaded& loaded, const wire::StepT& step) {
   try {
     loaded.engine->run(batch, {});
   } catch (const InputError&) {
-    return {};  // The leader refuses it too, and says why.
+    return {};  // The leader's engine refuses the same batch, and the leader reports why.
   }
   run.expected_s = loaded.expected_s(batch);
   run.waited_s = loaded.group->take_waited_s();

@@ -100,9 +100,9 @@ void Host::describe_side_tasks(wire::StatusT& status) const {
   }
 }
 
-// This runs on the compute thread. Where that shares a core with the loop, the kernel may let the next batch
-// or a side task run for milliseconds before the frame leaves, while the next stage idles. So a thread that
-// computes steps aside until the frame has left.
+// Passes a frame from the compute thread to the loop. If the two share a core, the kernel may run the next
+// batch or a side task for milliseconds before the loop sends the frame, while the next stage idles. So on a
+// CPU the compute thread waits briefly for the frame to leave.
 void Host::hand_over(StageId to, wire::Frame frame) {
   const auto sent = std::make_shared<std::promise<void>>();
   const std::future<void> has_left = sent->get_future();

@@ -12,9 +12,11 @@ namespace millrace::worker {
 class Host final : private Platform {
  public:
   struct Handlers {
-    // The worker has drained if the cause is empty. Otherwise no retry could help it, as with a wrong token.
+    // Called when the worker ends. An empty cause means that it has drained. Any other is a failure that no
+    // retry could help, such as a wrong token.
     std::function<void(const std::string& cause)> on_end;
-    // The device has stopped answering. Its thread cannot be joined, so this must end or replace the process.
+    // Called when the device has stopped answering. The compute thread cannot be joined then, so the handler
+    // must end or replace the process.
     std::function<void()> on_hung;
   };
 

@@ -6,7 +6,8 @@ namespace millrace::worker {
 
 IdleTime::IdleTime(const Options& options) {
   if (!options.harvest) return;
-  // Harvesting knows only one CUDA device at a time. Beside any other GPU, tasks just keep to its idle time.
+  // Harvesting supports only the CPU or a single CUDA device. Any other device is given as emulated, so side
+  // tasks only keep to its idle times.
   const std::string& name = options.device.name;
   const bool is_known = name == "cpu" || (name.starts_with("cuda:") && options.device.handles.size() == 1);
   stage_ =

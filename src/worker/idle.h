@@ -9,8 +9,8 @@
 
 namespace millrace::worker {
 
-// Offers the compute thread's waits to `millrace harvest`, each with the best that is known of its length.
-// Does nothing without Options::harvest. Only activity() may be called from another thread.
+// Offers the compute thread's waits to `millrace harvest` as bubbles, each with the best estimate of its
+// length. Does nothing without Options::harvest. Only activity() may be called from another thread.
 class IdleTime {
  public:
   explicit IdleTime(const Options& options);
@@ -18,7 +18,7 @@ class IdleTime {
   // A batch just left, and its sequences took `away_s` to come back last time.
   void expect_return(double away_s);
 
-  // Without a request through this worker, nothing says when the wait will end.
+  // Starts a bubble. If no request passes through this worker, the bubble has no expected end.
   void begin(bool has_requests);
   void end();
 

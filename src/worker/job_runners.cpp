@@ -67,8 +67,8 @@ Run DraftRunner::run() {
   return run;
 }
 
-// Takes the request's own slot, or an earlier turn's, or the one least recently used, and cuts it back to the
-// tokens that it can keep.
+// Chooses the request's own slot, or else that of an earlier turn of its conversation, or else the least
+// recently used. The slot is cut back to the tokens whose KV can be reused.
 DraftRunner::Slot& DraftRunner::slot_for(const wire::DraftT& order) {
   const auto cache_group = order.is_cached ? std::optional(order.cache_group) : std::nullopt;
   const auto shared = [&](const Slot& slot) -> std::ptrdiff_t {
@@ -98,7 +98,8 @@ void DraftRunner::clear(Slot& slot) const {
   slot = {slot.id};
 }
 
-// Runs the job's next few tokens, and guesses one more if they were the last. Returns how many it ran.
+// Runs the job's next few tokens, and drafts a token if that reaches their end. Returns how many tokens it
+// ran.
 int DraftRunner::step(Job& job) {
   const double start_s = now_s_();
   Slot& slot = *job.slot;
@@ -110,7 +111,7 @@ int DraftRunner::step(Job& job) {
                            .tokens = static_cast<int>(slice.size()),
                            .token_ids = slice,
                            .logit_rows = slice.size() == rest.size() ? 1 : 0};
-  // The slot may have to go back as far as the last token that is no guess.
+  // Draft tokens may be rejected, so the snapshot is kept at or before the last real token.
   if (loaded_.drafting->needs_snapshots && entry.position < job.order.certain)
     slot.snapshot = entry.snapshots[kDraftSnapshot] = entry.position;
   for (Slot& other : slots_) {

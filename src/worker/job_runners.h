@@ -4,8 +4,8 @@
 
 namespace millrace::worker {
 
-// Runs the jobs of a model that one worker holds whole, and answers them to the coordinator. A run is short,
-// so that the worker's other stages get their turns. One thread owns it.
+// Runs the jobs of a model that one worker holds whole, and makes their answers for the coordinator. A run is
+// short, so that the worker's other stages get their turns. One thread owns each runner.
 class JobRunner {
  public:
   JobRunner(StageId id, Loaded loaded) : id_(id), loaded_(std::move(loaded)) {}
@@ -14,10 +14,11 @@ class JobRunner {
   virtual ~JobRunner() = default;
 
   [[nodiscard]] virtual bool has_work() const = 0;
-  // Whether the next run is more than batch work. This and run() need some work.
+  // Whether a client is waiting for the next run, which is so unless it is batch work. Call this and run()
+  // only while has_work() is true.
   [[nodiscard]] virtual bool is_awaited() const = 0;
   virtual Run run() = 0;
-  // Gives up the model, with every job dropped.
+  // Hands the loaded model back, and drops every job.
   virtual Loaded retire() && { return std::move(loaded_); }
 
  protected:
@@ -52,15 +53,17 @@ class DraftRunner final : public JobRunner {
   Loaded retire() && override;
 
  private:
+  // One sequence of the draft model's engine, which holds the KV of a recent conversation.
   struct Slot {
     engine::SequenceId id = 0;
     std::uint64_t request = 0;
     std::optional<std::string> cache_group;
-    std::vector<Token> tokens;  // Those whose KV it holds.
+    std::vector<Token> tokens;  // The tokens whose KV the slot holds.
     int snapshot = 0;           // The position that it can go back to, in a model that needs snapshots.
   };
+  // An order for draft tokens, with the answer so far.
   struct Job {
-    wire::DraftT order;  // Its tokens grow by each guess.
+    wire::DraftT order;  // Each draft token is appended to `order.tokens`.
     wire::DraftedT drafted;
     Slot* slot = nullptr;  // Null until its first run.
   };

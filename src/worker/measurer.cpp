@@ -9,7 +9,7 @@
 namespace millrace::worker {
 namespace {
 
-// Timing a large model's layers would be much of a restart, so the result is kept for a day.
+// Timing a large model's layers would take much of a worker's restart, so its profile is cached for a day.
 cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type, const Options& options) {
   constexpr std::uint64_t kLargeModelBytes = 4'000'000'000;
   const auto fresh = [&] {
@@ -38,7 +38,8 @@ cluster::Profile recent_profile(const model::Shape& shape, model::KvType kv_type
 
 }  // namespace
 
-// Another model's KV may have left no room to time this one. Its costs are then estimated from that model's.
+// Other models may have left too little GPU memory to time this model. Its profile is then estimated from how
+// fast the GPU ran the last model that was timed.
 cluster::Profile Measurer::profile_on_gpu(const model::Shape& shape, model::KvType kv_type,
                                           const cluster::Footprint& model, const Options& options) {
   const cluster::Profile usual = roofline(*cluster::find_device("RTX 4090"), model);

@@ -19,7 +19,8 @@ class Measurer {
                                   const cluster::Footprint& model, const Options& options);
 
   std::mutex mutex_;
-  std::optional<double> slowness_;  // Of this GPU beside a usual one, with the last model that was timed.
+  // This GPU's decode time as a multiple of a reference GPU's estimate, for the last model that was timed.
+  std::optional<double> slowness_;
 };
 
 }  // namespace millrace::worker

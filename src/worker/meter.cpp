@@ -5,7 +5,7 @@
 namespace millrace::worker {
 namespace {
 
-constexpr double kSpeedWindowS = 3;  // A stage's speed is that of about so many seconds of computing.
+constexpr double kSpeedWindowS = 3;  // A stage's speed is averaged over about this much computing.
 
 }  // namespace
 
@@ -49,7 +49,8 @@ std::vector<std::unique_ptr<wire::StageStatusT>> Meter::take_report() {
     status.stage = stage;
     for (const auto& [to, tokens] : std::exchange(account.sent_tokens, {}))
       status.sent.emplace_back(to, tokens);
-    // A tenth of a window at the profiled speed keeps the first few batches from deciding the speed.
+    // Both times are padded with kPriorS, which pulls the speed towards 1 until more than a few batches have
+    // run.
     constexpr double kPriorS = kSpeedWindowS / 10;
     status.speed = (account.recent_expected_s + kPriorS) / (account.recent_actual_s + kPriorS);
   }

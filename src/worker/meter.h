@@ -20,6 +20,7 @@ class Meter {
   std::vector<std::unique_ptr<wire::StageStatusT>> take_report();
 
  private:
+  // The counters of one stage.
   struct Account {
     wire::StageStatusT status;
     std::map<StageId, std::uint64_t> sent_tokens;

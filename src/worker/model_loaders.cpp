@@ -174,7 +174,7 @@ class LanguageLoader final : public ModelLoader, public std::enable_shared_from_
 }  // namespace
 
 std::uint64_t memory_on_offer(const Options& options) {
-  // KV would fill the GPU, and side tasks need some of it.
+  // A GPU that harvests holds some memory back for side tasks, since KV would otherwise fill it.
   const double share = options.harvest && options.device.gpu ? kShareBesideSideTasks : 1;
   return options.memory_bytes.value_or(share * options.device.usable_bytes);
 }

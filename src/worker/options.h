@@ -22,17 +22,18 @@ struct Options {
   // `memory_bytes` is set.
   std::optional<std::uint64_t> host_memory_bytes;
   int max_layers = 0;
-  std::optional<wire::Address> listen;  // By default, any port of the interface that it joined through.
+  // Where peers connect. By default, any port of the interface through which the worker joined.
+  std::optional<wire::Address> listen;
   std::optional<wire::Address> advertise;
   std::vector<fs::path> models;     // GGUFs that this machine already has.
-  bool beside_coordinator = false;  // It can read the coordinator's own files.
-  bool only_drafts = false;         // The coordinator has started it for one draft model.
+  bool beside_coordinator = false;  // The worker can read the coordinator's own files.
+  bool only_drafts = false;         // The coordinator has started this worker for one draft model.
 
   bool harvest = false;
   double latency_budget_s = 0;
 
   fs::path timed_profile;  // If set, the worker waits as this profile says instead of computing.
-  int timed_width = 0;     // Of its activations; 0 for the model's.
+  int timed_width = 0;     // The width of a timed worker's activations; 0 for the model's own.
 };
 
 }  // namespace millrace::worker

@@ -6,20 +6,20 @@
 #include "base/files.h"
 #include "wire/frame.h"
 
-// The parts that this machine has fetched. Most are named by the hash of their bytes. One of a model that
-// only the hub has whole is named by its place there, so the hash of what arrived is kept beside it, as its
-// seal.
+// The cache of parts that this machine has fetched. Most parts are named by the hash of their bytes. A part
+// of a model on the hub is instead named by its place in the hub's files. Such a part is "sealed": the hash
+// of the bytes that arrived is stored with it, so that later damage can be found.
 namespace millrace::worker {
 
 // Whether the part is there and unharmed; a damaged one is removed. Only a file that has been touched since
 // it was last hashed is read.
 bool is_cached(const std::string& name);
 
-// A Chunk of a cached part, or a Refused.
+// Answers with a Chunk of the cached part, or with a Refused.
 wire::Frame answer_from_cache(const wire::FetchT& fetch);
 
-// A part being received. Workers that share a cache take turns by its lock. A write that fails throws
-// DiskError, and leaves nothing behind.
+// A part that is being received. It holds a file lock, so workers that share a cache take turns. A write that
+// fails throws DiskError, and removes the partial file.
 class PartialPart {
  public:
   // Keeps what an earlier attempt left, as far as that can be trusted. Throws Error once `cancelled` is set.
@@ -28,12 +28,12 @@ class PartialPart {
   PartialPart& operator=(const PartialPart&) = delete;
   ~PartialPart();
 
-  // What an earlier attempt left of the part, unchecked.
+  // Returns how many bytes of the part an earlier attempt left, without checking them.
   static std::uint64_t size_of(const std::string& name);
 
   [[nodiscard]] std::uint64_t size() const;
   void append(std::string_view bytes);
-  // Puts it into the cache. False, and it is empty again, if its bytes do not have its name.
+  // Moves the part into the cache. If its hash is wrong, empties the file instead and returns false.
   bool finish();
   void discard() const;
 

@@ -19,14 +19,16 @@ class PeerPort {
   void listen(const wire::Address& address);
   [[nodiscard]] std::optional<wire::Address> address() const;
 
-  // Connects to the members before this one; those after it do the same.
+  // Connects to the group's members with a lower index. Those with a higher index connect to this worker.
   std::shared_ptr<GroupLinks> join_group(const wire::AssignT& assign, const wire::Address& coordinator);
   void leave_group(schedule::StageId stage);
 
  private:
+  // This worker's connections within one group.
   struct Membership {
     std::shared_ptr<GroupLinks> links;
-    std::map<int, std::unique_ptr<wire::Channel>> calls;  // By member.
+    // The connections that this worker opened, by the other member's index.
+    std::map<int, std::unique_ptr<wire::Channel>> calls;
   };
 
   Membership& membership_of(schedule::StageId stage);

@@ -5,7 +5,8 @@
 namespace millrace::worker {
 namespace {
 
-// By this time the coordinator knows whether the peer's whole machine is away, which is no fault of the link.
+// A stream is first reported lost after this long. By then the coordinator knows whether the peer's whole
+// machine is absent, which would be no fault of the link.
 constexpr double kFirstReportS = 1;
 constexpr double kLaterReportsS = 3;
 // With more peers than this, most are spare routes, and a stream is connected only once it has a batch to

@@ -17,7 +17,8 @@ class Peers {
 
   // Keeps a stream to each listed stage, and drops the others with whatever they have not delivered.
   void set_peers(const wire::PeersT& peers);
-  // A batch can outrun the coordinator's word of the stage that it goes to. It then waits for set_peers().
+  // A batch can be ready before the coordinator has listed the stage that it goes to. The frame then waits
+  // for set_peers().
   void send(StageId to, wire::Frame frame);
   // Takes a peer's connection, whose batches go to the run queue.
   void accept(std::unique_ptr<wire::Connection> connection, const wire::OpenStreamT& opening);
@@ -30,15 +31,17 @@ class Peers {
   void tick(bool reaches_coordinator);
 
  private:
+  // A stream of batches to a stage on another worker.
   struct Outbound {
     std::uint64_t id = 0;
     std::string address;     // Empty until the coordinator has listed the stage.
-    bool is_wanted = false;  // It should have a connection.
+    bool is_wanted = false;  // Whether the stream should be kept connected.
     std::unique_ptr<wire::Connection> dialling;
     wire::Session session;
     double down_s = 0;  // How long it has been without a connection.
     std::string error = "its address never came";
   };
+  // A stream of batches from another worker to a stage on this one.
   struct Inbound {
     StageId stage = 0;
     wire::Session session;

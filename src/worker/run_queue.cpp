@@ -6,7 +6,8 @@
 namespace millrace::worker {
 namespace {
 
-// A batch can outrun the coordinator's release of the KV blocks that it needs, but not by this much.
+// A batch can arrive before the coordinator's release of the KV blocks that it needs. It fails if it has
+// waited this long for them.
 constexpr double kLongestStarvationS = 10;
 
 }  // namespace
@@ -92,7 +93,8 @@ bool RunQueue::take_turn(StageId id, Stage& stage) try {
   std::optional<Run> run = stage.runner ? run_batch(stage) : stage.jobs->run();
   if (!run) return false;
   const double end_s = now_s_();
-  if (stage.jobs) run->expected_s = end_s - start_s;  // Such a model has no profile to fall short of.
+  // Embedding and draft models have no profile, so their runs count as taking exactly the expected time.
+  if (stage.jobs) run->expected_s = end_s - start_s;
   log::debug("ran {} tokens from {:.4f} s in {:.2f} ms, of which {:.2f} were waits; expected {:.2f}",
              run->tokens, start_s, 1e3 * (end_s - start_s), 1e3 * run->waited_s, 1e3 * run->expected_s);
   meter_.record(id, *run, end_s - start_s);

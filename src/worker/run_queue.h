@@ -6,9 +6,9 @@
 
 namespace millrace::worker {
 
-// All of a worker's waiting work, for every model. There is one idea of priority: stages with work that
-// somebody waits for take turns, a run each, and batch work gives way to them as BatchShare says. The queue
-// has no thread of its own. One thread makes all calls, and a message for an unknown stage is dropped.
+// All of a worker's waiting work, for every model. Stages with work that a client is waiting for take turns,
+// a run each, and batch work gives way to them as BatchShare says. The queue has no thread of its own. One
+// thread makes all calls, and a message for an unknown stage is dropped.
 class RunQueue {
  public:
   struct Handlers {
@@ -32,7 +32,7 @@ class RunQueue {
   void set_activation_bits(std::map<StageId, int> bits) { activation_bits_ = std::move(bits); }
   void set_occupancy(const wire::OccupancyT& occupancy);
 
-  // Gives each stage one turn. False if none could use it.
+  // Gives each stage one turn. Returns false if no stage could run anything.
   bool run_turns();
   // After run_turns() has returned false, when to call it again even if nothing arrives.
   [[nodiscard]] std::optional<double> wake_s() const { return wake_s_; }
@@ -41,6 +41,7 @@ class RunQueue {
   [[nodiscard]] Meter& meter() { return meter_; }
 
  private:
+  // A loaded stage, with the runner for its kind of model.
   struct Stage {
     std::unique_ptr<StageRunner> runner;
     std::unique_ptr<JobRunner> jobs;  // In place of `runner`, for an embedding model or a draft model.

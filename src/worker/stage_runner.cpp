@@ -66,7 +66,8 @@ void StageRunner::receive(wire::BatchT batch) {
 
     if (pass->opening) open(*pass);
     const auto sequence = sequences_.find(pass->sequence);
-    // Abandoned while this pass was on its way, or about to be, because the pass before it was lost.
+    // The pass is dropped if its sequence was abandoned while it was on its way, or if the pass before it was
+    // lost, in which case the sequence is about to be abandoned.
     if (sequence == sequences_.end() || pass->position > sequence->second.received) continue;
     sequence->second.received = pass->position + pass->count;
     item.era = sequence->second.era += pass->guessed ? 0 : 1;
@@ -128,7 +129,8 @@ void StageRunner::shrink(int kv_blocks, int sequences) {
   loaded_.kv_blocks = kv_blocks;
 }
 
-// Nobody waits for a guessed pass whose guess was wrong, so it goes no further than the stage that can tell.
+// Drops from the next run the passes of released sequences, and the passes that start with a draft token
+// which is known to be wrong. Nothing waits for their results.
 void StageRunner::drop_void_passes() {
   std::unordered_set<engine::SequenceId> running;
   std::vector<Item> kept;
@@ -167,7 +169,7 @@ std::optional<Run> StageRunner::run(const std::map<StageId, int>& activation_bit
   throw;
 }
 
-// The engine must not be left with work that refers to them.
+// Drops the started runs, after letting the engine finish, since its pending work refers to them.
 void StageRunner::abandon_runs() {
   try {
     loaded_.engine->finish();
@@ -185,7 +187,8 @@ void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
       next_run_ = queue_.pop();
       awaited_in_queue_ -= std::ranges::count_if(next_run_, &Item::is_awaited);
     }
-    // Whether a guess was right may depend on the run before.
+    // The last stage cannot tell whether a pass's leading draft token is right until the run before it has
+    // ended.
     if (is_running() && is_last() && std::ranges::any_of(next_run_, is_guessed)) return;
     drop_void_passes();
   } while (next_run_.empty());
@@ -283,7 +286,8 @@ double StageRunner::guess(std::span<Item> items, std::span<const engine::BatchEn
   acceptances.reserve(items.size());
   for (const Item& item : items) {
     const wire::PassT& pass = *item.pass;
-    // A prefill chunk does not know the token after it. One wrong row does the guesses little harm.
+    // The MTP layer needs the token after each row, which a prefill chunk lacks for its last row. The chunk's
+    // last token stands in, since one wrong row does the drafts little harm.
     acceptances.push_back(
         item.choices.empty()
             ? engine::Acceptance{pass.count, item.tokens.back()}
@@ -300,7 +304,8 @@ double StageRunner::guess(std::span<Item> items, std::span<const engine::BatchEn
     try {
       choice = sample::guess(logits, sequences_.at(item.pass->sequence).sampling, position);
     } catch (const InputError& error) {
-      log::debug("the MTP layer has no guess: {}", error.what());  // A wrong one costs only time.
+      // Token 0 is proposed instead, since a wrong draft token costs only time.
+      log::debug("the MTP layer has no guess: {}", error.what());
     }
     item.guesses.emplace_back(choice.token, std::exp(choice.logprob));
     ++guesses;
@@ -328,7 +333,8 @@ void StageRunner::report(const Item& item, double guess_s, Run& run) {
     result.tokens.push_back(choice.token);
     if (sequence.sampling.logprobs >= 0) append(choice, result.logprobs);
   }
-  // The request is cancelled before this result is read, but the pass must still come home.
+  // The coordinator cancels a failed request before it reads this result, but the scheduler must still hear
+  // that the pass has ended. So the result gets a placeholder token.
   if (item.failed && result.tokens.empty()) result.tokens.push_back(0);
 
   result.continues = pass.run_ahead > 0 && !item.failed && result.tokens.size() == 1 &&

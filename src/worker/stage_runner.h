@@ -24,9 +24,10 @@ sample::Params sampling_of(const wire::OpeningT& opening);
 
 // A stage that is in memory: an engine with what it must know of its model, or else a whole embedding model.
 struct Loaded {
+  // The limits of a draft model.
   struct Drafting {
-    int vocabulary = 0;  // It may guess only the tokens below this.
-    int slots = 0;       // It keeps the KV of so many conversations.
+    int vocabulary = 0;  // The model may propose only tokens below this number.
+    int slots = 0;       // How many conversations' KV is kept.
     bool needs_snapshots = false;
   };
 
@@ -34,7 +35,8 @@ struct Loaded {
   std::unique_ptr<engine::Engine> engine;
   // Gives a passage's vector or score, as llama::Embedder::run() does. It is set in place of `engine`.
   std::function<std::vector<float>(std::span<const Token> tokens, int second)> embed;
-  std::optional<Drafting> drafting;  // Set if `engine` is a whole draft model, which needs none of the rest.
+  // Set if `engine` is a whole draft model, which uses none of the members below.
+  std::optional<Drafting> drafting;
   int model_layers = 0;
   int kv_blocks = 0;
   int max_batch_tokens = 0;
@@ -43,16 +45,17 @@ struct Loaded {
 
 // What one run of a stage produced.
 struct Run {
-  std::map<StageId, wire::BatchT> batches;  // By the stage that gets each.
+  std::map<StageId, wire::BatchT> batches;  // The batches to send on, by their destination.
   wire::ResultsT results;
   std::vector<wire::RequestFailedT> failures;
-  std::optional<wire::Frame> answer;  // To a job, of a model that is held whole.
+  std::optional<wire::Frame> answer;  // The answer to an embedding job or a draft order.
 
   int tokens = 0;
   int entered_tokens = 0;  // The tokens that entered at layer 0.
   double expected_s = 0;   // How long the run should take, by the worker's profile.
   double waited_s = 0;     // How long it waited for the rest of its group.
-  // How long its sequences were away from this stage last time round; the least of them.
+  // The shortest time that any of the run's sequences took to come back to this stage after its previous
+  // pass.
   std::optional<double> away_s;
 };
 
@@ -66,30 +69,33 @@ class StageRunner {
   void release(engine::SequenceId sequence, bool abandoned);
   void shrink(int kv_blocks, int sequences);
 
-  // Starts the next run, and returns one that has ended. A GPU is given its next run before the last one's
-  // results are dealt with, so that one may be left running for the next call. Empty if none has ended: if
-  // nothing is queued, or if the next run needs room whose release is still on its way.
+  // Returns the output of the oldest run, starting one first if none is under way. If the engine can work
+  // ahead, as on a GPU, a second run is also started, and is left running for the next call. Returns nothing
+  // if no run could start: the queue is empty, or the next run needs KV blocks that have yet to be released.
   std::optional<Run> run(const std::map<StageId, int>& activation_bits);
   [[nodiscard]] bool awaits_blocks() const { return !next_run_.empty() && started_.empty(); }
   [[nodiscard]] bool is_running() const { return !started_.empty(); }
-  // Whether anything that is queued is more than batch work.
+  // Whether a client is waiting for any of the work here, which is so unless all of it is batch work.
   [[nodiscard]] bool is_awaited() const;
   [[nodiscard]] bool has_work() const { return !queue_.empty() || !next_run_.empty() || is_running(); }
   void drop_next_run() { next_run_.clear(); }
 
   [[nodiscard]] int used_blocks() const { return loaded_.kv_blocks - loaded_.engine->free_blocks(); }
   [[nodiscard]] bool has_lost_its_group() const { return loaded_.group && loaded_.group->is_broken(); }
-  // Gives up the engine, with every sequence released.
+  // Hands the loaded stage back, with every sequence released.
   Loaded retire() &&;
 
  private:
+  // What the stage remembers of a sequence between its passes.
   struct Sequence {
     std::uint64_t request = 0;
     int entry_layer = 0;
     StageId first = 0;
     StageId next = schedule::kCoordinator;
-    int received = 0;  // Where its latest pass ends.
-    int era = 0;       // Rises with each pass that is not guessed, which voids the guessed ones before it.
+    int received = 0;  // The position at which the latest pass to arrive ends.
+    // Counts the passes that start with a real token. A pass that starts with a draft token is dropped if
+    // this count has risen since it arrived.
+    int era = 0;
     bool is_batch = false;
     std::optional<double> left_s;
     std::optional<double> away_s;
@@ -101,6 +107,7 @@ class StageRunner {
     bool scores_prompt = false;
     std::pair<int, Token> sampled{};  // The position of the latest sampled token, and that token.
   };
+  // One pass at this stage, with its input and what was sampled from it.
   struct Item {
     std::unique_ptr<wire::PassT> pass;
     std::vector<Token> tokens;
@@ -114,6 +121,7 @@ class StageRunner {
     bool failed = false;
   };
 
+  // A run that the engine has been given, and that run() has not returned yet.
   struct Started {
     std::vector<Item> items;
     std::vector<engine::BatchEntry> entries;
@@ -129,7 +137,7 @@ class StageRunner {
   void drop_void_passes();
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
   void sample_row(Item& item, int row, const Logits& logits, Run& run);
-  // Returns the time for each guess.
+  // Has the MTP layer propose draft tokens for the items, and returns the mean time that each took.
   double guess(std::span<Item> items, std::span<const engine::BatchEntry> entries);
   void report(const Item& item, double guess_s, Run& run);
   [[nodiscard]] bool is_last() const { return loaded_.engine->layers().end == loaded_.model_layers; }
@@ -142,7 +150,8 @@ class StageRunner {
   std::vector<Item> next_run_;
   std::list<Started> started_;  // The oldest first.
   std::unordered_map<engine::SequenceId, Sequence> sequences_;
-  // Abandoned sequences, whose first pass may yet arrive. The oldest are forgotten.
+  // Abandoned sequences, remembered so that a first pass which arrives late is dropped. The oldest are
+  // forgotten.
   std::unordered_set<engine::SequenceId> tombstones_;
   std::deque<engine::SequenceId> tombstone_order_;
 };

@@ -21,7 +21,7 @@ void Stages::add_model(wire::ModelT message) {
     measured.model = number;
     reply_(wire::encode(std::move(measured)));
   };
-  // A model of which a stage was kept from an earlier session has been measured already.
+  // If a stage of this model was kept from an earlier session, its measurements are used again.
   for (const auto& [id, stage] : stages_) {
     if (stage->model.fingerprint == message.fingerprint) return answer(stage->model.loader, {});
   }
@@ -180,7 +180,7 @@ void Stages::introduce(wire::JoinT& join) {
   for (const auto& [id, stage] : stages_) {
     introduced_.push_back(id);
     wire::KeptStageT& kept = *join.stages.emplace_back(std::make_unique<wire::KeptStageT>());
-    // A share is of no use without its group.
+    // A group's stage is not offered for reuse, because a new session dissolves the group.
     if (stage->phase == Stage::Phase::kQueued && !stage->group) kept.fingerprint = stage->model.fingerprint;
     kept.assign = std::make_unique<wire::AssignT>(stage->assign);
     kept.assign->parts.clear();

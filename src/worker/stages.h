@@ -32,21 +32,25 @@ class Stages {
 
   // Lists every stage in a Join.
   void introduce(wire::JoinT& join);
-  // Starts a new session. The stages that were last listed are numbered from `first` and lose their
+  // Starts a new session. The stages that introduce() last listed get ids from `first` on, and lose their
   // sequences.
   void renumber(StageId first);
   // Gives up all slow work. The compute thread and the lanes must be stopped next.
   void cancel_all();
 
  private:
+  // A model that the coordinator has introduced.
   struct Model {
     std::string fingerprint;
     std::shared_ptr<const ModelLoader> loader;  // Null while it is being measured.
   };
+  // A stage on this worker, from its Assign until it is unloaded.
   struct Stage {
+    // A loaded stage is kQueued if the run queue holds it, or kFollowing if it repeats the steps of a group's
+    // leader.
     enum class Phase { kFetching, kFetched, kLoading, kQueued, kFollowing, kUnloading };
 
-    wire::AssignT assign;  // With the stage's present id.
+    wire::AssignT assign;  // `assign.stage` is kept up to date when the stage is renumbered.
     Model model;
     Phase phase = Phase::kFetching;
     std::shared_ptr<Group> group;

@@ -13,7 +13,8 @@ import::HubModel origin_of(const wire::HubT& hub) {
   return origin;
 }
 
-// The coordinator's own, --model, and then whatever this user has imported.
+// Lists the model files on this machine that may hold the weights: the coordinator's own file, those of
+// --model, and then whatever this user has imported.
 std::vector<fs::path> local_models(const wire::AssignT& assign, const Options& options) {
   std::vector<fs::path> paths = options.models;
   if (options.beside_coordinator && !assign.path.empty()) paths.insert(paths.begin(), assign.path);

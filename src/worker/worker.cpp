@@ -12,7 +12,9 @@ constexpr double kStatusIntervalS = 0.5;
 constexpr double kIdleStatusIntervalS = 10;
 constexpr double kLongestRetryS = 1;
 constexpr double kLongestDrainS = 60;
-constexpr int kMaxRefusals = 8;  // Long enough for the coordinator to notice that a namesake is dead.
+// A refused worker tries this many times, which gives the coordinator time to notice that an earlier worker
+// of the same name is dead.
+constexpr int kMaxRefusals = 8;
 
 // Moves a message's body into a change of the run queue.
 template <typename Body>
@@ -200,7 +202,8 @@ void Worker::disconnect(const std::string& cause) {
 void Worker::end(const std::string& cause) {
   joining_.reset();
   session_.detach();
-  // This may be inside a connection's handler, which would take an Error from `on_end` for a broken link.
+  // `on_end` is posted, because this may be running inside a connection's handler, where an Error from
+  // `on_end` would be taken for a broken link.
   if (on_end_) executor_.post(std::bind_front(std::exchange(on_end_, {}), cause));
 }
 

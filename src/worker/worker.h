@@ -5,9 +5,9 @@
 
 namespace millrace::worker {
 
-// A worker's side of the protocol, for all of the coordinator's models over one connection. If that is lost,
-// the worker keeps everything and connects again, and the session goes on if the coordinator still knows it.
-// It touches no clock, socket or thread itself. Use it on the loop's thread only.
+// A worker's side of the protocol, for all of the coordinator's models over one connection. If the connection
+// is lost, the worker keeps everything and connects again, and the session goes on if the coordinator still
+// knows it. The class touches no clock, socket or thread itself. Use it on the loop's thread only.
 class Worker {
  public:
   // `on_end` is called when the worker will not connect again. Its cause is empty after a drain.
@@ -44,7 +44,8 @@ class Worker {
   const std::uint64_t instance_ = executor_.random_id();
   const double started_s_ = executor_.now_s();
 
-  std::unique_ptr<wire::Connection> joining_;  // It passes to the session with the coordinator's Welcome.
+  // The connection to the coordinator until Welcome arrives; `session_` then takes it over.
+  std::unique_ptr<wire::Connection> joining_;
   wire::Session session_;
   std::uint64_t session_id_ = 0;
   // Set when the session ends, so that a probe that was begun for one coordinator never reaches the next.
@@ -53,7 +54,8 @@ class Worker {
   int failed_attempts_ = 0;
   int refusals_ = 0;
   int probes_ = 0;
-  bool harvests_ = false;  // Side tasks may be making progress while no stage does.
+  // If set, Status is sent often even while no stage works, since side tasks may be making progress.
+  bool harvests_ = false;
 
   // These times are counted in ticks.
   double until_retry_s_ = 0;

@@ -15,6 +15,7 @@ constexpr int kLongestReplyTokens = 32'000;
 constexpr int kLongestPromptMs = 1'800'000;
 constexpr int kLeastUsefulContext = 32'768;
 
+// What an agent's settings must say about a running server and one of its models.
 struct Served {
   std::string url;  // Without /v1.
   std::string model;
@@ -25,7 +26,8 @@ struct Served {
   [[nodiscard]] int reply_tokens() const { return std::min(kLongestReplyTokens, context / 4); }
 };
 
-// The context is only known once the workers' memory has been divided.
+// Throws unless the model is being served, because its context is not known until the planner has divided the
+// workers' memory.
 Served ask_server(const bench::ServerAddress& address, const std::string& model) {
   bench::Client client(address);
   const Json cluster = parse_json(
@@ -50,7 +52,7 @@ Json codex_settings(const Served& served) {
           {"model_providers", {{"millrace", provider}}}};
 }
 
-// TOML reads JSON's numbers and strings.
+// Values are written as JSON, since TOML accepts JSON's spelling of numbers and strings.
 std::string as_toml(const Json& table, const std::string& name = {}) {
   std::string values;
   std::string tables;

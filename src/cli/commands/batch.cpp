@@ -14,7 +14,8 @@ namespace millrace::cli {
 namespace {
 
 constexpr std::uint64_t kLargestBatchFile = 99'000'000;
-constexpr double kAbsenceS = 3600;  // A server that is being restarted goes on with its batches.
+// How long to wait for an unreachable server. A server that is restarted resumes its batches.
+constexpr double kAbsenceS = 3600;
 
 struct BatchFlags {
   bench::ServerAddress address;
@@ -24,7 +25,8 @@ struct BatchFlags {
   bool json = false;
 };
 
-// The server checks the lines, and names those that are wrong.
+// Returns the endpoint that the first line names, or the chat endpoint. A bad line is no error here, because
+// the server checks every line and names the wrong ones.
 std::string endpoint_of(std::string_view text) {
   text = trim(text);
   const Json first = Json::parse(text.substr(0, text.find('\n')), nullptr, false);
@@ -94,7 +96,7 @@ void run_batch(const BatchFlags& flags) {
       flags.output.empty() ? fs::path(flags.input).replace_extension(".results.jsonl") : flags.output;
   if (std::error_code absent; fs::equivalent(flags.input, output, absent))
     throw InputError("-o names the input, {}", output.string());
-  check_writable(output);  // Before hours of work, not after.
+  check_writable(output);  // Fail now, and not after hours of work.
   bench::Client client(flags.address);
   Json batch = flags.resume.empty() ? submit_batch(client, flags.input)
                                     : parse_json(client.get("/v1/batches/" + flags.resume), "/v1/batches");

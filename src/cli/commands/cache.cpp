@@ -49,7 +49,7 @@ void print_json(const Entries& entries) {
   print(dump_json({{"entries", list}, {"bytes", static_cast<std::uint64_t>(total_bytes(entries))}}) + '\n');
 }
 
-// A worker has hundreds of parts, which share one row.
+// All parts are summed up in one row, because a worker has hundreds of them.
 void print_table(Entries entries) {
   if (entries.empty()) return;
   const auto tail = std::ranges::stable_partition(
@@ -78,7 +78,8 @@ void list(const CacheFlags& flags) {
                         : std::format("{} in all.\n", format_bytes(total_bytes(entries))));
 }
 
-// An import's name has dashes where its repository's has a slash.
+// Slashes and dashes count as equal, because an import is named after its repository with a dash for the
+// slash.
 bool matches(const CacheEntry& entry, std::string text) {
   std::string name = lower(entry.name);
   text = lower(text);

@@ -24,7 +24,7 @@ struct ChatFlags {
 
 volatile std::sig_atomic_t interrupted = 0;
 
-// A model's words must not drive the terminal.
+// Makes control characters other than newlines and tabs printable, so that a reply cannot drive the terminal.
 std::string harmless(std::string_view text) {
   std::string shown;
   for (std::size_t end = 0; (end = text.find_first_of("\n\t")) != std::string_view::npos;
@@ -57,7 +57,7 @@ std::string ask(const ChatFlags& flags, const Json& messages) {
     if (chunk.value("usage", Json()).is_object()) tokens = chunk["usage"].value("completion_tokens", 0);
     for (const Json& choice : chunk.value("choices", Json::array())) {
       route = choice.value("route", route);
-      // A thought goes to standard error, and is not sent back.
+      // Reasoning goes to standard error, and is left out of the history that later requests send.
       if (const Json reasoning = choice.value("/delta/reasoning_content"_json_pointer, Json());
           reasoning.is_string()) {
         std::cerr << harmless(reasoning.get<std::string>()) << std::flush;

@@ -9,12 +9,14 @@
 namespace millrace::cli {
 namespace {
 
+// A subcommand or flag that the shell can complete.
 struct Word {
   std::string text;
   std::string help;
   bool takes_value = false;
 };
 
+// One command in the tree of subcommands, with the words that may follow it.
 struct Node {
   std::string path;  // "millrace cache prune"
   std::vector<Word> subcommands;
@@ -24,7 +26,7 @@ struct Node {
 void collect(const CLI::App& app, const std::string& path, std::vector<Node>& nodes) {
   Node node{path};
   for (const CLI::Option* option : app.get_options()) {
-    if (option->get_group().empty()) continue;  // Hidden.
+    if (option->get_group().empty()) continue;  // CLI11 hides an option that has no group.
     for (const std::string& name : option->get_lnames()) {
       node.flags.push_back({"--" + name, option->get_description(), option->get_items_expected_min() > 0});
     }

@@ -87,8 +87,8 @@ plan::Plan find_plan(const PlanFlags& flags, const ProblemFlags::Inputs& inputs,
   return std::move(plan);
 }
 
-// A saturating load can serve less than a few users do, when its prompts crowd the decodes out. The figure
-// for the most that the plan serves is then that of the few users.
+// A saturating load can yield fewer tokens a second than a few users do, when its prompts crowd the decodes
+// out. In that case, the few users' figures replace the plan's predicted throughput.
 void keep_best_throughput(plan::Prediction& predicted) {
   const std::optional<plan::UnderLoad>& load = predicted.under_load;
   if (!load || load->decode_tokens_per_s <= predicted.decode_tokens_per_s) return;
@@ -129,7 +129,7 @@ std::string report_page(const ProblemFlags::Inputs& inputs, const plan::Plan& pl
   return report::page(plan::plan_to_document(inputs.problem, plan, baselines));
 }
 
-// What the layout does with each size of activations, as a multiple of what it does with them unrounded.
+// Returns the layout's speed with 16-bit and with 8-bit activations, as multiples of its speed with 32 bits.
 std::map<int, double> rounding_gains(plan::Problem problem, const plan::Plan& plan,
                                      plan::Objective objective) {
   if (objective == plan::Objective::kBalanced) objective = plan::Objective::kThroughput;
@@ -218,7 +218,8 @@ void plan_several(const PlanFlags& flags, const plan::Options& options) {
 void run_plan(const PlanFlags& flags) {
   plan::Options options = flags.options;
   options.method = kMethods.at(lower(flags.method));
-  // Only our own search can weigh one stream against many.
+  // The balanced objective is the default only for Millrace's own search, since no other method can weigh one
+  // stream's speed against throughput.
   const bool balances = !flags.problem.is_helix() && options.method == plan::Method::kAuto;
   options.objective = balances ? plan::Objective::kBalanced : plan::Objective::kThroughput;
   if (!flags.objective.empty()) options.objective = plan::kObjectives.at(lower(flags.objective));

@@ -33,7 +33,7 @@ std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, 
                   "--threads",
                   std::to_string(threads),
                   "--beside-coordinator"};
-    // Workers on other machines must be able to reach these too.
+    // If other machines may join, their workers must be able to reach the local workers too.
     if (flags.listen.is_wildcard()) {
       all[index].insert(all[index].end(), {"--listen", wire::Address{flags.listen.host, 0}.text()});
     }
@@ -80,7 +80,8 @@ void reload(const ServeFlags& typed, const ServeFlags& running, api::Server& ser
   log::error("{}; the settings from before still hold", error.what());
 }
 
-// A model that is added later starts from `defaults`. With a --config file, such changes are written to that.
+// A model that is added while the server runs starts from `defaults`. If there is a --config file, additions
+// and removals are written to it.
 server::Configuration configuration_of(const fs::path& config, const ModelSettings& defaults) {
   return {.read = [&defaults](const Json& request) { return with_settings(defaults, {request}); },
           .remember =
@@ -95,8 +96,8 @@ server::Configuration configuration_of(const fs::path& config, const ModelSettin
 
 void serve(const ServeFlags& typed) {
   const ServeFlags flags = resolve(typed);
-  // A mistake in the keys is reported before a model is downloaded. A pipe must be left for the server to
-  // read.
+  // A mistake in the API keys is reported before a model is downloaded. Keys in a named pipe are not checked
+  // here, because a pipe can be read only once and the server must read it.
   if (!fs::is_fifo(flags.api.api_keys)) api::Gate(flags.api).check_at_start();
   const std::optional<std::string> known_token = wire::find_token();
   std::vector<OpenedModel> opened;
@@ -127,7 +128,7 @@ void serve(const ServeFlags& typed) {
   wire::Timer farewell(loop);
   const auto stop = [&] {
     server.stop();
-    farewell.after(0.1, [&] { loop.stop(); });  // Time for open streams to be told.
+    farewell.after(0.1, [&] { loop.stop(); });  // The delay lets open streams hear of the stop.
   };
   bool draining = false;
   const bool had_terminal = isatty(STDERR_FILENO) != 0;

@@ -143,7 +143,8 @@ const Command kSimulate(45, [](CLI::App& app) {
       "Example:\n  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json\n"
       "  millrace simulate examples/clusters/regions.toml --plan plan.json --rate 0.2");
   command->callback([flags, command] {
-    // Capacities shape a max flow. Unasked, they would also weigh the routes, which `serve` never does.
+    // The plan's --capacities are not recalled. They are meant for the max flow, and here they would also
+    // weight the routes, which `serve` never does.
     std::vector<std::string> settings = kSettings;
     std::erase(settings, "capacities");
     recall_settings(*command, flags->layout, settings);

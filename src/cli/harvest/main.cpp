@@ -22,7 +22,7 @@ namespace {
 
 using harvest::Store;
 
-// What follows "--". It is kept from CLI11, which would read a word such as [a,b] as a list.
+// The words after "--". They are kept from CLI11, which would read a word such as [a,b] as a list.
 std::vector<std::string> command_words;
 
 double parse_percent(std::string_view text, std::string_view flag) {
@@ -42,7 +42,7 @@ double parse_cap(const std::string& text, std::string_view flag) {
   return static_cast<double>(bytes);
 }
 
-// The command as it would run from this shell, which is how it will run later.
+// Records the command with this shell's folder and environment, so that it runs later as it would run here.
 harvest::Command capture() {
   if (command_words.empty()) throw InputError("a COMMAND must follow --, as in: -- python side_task.py");
   const std::string& program = command_words.front();
@@ -195,7 +195,7 @@ void add_cancel(CLI::App& app) {
     const auto stopped = [&] { return store.task(id).status.state == "stopped"; };
     if (stopped()) return log::info("task {} has already stopped", id);
     store.request_cancel(id);
-    // A manager on another host may be gone for good.
+    // With a shared queue the wait is bounded, because the manager may be on a host that is gone for good.
     const double until_s = store.is_shared() ? monotonic_seconds() + 30 : INFINITY;
     while (harvest::sync_with_manager(store) && !stopped() && monotonic_seconds() < until_s) usleep(50'000);
     if (!stopped()) harvest::tell_keeper(store.task_folder(id), harvest::Message::kCancel);
@@ -230,7 +230,7 @@ void add_profile(CLI::App& app) {
   });
 }
 
-// These two are about Python programs, and are written in Python.
+// These subcommands work on Python programs, and are forwarded to the Python package.
 constexpr std::array kPythonCommands = {
     std::pair{"run", "Run a training command so that its pipelines offer their bubbles, with no edit"},
     std::pair{"map",

@@ -25,12 +25,12 @@ struct Flags {
   std::string advertise;
   std::string latency_budget = "5ms";
   int threads = 0;
-  std::optional<int> device_index;  // Among several that one command offers.
-  bool checks_device = false;       // It only finds out whether the device can be used.
+  std::optional<int> device_index;  // Which device this process has, if one command offers several.
+  bool checks_device = false;       // Only find out whether the device can be used, and then exit.
   worker::Options options;
 };
 
-// With several devices, each takes the next port.
+// Parses the address in a flag. A fixed port is raised by `device_index`, so that each device has its own.
 std::optional<wire::Address> address_for(const std::string& text, std::string_view flag, int device_index) {
   if (text.empty()) return std::nullopt;
   wire::Address address = wire::Address::parse(text, flag);
@@ -58,7 +58,7 @@ worker::Options options_of(const Flags& flags) {
   return options;
 }
 
-// Replaces this process with a fresh one, which is the only way to get a device back that has hung.
+// Replaces this process with a fresh one, which is the only way to recover a device that has hung.
 [[noreturn]] void start_again(std::vector<std::string> arguments) {
   std::string program = sibling_program("millrace-worker");
   std::vector<char*> words{program.data()};
@@ -87,7 +87,7 @@ void work(const worker::Options& options, const std::vector<std::string>& argume
   loop.run();
 }
 
-// Each device gets a process, since an error in a GPU's back end ends the one that it is in.
+// Each device gets its own process, since an error in a GPU's back end ends the whole process.
 void supervise(const std::vector<engine::Device>& devices, const std::vector<std::string>& arguments) {
   std::vector<std::vector<std::string>> commands(devices.size(), arguments);
   for (std::size_t i = 0; i < devices.size(); ++i)
@@ -110,7 +110,7 @@ void offer(const Flags& flags, const std::vector<std::string>& arguments) {
   if (!flags.device.empty() || !options.timed_profile.empty()) return work(options, arguments);
   std::vector<engine::Device> devices = engine::list_devices();
   if (devices.size() == 1) return work(options, arguments);
-  // The CPU would offer the same memory again.
+  // The CPU, which is listed last, is left out if a GPU uses main memory, or --memory would be offered twice.
   if (options.memory_bytes && std::ranges::any_of(devices, &engine::Device::unified)) devices.pop_back();
   supervise(devices, arguments);
 }
