@@ -21,6 +21,9 @@ int usable_cores();
 // Seconds on a clock that never goes back and is the same in every process of this host.
 double monotonic_seconds();
 
+// Gives the system back the memory that this process has freed, which the allocator would otherwise keep.
+void release_freed_memory();
+
 // Another of Millrace's programs, which are installed side by side. Throws Error if it is missing.
 std::filesystem::path sibling_program(std::string_view name);
 

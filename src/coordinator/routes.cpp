@@ -38,6 +38,9 @@ std::optional<Flow> solve_flow(const Cluster& cluster, ModelId id, const ModelSp
   }
   if (!covers(layers, model.layers())) return std::nullopt;
   Flow flow{take_view(cluster, id, model, context, workload, memory)};
+  // A group that is serving keeps its route, even if a member has since become unfit for a new group.
+  for (int machine = 0; machine < flow.view.problem.cluster.size(); ++machine)
+    flow.view.problem.cluster.machine(machine).may_group = true;
   plan::Outcome outcome = score_remains(flow.view.problem, flow.view.serving);
   if (!std::holds_alternative<plan::Plan>(outcome)) return std::nullopt;
   flow.plan = std::get<plan::Plan>(std::move(outcome));

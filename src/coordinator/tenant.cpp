@@ -152,7 +152,7 @@ bool Tenant::survey(const Budget& all) {
 }
 
 std::string Tenant::shortage(const Budget& all, int context_tokens) const {
-  if (workers.empty()) return "no worker is left";
+  if (workers.empty()) return spec->drafting ? "the draft model's worker is missing" : "no worker is left";
   if (spec->whole)
     return std::format("no worker has the {} that the model needs",
                        format_bytes(spec->whole->members[0].device_bytes));

@@ -402,15 +402,6 @@ double measure_main_memory(int threads) {
   return kBytes / best_s;
 }
 
-// The weights are read once for both kinds of token, so a mixed batch lies between the two curves.
-double layer_seconds(const Costs& costs, const BatchLoad& load) {
-  const int tokens = load.decode_tokens + load.prompt_tokens;
-  if (tokens == 0) return 0;
-  return std::lerp(read_curve(costs.decode, tokens), read_curve(costs.prompt, tokens),
-                   static_cast<double>(load.prompt_tokens) / tokens) +
-         load.decode_context * costs.decode_context_s + load.prompt_context * costs.prompt_context_s;
-}
-
 double head_seconds(const Costs& costs, int rows) { return read_curve(costs.head, rows); }
 
 }  // namespace millrace::engine

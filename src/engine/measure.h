@@ -43,16 +43,7 @@ Costs measure(const model::Shape& shape, const MeasureOptions& options);
 // Measures the bytes per second that `threads` threads together read from main memory.
 double measure_main_memory(int threads);
 
-// The size of a batch, for which layer_seconds() reads one layer's time off the curves, as head_seconds()
-// does the head's. Each `_context` member counts the cached tokens attended to, summed over the batch's
-// tokens of that kind.
-struct BatchLoad {
-  int decode_tokens = 0;
-  int prompt_tokens = 0;
-  double decode_context = 0;
-  double prompt_context = 0;
-};
-double layer_seconds(const Costs& costs, const BatchLoad& load);
+// The output head's time for so many rows, read off its curve.
 double head_seconds(const Costs& costs, int rows);
 
 }  // namespace millrace::engine

@@ -54,7 +54,8 @@ class BatchSizer {
   // The smallest prompt budget that gives a prompt nearly the speed that it has alone. The result is at most
   // prompt_budget(demand, most_stretch).
   double hurried_budget(Demand demand, double most_stretch);
-  // The seconds that one prompt token at `position` takes while nothing decodes.
+  // The seconds for each prompt token at the pipeline's bottleneck, in the largest chunk at this position,
+  // while nothing decodes.
   double lone_token_s(int position);
   // The sizes for an expert model, with prefill chunks so large that a still larger one would cost each token
   // about the same. Returns null if a small chunk is already nearly as cheap per token.

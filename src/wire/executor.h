@@ -41,6 +41,7 @@ class ThreadExecutor final : public Executor {
 
  private:
   Loop& loop_;
+  double released_s_ = 0;  // When freed memory was last given back to the system.
   std::map<int, Background> lanes_;
 };
 

@@ -11,6 +11,7 @@ namespace millrace::worker {
 // thread makes all calls, and a message for an unknown stage is dropped.
 class RunQueue {
  public:
+  // How the queue sends frames onward, and tells its owner when to expect a batch back.
   struct Handlers {
     // Sends a frame to a stage on another worker, or to schedule::kCoordinator.
     std::function<void(StageId to, wire::Frame frame)> send;

@@ -118,7 +118,7 @@ TEST(Measure, GivesRisingCurvesForEachKindFromTheShapeAlone) {
       EXPECT_GT(curve[0].seconds, 0);
       EXPECT_TRUE(std::ranges::is_sorted(curve, {}, &Timing::seconds));
     }
-    EXPECT_DOUBLE_EQ(layer_seconds(costs, {.decode_tokens = 4}), costs.decode[1].seconds);
+    EXPECT_EQ(costs.decode[1].tokens, 4);
     EXPECT_GT(costs.jitter, 0);
   }
 }

@@ -41,6 +41,8 @@ Descriptor lock_directory(const fs::path& directory) {
   return lock;
 }
 
+// The event loop of this host's harvest manager. It takes signals, stages and commands, and ticks the
+// Dispatcher, which places the tasks.
 class Manager {
  public:
   Manager(Store& store, const ManagerOptions& options)
