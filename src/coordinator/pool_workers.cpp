@@ -100,11 +100,16 @@ void Pool::change(Worker& worker, WorkerEvent event) {
   if (!next) return;
   worker.state = *next;
   worker.state_since_s = cluster_.now_s;
-  for (const auto& [id, stage] : cluster_.stages) {
-    if (stage.member(worker.id) == nullptr || !stage.is_live()) continue;
+  const auto note_change = [&](const StageSpec& stage) {
+    if (stage.member(worker.id) == nullptr) return;
     stale_routes_.insert(stage.model);
     if (event != WorkerEvent::kResume) models_.at(stage.model)->miss(worker.name);
+  };
+  for (const auto& [id, stage] : cluster_.stages) {
+    if (stage.is_live()) note_change(stage);
   }
+  // A stage that has just failed is only in the target.
+  for (const auto& [id, target] : target_.models) std::ranges::for_each(target.stages, note_change);
   want_plan();
   // Every model is reviewed once the worker is back or gone, because reviews skip a model that is waiting for
   // an absent worker.

@@ -37,6 +37,13 @@ class Reconciler {
     return progress_.contains(model) && progress_.at(model) >= state;
   }
 
+  // A fetch by a machine that is away does not count, since it may never end.
+  [[nodiscard]] bool is_fetching(ModelId model) const {
+    const auto is_away = [&](const StageSpec& stage) { return cluster_.is_away(stage); };
+    return progress_.contains(model) && !has_reached(model, kFetched) &&
+           std::ranges::none_of(target_.models.at(model).stages, is_away);
+  }
+
   [[nodiscard]] bool has_been_replaced(const Stage& unwanted) const {
     if (!target_.models.contains(unwanted.model) || unwanted.state < kLoaded) return true;
     return unwanted.id <= target_.newest_stage && has_reached(unwanted.model, kLoaded);
@@ -76,8 +83,8 @@ class Reconciler {
     for (const auto& [id, other] : cluster_.stages) {
       if (!other.takes_memory || other.member(worker) == nullptr || wanted_.contains(id)) continue;
       if (!other.is_live() && other.awaited.contains(worker)) return;  // Room is being made already.
-      const bool is_fetching = progress_.contains(other.model) && !has_reached(other.model, kFetched);
-      if (other.is_live() && !is_fetching && (victim == nullptr || other.model == model)) victim = &other;
+      if (other.is_live() && !is_fetching(other.model) && (victim == nullptr || other.model == model))
+        victim = &other;
     }
     if (victim == nullptr) return;
     actions_.push_back({victim->id, StageEvent::kUnload});

@@ -68,9 +68,8 @@ class Schedule final : World {
   };
   using ClientPlace = std::list<Client>::iterator;
 
-  void report_hang() const {
-    require(!clients_.empty(), "every drain ends");
-    const Client& client = clients_.front();
+  void tell_state(const Client& client) const {
+    if (!log::enabled(log::Level::kInfo)) return;
     log::info("a request of {} tokens is at {}; its model is {}", client.prompt_tokens, client.tokens.size(),
               dump_json(served_.at(client.model).model->describe()));
     for (const auto& [id, stage] : pool_->cluster().stages) {
@@ -78,6 +77,11 @@ class Schedule final : World {
                 stage.layers.begin, stage.layers.end, stage.leader(), static_cast<int>(stage.state),
                 stage.members[0].device_bytes);
     }
+  }
+
+  void report_hang() const {
+    require(!clients_.empty(), "every drain ends");
+    tell_state(clients_.front());
     require(false, "every request ends");
   }
 
@@ -181,6 +185,7 @@ class Schedule final : World {
 
   void refused(ClientPlace client, const std::string& cause) {
     ++tally["refusals after the whole wait"];
+    tell_state(*client);
     require(loses_a_machine_ && !is_enough(nullptr), "no request fails that could be served: " + cause);
     require(now_s() >= *client->sent_s + kMaxWaitS - 1,
             "a request is refused only after the whole wait: " + cause);

@@ -63,6 +63,15 @@ TEST_F(Reconcile, AModelWithoutATargetKeepsItsStagesUntilTheirMemoryIsNeeded) {
   EXPECT_THAT(actions(), ElementsAre(Action{2, StageEvent::kUnload}));
 }
 
+TEST_F(Reconcile, AFetchByAnAbsentMachineDoesNotHoldUpAnotherModel) {
+  add(1, 1, 1, 60, kServing);
+  want(add(2, 1, 2, 60, kFetching));
+  want(add(3, 2, 1, 60, kFetched));
+  EXPECT_THAT(actions(), IsEmpty());
+  cluster_.workers[2].state = WorkerState::kSilent;
+  EXPECT_THAT(actions(), ElementsAre(Action{1, StageEvent::kUnload}));
+}
+
 TEST_F(Reconcile, TwoStagesAreNotBothLoadedIntoTheSameFreeMemory) {
   add(1, 1, 1, 40, kServing);
   want(add(2, 1, 1, 50, kFetched));

@@ -44,7 +44,16 @@ def test_a_gguf_type_has_the_size_of_the_published_file(plan, machines, mix, gig
 
 
 def test_q8_kv_holds_nearly_twice_the_tokens(plan, machines):
-    flags = [machines("RTX 4090"), "--model", "llama3.1-8b", "--objective", "flow", "--kv-type"]
+    flags = [
+        machines("RTX 4090"),
+        "--model",
+        "llama3.1-8b",
+        "--objective",
+        "flow",
+        "--context",
+        4096,
+        "--kv-type",
+    ]
     small, large = (plan(*flags, kind)["nodes"][0]["kv_tokens"] for kind in ("q8_0", "f16"))
     assert small / large == pytest.approx(32 / 17, rel=0.01)
 

@@ -38,7 +38,9 @@ def test_no_request_crashes_fails_or_hangs_the_server(cluster, tmp_path, monkeyp
     assert served <= refused and refused - served == {
         "POST /models/add",
         "POST /models/remove",
+        "POST /workers/drain",
         "GET /v1/models/absent",
+        "DELETE /requests/absent",
     }
     with cluster.open("/absent") as listing:
         routes = set(re.findall(r"(?<= )/[\w/.]*\w", listing.read().decode())) - {"/v1"}
