@@ -1,6 +1,8 @@
 """Slows one of two replicas to about a third of its speed, and shows how the requests follow."""
 
-import subprocess
+import multiprocessing
+import os
+import signal
 import sys
 import tempfile
 import time
@@ -30,6 +32,19 @@ def share_of_requests(cluster: Cluster) -> float:
     return float(tokens["slowed"] / sum(tokens.values()))
 
 
+def hold_back(pid: int) -> None:
+    """Stops the process for two parts in three of the time.
+
+    Busy loops on its core would not do, since Linux lets a process that often sleeps run ahead of them.
+    """
+    end_s = time.monotonic() + 4 * PHASE_S
+    while time.monotonic() < end_s:
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(2e-3)
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(1e-3)
+
+
 def main() -> int:
     model = import_model("distilbert/distilgpt2", "q8_0")
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
@@ -38,14 +53,15 @@ def main() -> int:
             cluster.worker(name, "--model", model, prefix=["taskset", "-c", str(core)])
         cluster.wait_for_layout(LAYOUT)
         equal = share_of_requests(cluster)
-        spin = ["taskset", "-c", "1", "timeout", str(4 * PHASE_S), "sh", "-c", "while :; do :; done"]
-        rivals = [subprocess.Popen(spin) for _ in range(2)]
+        brake = multiprocessing.Process(target=hold_back, args=(cluster.workers["slowed"].popen.pid,))
+        brake.start()
         try:
             share_of_requests(cluster)
             slowed = share_of_requests(cluster)
         finally:
-            for rival in rivals:
-                rival.terminate()
+            brake.kill()
+            brake.join()
+            cluster.workers["slowed"].signal(signal.SIGCONT)
         speeds = {name: round(node["speed"], 2) for name, node in cluster.nodes().items()}
     print(
         f"Share of requests: {equal:.0%} at equal speed, {slowed:.0%} once slowed; measured speeds {speeds}"

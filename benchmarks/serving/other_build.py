@@ -12,6 +12,8 @@ from benchmarks.serving.rig import SLOWED, Rig, Server
 from benchmarks.serving.servers import one_worker, server_of, two_workers
 from tests.serving.cluster import Cluster, import_model
 
+DRAFTED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def load(streams: int, waves: int = 2) -> Callable[[Server], float]:
     return lambda server: server.load(streams, waves).rate
@@ -29,6 +31,15 @@ def against(rig: Rig, other: Path) -> Iterator[Row]:
         "Two workers, 32 streams, 20 ms": (distant, load(32)),
         "One stream, 20 ms": (distant, load(1, 1)),
         "One stream, 20 ms, reply repeats prompt": (partial(distant, flags=["--context", 512]), copying_rate),
+        "One stream, 20 ms, with a draft model": (
+            partial(
+                two_workers,
+                gguf=import_model(DRAFTED_MODEL, "q8_0"),
+                slow_link=True,
+                flags=["--context", 512, "--draft", gguf],
+            ),
+            load(1, 1),
+        ),
         "GPT-2, two workers, 32 streams": (partial(two_workers, gguf=gpt2), load(32)),
         "GPT-2, one core, 16 streams": (
             partial(one_worker, gguf=gpt2, threads=1, prefix=rig.pin(0)),
