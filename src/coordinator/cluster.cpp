@@ -49,11 +49,14 @@ bool Cluster::is_measured(const Worker& worker, ModelId model) const {
          (worker.join.only_drafts || links.measurements().contains({worker.id, 0}));
 }
 
-bool Cluster::is_measuring() const {
+bool Cluster::has_both_ends(LinkEnds link) const {
   const auto is_present = [&](WorkerId id) { return id == 0 || !workers.at(id).is_absent(); };
+  return is_present(link.first) && is_present(link.second);
+}
+
+bool Cluster::is_measuring() const {
   for (const auto& [ends, purpose] : links.probes()) {
-    if (purpose == LinkTable::Purpose::kPlanning && is_present(ends.first) && is_present(ends.second))
-      return true;
+    if (purpose == LinkTable::Purpose::kPlanning && has_both_ends(ends)) return true;
   }
   for (const auto& [id, worker] : workers) {
     if (worker.is_absent() || now_s >= worker.measuring_until_s) continue;

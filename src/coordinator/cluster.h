@@ -139,6 +139,7 @@ struct Cluster {
   [[nodiscard]] bool is_measured(const Worker& worker, ModelId model) const;
   // Whether a measurement that could change the plan is about to come in.
   [[nodiscard]] bool is_measuring() const;
+  [[nodiscard]] bool has_both_ends(LinkEnds link) const;  // Neither end of the link is an absent worker.
 
   // Sends to the leader of a stage, unless the stage is unknown or being unloaded.
   template <typename Body>

@@ -208,7 +208,7 @@ void Pool::handle(Worker& worker, wire::Message& message) {
 void Pool::introduce(ModelId model, Worker& worker) {
   const ModelSpec& spec = *models_.at(model)->spec();
   worker.models[model].is_suited = spec.suits(worker);
-  if (!spec.suits(worker)) return;
+  if (!worker.models[model].is_suited) return;
   worker.measuring_until_s = cluster_.now_s + kMeasuringPatienceS;
   worker.send(wire::ModelT{.model = model,
                            .fingerprint = spec.fingerprint,
@@ -342,12 +342,10 @@ void Pool::links_changed() {
 
 void Pool::tend_links() {
   LinkTable& links = cluster_.links;
-  const auto is_present = [&](WorkerId id) { return id == 0 || !cluster_.workers.at(id).is_absent(); };
   if (cluster_.now_s >= retried_links_s_ + kLinkRetryIntervalS) {
     retried_links_s_ = cluster_.now_s;
     for (const auto& [ends, measurement] : links.measurements()) {
-      if (!measurement.link.exists() && is_present(ends.first) && is_present(ends.second))
-        probe(ends, Purpose::kRetry);
+      if (!measurement.link.exists() && cluster_.has_both_ends(ends)) probe(ends, Purpose::kRetry);
     }
   }
   // A link is reviewed only while nothing else is going on.
@@ -363,7 +361,7 @@ void Pool::tend_links() {
       std::ranges::copy(links_in_use(*language->flow()), std::back_inserter(used));
   }
   const std::optional<LinkEnds> next = used.empty() ? std::nullopt : links.next_to_review(std::move(used));
-  if (next && is_present(next->first) && is_present(next->second)) return probe(*next, Purpose::kReview);
+  if (next && cluster_.has_both_ends(*next)) return probe(*next, Purpose::kReview);
   may_have_links_to_review_ = next.has_value();
   if (!next && links.take_review_news()) links_changed();
 }

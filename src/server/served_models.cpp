@@ -71,7 +71,7 @@ api::Model& ServedModels::enlist(const OpenedModel& opened) {
   const auto retire = [this, drafter, mailbox = mailbox_](const coordinator::ManagedModel* model) {
     mailbox->post([this, drafter, model] {
       port_.pool().remove(*model);
-      local_workers_.remove(drafter);
+      if (!drafter.empty()) local_workers_.remove(drafter);
     });
   };
   return publish(served_[opened.settings.name] = {opened, {managed, retire}});

@@ -6,7 +6,6 @@ import signal
 import subprocess
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -143,11 +142,6 @@ def test_a_model_that_drafts_for_itself_never_misses_even_when_it_samples(kind, 
         assert counts["guessed_tokens"] == counts["right_guesses"] > 20
 
 
-def children_of(cluster):
-    pid = cluster.coordinator.popen.pid
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-
-
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_reply_goes_on_without_its_drafter_which_then_returns(fault, tmp_path):
     model = write_model(tmp_path, KINDS["dense"])
@@ -159,7 +153,7 @@ def test_a_reply_goes_on_without_its_drafter_which_then_returns(fault, tmp_path)
         expected = Stream(cluster, PROMPTS[0], 120, temperature=1, seed=5).result()
         stream = Stream(cluster, PROMPTS[0], 120, temperature=1, seed=5)
         wait_until(lambda: stream.text, "the reply to begin")
-        [drafter] = children_of(cluster)
+        [drafter] = cluster.coordinator.children()
         os.kill(drafter, fault)
         assert stream.result() == expected
         wait_until(lambda: "drafter-1 lost" in cluster.coordinator.log, "the loss")
@@ -181,10 +175,10 @@ def test_a_drafter_comes_and_goes_with_its_model(tmp_path):
         with cluster.open("/models/add", {"model": str(second), "draft": str(first)}) as response:
             assert response.status == 200, response.read()
         wait_until(lambda: "planned: drafter-1" in cluster.coordinator.log, "the drafter")
-        assert len(children_of(cluster)) == 1
+        assert len(cluster.coordinator.children()) == 1
         with cluster.open("/models/remove", {"model": str(second)}) as response:
             assert response.status == 200
-        wait_until(lambda: not children_of(cluster), "the drafter to exit")
+        wait_until(lambda: not cluster.coordinator.children(), "the drafter to exit")
         assert cluster.describe()["absent"] == []
         assert Stream(cluster, PROMPTS[0], 4).result()
 

@@ -60,6 +60,10 @@ class Process:
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return 1024 * int(status.split(field + ":")[1].split()[0])
 
+    def children(self) -> list[int]:
+        pid = self.popen.pid
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
     def cpu_s(self) -> float:
         fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rsplit(")", 1)[1].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

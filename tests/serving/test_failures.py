@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -167,9 +166,10 @@ def test_a_long_batch_is_not_mistaken_for_a_loss(cluster, quick_model, tmp_path)
 
 
 def test_a_crashed_local_worker_is_started_again(cluster, quick_model):
-    pid = cluster.serve(quick_model, "--workers", 1, "--threads", 1).popen.pid
+    coordinator = cluster.serve(quick_model, "--workers", 1, "--threads", 1)
     text = cluster.complete("The mill", 4)
-    os.kill(int(Path(f"/proc/{pid}/task/{pid}/children").read_text()), signal.SIGKILL)
+    [worker] = coordinator.children()
+    os.kill(worker, signal.SIGKILL)
     wait_until(
         lambda: [event["kind"] for event in cluster.describe()["events"]].count("planned") == 2, "a plan"
     )

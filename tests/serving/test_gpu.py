@@ -40,11 +40,11 @@ def test_a_gpu_that_fails_leaves_the_cpu_serving(gpu, cluster, quick_model):
     """A GPU's back end reports most errors by aborting."""
     layout = {f"box/{gpu}": (2, 6), "box/cpu": (0, 2)}
     cluster.serve(quick_model, "--context", 128, "--plan", cluster.plan(layout))
-    pid = cluster.worker("box", "--memory", "600MB", "--model", quick_model).popen.pid
+    worker = cluster.worker("box", "--memory", "600MB", "--model", quick_model)
     cluster.wait_for_layout(layout)
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    children = worker.children()
     on_gpu, on_cpu = sorted(children, key=lambda child: gpu not in Path(f"/proc/{child}/cmdline").read_text())
-    os.kill(int(on_gpu), signal.SIGABRT)
+    os.kill(on_gpu, signal.SIGABRT)
     assert cluster.complete("The old mill", 4)
     assert Path(f"/proc/{on_cpu}").exists()
 

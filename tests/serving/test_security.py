@@ -84,8 +84,7 @@ def test_a_made_token_stays_out_of_logs_and_arguments(cluster, quick_model):
     assert token not in coordinator.log + str(cluster.describe())
     assert "password" not in coordinator.log
 
-    pid = coordinator.popen.pid
-    [worker] = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    [worker] = coordinator.children()
     assert token not in Path(f"/proc/{worker}/cmdline").read_text()
     assert cluster.interrupt() == 0
     wait_until(lambda: not Path(f"/proc/{worker}").exists(), "the local worker to end")

@@ -42,8 +42,7 @@ std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, 
   return all;
 }
 
-void show_how_to_join(const wire::Address& address, const std::string& token) {
-  const std::string command = "millrace worker --join " + address.text();
+void show_how_to_join(const std::string& command, const wire::Address& address, const std::string& token) {
   if (environment("MILLRACE_TOKEN"))
     return log::info("to add a machine, with the same MILLRACE_TOKEN: {}", command);
   if (isatty(STDERR_FILENO) == 0) {
@@ -123,7 +122,7 @@ void serve(const ServeFlags& typed) {
   log::info("serving {} with a context of {}{} tokens at {}; cluster port {}", join(names, ", "),
             flags.models.front().cluster.context_tokens == 0 ? "up to " : "",
             models.list().front()->served.context_tokens(), server.url(), port.public_address().text());
-  show_how_to_join(port.public_address(), token);
+  show_how_to_join(models.join_command(), port.public_address(), token);
 
   wire::Timer farewell(loop);
   const auto stop = [&] {
