@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -61,11 +60,6 @@ class Rig:
             for name in list(sides)[:: -1 if repeat % 2 else 1]:
                 results[name].append(sides[name]())
         return results
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 class Link:

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.serving.rig import DIRECT, LINK_BYTES_PER_S, ROUND_TRIP_S, Link, Rig, Server, free_port
-from tests.serving.cluster import MILLRACE, Cluster, wait_until
+from benchmarks.serving.rig import DIRECT, LINK_BYTES_PER_S, ROUND_TRIP_S, Link, Rig, Server
+from tests.serving.cluster import MILLRACE, Cluster, free_port, wait_until
 
 # Random prompts make a small model repeat itself, which would flatter speculation.
 # They share no prefix either, so neither side keeps a cache of them.

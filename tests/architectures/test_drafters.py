@@ -11,11 +11,11 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.serving.rig import Link, free_port
+from benchmarks.serving.rig import Link
 from tests.architectures.models import KINDS, WITH_MTP, write_model
 from tests.architectures.test_kinds import PROMPTS, TWO_TOKENS, chats
 from tests.pretend_gpu.launches import DEVICE, variables
-from tests.serving.cluster import Cluster, import_model, wait_until
+from tests.serving.cluster import Cluster, free_port, import_model, wait_until
 from tests.serving.streams import Stream, results
 
 GREEDY = TWO_TOKENS | {"temperature": 0}

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from benchmarks.serving.rig import Link, free_port
+from benchmarks.serving.rig import Link
 from tests.architectures.models import (
     DIVISIBLE,
     GROUP_KINDS,
@@ -17,7 +17,7 @@ from tests.architectures.models import (
     write_model,
 )
 from tests.architectures.test_kinds import PROMPTS, chats, start_streams
-from tests.serving.cluster import Cluster, wait_until
+from tests.serving.cluster import Cluster, free_port, wait_until
 from tests.serving.streams import Stream, results
 
 

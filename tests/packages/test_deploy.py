@@ -5,14 +5,13 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 
 import checkpoints
 import pytest
 import yaml
 
-from tests.serving.cluster import Cluster, wait_until
+from tests.serving.cluster import Cluster, free_port, wait_until
 
 EXAMPLES = checkpoints.ROOT / "examples" / "deploy"
 KEY = "a key that only tests use"
@@ -38,15 +37,10 @@ def healthy(cluster):
         return response.status == 200
 
 
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        return one.getsockname()[1], other.getsockname()[1]
-
-
 @pytest.mark.parametrize("commands", [systemd_commands, kubernetes_commands])
 def test_the_commands_form_a_cluster(commands, tmp_path, monkeypatch):
     monkeypatch.setenv("MILLRACE_API_KEY", KEY)
-    port, cluster_port = free_ports()
+    port, cluster_port = free_port(), free_port()
     serve, worker = commands()
     serve = [word.replace("0.0.0.0", "127.0.0.1") for word in serve]
     worker = [
@@ -85,7 +79,7 @@ def test_the_slurm_script_with_a_stand_in_for_srun(millrace, tmp_path):
     srun = tmp_path / "srun"
     srun.write_text('#!/bin/sh\n"$@" --threads 1 &\n"$@" --threads 1\n')
     srun.chmod(0o755)
-    port, cluster_port = free_ports()
+    port, cluster_port = free_port(), free_port()
     variables = {"PATH": f"{tmp_path}:{millrace.parent}:{os.environ['PATH']}", "MILLRACE_HOME": str(tmp_path)}
     variables |= {
         "SLURM_JOB_NUM_NODES": "2",

@@ -4,11 +4,13 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +21,8 @@ MILLRACE = (
 TOKEN = "a token that only tests use"
 T = TypeVar("T")
 
+# The system picks ports from 32,768 upwards for other sockets, so nothing takes one of these by chance.
+_unused_ports = iter(range(20_000 + os.getpid() % 100 * 100, 32_768))
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -29,6 +33,14 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = 
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.05)
     return value
+
+
+def free_port() -> int:
+    """A port that is still free when a process that starts later listens on it. Each call gives another."""
+    for port in _unused_ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def import_model(model: str | Path, quantize: str) -> Path:
@@ -108,8 +120,12 @@ class Cluster:
     def serve(
         self, model: str | Path, *flags: object, prefix: Sequence[str] = (), token: str = TOKEN
     ) -> Process:
-        """Starts the coordinator, on free ports and with no local worker unless `flags` say otherwise."""
-        defaults = [[flag, "0"] for flag in ("--port", "--cluster-port", "--workers") if flag not in flags]
+        """Starts the coordinator, on free ports and with no local worker unless `flags` say otherwise.
+
+        The ports come from free_port(), so they are still free for a coordinator that is started again.
+        """
+        usual = {"--port": free_port(), "--cluster-port": free_port(), "--workers": 0}
+        defaults: list[list[object]] = [[flag, value] for flag, value in usual.items() if flag not in flags]
         self.coordinator = self.start(
             "coordinator", "serve", model, *flags, *sum(defaults, []), prefix=prefix, token=token
         )
