@@ -22,6 +22,7 @@ from benchmarks.serving import (
     peer_cases,
     prediction_cases,
     quality_cases,
+    store_cases,
 )
 from benchmarks.serving.results import HEADER, Row, plot
 from benchmarks.serving.rig import BUILD, Rig
@@ -60,6 +61,12 @@ CASES |= {
     for name in ("real", "dense", "experts")
 }
 CASES |= {case.__name__.replace("_", "-"): case for case in PEER_CASES + OWN_CASES}
+STORE_CASES: dict[str, Case] = {
+    f"{name}-{case.__name__}": partial(case, name=name)
+    for case in (store_cases.store, store_cases.replay)
+    for name in ("experts", "hybrid")
+}
+CASES |= STORE_CASES
 
 
 def parse() -> argparse.Namespace:
@@ -87,7 +94,7 @@ def main() -> int:
     if arguments.against:
         cases = {"against": partial(other_build.against, other=arguments.against)}
     if not (arguments.llama_cpp or arguments.against) and any(
-        case not in OWN_CASES for case in cases.values()
+        case not in [*OWN_CASES, *STORE_CASES.values()] for case in cases.values()
     ):
         subprocess.run([Path(__file__).with_name("peer.sh"), BUILD / "peer"], check=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

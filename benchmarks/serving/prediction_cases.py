@@ -47,15 +47,22 @@ def simulate(
     waves: int,
     tokens: tuple[int, int] = (64, 64),
 ) -> Summary:
-    """The same load on the cluster's layout. A worker's type is its name, up to any hyphen."""
+    """What Server.load() would measure."""
+    lengths = cluster.folder / "lengths.csv"
+    lengths.write_text(f"input_tokens,output_tokens\n{tokens[0]},{tokens[1]}\n")
+    load = {"lengths": lengths, "context": 512, "concurrency": streams, "requests": streams * waves}
+    return simulate_load(cluster, profiles, network, load)
+
+
+def simulate_load(cluster: Cluster, profiles: Path, network: str, load: Mapping[str, object]) -> Summary:
+    """Simulates the cluster's layout with the flags in `load`. A worker's type is its name, up to any hyphen."""
     nodes = cluster.nodes()
     machines = [
         f'{{ name = "{name}", device = "{name.split("-")[0]}", memory = "{node["memory_bytes"]}B" }}'
         for name, node in nodes.items()
     ]
-    description, lengths = cluster.folder / "cluster.toml", cluster.folder / "lengths.csv"
+    description = cluster.folder / "cluster.toml"
     description.write_text(f"network = {network}\nmachines = [{', '.join(machines)}]\n")
-    lengths.write_text(f"input_tokens,output_tokens\n{tokens[0]},{tokens[1]}\n")
     layout = cluster.folder / "layout.json"
     placements = [
         {key: node[key] for key in ("name", "layers", "pipeline", "group", "share")}
@@ -66,12 +73,9 @@ def simulate(
         "model": cluster.model,
         "plan": layout,
         "profiles": profiles,
-        "lengths": lengths,
-        "context": 512,
         "activations": 32,
-        "concurrency": streams,
-        "requests": streams * waves,
         "warmup": "0s",
+        **load,
     }
     command = [
         str(MILLRACE),

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.serving.rig import DIRECT, LINK_BYTES_PER_S, ROUND_TRIP_S, Link, Rig, Server
-from tests.serving.cluster import MILLRACE, Cluster, free_port, wait_until
+from tests.serving.cluster import MILLRACE, Cluster, Process, free_port, wait_until
 
 # Random prompts make a small model repeat itself, which would flatter speculation.
 # They share no prefix either, so neither side keeps a cache of them.
 PLAIN = ("--context", "512", "--no-speculation", "--no-prefix-cache")
+PAIR = ("first", "second")
 
 
 def layers_of(gguf: Path) -> int:
@@ -37,6 +38,24 @@ def one_worker(
     return cluster
 
 
+def join(
+    rig: Rig,
+    cluster: Cluster,
+    name: str,
+    link: tuple[float, float] | None,
+    flags: Sequence[object] = (),
+    wrapper: Sequence[str] = (),
+) -> Process:
+    """Starts one of PAIR on a core of its own. `link` is a round trip and a bandwidth."""
+    own = [*flags, "--device", "cpu", "--model", cluster.model]
+    if link:
+        port = free_port()
+        joined, peers = (Link(rig.stack, end) for end in (int(cluster.address.rsplit(":", 1)[1]), port))
+        own += ["--join", joined.slow_down(*link).address]
+        own += ["--listen", f"127.0.0.1:{port}", "--advertise", peers.slow_down(*link).address]
+    return cluster.worker(name, *own, prefix=[*rig.pin(PAIR.index(name)), *wrapper])
+
+
 def pair(
     rig: Rig,
     gguf: Path,
@@ -45,17 +64,11 @@ def pair(
     second: Sequence[str] = (),
     worker_flags: Sequence[object] = (),
 ) -> Cluster:
-    """Two one-core workers. `link` is a round trip and a bandwidth, and `second` wraps the second."""
+    """Two one-core workers. `second` wraps the second."""
     cluster = new_cluster(rig)
     cluster.serve(gguf, "--wait-for", 2, *flags)
-    for index, name in enumerate(("first", "second")):
-        own = [*worker_flags, "--device", "cpu", "--model", gguf]
-        if link:
-            port = free_port()
-            joined, peers = (Link(rig.stack, end) for end in (int(cluster.address.rsplit(":", 1)[1]), port))
-            own += ["--join", joined.slow_down(*link).address]
-            own += ["--listen", f"127.0.0.1:{port}", "--advertise", peers.slow_down(*link).address]
-        cluster.worker(name, *own, prefix=[*rig.pin(index), *(second if index else ())])
+    for name, wrapper in zip(PAIR, ((), second), strict=True):
+        join(rig, cluster, name, link, worker_flags, wrapper)
     cluster.wait_healthy()
     return cluster
 

@@ -99,6 +99,10 @@ void add_cluster(MetricsPage& page, const Json& cluster) {
       .add(number(member(requests, "preempted")));
   page.family("request_resumptions_total", "Times a request moved to another route.")
       .add(number(member(requests, "resumed")));
+  page.family("restored_tokens_total", "Tokens whose KV the workers read from their own disks.")
+      .add(number(member(requests, "restored_tokens")));
+  page.family("fetched_tokens_total", "Tokens whose KV a worker fetched from another.")
+      .add(number(member(requests, "fetched_tokens")));
   page.family("predicted_decode_tokens_per_second", "What the plan should serve at full load.")
       .add(number(member(member(cluster, "predicted"), "decode_tokens_per_s")));
 

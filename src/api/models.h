@@ -66,6 +66,8 @@ class Models {
   virtual void remove(const Model& model) = 0;  // Throws Error if the change cannot be remembered.
   // Has the worker of that name hand over its work and exit. False if no such worker is present.
   virtual bool drain(const std::string& worker) = 0;
+  // Has every worker empty its store of conversations.
+  virtual void clear_conversations() = 0;
   [[nodiscard]] virtual std::string join_command() const = 0;
 };
 

@@ -78,12 +78,14 @@ class Reply : public std::enable_shared_from_this<Reply> {
   };
 
   bool submit(Slot& slot) {
+    backend_.next_turns.yield_to(*model_, slot.prompt.tokens);
     coordinator::Generation generation{.prompt = slot.prompt.tokens,
                                        .max_tokens = std::max(1, slot.prompt.max_tokens),
                                        .stop_tokens = request_->stop_tokens,
                                        .sampling = request_->sampling,
                                        .constraint = slot.grammar,
                                        .cache_group = request_->cache_group,
+                                       .system_tokens = slot.prompt.system_tokens,
                                        .turn = turn_};
     if (slot.sibling > 0) generation.sampling.seed = mix(mix(generation.sampling.seed) + slot.sibling);
     if (request_->format.enforcement == Enforcement::kInCalls)
@@ -154,6 +156,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
       slot.update.tokens.push_back(choice);
     if (ends) return;
     slot.reader.push(choice.token);
+    if (may_go_on()) tokens_.push_back(choice.token);
     if (slot.tokens == slot.prompt.max_tokens) return;
     if (request_->stream || !request_->format.stops.empty() || request_->format.ends_with_first_call)
       slot.reader.read(slot.update.delta, End::kNotYet);
@@ -214,9 +217,27 @@ class Reply : public std::enable_shared_from_this<Reply> {
     exchange_->stream(text_);
   }
 
+  // Whether the client is likely to send the reply back in a next turn.
+  [[nodiscard]] bool may_go_on() const {
+    return request_->conversation && !request_->conversation->continues && slots_.size() == 1 &&
+           !turn_.is_batch;
+  }
+
+  void remember(const text::Delta& delta) {
+    if (!may_go_on()) return;
+    message_.reasoning += delta.reasoning;
+    message_.content += delta.text;
+    for (const text::Delta::Call& call : delta.calls) {
+      message_.calls.resize(std::max<std::size_t>(message_.calls.size(), call.index + 1));
+      message_.calls[call.index].name += call.name;
+      message_.calls[call.index].arguments += call.arguments;
+    }
+  }
+
   void send(Slot& slot) {
     Update& update = slot.update;
     start_writing(usage_);
+    remember(update.delta);
     writer_->write(update, text_);
     update.delta.reasoning.clear();
     update.delta.text.clear();
@@ -251,6 +272,9 @@ class Reply : public std::enable_shared_from_this<Reply> {
       if (!request_->stream || &slot == &last) writer_->write(slot.update, text_);
     }
     writer_->end(usage_, text_);
+    remember(last.update.delta);
+    if (may_go_on())
+      backend_.next_turns.prepare(model_, request_, turn_.user, std::move(message_), std::move(tokens_));
     request_->stream ? exchange_->end_stream(text_) : exchange_->respond(200, "application/json", text_);
   }
 
@@ -283,6 +307,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
   bool ran_out_ = false;
   bool has_begun_ = false;
   std::string text_;
+  text::Message message_{"assistant"};  // The reply so far and its tokens, if may_go_on().
+  std::vector<Token> tokens_;
 };
 
 }  // namespace

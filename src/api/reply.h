@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/http.h"
+#include "api/next_turns.h"
 #include "api/open_requests.h"
 #include "api/request.h"
 #include "api/transport.h"
@@ -15,6 +16,7 @@ struct Backend {
   const Options& options;
   OpenRequests& open_requests;
   Transport& transport;
+  NextTurns& next_turns;
 };
 
 // Submits a generation for each choice and answers through the exchange as they go. A client that leaves

@@ -8,9 +8,12 @@
 #include "api/http.h"
 #include "base/budget.h"
 #include "base/text.h"
+#include "text/prefixes.h"
 
 namespace millrace::api {
 namespace {
+
+constexpr std::size_t kLeastLongPrompt = 512;  // In tokens. A shorter one is soon computed again.
 
 constexpr std::size_t kMaxStops = 64;
 constexpr std::size_t kMaxStopBytes = 256;
@@ -179,6 +182,11 @@ void add_conversation(Request& request, text::Conversation conversation, int max
   std::ranges::move(stops, std::back_inserter(request.format.stops));
   reveal_stops(request.format, setting.text.tokenizer());
   add_prompt(request, std::move(prompt.tokens), max_tokens, source, setting);
+
+  Prompt& added = request.prompts.back();
+  if (!request.cache_group || added.tokens.size() < kLeastLongPrompt) return;
+  added.system_tokens = text::system_tokens(chat, conversation, added.tokens);
+  request.conversation = std::make_shared<const text::Conversation>(std::move(conversation));
 }
 
 void refuse_unsupported(const Field& body, const Json& neutral) {

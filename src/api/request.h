@@ -31,8 +31,9 @@ struct Setting {
 
 struct Prompt {
   std::vector<Token> tokens;
-  int max_tokens = 1;  // This is 0 only for a request that just scores the prompt.
-  std::string echo;    // Text that leads the reply.
+  int max_tokens = 1;     // This is 0 only for a request that just scores the prompt.
+  std::string echo;       // Text that leads the reply.
+  int system_tokens = 0;  // As in coordinator::Generation.
 };
 
 // A request that has been checked and tokenized, and is ready to run.
@@ -50,6 +51,8 @@ struct Request {
   bool stream = false;
   int priority = 0;
 
+  // What the prompt was written from. It is kept only if it is long, and may be cached.
+  std::shared_ptr<const text::Conversation> conversation;
   text::ReplyFormat format;
   std::string schema_field;  // The field of the request that an error names if the grammar is refused.
   std::optional<grammar::Matcher> grammar;  // The reply's grammar, once compile_grammar() has compiled it.

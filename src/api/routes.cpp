@@ -25,7 +25,8 @@ constexpr std::string_view kModelPrefix = "/v1/models/";
 constexpr std::string_view kRequestPrefix = "/requests/";
 constexpr std::array<std::string_view, 7> kGets = {
     "/", "/health", "/v1/models", "/cluster", "/cluster.toml", "/metrics", "/requests"};
-constexpr std::array<std::string_view, 3> kAdminPosts = {"/models/add", "/models/remove", "/workers/drain"};
+constexpr std::array<std::string_view, 4> kAdminPosts = {"/models/add", "/models/remove", "/workers/drain",
+                                                         "/conversations/clear"};
 
 [[noreturn]] void refuse_route() {
   throw Refusal(
@@ -74,7 +75,8 @@ std::string batch_model(const ModelList& models, const std::string& endpoint, co
 Routes::Routes(Models& models, const Options& options, Transport& transport)
     : models_(models),
       usage_(options),
-      backend_{options, open_requests_, transport},
+      next_turns_(transport),
+      backend_{options, open_requests_, transport, next_turns_},
       key_options_(options),
       keys_written_(time_written(options.api_keys)),
       gate_(std::make_shared<Gate>(options)),
@@ -112,6 +114,7 @@ void Routes::tick() {
     model->metrics.sample(monotonic_seconds(), open_requests_.count(*model));
   }
   open_requests_.tick();
+  next_turns_.tick();
   usage_.save_soon();
   batches_.tick();
 }
@@ -130,10 +133,10 @@ std::size_t Routes::admit(const HttpHead& head) {
   if (is_batch_route(head.path))
     return head.path == kFilesPath ? options.limits.file_bytes : options.limits.body_bytes;
   if (std::ranges::count(kAdminPosts, head.path) > 0 && !caller.is_admin) {
-    throw Refusal(403, "not_an_admin",
-                  "Only the server's --api-key or a key that its --admin names may change the models or the "
-                  "workers. On a "
-                  "server without keys, only the user who started it may.");
+    throw Refusal(
+        403, "not_an_admin",
+        "Only the server's --api-key or a key that its --admin names may change the models or the "
+        "workers, or clear their conversations. On a server without keys, only the user who started it may.");
   }
   const std::string_view method = method_for(head.path);
   if (method.empty()) refuse_route();
@@ -171,6 +174,10 @@ void Routes::administer(std::string_view path, const std::string& body,
                         const std::shared_ptr<Exchange>& exchange) {
   const Json json = parse_body(body);
   const Field root(&json, "");
+  if (path == "/conversations/clear") {
+    models_.clear_conversations();
+    return exchange->respond(200, kJson, R"({"cleared":true})");
+  }
   if (path == "/workers/drain") {
     const std::string worker = root["worker"].text();
     if (!models_.drain(worker))

@@ -34,6 +34,7 @@ class Routes final : public Handler {
   Models& models_;
   UsageStore usage_;
   OpenRequests open_requests_{usage_};
+  NextTurns next_turns_;
   Backend backend_;
   Options key_options_;  // Those that the keys were last read by.
   fs::file_time_type keys_written_;

@@ -40,8 +40,10 @@ class AtomicFile {
 void check_writable(const fs::path& path);
 void write_file(const fs::path& path, std::string_view bytes, int mode = 0644);
 
-// Millrace's folders, under $MILLRACE_HOME or else the XDG folders. Neither call creates anything.
+// Millrace's folders, under $MILLRACE_HOME or else the XDG folders. No call creates anything.
 fs::path cache_directory();
 fs::path state_directory();
+// It has a folder for each worker's store of conversations.
+inline fs::path conversations_directory() { return cache_directory() / "conversations"; }
 
 }  // namespace millrace

@@ -22,6 +22,8 @@ struct LayerRange {
 // The unit in which the scheduler counts KV memory: this many tokens, in every layer that a stage holds.
 inline constexpr int kKvBlockTokens = 16;
 
+inline int blocks_for(int tokens) { return (tokens + kKvBlockTokens - 1) / kKvBlockTokens; }
+
 // The most sequences that one stage holds, running and cached together. llama.cpp is built for this many.
 inline constexpr int kMaxStageSequences = 1024;
 

@@ -11,6 +11,10 @@ namespace millrace {
 std::uint64_t parse_bytes(std::string_view text, std::string_view place);  // 8GB, 512MiB
 double parse_bytes_per_s(std::string_view text, std::string_view place);   // 10Gbit/s, 1Gbps, 125MB/s
 double parse_seconds(std::string_view text, std::string_view place);       // 50ms, 10s, 2min
+// Like parse_bytes(), for a size that may be a plain 0.
+inline std::uint64_t parse_bytes_or_zero(std::string_view text, std::string_view place) {
+  return text == "0" ? 0 : parse_bytes(text, place);
+}
 
 std::string format_bytes(double bytes);      // 1.53 GB
 std::string format_seconds(double seconds);  // 12.5 ms

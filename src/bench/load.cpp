@@ -15,20 +15,17 @@ namespace {
 
 using plan::Lengths;
 
-// These ids are printable ASCII in byte-level and SentencePiece vocabularies alike.
-constexpr int kFirstToken = 36;
-constexpr int kTokenChoices = 54;
 // Each of these words is one token in every vocabulary in common use.
 constexpr std::array kWords = {"the", "of",  "and", "to",  "in",  "is",  "it",  "for", "on",  "as",  "at",
                                "be",  "by",  "or",  "we",  "an",  "so",  "if",  "up",  "out", "one", "all",
                                "new", "day", "way", "man", "old", "see", "use", "now", "two", "can"};
 
-std::string request_body(const Load& load, const std::string& model, Lengths lengths, Random& random) {
+std::string request_body(const Load& load, const std::string& model, std::span<const Token> tokens,
+                         int output_tokens) {
   std::string prompt;
-  for (int i = 0; i < lengths.prompt_tokens; ++i) {
-    if (i > 0) prompt += load.chat ? ' ' : ',';
-    prompt += load.chat ? kWords[random.below(kWords.size())]
-                        : std::to_string(kFirstToken + random.below(kTokenChoices));
+  for (const Token token : tokens) {
+    if (!prompt.empty()) prompt += load.chat ? ' ' : ',';
+    prompt += load.chat ? kWords[token % kWords.size()] : std::to_string(token);
   }
   prompt = load.chat ? R"("messages":[{"role":"user","content":")" + prompt + R"("}])"
                      : R"("prompt":[)" + prompt + "]";
@@ -36,7 +33,7 @@ std::string request_body(const Load& load, const std::string& model, Lengths len
   return std::format(
       R"({{"model":{},{},"max_tokens":{},"temperature":{},"top_p":{},"ignore_eos":true,"stream":true,)"
       R"("stream_options":{{"include_usage":true}}}})",
-      dump_json(model), prompt, lengths.output_tokens, load.temperature, load.top_p);
+      dump_json(model), prompt, output_tokens, load.temperature, load.top_p);
 }
 
 // One request's stream. Quotes inside JSON strings are escaped, so searching for a quoted key finds only
@@ -46,6 +43,7 @@ struct Watch {
   double sent_s = monotonic_seconds();
   std::vector<double> arrivals_s;
   std::optional<Lengths> reported;
+  int cached_tokens = 0;
 
   void read(std::string_view event) {
     const double now_s = monotonic_seconds();
@@ -56,6 +54,9 @@ struct Watch {
       const Json usage = parse_json(event, "an event").value("usage", Json());
       if (usage.is_object())
         reported = {usage.value("prompt_tokens", 0), usage.value("completion_tokens", 0)};
+      if (const Json::json_pointer cached("/prompt_tokens_details/cached_tokens");
+          usage.contains(cached) && usage[cached].is_number())
+        cached_tokens = usage[cached];
     }
     const bool textless =
         has(R"("text":"")") || has(R"("content":"")") || has(R"("content":null)") || has(R"("delta":{})");
@@ -77,6 +78,7 @@ struct Watch {
     ++total.completed;
     total.prompt_tokens += reported->prompt_tokens;
     total.output_tokens += reported->output_tokens;
+    total.cached_tokens += cached_tokens;
     total.request_s.push_back(now_s - sent_s);
     total.first_token_s.push_back((arrivals_s.empty() ? now_s : arrivals_s[0]) - sent_s);
     for (std::size_t i = 1; i < arrivals_s.size(); ++i)
@@ -84,36 +86,64 @@ struct Watch {
   }
 };
 
-}  // namespace
-
-Measurement run_load(Client& client, const Load& load) {
-  Measurement total{.model = load.model.empty() ? client.first_model() : load.model};
-  Random random(load.seed);
-  Progress progress("Sending requests");
-  const auto send = [&](Lengths lengths) {
-    std::string body = request_body(load, total.model, lengths, random);
-    const auto watch = std::make_shared<Watch>(Watch{lengths});
-    const auto end = [watch, &total](const std::string& error) {
-      const std::string problem = error.empty() ? watch->miscount() : error;
-      if (problem.empty()) return watch->record(total);
+// Starts one request, and adds its outcome to `total` before it calls `then`.
+void send(Client& client, const Load& load, Measurement& total, std::span<const Token> prompt,
+          int output_tokens, const std::function<void()>& then = {}) {
+  std::string body = request_body(load, total.model, prompt, output_tokens);
+  const auto watch = std::make_shared<Watch>(Watch{{static_cast<int>(prompt.size()), output_tokens}});
+  const auto end = [watch, &total, then](const std::string& error) {
+    if (const std::string problem = error.empty() ? watch->miscount() : error; problem.empty()) {
+      watch->record(total);
+    } else {
       ++total.failures[problem];
-    };
-    client.start(load.chat ? "/v1/chat/completions" : "/v1/completions", std::move(body),
-                 {[watch](std::string_view event) { watch->read(event); }, end});
+    }
+    if (then) then();
   };
+  client.start(load.chat ? "/v1/chat/completions" : "/v1/completions", std::move(body),
+               {[watch](std::string_view event) { watch->read(event); }, end});
+}
 
+void send_requests(Client& client, const Load& load, Measurement& total, Progress& progress) {
+  Random random(load.seed);
   const bool paced = load.requests_per_s > 0;
-  const double start_s = monotonic_seconds();
-  double next_s = start_s;
+  double next_s = monotonic_seconds();
   for (int sent = 0; sent < load.requests || client.open_streams() > 0;) {
     while (sent < load.requests &&
            (paced ? monotonic_seconds() >= next_s : client.open_streams() < load.concurrency)) {
-      send(load.lengths[sent++ % load.lengths.size()]);
+      const Lengths lengths = load.lengths[sent++ % load.lengths.size()];
+      std::vector<Token> prompt(lengths.prompt_tokens);
+      std::ranges::generate(prompt, [&] { return sim::random_token(random); });
+      send(client, load, total, prompt, lengths.output_tokens);
       if (paced) next_s -= std::log1p(-random.uniform()) / load.requests_per_s;
     }
     client.poll(paced && sent < load.requests ? next_s - monotonic_seconds() : 1);
     progress.update(static_cast<double>(sent - client.open_streams()) / load.requests);
   }
+}
+
+void replay(Client& client, const Load& load, Measurement& total, Progress& progress) {
+  sim::Agents agents(load.replay, load.seed);
+  const auto now_s = [start_s = monotonic_seconds()] { return monotonic_seconds() - start_s; };
+  const auto turns = static_cast<double>(load.replay.turns());
+  total.new_tokens = load.replay.new_tokens();
+  for (int sent = 0; agents.next_due_s() || client.open_streams() > 0;) {
+    for (; agents.next_due_s().value_or(INFINITY) <= now_s(); ++sent) {
+      const sim::Agents::Request request = agents.take();
+      send(client, load, total, request.prompt, request.lengths.output_tokens,
+           [&, conversation = request.conversation] { agents.end(conversation, now_s()); });
+    }
+    client.poll(agents.next_due_s().value_or(INFINITY) - now_s());
+    progress.update((sent - client.open_streams()) / turns);
+  }
+}
+
+}  // namespace
+
+Measurement run_load(Client& client, const Load& load) {
+  Measurement total{.model = load.model.empty() ? client.first_model() : load.model};
+  Progress progress("Sending requests");
+  const double start_s = monotonic_seconds();
+  (load.replay.conversations.empty() ? send_requests : replay)(client, load, total, progress);
   total.duration_s = monotonic_seconds() - start_s;
   return total;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bench/client.h"
-#include "sim/traces.h"
+#include "sim/agents.h"
 
 namespace millrace::bench {
 
@@ -19,6 +19,7 @@ struct Load {
   int requests = 1;
   // Prompt and output lengths, which requests take in order, starting over after the last.
   std::vector<plan::Lengths> lengths = {{64, 64}};
+  sim::Replay replay;  // If it has conversations, they take the place of the four settings above.
   double temperature = 0;
   double top_p = 1;
   int top_k = 0;  // A top_k of 0 is not sent, since OpenAI's own API has no such parameter.
@@ -33,6 +34,8 @@ struct Measurement {
   int completed = 0;
   std::int64_t prompt_tokens = 0;
   std::int64_t output_tokens = 0;
+  std::int64_t cached_tokens = 0;          // The prompt tokens that the server says it did not compute.
+  std::optional<std::int64_t> new_tokens;  // In a replay, those that a perfect cache would leave to compute.
   std::vector<double> first_token_s;
   std::vector<double> token_gap_s;
   std::vector<double> request_s;

@@ -31,17 +31,21 @@ Json distribution(std::vector<double> times) {
 Json summary_json(const Measurement& measurement) {
   int failed = 0;
   for (const auto& [message, count] : measurement.failures) failed += count;
-  return {{"model", measurement.model},
-          {"decode_tokens_per_s", static_cast<double>(measurement.output_tokens) / measurement.duration_s},
-          {"ttft_s", distribution(measurement.first_token_s)},
-          {"token_gap_s", distribution(measurement.token_gap_s)},
-          {"request_s", distribution(measurement.request_s)},
-          {"requests_completed", measurement.completed},
-          {"requests_failed", failed},
-          {"prompt_tokens", measurement.prompt_tokens},
-          {"output_tokens", measurement.output_tokens},
-          {"duration_s", measurement.duration_s},
-          {"failures", measurement.failures}};
+  Json summary = {
+      {"model", measurement.model},
+      {"decode_tokens_per_s", static_cast<double>(measurement.output_tokens) / measurement.duration_s},
+      {"ttft_s", distribution(measurement.first_token_s)},
+      {"token_gap_s", distribution(measurement.token_gap_s)},
+      {"request_s", distribution(measurement.request_s)},
+      {"requests_completed", measurement.completed},
+      {"requests_failed", failed},
+      {"prompt_tokens", measurement.prompt_tokens},
+      {"output_tokens", measurement.output_tokens},
+      {"cached_tokens", measurement.cached_tokens},
+      {"duration_s", measurement.duration_s},
+      {"failures", measurement.failures}};
+  if (measurement.new_tokens) summary["new_tokens"] = *measurement.new_tokens;
+  return summary;
 }
 
 std::string summary_text(const Measurement& measurement) {
@@ -53,6 +57,10 @@ std::string summary_text(const Measurement& measurement) {
   for (const auto& [message, count] : measurement.failures)
     text += std::format("  {} x {}\n", count, message);
   if (measurement.completed == 0) return text;
+  if (measurement.new_tokens) {
+    text += std::format("{} prompt tokens were computed, where a perfect cache would compute {}\n",
+                        measurement.prompt_tokens - measurement.cached_tokens, *measurement.new_tokens);
+  }
 
   text += std::format("\n{:16}", "");
   for (const auto& [name, value] : summary["ttft_s"].items()) text += std::format("{:>11}", name);

@@ -44,7 +44,7 @@ Settings settings_in(const toml::table& table, const fs::path& path, bool is_mod
     Json& value = settings.values[key] = value_of(node, path);
     if (!value.is_string()) continue;
     const std::string text = value;
-    const fs::path beside = text.starts_with("~/") ? environment("HOME").value_or("~") + text.substr(1)
+    const fs::path beside = text.starts_with("~/") ? home_directory().string() + text.substr(1)
                                                    : (path.parent_path() / text).string();
     std::error_code absent;
     if (std::ranges::count(kFileKeys, key) > 0 ||

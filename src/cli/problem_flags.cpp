@@ -15,6 +15,7 @@ namespace millrace::cli {
 namespace {
 
 constexpr int kLeastContext = 1024;
+constexpr int kAgentContextTokens = 131072;
 constexpr int kHelixContextTokens = 4096;
 constexpr int kHelixActivationBits = 16;
 
@@ -31,10 +32,27 @@ model::Shape shape_in(const std::string& name, const std::string& typed) {
   return import::find_shape(name, plain);
 }
 
+// A turn computes only its new tokens, but holds and attends to all of its conversation.
+void plan_for_conversations(ProblemFlags::Inputs& inputs) {
+  std::vector<plan::Lengths> whole;
+  for (const sim::Conversation& conversation : inputs.conversations) {
+    for (const sim::Turn& turn : conversation) {
+      if (turn.lengths.prompt_tokens + turn.lengths.output_tokens > inputs.problem.context_tokens) continue;
+      whole.push_back(turn.lengths);
+      inputs.lengths.push_back({std::max(1, turn.new_tokens()), turn.lengths.output_tokens});
+    }
+  }
+  if (whole.empty())
+    throw InputError("no turn of --conversations fits the context of {} tokens; --scale shortens them",
+                     inputs.problem.context_tokens);
+  inputs.problem.workload = sim::workload_of(inputs.lengths);
+  inputs.problem.workload.resident_tokens = sim::workload_of(whole).resident();
+}
+
 }  // namespace
 
 void ProblemFlags::add_to(CLI::App& command) {
-  command.add_option("CLUSTER", files.cluster, "A cluster file: Millrace's TOML or Helix's .ini")->required();
+  command.add_option("CLUSTER", files.cluster, "A cluster file: Millrace's TOML or Helix's .ini");
   command
       .add_option("--model", models,
                   "A built-in shape (llama2-70b), a config.json, a GGUF file or a Hugging Face name")
@@ -54,6 +72,7 @@ void ProblemFlags::add_to(CLI::App& command) {
   command.add_option("--capacities", files.capacities,
                      "CSV of machine,layers,tokens_per_s for the flow graph");
   command.add_option("--lengths", lengths, "CSV of requests' input and output tokens (default: 750 and 250)");
+  conversations.add_to(command)->excludes("--lengths");
   CLI::Option* acceptance = command
                                 .add_option("--draft-acceptance", draft_acceptance,
                                             "Model a drafter that guesses right this often, such as 0.7")
@@ -71,10 +90,16 @@ bool ProblemFlags::is_helix() const {
   return lower(files.cluster.extension().string()) == ".ini" || !files.capacities.empty();
 }
 
-ProblemFlags::Inputs ProblemFlags::read(plan::Objective objective, const fs::path& layout) const {
+const std::string& ProblemFlags::only_model() const {
   if (models.empty()) throw InputError("--model is required");
   if (models.size() > 1) throw InputError("--model may be given only once here");
-  const std::string& name = models.front();
+  return models.front();
+}
+
+ProblemFlags::Inputs ProblemFlags::read_model() const { return read(only_model(), kAgentContextTokens); }
+
+ProblemFlags::Inputs ProblemFlags::read(plan::Objective objective, const fs::path& layout) const {
+  const std::string& name = only_model();
   if (context > 0 || is_helix()) return read(name, kHelixContextTokens);
   const model::Shape shape = shape_in(name, quantize);
   const plan::Problem longest = read(name, shape.context).problem;
@@ -92,16 +117,20 @@ ProblemFlags::Inputs ProblemFlags::read(plan::Objective objective, const fs::pat
   };
   std::vector<int> contexts = tune::contexts_down_from(longest.context_tokens);
   while (contexts.size() > 1 && !fits(contexts.front())) contexts.erase(contexts.begin());
+  const bool takes_longest = !layout.empty() || !conversations.path.empty();
   return read(name,
-              layout.empty() ? tune::choose_context(contexts, objective, problem_with) : contexts.front());
+              takes_longest ? contexts.front() : tune::choose_context(contexts, objective, problem_with));
 }
 
 ProblemFlags::Inputs ProblemFlags::read(const std::string& model, int context_tokens) const {
   const model::Shape shape = shape_in(model, quantize);
   const int tokens =
       context > 0 ? context : std::min({context_tokens, shape.context, sim::kMaxRequestTokens});
+  const cluster::Footprint footprint = cluster::footprint_of(shape, model::parse_kv_type(kv_type), tokens);
   Inputs inputs{
-      plan::read_problem(files, cluster::footprint_of(shape, model::parse_kv_type(kv_type), tokens)), {}};
+      files.cluster.empty() ? plan::Problem{.model = footprint} : plan::read_problem(files, footprint),
+      {},
+      conversations.read()};
   plan::Problem& problem = inputs.problem;
   problem.context_tokens = tokens;
   problem.model.activation_bits = is_helix() ? kHelixActivationBits : 32;
@@ -109,6 +138,8 @@ ProblemFlags::Inputs ProblemFlags::read(const std::string& model, int context_to
   if (!lengths.empty()) {
     inputs.lengths = sim::read_lengths(lengths);
     problem.workload = sim::workload_of(inputs.lengths);
+  } else if (!inputs.conversations.empty()) {
+    plan_for_conversations(inputs);
   } else if (const double longest = 1.5 * (problem.workload.prompt_tokens + problem.workload.output_tokens);
              longest > problem.context_tokens) {
     problem.workload.prompt_tokens *= problem.context_tokens / longest;

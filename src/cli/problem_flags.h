@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/program.h"
+#include "cli/conversation_flags.h"
 #include "plan/problem.h"
 #include "sim/simulate.h"
 
@@ -15,7 +15,8 @@ struct ProblemFlags {
   // A planning problem, with the request lengths to simulate it with.
   struct Inputs {
     plan::Problem problem;
-    std::vector<plan::Lengths> lengths;  // Empty without --lengths.
+    std::vector<plan::Lengths> lengths;  // Empty without --lengths or --conversations.
+    std::vector<sim::Conversation> conversations;
   };
 
   void add_to(CLI::App& command);
@@ -30,6 +31,8 @@ struct ProblemFlags {
   // Reads the problem of one model. Unless --context is given, its context is `context_tokens`, or the
   // model's own if that is shorter.
   [[nodiscard]] Inputs read(const std::string& model, int context_tokens) const;
+  // Reads the only --model as a problem that has no machines.
+  [[nodiscard]] Inputs read_model() const;
   // Returns advice with a line for each small change that would by itself make the model fit.
   [[nodiscard]] std::string ways_to_fit(plan::Problem problem, std::uint64_t short_bytes) const;
 
@@ -38,10 +41,14 @@ struct ProblemFlags {
   std::string kv_type = "auto";
   std::string quantize;
   fs::path lengths;
+  ConversationFlags conversations;
   std::optional<double> draft_acceptance;
   std::string draft_time;
   int context = 0;
   int activation_bits = 0;  // 0 unless it is given.
+
+ private:
+  [[nodiscard]] const std::string& only_model() const;
 };
 
 }  // namespace millrace::cli

@@ -34,6 +34,12 @@ void add_cluster_flags(CLI::App& app, ServeFlags& flags) {
   app.add_option("--threads", flags.threads, "For each local worker (default: the cores, shared out)")
       ->check(CLI::Range(1, 512));
   app.add_option("--memory", flags.memory, "For each local worker's weights and KV")->type_name("SIZE");
+  app.add_option(
+         "--kv-disk", flags.kv_disk,
+         "For each local worker's conversations on disk; 0 for none (default: a quarter of what is free)")
+      ->type_name("SIZE");
+  app.add_option("--kv-max-age", flags.kv_max_age, "How long they keep an unused conversation (default: 7d)")
+      ->type_name("TIME");
   app.add_option("--cluster-host", flags.listen.host, "Where workers join; 0.0.0.0 for other machines")
       ->capture_default_str();
   app.add_option("--cluster-port", flags.listen.port, "0 takes any free port")
@@ -104,6 +110,8 @@ ServeFlags resolve(ServeFlags flags) {
   apply_settings(server, config.server);
 
   if (!flags.memory.empty()) parse_bytes(flags.memory, "--memory");
+  if (!flags.kv_disk.empty()) parse_bytes_or_zero(flags.kv_disk, "--kv-disk");
+  if (!flags.kv_max_age.empty()) parse_seconds(flags.kv_max_age, "--kv-max-age");
   if (flags.api.api_key.empty()) flags.api.api_key = environment("MILLRACE_API_KEY").value_or("");
   for (std::string& origin : flags.api.cors_origins) origin = checked_origin(origin);
   if (flags.api.batches.empty()) flags.api.batches = state_directory() / "batches.sqlite";

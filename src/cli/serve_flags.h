@@ -20,6 +20,8 @@ struct ServeFlags {
   int wait_for = 0;
   int threads = 0;
   std::string memory;
+  std::string kv_disk;
+  std::string kv_max_age;
   std::string max_wait = "150s";
   api::Options api;
 

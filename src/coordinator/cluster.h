@@ -51,12 +51,15 @@ struct Worker {
   std::map<ModelId, ModelRecord> models;
   // The stages that the worker may send to, each with the bits per activation on that link.
   std::map<StageId, int> peers;
+  std::uint64_t stored_bytes = 0;  // What its store of conversations holds, and may hold.
+  std::uint64_t store_limit_bytes = 0;
   wire::StatusT status;
   double status_s = 0;  // When `status` arrived.
 
   [[nodiscard]] bool is_absent() const {
     return state == WorkerState::kSilent || state == WorkerState::kClosed;
   }
+  [[nodiscard]] bool has_store() const { return !join.store_disk.empty(); }
   template <typename Body>
   void send(Body body) const {
     session->send(wire::encode(std::move(body)));

@@ -11,13 +11,18 @@ namespace {
 // the same lane, which keeps its answers in order.
 constexpr int kReadingLanes = 4;
 
+PoolOptions with_secret(PoolOptions options, const wire::Key& key) {
+  options.secret.assign(key.begin(), key.end());
+  return options;
+}
+
 }  // namespace
 
 ClusterPort::ClusterPort(wire::Loop& loop, const wire::Key& key, const wire::Address& address,
                          const PoolOptions& options, std::function<std::string()> describe)
     : loop_(loop),
       describe_(std::move(describe)),
-      pool_(executor_, options),
+      pool_(executor_, with_secret(options, key)),
       listener_(loop, key, address, [this](auto channel) { adopt(std::move(channel)); }),
       ticker_(loop) {
   tick();

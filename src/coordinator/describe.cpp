@@ -58,6 +58,8 @@ Json describe_node(const Cluster& cluster, const Worker& worker, ModelId model, 
   for (const auto& task : worker.status.side_tasks)
     tasks.push_back({{"name", task->name}, {"state", task->state}, {"steps", task->steps}});
   return {{"name", worker.name},
+          {"stored_bytes", worker.stored_bytes},
+          {"store_limit_bytes", worker.store_limit_bytes},
           {"layers", stage.id == 0 ? Json() : Json::array({stage.layers.begin, stage.layers.end})},
           {"stage", stage.id},
           {"pipeline", stage.pipeline},

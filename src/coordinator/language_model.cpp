@@ -53,13 +53,20 @@ void LanguageModel::receive(const Stage& stage, wire::Message& message) {
   if (wire::ResultsT* results = message.AsResults()) return requests_.receive(*results);
   if (const wire::RequestFailedT* failed = message.AsRequestFailed())
     return requests_.fail(failed->request, failed->error);
+  if (const wire::SavedT* saved = message.AsSaved())
+    return requests_.step(schedule::Saved{saved->sequence, stage.id});
+  if (const wire::RestoredT* restored = message.AsRestored()) {
+    const auto failed_at = restored->failed_at < 0 ? std::nullopt : std::optional(restored->failed_at);
+    return requests_.step(schedule::Restored{restored->sequence, stage.id, failed_at});
+  }
   if (message.AsStageFailed() == nullptr)
     throw Error("it sent {} for a language model", wire::EnumNameBody(message.type));
   requests_.step(schedule::StageReset{stage.id});
 }
 
 bool LanguageModel::is_using(StageId stage) const {
-  return (flow_ && std::ranges::count(flow_->stages, stage) > 0) || scheduler().use(stage).running > 0;
+  return (flow_ && std::ranges::count(flow_->stages, stage) > 0) || scheduler().use(stage).running > 0 ||
+         scheduler().has_unsaved_work(stage);
 }
 
 RequestProgress LanguageModel::progress(GenerationId id) const {
@@ -143,7 +150,11 @@ Json LanguageModel::describe() const {
                       {"resumed", counters.reroutes},
                       {"preempted", counters.preemptions},
                       {"decoded_tokens", requests_.decoded_tokens()},
+                      {"computed_tokens", counters.prompt_tokens},
                       {"cached_tokens", counters.cached_tokens},
+                      {"restored_tokens", counters.restored_tokens},
+                      {"fetched_tokens", counters.fetched_tokens},
+                      {"failed_restores", counters.failed_restores},
                       {"drafted_tokens", counters.drafted_tokens},
                       {"accepted_drafts", counters.accepted_drafts},
                       {"guessed_tokens", counters.guessed_tokens},

@@ -32,6 +32,8 @@ class LanguageModel final : public ManagedModel, public Service {
   [[nodiscard]] const std::optional<Flow>& flow() const { return flow_; }
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return requests_.scheduler(); }
   void step(schedule::Event event) { requests_.step(std::move(event)); }
+  // Has the open requests' stored segments copied to where the cluster and its target now need them.
+  void keep_open_conversations() { requests_.keep_open_conversations(); }
   // Whether so many requests have lately been open that more machines would help the model.
   [[nodiscard]] bool is_under_load() const;
 

@@ -2,6 +2,7 @@
 
 #include "coordinator/planner.h"
 #include "coordinator/service.h"
+#include "coordinator/stores.h"
 #include "wire/executor.h"
 
 namespace millrace::coordinator {
@@ -16,6 +17,7 @@ struct PoolContext {
   const PoolOptions& options;
   Cluster& cluster;
   const Target& target;
+  Stores& stores;
 };
 
 // The part that all kinds of model share: the announced context, the model's state, and the rule

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/log.h"
+#include "base/system.h"
 #include "base/text.h"
 #include "tune/context.h"
 
@@ -82,6 +83,12 @@ ModelSpec::ModelSpec(std::shared_ptr<const Listing> listed, const Drafting& want
            .context_tokens = options.context_tokens,
            .kv_blocks = blocks,
            .sequences = kDraftedSequences};
+}
+
+// The context counts because some models choose their RoPE factors by it, and the release because another
+// llama.cpp may arrange its caches otherwise.
+std::string ModelSpec::kv_identity() const {
+  return std::format("{} {} {} {}", listing->hash, options.kv_type, options.context_tokens, version());
 }
 
 }  // namespace millrace::coordinator

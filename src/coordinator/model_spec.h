@@ -26,6 +26,8 @@ struct ModelSpec {
 
   [[nodiscard]] bool embeds() const { return listing->embedder.has_value(); }
   [[nodiscard]] int layers() const { return whole ? whole->layers.end : listing->shape.layers; }
+  // All that a token's KV depends on, besides the tokens before it.
+  [[nodiscard]] std::string kv_identity() const;
   [[nodiscard]] bool suits(const Worker& worker) const {
     return drafting ? worker.join.only_drafts && worker.name == drafting->worker : !worker.join.only_drafts;
   }

@@ -19,6 +19,7 @@ struct PoolOptions {
   double max_wait_s = 150;
   // A request waits only this long for a model that has never been served, and that no missing machine held.
   double first_wait_s = 10;
+  std::string secret;  // It keys the names of stored segments, so that a name gives away no tokens.
 };
 
 // The settings of one model. An embedding model uses only `context_tokens` and `max_requests`.

@@ -1,5 +1,7 @@
 #include "coordinator/passes.h"
 
+#include "wire/segments.h"
+
 namespace millrace::coordinator {
 
 wire::BatchT batch_for(const schedule::Dispatch& dispatch) {
@@ -18,6 +20,8 @@ wire::BatchT batch_for(const schedule::Dispatch& dispatch) {
     sent.guessed = pass.guessed;
     sent.guesses = pass.guesses;
     if (pass.snapshots != Snapshots{}) sent.snapshots.assign(pass.snapshots.begin(), pass.snapshots.end());
+    sent.saves = wire::message_for(pass.saves);
+    if (!pass.saves.empty()) sent.saved_request = pass.request;
     if (!pass.opens) continue;
     sent.opening = std::make_unique<wire::OpeningT>();
     sent.opening->request = pass.request;

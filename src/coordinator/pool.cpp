@@ -27,7 +27,7 @@ Pool::Pool(wire::Executor& executor, PoolOptions options, Searches searches)
 template <typename Kind, typename... More>
 Kind& Pool::add(std::shared_ptr<const ModelSpec> spec, More... more) {
   const ModelId id = ++newest_model_;
-  auto owned = std::make_unique<Kind>(PoolContext{executor_, options_, cluster_, target_}, id,
+  auto owned = std::make_unique<Kind>(PoolContext{executor_, options_, cluster_, target_, stores_}, id,
                                       std::move(spec), std::move(more)...);
   Kind& model = *owned;
   models_[id] = std::move(owned);
@@ -71,7 +71,8 @@ void Pool::tick() {
   // A stage that has failed is tried again after a delay. No message marks the delay's end, so each tick
   // checks.
   const auto is_delayed = [](const auto& entry) { return entry.second.state == StageState::kPlanned; };
-  if (!stale_routes_.empty() || std::ranges::any_of(cluster_.stages, is_delayed)) settle();
+  if (!stale_routes_.empty() || handovers_.is_waiting() || std::ranges::any_of(cluster_.stages, is_delayed))
+    settle();
   for (const auto& [id, model] : models_) model->tick();
   tend_links();
   look_for_reasons_to_plan();
@@ -79,7 +80,7 @@ void Pool::tick() {
 }
 
 void Pool::settle() {
-  for (std::vector<Action> actions; !(actions = reconcile(target_, cluster_)).empty();) {
+  for (std::vector<Action> actions; !(actions = handovers_.permit(reconcile(target_, cluster_))).empty();) {
     std::set<ModelId> replanned;
     for (const Action& action : actions) {
       if (action.event == StageEvent::kServe) replanned.insert(cluster_.stages.at(action.stage).model);
@@ -176,6 +177,7 @@ void Pool::adopt(Target target) {
     if (!models_.contains(id)) continue;
     for (StageSpec& stage : wanted.stages) enter(stage);
     const ModelTarget before = std::exchange(target_.models.at(id), wanted);
+    if (LanguageModel* language = language_model(id)) language->keep_open_conversations();
     if (before.verdict != wanted.verdict) stale_routes_.insert(id);
     if (wanted.verdict != ModelTarget::Verdict::kUnfit || before.reason == wanted.reason) continue;
     cluster_.record({"failed", "", wanted.reason, id});

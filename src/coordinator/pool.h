@@ -1,7 +1,7 @@
 #pragma once
 
 #include "coordinator/embedding_model.h"
-#include "coordinator/language_model.h"
+#include "coordinator/handovers.h"
 
 namespace millrace::coordinator {
 
@@ -26,6 +26,7 @@ class Pool {
   void join(std::unique_ptr<wire::Connection> connection, wire::JoinT join);
   // Tells the worker of that name to hand over its work and exit. Returns false if no such worker is present.
   bool drain(const std::string& name);
+  void clear_conversations() { stores_.clear(); }
   void tick();  // Call this every wire::kTickS.
 
   [[nodiscard]] const Cluster& cluster() const { return cluster_; }
@@ -82,7 +83,9 @@ class Pool {
 
   Cluster cluster_;
   Target target_;
+  Stores stores_{cluster_, target_};
   std::map<ModelId, std::unique_ptr<ManagedModel>> models_;
+  Handovers handovers_{cluster_, stores_, [this](ModelId id) { return language_model(id); }};
   ModelId newest_model_ = 0;
   WorkerId newest_worker_ = 0;
   std::set<ModelId> stale_routes_;  // The models that settle() must reroute.

@@ -100,6 +100,7 @@ void Pool::change(Worker& worker, WorkerEvent event) {
   if (!next) return;
   worker.state = *next;
   worker.state_since_s = cluster_.now_s;
+  stores_.follow(worker);
   const auto note_change = [&](const StageSpec& stage) {
     if (stage.member(worker.id) == nullptr) return;
     stale_routes_.insert(stage.model);
@@ -172,6 +173,16 @@ void Pool::handle(Worker& worker, wire::Message& message) {
       return with_stage(message.AsDrafted()->stage, pass_to_model);
     case wire::Body::RequestFailed:
       return with_stage(message.AsRequestFailed()->stage, pass_to_model);
+    case wire::Body::Restored:
+      return with_stage(message.AsRestored()->stage, pass_to_model);
+    case wire::Body::Saved:
+      with_stage(message.AsSaved()->stage, pass_to_model);
+      if (handovers_.is_waiting()) break;
+      return;
+    case wire::Body::Stored:
+      stores_.take_report(worker, *message.AsStored());
+      if (handovers_.is_waiting()) break;
+      return;
     case wire::Body::Status:
       return take_status(worker, std::move(*message.AsStatus()));
     case wire::Body::Transfer:

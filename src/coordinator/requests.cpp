@@ -24,11 +24,12 @@ Requests::Requests(const PoolContext& pool, ModelId model, const ModelSpec& spec
                    std::function<double()> wait_clock)
     : tasks_(pool.executor),
       cluster_(pool.cluster),
+      stores_(pool.stores),
       model_(model),
       wait_clock_(std::move(wait_clock)),
       queue_(spec.options.max_requests),
       vocabulary_(spec.listing->shape.vocabulary),
-      scheduler_(spec.options.scheduling),
+      scheduler_(spec.options.scheduling, {&pool.stores.catalog(), pool.options.secret + spec.kv_identity()}),
       draft_model_(draft_model) {}
 
 std::optional<GenerationId> Requests::submit(Generation generation) {
@@ -43,7 +44,8 @@ std::optional<GenerationId> Requests::submit(Generation generation) {
                           .lockstep = generation.constraint && !generation.screen,
                           .cache_group = generation.cache_group,
                           .claim = {user, turn.priority, turn.is_batch},
-                          .screen = generation.screen};
+                          .screen = generation.screen,
+                          .system_tokens = generation.system_tokens};
   queue_.add(turn, std::ssize(generation.prompt));
   const auto& active = active_[id] = std::make_shared<Active>(std::move(generation), wait_clock_());
   if (submit.lockstep) active->constraint = active->generation.constraint;
@@ -177,6 +179,9 @@ void Requests::perform(std::vector<schedule::Action> actions, const wire::Result
                        [&](const schedule::Emit& token) { emit(token, *result); },
                        [&](const schedule::Redraw& again) { redraw(again); },
                        [&](const schedule::Finish& end) { finish(end); },
+                       [&](const schedule::Save& last) { save(last); },
+                       [&](const schedule::Restore& stored) { restore(stored); },
+                       [&](const schedule::Keep& keep) { stores_.keep(model_, keep.names); },
                        [&](const schedule::Release& release) {
                          for (const schedule::Hop& hop : *release.route) {
                            releases_[hop.stage].sequences.emplace_back(hop.stage, release.sequence,
@@ -214,6 +219,32 @@ void Requests::send(schedule::Dispatch& dispatch) {
     if (pass.samples && active.constraint) pass.allowed = active.constraint->allowed();
   }
   cluster_.send_to_stage(dispatch.stage, std::move(batch));
+}
+
+void Requests::save(const schedule::Save& save) {
+  for (const schedule::Hop& hop : *save.route) {
+    cluster_.send_to_stage(hop.stage, wire::SaveT{.stage = hop.stage,
+                                                  .sequence = save.sequence,
+                                                  .segments = wire::message_for(save.segments)});
+  }
+}
+
+void Requests::restore(const schedule::Restore& restore) {
+  send_releases();  // The sequence may need the KV blocks that they free.
+  const std::span<const Token> tokens = scheduler_.tokens(restore.request);
+  // The request may have ended, or started again, since the action was made. Its Release then follows.
+  if (tokens.empty()) return;
+  for (const schedule::Hop& hop : *restore.route) {
+    const Stage* stage = cluster_.live_stage(hop.stage);
+    if (stage == nullptr) continue;
+    wire::RestoreT order;
+    order.stage = hop.stage;
+    order.sequence = restore.sequence;
+    order.tokens.assign(tokens.begin(), tokens.begin() + restore.segments.back().end);
+    for (const Segment& segment : restore.segments)
+      order.wanted.push_back(stores_.directions(segment, {hop.layer, stage->layers.end}, stage->leader()));
+    cluster_.send_to_stage(hop.stage, std::move(order));
+  }
 }
 
 void Requests::order(const schedule::Draft& draft) {

@@ -30,6 +30,7 @@ class Requests {
 
   void step(schedule::Event event);
   void receive(wire::ResultsT& results);
+  void keep_open_conversations() { stores_.keep(model_, scheduler_.open_segments()); }
 
   [[nodiscard]] const schedule::Scheduler& scheduler() const { return scheduler_; }
   [[nodiscard]] const DraftModel* draft_model() const { return draft_model_; }
@@ -44,6 +45,8 @@ class Requests {
   void send(schedule::Dispatch& dispatch);
   void order(const schedule::Draft& draft);
   void emit(const schedule::Emit& emit, const wire::ResultT& result);
+  void save(const schedule::Save& save);
+  void restore(const schedule::Restore& restore);
   void redraw(const schedule::Redraw& redraw);
   void finish(const schedule::Finish& finish);
   void dispatch_soon();
@@ -67,6 +70,7 @@ class Requests {
 
   wire::TaskScope tasks_;
   Cluster& cluster_;
+  Stores& stores_;
   ModelId model_;
   std::function<double()> wait_clock_;
   QueueLimit queue_;

@@ -18,6 +18,18 @@ int choose_bits(const plan::Plan& plan, int from, int to) {
   return 32;
 }
 
+// The speed of the worker's slowest measured link to another worker.
+std::optional<double> slowest_link(const Cluster& cluster, const Worker& worker) {
+  std::optional<double> slowest;
+  const auto& all = cluster.links.measurements();
+  for (auto next = all.upper_bound({worker.id, 0}); next != all.end() && next->first.first == worker.id;
+       ++next) {
+    const cluster::Link& link = next->second.link;
+    if (link.exists()) slowest = std::min(link.bytes_per_s, slowest.value_or(link.bytes_per_s));
+  }
+  return slowest;
+}
+
 }  // namespace
 
 std::optional<Flow> solve_flow(const Cluster& cluster, ModelId id, const ModelSpec& model,
@@ -77,6 +89,9 @@ schedule::Topology topology_of(const Cluster& cluster, ModelId id, const ModelSp
     }
     stage->kv_blocks = held->kv_blocks;
     stage->sequences = held->sequences;
+    stage->store = plan::store_of(model.footprints.begin()->second, held->layers);
+    stage->store.holder = leader.has_store() ? leader.id : 0;
+    stage->store.fetch_bytes_per_s = slowest_link(cluster, leader).value_or(stage->store.fetch_bytes_per_s);
     stage->is_away = cluster.is_away(*held);
     stage->limits.tokens = std::min(stage->limits.tokens, record.max_batch_tokens);
     stage->limits.decodes = std::min(stage->limits.decodes, record.max_batch_tokens);

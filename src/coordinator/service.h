@@ -65,8 +65,9 @@ struct Generation {
   std::function<bool(Token)> screen;
 
   // A generation shares cached prefixes only with others of the same cache group. Without a group, it neither
-  // reads nor fills the prefix cache.
+  // reads nor fills the prefix cache or the store of conversations.
   std::optional<std::string> cache_group;
+  int system_tokens = 0;  // Where the system prompt and the tools end, if that is known.
 
   Turn turn;
 

@@ -2,7 +2,9 @@
 
 #include <set>
 #include <unordered_map>
+#include <utility>
 
+#include "base/shared_blocks.h"
 #include "engine/engine.h"
 
 namespace millrace::engine {
@@ -22,6 +24,10 @@ class CountingEngine : public Engine {
     bool needs_snapshots = false;
   };
 
+  void copy_out(SequenceId sequence, const Segment& segment) final;
+  void reserve(SequenceId sequence, int layer, std::span<const Token> tokens) final;
+  void copy_in(SequenceId sequence, const Segment& segment, const SegmentBytes& bytes) final;
+  std::vector<CopiedSegment> take_copies() final { return std::exchange(copies_, {}); }
   [[nodiscard]] bool has_room(std::span<const BatchEntry> batch) const override;
   [[nodiscard]] int free_blocks() const override { return limits_.kv_blocks - used_blocks_; }
   void shrink(int kv_blocks, int sequences) override;
@@ -35,6 +41,7 @@ class CountingEngine : public Engine {
     int length = 0;
     int layer = 0;
     Snapshots snapshots{};
+    SharedBlocks shared;
   };
 
   explicit CountingEngine(Limits limits);
@@ -45,7 +52,20 @@ class CountingEngine : public Engine {
   const Sequence& count(const BatchEntry& entry);
   [[nodiscard]] const Sequence* find(SequenceId id) const;  // Null if unknown.
 
+  // What copy_out(), reserve() and copy_in() do to the KV once they have checked their arguments. An engine
+  // without KV does nothing. read() must add its result to `copies_`.
+  virtual void go_back(const Sequence& /*sequence*/, int /*tokens*/) {}
+  virtual void read(const Sequence& /*sequence*/, const Segment& /*segment*/) {}
+  virtual void take_cells(const Sequence& /*sequence*/, std::span<const Token> /*tokens*/) {}
+  virtual void write(const Sequence& /*sequence*/, const Segment& /*segment*/,
+                     const SegmentBytes& /*bytes*/) {}
+
+  std::vector<CopiedSegment> copies_;
+
  private:
+  const Sequence& holder_of(SequenceId id, const Segment& segment) const;
+  void count_blocks(const Sequence& sequence, int sign);
+  void check_tokens(const BatchEntry& entry) const;
   void check_contents(const BatchEntry& entry) const;
   void check_start(const BatchEntry& entry) const;
 

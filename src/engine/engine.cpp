@@ -127,7 +127,8 @@ class ModelEngine final : public CountingEngine {
   [[nodiscard]] std::string kernels() const override { return kernels_; }
 
  private:
-  // Consecutive tokens of one entry. A snapshot may be due before the first of them, but not between them.
+  // Consecutive tokens of one entry. A snapshot or a checkpoint may be due before the first of them, but not
+  // between them.
   struct Piece {
     std::size_t entry;
     int first;
@@ -180,6 +181,25 @@ class ModelEngine final : public CountingEngine {
     runner_.branch(source.slot, slot, tokens, restores ? &snapshots_[source.slot][kind] : nullptr);
   }
 
+  void go_back(const Sequence& sequence, int tokens) override { branch(sequence, sequence.slot, tokens); }
+
+  void read(const Sequence& sequence, const Segment& segment) override {
+    runner_.read_segment(
+        sequence.slot, segment, {sequence.layer, layers().end},
+        [this, name = segment.name](SegmentBytes bytes) { copies_.push_back({name, std::move(bytes)}); });
+  }
+
+  void take_cells(const Sequence& sequence, std::span<const Token> tokens) override {
+    std::vector<llama::Row> rows;
+    rows.reserve(tokens.size());
+    for (const Token token : tokens) rows.push_back({token, static_cast<int>(rows.size()), sequence.slot});
+    runner_.pretend(rows);
+  }
+
+  void write(const Sequence& sequence, const Segment& segment, const SegmentBytes& bytes) override {
+    runner_.write_segment(sequence.slot, segment, bytes);
+  }
+
   // Counts the entries' blocks, brings each sequence to where its first entry starts, and cuts the batch into
   // pieces.
   std::vector<Piece> begin(std::span<const BatchEntry> batch) {
@@ -203,10 +223,12 @@ class ModelEngine final : public CountingEngine {
         int end = entry.tokens;
         const auto [round, is_first] = rounds.try_emplace(slots[i], 0);
         bool waits = false;
-        for (const int position : traits_.needs_snapshots ? entry.snapshots : Snapshots{}) {
+        const auto stop_before = [&, is_first = is_first](int position) {
           if (position > entry.position + first) end = std::min(end, position - entry.position);
           waits |= position == entry.position + first && !is_first;
-        }
+        };
+        std::ranges::for_each(traits_.needs_snapshots ? entry.snapshots : Snapshots{}, stop_before);
+        std::ranges::for_each(entry.checkpoints, stop_before, &Segment::end);
         pieces.push_back({i, first, end - first, slots[i], round->second += waits ? 1 : 0});
       }
     }
@@ -245,6 +267,9 @@ class ModelEngine final : public CountingEngine {
       for (int kind = 0; kind < kSnapshotKinds && traits_.needs_snapshots; ++kind) {
         if (entry.snapshots[kind] != 0 && entry.snapshots[kind] == entry.position + piece.first)
           runner_.snapshot(piece.slot, snapshots_[piece.slot][kind], kind == kDraftSnapshot);
+      }
+      for (const Segment& checkpoint : entry.checkpoints) {
+        if (checkpoint.end == entry.position + piece.first) read(*find(entry.sequence), checkpoint);
       }
       for (int i = piece.first; i < piece.first + piece.tokens; ++i) {
         rows.push_back({entry.token_ids[i], entry.position + i, piece.slot, i >= first_logit(entry),

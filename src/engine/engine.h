@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/logits.h"
-#include "base/types.h"
+#include "base/segment.h"
 #include "llama/group.h"
 #include "model/kv_type.h"
 #include "model/model_file.h"
@@ -44,6 +44,9 @@ struct BatchEntry {
   Snapshots snapshots{};
   // The temperature at which the entry's logits will be sampled. A wrong value costs only time.
   float temperature = 0;
+  // In a model that needs snapshots, the checkpoints to copy out while the entry runs. Each ends just before
+  // one of its tokens.
+  std::span<const Segment> checkpoints;
 
   [[nodiscard]] float shortlist_temperature() const { return temperature > 1e-3F ? temperature : 1; }
 };
@@ -61,6 +64,12 @@ struct Acceptance {
 
 // Chooses the next draft token for `batch[entry]` from the logits of the multi-token prediction (MTP) layer.
 using GuessHandler = std::function<Token(std::size_t entry, const Logits& logits)>;
+
+// A segment that an engine has copied out of a sequence.
+struct CopiedSegment {
+  SegmentName name;
+  SegmentBytes bytes;
+};
 
 // Runs one range of a model's layers and keeps its KV. Not thread-safe: one thread owns it.
 class Engine {
@@ -94,7 +103,18 @@ class Engine {
   virtual void guess(std::span<const BatchEntry> /*batch*/, std::span<const Acceptance> /*acceptances*/,
                      const GuessHandler& /*choose*/) {}
 
-  // Whether enough blocks, and places for new sequences, are free. A fork is counted in full.
+  // Copies a segment of the layers that the sequence passes, for take_copies(). For a checkpoint, a model
+  // that needs snapshots takes the sequence back to the segment's end, as an entry at that position would.
+  // These three throw what run() throws.
+  virtual void copy_out(SequenceId sequence, const Segment& segment) = 0;
+  // Makes a sequence that has these tokens, and enters at `layer`. It has no KV until copy_in() has been
+  // given all of its segments, in any order.
+  virtual void reserve(SequenceId sequence, int layer, std::span<const Token> tokens) = 0;
+  virtual void copy_in(SequenceId sequence, const Segment& segment, const SegmentBytes& bytes) = 0;
+  // The copies that have been made since the last call. A GPU's may be complete only after finish().
+  virtual std::vector<CopiedSegment> take_copies() = 0;
+
+  // Whether enough blocks, and places for new sequences, are free. A fork shares its parent's whole blocks.
   [[nodiscard]] virtual bool has_room(std::span<const BatchEntry> batch) const = 0;
   [[nodiscard]] virtual int free_blocks() const = 0;
   // Lowers the limits on blocks and sequences. Main memory that was never used is then never taken.

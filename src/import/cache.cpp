@@ -117,6 +117,13 @@ std::vector<CacheEntry> list_cache() {
           {.kind = CacheEntry::Kind::kPart, .name = path.filename(), .path = path, .files = {path}}));
     }
   }
+  for (const fs::path& folder : children(conversations_directory())) {
+    CacheEntry entry = measured({.kind = CacheEntry::Kind::kConversations,
+                                 .name = "conversations of worker " + folder.filename().string(),
+                                 .path = folder,
+                                 .files = children(folder)});
+    if (entry.bytes > 0) entries.push_back(std::move(entry));
+  }
   return entries;
 }
 

@@ -19,7 +19,7 @@ fs::path cached_import(const std::string& name, int recipe, const std::vector<fs
 void note_download(const std::string& repository, const fs::path& file);
 
 struct CacheEntry {
-  enum class Kind { kImport, kDownload, kPart };
+  enum class Kind { kImport, kDownload, kPart, kConversations };
   Kind kind = Kind::kImport;
   std::string name;
   fs::path path;
@@ -29,7 +29,7 @@ struct CacheEntry {
   std::vector<fs::path> files;  // The files that remove_entry() deletes.
 };
 
-// Each import, each downloaded repository and each part that a worker was sent.
+// Each import, each downloaded repository, each part that a worker was sent, and each worker's conversations.
 std::vector<CacheEntry> list_cache();
 
 // Programs that have an entry open go on using it; others make it again when they need it.

@@ -5,15 +5,12 @@
 #include "base/error.h"
 
 namespace millrace::llama {
-namespace {
 
 int first_visible(const llama_kv_cache& cache, int position) {
   const auto window = static_cast<int>(cache.n_swa);
   if (cache.swa_type == LLAMA_SWA_TYPE_STANDARD) return std::max(0, position + 1 - window);
   return cache.swa_type == LLAMA_SWA_TYPE_CHUNKED ? position / window * window : 0;
 }
-
-}  // namespace
 
 // Extends the list to cover the positions from `begin` to the last that the cache holds for the slot.
 void CellLists::List::cover(const llama_kv_cache& cache, int slot, int begin) {

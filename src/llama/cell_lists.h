@@ -8,6 +8,9 @@
 
 namespace millrace::llama {
 
+// The earliest position that a token at `position` attends to.
+int first_visible(const llama_kv_cache& cache, int position);
+
 // Each sequence's cells, in order of position. llama.cpp keeps them in trees, and walking those for every
 // batch would take longer than a GPU's whole step. These lists only grow by the cells that are new.
 class CellLists {

@@ -44,6 +44,10 @@ class GraphRewriter {
   // Packs `rows`, which are whole rows in ggml's layout, into the matrix from `first_row` on.
   virtual void pack(ggml_tensor& matrix, std::int64_t first_row, std::span<const char> rows) const = 0;
 
+  // The kernels keep a state of the delta rule, which has `size` keys and values, as [band][key][value]. This
+  // is how many values a band has. With 1, that is ggml's own layout.
+  [[nodiscard]] virtual int delta_band(int size) const = 0;
+
   // May change nodes, give them new sources, and remove those that nothing then needs. A mask that no node
   // reads is not filled. What it returns must live as long as the graph.
   [[nodiscard]] virtual std::shared_ptr<void> rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,

@@ -196,6 +196,10 @@ GraphTraits inspect(const Outline& outline) {
     traits.heads_fill_blocks &=
         hparams.n_embd_head_k(i) % block == 0 && hparams.n_embd_head_v(i) % block == 0;
   }
+  ggml_cgraph* graph = few.sample.graph->get_gf();
+  for (const ggml_tensor* node : std::span(ggml_graph_nodes(graph), ggml_graph_n_nodes(graph))) {
+    if (node->op == GGML_OP_GATED_DELTA_NET) traits.delta_size = static_cast<int>(node->src[2]->ne[0]);
+  }
   require_float_operands(few.liveness, model, outline);
   describe_weights(model, {&few.liveness, &decodes.liveness}, traits);
   measure_caches(model, traits);

@@ -93,6 +93,8 @@ struct GraphTraits {
   bool has_mtp = false;
   bool spans_gpus = false;        // llama.cpp can share each layer among the GPUs of one machine.
   bool has_latent_cache = false;  // All heads read the same keys, as with MLA.
+  int delta_size =
+      0;  // Each head of the delta rule has a square state of this size. 0 if there is no such rule.
   TensorSplit tensor_split;
   std::vector<Layer> layers;
   std::map<std::string, Weight> weights;  // The weights by name, without those that llama.cpp skips.

@@ -12,12 +12,15 @@
 #include "llama/memory_kinds.h"
 #include "llama/run_limits.h"
 #include "llama/runtime.h"
+#include "llama/segment_copier.h"
 #include "llama/snapshots.h"
 
 namespace millrace::llama {
 namespace {
 
 static_assert(kMaxStageSequences == LLAMA_MAX_SEQ);
+
+constexpr double kMostStagedBytes = 256e6;
 
 // Runs `work`, and turns llama.cpp's exceptions into Error.
 template <typename Work>
@@ -89,6 +92,7 @@ class Runner::Parts {
         finish();
         executor_->launch(graph);
         running_ = describe_run(graph, batch, rows, out, on_logits);
+        copier_.collect();
       } while (pieces->next());
     }
   } catch (...) {
@@ -97,6 +101,7 @@ class Runner::Parts {
   }
 
   void finish() {
+    copier_.wait();
     const std::optional<Run> run = std::exchange(running_, {});
     if (!run) return;
     executor_->wait();
@@ -122,8 +127,34 @@ class Runner::Parts {
   }
 
   void pretend(std::span<const Row> rows) {
-    const llama_memory_context_ptr pieces = divide(rows, *cache_);
-    while (pieces->apply() && pieces->next()) continue;
+    finish();
+    for (std::size_t count = 0; !rows.empty(); rows = rows.subspan(count)) {
+      count = std::min<std::size_t>(rows.size(), most_tokens());
+      for (llama_memory_i* cache : {cache_.get(), mtp_cache_.get()}) {
+        if (cache == nullptr) continue;
+        const llama_memory_context_ptr pieces = divide(rows.first(count), *cache);
+        while (pieces->apply() && pieces->next()) continue;
+      }
+    }
+  }
+
+  void collect_segments() { copier_.collect(); }
+
+  void read_segment(int slot, const Segment& segment, LayerRange held, const SegmentHandler& then) {
+    std::vector<Strip> strips = CacheLayout(*cache_, traits_).strips(slot, segment, held);
+    std::ranges::move(mtp_strips(slot, segment, held), std::back_inserter(strips));
+    if (copier_.start_reading(strips, held, then)) return;
+    finish();
+    copier_.collect();
+    then(copier_.read(strips, held));
+  }
+
+  void write_segment(int slot, const Segment& segment, const SegmentBytes& bytes) {
+    finish();
+    const CacheLayout layout(*cache_, traits_);
+    copier_.write(layout.strips(slot, segment, bytes.range()), mtp_strips(slot, segment, bytes.range()),
+                  bytes, traits_.has_mtp && bytes.range().end == layers());
+    layout.note_written(slot);
   }
 
   void touch_caches() {
@@ -193,6 +224,24 @@ class Runner::Parts {
     return run;
   }
 
+  // The MTP layer's rows are stored with the last layer, if its cache has got that far.
+  [[nodiscard]] std::vector<Strip> mtp_strips(int slot, const Segment& segment, LayerRange held) const {
+    if (!mtp_cache_ || held.end != layers() || mtp_length(slot) < segment.end) return {};
+    std::vector<Strip> strips =
+        CacheLayout(*mtp_cache_, traits_).strips(slot, segment, {layers(), layers() + 1});
+    for (Strip& strip : strips) strip.layer = layers() - 1;
+    return strips;
+  }
+
+  // Pinned memory for the segments of one batch, and one checkpoint.
+  [[nodiscard]] std::size_t staging_bytes() const {
+    const double token_bytes = cache_bytes(traits_, settings_, &Layer::per_token) +
+                               cache_bytes(traits_, settings_, &Layer::per_sequence_token);
+    return static_cast<std::size_t>(
+        std::min(kMostStagedBytes,
+                 most_tokens() * token_bytes + cache_bytes(traits_, settings_, &Layer::per_sequence)));
+  }
+
   void prepare_gpu() {
     llama_context& context = model_.context();
     if (settings_.expert_cache_bytes > 0) {
@@ -214,8 +263,10 @@ class Runner::Parts {
     if (setup_.reach) set_aside_spare_cells(*cache_);
     if (setup_.reach && mtp_cache_) set_aside_spare_cells(*mtp_cache_);
 
-    if (traits_.needs_snapshots && !model_.spans_gpus() && settings_.group == nullptr)
-      rooms_.emplace(model_.gpu(), traits_, settings_);
+    if (!model_.spans_gpus() && settings_.group == nullptr) {
+      if (traits_.needs_snapshots) rooms_.emplace(model_.gpu(), traits_, settings_);
+      copier_.stage_through(context.backend_ptrs.front(), context.backend_buft.back(), staging_bytes());
+    }
     auto executor = std::make_unique<GpuExecutor>(context, settings_);
     if (settings_.working_bytes > 0) limits_ = reserve_working_memory(setup_, *cache_, *executor);
     executor_ = std::move(executor);
@@ -306,6 +357,10 @@ class Runner::Parts {
   RunLimits limits_ = usual_limits(traits_);
   CellLists lists_;
   std::optional<SnapshotRooms> rooms_;
+  SegmentCopier copier_{settings_.group, traits_.delta_size,
+                        settings_.rewriter != nullptr&& settings_.gpus.empty()
+                            ? settings_.rewriter->delta_band(traits_.delta_size)
+                            : 1};
   LogitReader logits_;
   std::unique_ptr<Executor> executor_;
   std::optional<Run> running_;
@@ -329,7 +384,10 @@ void Runner::start(std::span<const Row> rows, int entry_layer, std::span<const f
 }
 
 void Runner::finish() {
-  guarded([&] { parts_->finish(); });
+  guarded([&] {
+    parts_->finish();
+    parts_->collect_segments();
+  });
 }
 
 void Runner::run_mtp(std::span<const Row> rows, const RowHandler& on_logits) {
@@ -372,6 +430,15 @@ void Runner::clear(int slot) { parts_->clear(slot); }
 
 void Runner::snapshot(int slot, Snapshot& into, bool frequent) {
   guarded([&] { parts_->snapshot(slot, into, frequent); });
+}
+
+void Runner::read_segment(int slot, const Segment& segment, LayerRange layers,
+                          const std::function<void(SegmentBytes)>& then) {
+  guarded([&] { parts_->read_segment(slot, segment, layers, then); });
+}
+
+void Runner::write_segment(int slot, const Segment& segment, const SegmentBytes& bytes) {
+  guarded([&] { parts_->write_segment(slot, segment, bytes); });
 }
 
 void Runner::branch(int from, int to, int tokens, const Snapshot* snapshot) {

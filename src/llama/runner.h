@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/logits.h"
-#include "base/types.h"
+#include "base/segment.h"
 #include "llama/graph_rewriter.h"
 #include "llama/graph_traits.h"
 #include "llama/group.h"
@@ -100,7 +100,8 @@ class Runner {
   // of the slots, as their indices, in which the fewest have to move.
   [[nodiscard]] std::vector<std::size_t> cheapest_order(std::span<const int> slots) const;
 
-  // For timing a long context: the rows take their cells, but nothing is computed.
+  // The rows take their cells, but nothing is computed. This is for timing a long context, and for making
+  // room for write_segment().
   void pretend(std::span<const Row> rows);
   // Writes to all of the caches before timing. Memory that was never written is one shared page of zeros,
   // which would be read too fast.
@@ -114,6 +115,14 @@ class Runner {
   // slot. If the model needs snapshots, `snapshot` is one that was taken at that length, or null for the
   // whole of `from`.
   void branch(int from, int to, int tokens, const Snapshot* snapshot);
+
+  // Copies a segment's layers out of the slot. For a checkpoint of a model that needs snapshots, the slot
+  // must end with the segment. A GPU copies other segments behind its work, and `then` is called during some
+  // later call, at the latest in finish(). In a group, only the leader's bytes are of use.
+  void read_segment(int slot, const Segment& segment, LayerRange layers,
+                    const std::function<void(SegmentBytes)>& then);
+  // Copies a segment into the cells that the slot has for it. Throws InputError if the bytes do not fit.
+  void write_segment(int slot, const Segment& segment, const SegmentBytes& bytes);
 
  private:
   class Parts;

@@ -8,6 +8,9 @@
 // Snapshots leave out the layers of other stages, and each is one copy for all of its tensors together.
 namespace millrace::llama {
 
+// The bytes of one kind of cache, summed over the layers that a runner holds.
+double cache_bytes(const GraphTraits& traits, const Settings& settings, CacheSize Layer::* kind);
+
 // Room on a GPU for one snapshot of each slot.
 class SnapshotRooms {
  public:

@@ -27,6 +27,12 @@ cluster::StageCosts stage_costs(const Problem& problem, int machine, LayerRange 
           billed_slice_tokens};
 }
 
+schedule::StageStore store_of(const cluster::Footprint& model, LayerRange layers) {
+  const cluster::Totals totals = model.totals(layers);
+  return {.token_bytes = static_cast<double>(totals.kv_bytes),
+          .state_bytes = static_cast<double>(totals.snapshot_bytes) / (kSnapshotKinds - 1)};
+}
+
 schedule::Edge edge_between(const Problem& problem, int from, int to, int cut) {
   const cluster::Link& link = problem.cluster.link(from, to);
   double bytes_per_s = link.bytes_per_s;
@@ -61,6 +67,7 @@ schedule::Topology make_topology(const Problem& machines, const Plan& members,
     auto seconds = std::bind_front(&cluster::StageCosts::seconds, stage_costs(problem, i, node.layers));
     topology.stages.push_back(
         {id(i), node.layers, blocks, std::move(seconds), limits_of(problem, i, node.layers), node.sequences});
+    topology.stages.back().store = store_of(problem.model, node.layers);
     if (node.layers.begin == 0) firsts.push_back(i);
     if (node.layers.end == topology.layers) lasts.push_back(i);
   }

@@ -21,4 +21,7 @@ cluster::StageCosts stage_costs(const Problem& problem, int machine, LayerRange 
 // The link between two machines, or a machine and the coordinator, as an edge with their indices for stages.
 schedule::Edge edge_between(const Problem& problem, int from, int to, int cut);
 
+// The sizes of what a stage with these layers saves. It has no holder.
+schedule::StageStore store_of(const cluster::Footprint& model, LayerRange layers);
+
 }  // namespace millrace::plan

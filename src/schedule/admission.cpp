@@ -36,37 +36,29 @@ bool Admission::admit() {
   return any;
 }
 
+// A request goes on from its longest prefix in the stages' memory, or from a longer one in the store if
+// restoring that is quicker than computing the difference.
 bool Admission::admit(Request& request) {
   if (sequences_.is_finishing_prefix_of(request)) return false;
-  const int blocks = blocks_for(request.length);
-  const int most_blocks = blocks_for(request.max_length);
-  const auto has_room = [&](const Node* node, int needed) {
-    return admissible_blocks(*node) >= needed && node->available_sequences() > 0 &&
-           ledger_.lanes[node->pipeline].stalled.empty() &&
-           is_welcome(request, ledger_.lanes[node->pipeline]);
-  };
-  // A fork is counted in full, since an engine may copy the blocks, and its parent cannot be evicted
-  // meanwhile.
-  const auto can_fork = [&](const Sequence& parent) {
-    const int needed = blocks + (parent.phase == Phase::kCached ? parent.blocks : 0);
-    return std::ranges::all_of(parent.nodes, [&](const Node* node) {
-      return node->active && node->capacity_blocks >= most_blocks && has_room(node, needed) &&
-             (parent.phase != Phase::kCached || node->available_sequences() > 1);
-    });
-  };
+  std::vector<PrefixCache::Match> forks = find_prefixes(request);
+  std::optional<PrefixCache::Match> nearest = forks.empty() ? std::nullopt : std::optional(forks[0]);
+  std::erase_if(forks, [&](const auto& match) { return !can_fork(request, match); });
+  const bool takes_over =
+      nearest && (forks.empty() || forks[0].tokens < nearest->tokens) && can_take_over(request, *nearest);
+  if (!takes_over) nearest = forks.empty() ? std::nullopt : std::optional(forks[0]);
+  if (saving_.is_saving_prefix_of(request, nearest ? nearest->tokens : 0)) return false;
 
-  std::vector<PrefixCache::Match> matches;
-  if (request.cache_group) {
-    const auto shareable = std::span(request.tokens).first(request.length - 1);
-    matches = ledger_.needs_snapshots
-                  ? sequences_.prefixes().find_fork_points(*request.cache_group, shareable)
-                  : sequences_.prefixes().find(*request.cache_group, shareable);
+  std::vector<Segment> stored = saving_.find(request);
+  if (nearest && saving_.pays(stored, sequences_.find(nearest->sequence)->nodes, nearest->tokens))
+    return admit_anywhere(request, {}, std::move(stored));
+  if (takes_over) {
+    // The new request's first pass could reach a stage before the order to save what it overwrites.
+    if (saving_.is_saving(nearest->sequence)) return false;
+    sequences_.take_over(request, *sequences_.find(nearest->sequence), nearest->tokens);
+    return true;
   }
-  const std::optional<PrefixCache::Match> best = matches.empty() ? std::nullopt : std::optional(matches[0]);
-  std::erase_if(matches, [&](const auto& match) { return !can_fork(sequences_.all().at(match.sequence)); });
-  if (best && (matches.empty() || matches[0].tokens < best->tokens) && take_over(request, *best)) return true;
-  for (const auto& match : matches) {
-    Sequence& parent = sequences_.all().at(match.sequence);
+  for (const auto& match : forks) {
+    Sequence& parent = *sequences_.find(match.sequence);
     const bool worth_it = 4 * match.tokens >= request.length;
     if (worth_it && ledger_.lanes[parent.lane].prefilling.size() < kMaxPrefilling &&
         std::ranges::none_of(parent.nodes,
@@ -75,43 +67,81 @@ bool Admission::admit(Request& request) {
       return true;
     }
   }
+  return admit_anywhere(request, forks, std::move(stored));
+}
 
-  std::vector<Node*> nodes = ledger_.network.choose(most_blocks, [&](const Link& link) {
-    return has_time(link, request) && (!link.to || has_room(link.to, blocks));
-  });
-  if (nodes.empty())
-    return turns_.preempt_for(request, [&](const Node* node) {
-      return node->active && !has_room(node, blocks);
-    }) && admit(request);
-  for (const auto& match : matches) {
-    Sequence& parent = sequences_.all().at(match.sequence);
-    if (parent.nodes != nodes) continue;
-    sequences_.open(request, std::move(nodes), &parent, match.tokens);
-    return true;
+// Takes the next route that has room, preferring stages that have the stored segments on their own disks.
+bool Admission::admit_anywhere(Request& request, const std::vector<PrefixCache::Match>& forks,
+                               std::vector<Segment> stored) {
+  const int blocks = blocks_for(request.length);
+  const auto choose = [&](bool only_near) {
+    return ledger_.network.choose(blocks_for(request.max_length), [&](const Link& link) {
+      if (link.to == nullptr) return true;
+      if (only_near &&
+          (!saving_.is_near(stored[stored.size() / 2], *link.to) || ledger_.network.crowded(*link.to)))
+        return false;
+      return has_time(link, request) && has_room(request, *link.to, blocks);
+    });
+  };
+  std::vector<Node*> nodes;
+  if (!stored.empty()) nodes = choose(true);
+  if (nodes.empty()) nodes = choose(false);
+  if (nodes.empty()) {
+    const auto is_short = [&](const Node* node) {
+      return node->takes_sequences() && !has_room(request, *node, blocks);
+    };
+    return turns_.preempt_for(request, is_short) && admit(request);
   }
-  sequences_.open(request, std::move(nodes), nullptr, 0);
+  const auto fork = std::ranges::find_if(
+      forks, [&](const auto& match) { return sequences_.find(match.sequence)->nodes == nodes; });
+  if (fork != forks.end()) {
+    sequences_.open(request, std::move(nodes), sequences_.find(fork->sequence), fork->tokens);
+  } else if (saving_.pays(stored, nodes, 0)) {
+    sequences_.restore(request, std::move(nodes), std::move(stored));
+  } else {
+    sequences_.open(request, std::move(nodes), nullptr, 0);
+  }
   return true;
+}
+
+std::vector<PrefixCache::Match> Admission::find_prefixes(const Request& request) const {
+  if (!request.cache_group) return {};
+  const auto shareable = std::span(request.tokens).first(request.length - 1);
+  return ledger_.needs_snapshots ? sequences_.prefixes().find_fork_points(*request.cache_group, shareable)
+                                 : sequences_.prefixes().find(*request.cache_group, shareable);
+}
+
+bool Admission::has_room(const Request& request, const Node& node, int blocks) const {
+  const Lane& lane = ledger_.lanes[node.pipeline];
+  return node.takes_sequences() && node.capacity_blocks >= blocks_for(request.max_length) &&
+         admissible_blocks(node) >= blocks && node.available_sequences() > 0 && lane.stalled.empty() &&
+         is_welcome(request, lane);
+}
+
+// A fork needs only the blocks that it does not share, but its parent cannot be evicted until it has started.
+bool Admission::can_fork(const Request& request, const PrefixCache::Match& match) const {
+  const Sequence& parent = *sequences_.find(match.sequence);
+  const bool is_cached = parent.phase == Phase::kCached;
+  const int blocks =
+      blocks_for(request.length) - match.tokens / kKvBlockTokens + (is_cached ? parent.blocks : 0);
+  return std::ranges::all_of(parent.nodes, [&](const Node* node) {
+    return has_room(request, *node, blocks) && (!is_cached || node->available_sequences() > 1);
+  });
 }
 
 // When there is no room for a fork beside a cached sequence, a conversation's next turn goes on in that
 // sequence itself.
-bool Admission::take_over(Request& request, const PrefixCache::Match& match) {
-  Sequence& cached_one = sequences_.all().at(match.sequence);
-  const int blocks = std::max(cached_one.blocks, blocks_for(request.length));
-  const bool fits = std::ranges::all_of(cached_one.nodes, [&](const Node* node) {
-    return node->active && node->capacity_blocks >= blocks_for(request.max_length) &&
-           admissible_blocks(*node) >= blocks && ledger_.lanes[node->pipeline].stalled.empty() &&
-           is_welcome(request, ledger_.lanes[node->pipeline]);
-  });
-  if (!fits || cached_one.phase != Phase::kCached || 2 * blocks_for(match.tokens) < blocks) return false;
-  sequences_.take_over(request, cached_one, match.tokens);
-  return true;
+bool Admission::can_take_over(const Request& request, const PrefixCache::Match& match) const {
+  const Sequence& cached = *sequences_.find(match.sequence);
+  const int blocks = std::max(cached.blocks, blocks_for(request.length));
+  return cached.phase == Phase::kCached && 2 * blocks_for(match.tokens) >= blocks &&
+         std::ranges::all_of(cached.nodes,
+                             [&](const Node* node) { return has_room(request, *node, blocks); });
 }
 
 // Whether one more prompt over this link would get a part of the next batch. Requests stay unrouted until
 // then, so each goes where there is time for it when its turn comes.
 bool Admission::has_time(const Link& link, const Request& request) const {
-  if (!link.to) return true;
   const Lane& lane = ledger_.lanes[link.to->pipeline];
   const auto gives_way = [&](const Sequence* other) {
     return ledger_.waiting.outranks(request.claim, other->request->claim);

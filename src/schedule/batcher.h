@@ -9,13 +9,13 @@ namespace millrace::schedule {
 // chunks.
 class Batcher {
  public:
-  Batcher(Ledger& ledger, Sequences& sequences, Drafts& drafts, Outbox& outbox)
+  Batcher(Ledger& ledger, Sequences& sequences, const Saving& saving, Drafts& drafts, Outbox& outbox)
       : ledger_(ledger),
         sequences_(sequences),
         drafts_(drafts),
         outbox_(outbox),
         turns_(ledger, sequences),
-        admission_(ledger, sequences, turns_) {}
+        admission_(ledger, sequences, saving, turns_) {}
 
   void dispatch();
 

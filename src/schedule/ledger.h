@@ -8,12 +8,14 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/shared_blocks.h"
 #include "schedule/batch_sizer.h"
 #include "schedule/guesses.h"
 #include "schedule/network.h"
 #include "schedule/repeats.h"
 #include "schedule/request_queue.h"
 #include "schedule/scheduler.h"
+#include "schedule/segment_chain.h"
 
 // The records that the parts of a Scheduler share.
 namespace millrace::schedule {
@@ -35,6 +37,11 @@ struct Request : QueuePosition {
   bool awaits_resume = false;
   std::optional<std::string> cache_group;
   int cached_tokens = 0;
+  int system_tokens = 0;
+  std::optional<SegmentChain> chain;  // Made when the store is first asked about the request.
+  // After a restore has failed, the next one stops before the segment that could not be had.
+  int restorable_tokens = std::numeric_limits<int>::max();
+  int failed_restores = 0;
   int undrafted = 0;  // Tokens since the last pass with drafts.
   RepeatFinder repeats;
   Guesses guesses;
@@ -60,12 +67,16 @@ struct PendingPass {
   int weight = 0;  // The pass's share of its batch, where a whole batch is kBatchWeight.
 };
 
+// The next turn of a chat repeats a prompt except perhaps for this many last tokens, which open the reply.
+inline constexpr int kReplyOpeningTokens = 12;
+
 inline constexpr int kBatchWeight = 1 << 16;
 
 // One attempt at a request on one route, and the KV that it holds there. It may outlive the request as a
 // cached prefix.
 struct Sequence {
   enum class Phase {
+    kRestoring,   // Its stages are reading its first tokens from the store.
     kPrefilling,  // Part of its prompt has not been sent.
     kPrefilled,   // The last prefill chunk is in flight.
     kDecoding,
@@ -81,14 +92,15 @@ struct Sequence {
   // The stages and links of the route that carry only part of the pipeline's flow.
   std::vector<Resource*> branches;
   int lane = 0;
-  int most_tokens = 0;          // The most tokens that one pass may hold.
-  double shortcut_s = 0;        // The seconds that running ahead saves on each token.
-  int blocks = 0;               // The KV blocks held on each stage of the route.
-  int sent = 0;                 // The prompt tokens that have been sent, or were found in the prefix cache.
-  int computed = 0;             // Tokens whose KV is known to be on every stage.
-  int chunk = 0;                // The prompt tokens allotted to this sequence in the next batch.
-  bool opened = false;          // A pass has been sent for the current request.
-  bool taken_over = false;      // The stages already know this sequence from an earlier request.
+  int most_tokens = 0;    // The most tokens that one pass may hold.
+  double shortcut_s = 0;  // The seconds that running ahead saves on each token.
+  int blocks = 0;         // The KV blocks held on each stage of the route, shared ones too.
+  SharedBlocks shared;
+  int sent = 0;             // The prompt tokens that have been sent, or were found in the prefix cache.
+  int computed = 0;         // Tokens whose KV is known to be on every stage.
+  int chunk = 0;            // The prompt tokens allotted to this sequence in the next batch.
+  bool opened = false;      // A pass has been sent for the current request.
+  bool taken_over = false;  // The stages already know this sequence, from an earlier request or a Restore.
   bool awaits_guesses = false;  // The next pass waits for the draft model.
   bool parked = false;
   std::deque<PendingPass> pending_passes;
@@ -99,6 +111,14 @@ struct Sequence {
   Snapshots snapshots{};  // Each snapshot is taken by the pass that holds its position.
   // The stages have run rejected draft tokens, and must go back to the snapshot before those tokens.
   bool overshot = false;
+  bool is_moving = false;  // It starts again on another route once its passes are back.
+
+  int saved = 0;         // The stages have been told to save the whole segments in this many tokens.
+  int checkpointed = 0;  // The end of the latest checkpoint.
+  std::vector<int>
+      checkpoints;  // Where the prompt is to have checkpoints, besides those at regular intervals.
+  std::vector<StageId> restoring;  // The stages that have yet to answer its Restore.
+  int fetched_tokens = 0;          // As in Counters, for its Restore.
 
   [[nodiscard]] int unsent() const { return request->length - sent; }
   [[nodiscard]] bool is_away() const {
@@ -160,6 +180,7 @@ struct Ledger {
   Options options;
   bool needs_snapshots = false;
   int usable_context = std::numeric_limits<int>::max();  // As in Topology.
+  int layers = 0;
   Network network;
   std::vector<Lane> lanes;  // One for each of the network's pipelines.
   std::map<RequestId, Request> requests;

@@ -51,6 +51,9 @@ struct Pass {
 
   // The snapshots that every stage must take, each just before the token at its position.
   Snapshots snapshots{};
+  // The segments that every stage must save. They have no draft tokens, and none ends after this pass. In a
+  // model that needs snapshots, a checkpoint ends just before one of the pass's tokens.
+  std::vector<Segment> saves;
 };
 
 // A draft token, as a drafter proposes it.
@@ -85,6 +88,7 @@ struct Submit {
   // An optional check that is called for each token just before the token is emitted, until it refuses one;
   // see Redraw. The check must not call the scheduler.
   std::function<bool(Token)> screen;
+  int system_tokens = 0;  // Where the system prompt ends, if that is known. Other prompts may begin alike.
 };
 
 // Answers a Redraw, once the driver is ready to take part in each step.
@@ -131,7 +135,28 @@ struct StageSpeed {
   double speed = 1;
 };
 
-using Event = std::variant<Submit, Resume, Cancel, PassDone, Drafted, SetTopology, StageReset, StageSpeed>;
+// A stage's answer to a Save. Whatever it could save is in the catalog by now.
+struct Saved {
+  SequenceId sequence = 0;
+  StageId stage = 0;
+};
+
+// A stage's answer to a Restore.
+struct Restored {
+  SequenceId sequence = 0;
+  StageId stage = 0;
+  std::optional<int> failed_at;  // The beginning of a segment that could not be had.
+};
+
+// Says that a stage is about to be unloaded, or no longer is. It then gets no new sequence, and those that
+// are worth saving are saved and move off.
+struct Vacate {
+  StageId stage = 0;
+  bool is_vacating = true;
+};
+
+using Event = std::variant<Submit, Resume, Cancel, PassDone, Drafted, SetTopology, StageReset, StageSpeed,
+                           Saved, Restored, Vacate>;
 
 // Actions.
 
@@ -174,7 +199,7 @@ enum class Ending {
 struct Finish {
   RequestId request = 0;
   Ending ending = Ending::kLength;
-  int cached_tokens = 0;               // The prompt tokens that were found in the prefix cache.
+  int cached_tokens = 0;               // The prompt tokens that were not computed.
   std::shared_ptr<const Route> route;  // The request's last route, or null if it never had one.
 };
 
@@ -187,6 +212,29 @@ struct Release {
   bool abandoned = false;
 };
 
-using Action = std::variant<Dispatch, Draft, Emit, Redraw, Finish, Release>;
+// Tell each stage of the route to save these last segments of a sequence that has stopped. Each stage must
+// answer with Saved once it has dealt with these and with those that passes brought.
+struct Save {
+  SequenceId sequence = 0;
+  std::shared_ptr<const Route> route;
+  std::vector<Segment> segments;
+};
+
+// Tell each stage of the route to make a new sequence of the request's first tokens from these segments,
+// which the catalog covers. Each stage must answer with Restored, unless the sequence is released first.
+struct Restore {
+  SequenceId sequence = 0;
+  RequestId request = 0;
+  std::shared_ptr<const Route> route;
+  std::vector<Segment> segments;
+};
+
+// Says that a conversation with these segments is in use, so they should be the last to be evicted. A segment
+// is of use only with those before it.
+struct Keep {
+  std::vector<SegmentName> names;
+};
+
+using Action = std::variant<Dispatch, Draft, Emit, Redraw, Finish, Release, Save, Restore, Keep>;
 
 }  // namespace millrace::schedule

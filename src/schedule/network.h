@@ -3,13 +3,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "schedule/scheduler.h"
 
 namespace millrace::schedule {
-
-inline int blocks_for(int tokens) { return (tokens + kKvBlockTokens - 1) / kKvBlockTokens; }
 
 // A stage or a link, as something that batches keep busy.
 struct Resource {
@@ -27,12 +26,14 @@ struct Node : Resource {
   int capacity_blocks = 0;
   double speed = 1;
   bool active = false;  // The stage lies on a path of edges. An inactive stage is draining.
+  bool is_vacating = false;
   std::vector<Link*> out;
   StageUse use;
   int peak_blocks = 0;     // The most blocks that were ever held, for requests and the prefix cache.
   int peak_sequences = 0;  // The most sequences that were ever held.
   int leaving = 0;         // Sequences without a request whose blocks will be free, or cached, shortly.
 
+  [[nodiscard]] bool takes_sequences() const { return active && !is_vacating; }
   [[nodiscard]] int available_blocks() const { return capacity_blocks - use.used_blocks; }
   [[nodiscard]] int available_sequences() const { return stage.sequences - use.running - leaving; }
   [[nodiscard]] int free_blocks() const { return available_blocks() - use.cached_blocks; }
@@ -70,6 +71,7 @@ class Network {
   bool set_speed(StageId stage, double speed);
 
   [[nodiscard]] const Node* find(StageId stage) const;
+  [[nodiscard]] Node* find(StageId stage) { return const_cast<Node*>(std::as_const(*this).find(stage)); }
   [[nodiscard]] Link* link(const Node* from, const Node* to);  // Null if there is none.
   [[nodiscard]] const std::map<StageId, Node>& nodes() const { return nodes_; }
   // The first pipeline is empty: it stands for the stages that are spare or draining.

@@ -33,6 +33,7 @@ void Outbox::add_pass(Sequence& sequence, PendingPass pending) {
     const int position = sequence.snapshots[kind];
     if (position >= pass.position && position < pass.position + pass.count) pass.snapshots[kind] = position;
   }
+  saving_.add_saves(sequence, pending, pass);
   sequence.pending_passes.push_back(std::move(pending));
   batch_sequences_.push_back(&sequence);
 }

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "schedule/ledger.h"
+#include "schedule/saving.h"
 
 namespace millrace::schedule {
 
 // Gathers the passes of one batch, and sends them to the first stages of their routes.
 class Outbox {
  public:
-  explicit Outbox(Ledger& ledger) : ledger_(ledger) {}
+  Outbox(Ledger& ledger, Saving& saving) : ledger_(ledger), saving_(saving) {}
 
   [[nodiscard]] const std::vector<Pass>& passes() const { return batch_; }
   void reserve(std::size_t passes) { batch_.reserve(passes); }
@@ -16,6 +16,7 @@ class Outbox {
 
  private:
   Ledger& ledger_;
+  Saving& saving_;
   std::vector<Pass> batch_;
   std::vector<Sequence*> batch_sequences_;  // The sequence of each pass in `batch_`.
 };

@@ -13,7 +13,7 @@ using Phase = Sequence::Phase;
 
 // Takes the events, and owns the parts that act on them.
 struct Scheduler::State {
-  explicit State(Options options) : ledger(options) {}
+  State(Options options, StoreView store) : ledger(options), saving(ledger, std::move(store)) {}
 
   void on(Submit& event);
   void on(const Resume& event);
@@ -23,6 +23,9 @@ struct Scheduler::State {
   void on(SetTopology& event);
   void on(const StageReset& event);
   void on(const StageSpeed& event);
+  void on(const Saved& event) { saving.on(event); }
+  void on(const Restored& event) { sequences.on(event); }
+  void on(const Vacate& event);
   void take_tokens(Sequence& sequence, const PendingPass& pending, const PassDone& done);
   void redraw(Request& request);
   void finish(Request& request, Ending ending);
@@ -31,14 +34,16 @@ struct Scheduler::State {
   void move_off_inactive_stages();
 
   Ledger ledger;
-  Sequences sequences{ledger};
-  Outbox outbox{ledger};
+  Saving saving;
+  Sequences sequences{ledger, saving};
+  Outbox outbox{ledger, saving};
   Drafts drafts{ledger, sequences, outbox};
-  Batcher batcher{ledger, sequences, drafts, outbox};
+  Batcher batcher{ledger, sequences, saving, drafts, outbox};
   int context = std::numeric_limits<int>::max();
 };
 
-Scheduler::Scheduler(Options options) : state_(std::make_unique<State>(options)) {}
+Scheduler::Scheduler(Options options, StoreView store)
+    : state_(std::make_unique<State>(options, std::move(store))) {}
 Scheduler::~Scheduler() = default;
 
 std::vector<Action> Scheduler::step(Event event) {
@@ -82,6 +87,21 @@ bool Scheduler::has_stayed_within(StageId stage, int kv_blocks, int sequences) c
   return node != nullptr && node->has_stayed_within(kv_blocks, sequences);
 }
 
+bool Scheduler::has_unsaved_work(StageId stage) const {
+  const Node* node = state_->ledger.network.find(stage);
+  return state_->saving.is_saving_on(stage) ||
+         std::ranges::any_of(state_->sequences.all(), [&](const auto& entry) {
+           return entry.second.passes(node) && !entry.second.is_away() && state_->saving.saves(entry.second);
+         });
+}
+
+std::vector<SegmentName> Scheduler::open_segments() {
+  std::vector<SegmentName> names;
+  for (auto& [id, request] : state_->ledger.requests)
+    std::ranges::copy(state_->saving.names_of(request), std::back_inserter(names));
+  return names;
+}
+
 StageUse Scheduler::use(StageId stage) const {
   const Node* node = state_->ledger.network.find(stage);
   return node ? node->use : StageUse();
@@ -120,6 +140,7 @@ void Scheduler::State::on(Submit& event) {
   request.stop_tokens = std::move(event.stop_tokens);
   request.lockstep = event.lockstep;
   request.screen = std::move(event.screen);
+  request.system_tokens = std::clamp(event.system_tokens, 0, length - 1);
   if (ledger.options.prefix_cache && !request.tokens.empty())
     request.cache_group = std::move(event.cache_group);
   if (!finish_if_full(request)) ledger.enqueue(request);
@@ -205,6 +226,7 @@ void Scheduler::State::take_tokens(Sequence& sequence, const PendingPass& pendin
     if (request.length == request.max_length) return sequences.restart(sequence);
   }
   if (!sequence.pending_passes.empty()) return;
+  if (sequence.is_moving) return sequences.move(sequence);
   drafts.record().learn_time(done.guess_s);
   if (!done.guesses.empty()) request.guesses.replace(done.guesses, false);
   lane.ready.push_back(&sequence);
@@ -227,7 +249,7 @@ bool Scheduler::State::finish_if_full(Request& request) {
 void Scheduler::State::finish(Request& request, Ending ending) {
   ledger.actions.emplace_back(Finish{request.id, ending, request.cached_tokens, request.route});
   if (Sequence* sequence = request.sequence) {
-    sequences.detach(*sequence);
+    sequences.detach(*sequence, true);
     sequences.settle(*sequence);
   } else {
     ledger.waiting.erase(request);
@@ -264,7 +286,9 @@ void Scheduler::State::on(SetTopology& event) {
                                [&](const Node* node) { return !kept.contains(node->stage.id); });
   });
   ledger.needs_snapshots = topology.needs_snapshots;
+  ledger.layers = topology.layers;
   ledger.network.replace(std::move(topology), ledger.options.kv_fill);
+  saving.forget_lost_stages();
   sequences.rebuild_lanes();
   for (auto next = ledger.requests.begin(); next != ledger.requests.end();) finish_if_full((next++)->second);
   move_off_inactive_stages();
@@ -293,8 +317,7 @@ void Scheduler::State::move_off_inactive_stages() {
     } else if (request != nullptr && request->length < ledger.usable_context &&
                blocks_for(std::min(request->wanted_length, ledger.usable_context)) <=
                    ledger.network.longest_blocks()) {
-      ++ledger.counters.reroutes;
-      sequences.restart(*sequence);
+      sequences.move(*sequence);
     }
   }
 }
@@ -302,6 +325,17 @@ void Scheduler::State::move_off_inactive_stages() {
 void Scheduler::State::on(const StageReset& event) {
   const Node* node = ledger.network.find(event.stage);
   sequences.abandon([&](const Sequence& sequence) { return sequence.passes(node); });
+}
+
+void Scheduler::State::on(const Vacate& event) {
+  Node* node = ledger.network.find(event.stage);
+  if (node == nullptr) return;
+  node->is_vacating = event.is_vacating;
+  for (auto& [id, request] : ledger.requests) {
+    Sequence* sequence = request.sequence;
+    if (event.is_vacating && sequence != nullptr && sequence->passes(node) && saving.saves(*sequence))
+      sequences.move(*sequence);
+  }
 }
 
 void Scheduler::State::on(const StageSpeed& event) {

@@ -12,6 +12,23 @@ namespace millrace::schedule {
 // The source of draft tokens where a reply does not repeat earlier text.
 enum class Drafter { kNone, kModel, kMtp };
 
+// How conversations are cut up for the store.
+struct SavingOptions {
+  int segment_tokens = 64;
+  int least_tokens = 512;  // A shorter sequence is soon computed again, and is not saved.
+  // A model that needs snapshots takes a checkpoint after this many tokens of a reply, and after at least
+  // twice as many of a prompt.
+  int checkpoint_tokens = 512;
+
+  bool operator==(const SavingOptions&) const = default;
+};
+
+// The store of conversations, as one model's scheduler sees it.
+struct StoreView {
+  const Catalog* catalog = nullptr;  // Null if nothing is stored. The driver changes it between calls.
+  std::string identity;              // A secret, and all that KV depends on besides the tokens.
+};
+
 struct Options {
   double kv_fill = 1;  // The share of each stage's KV that is used.
   bool prefix_cache = true;
@@ -24,6 +41,7 @@ struct Options {
   // Batch work may raise the inter-token latency to this multiple of a lone stream's, if some tokens take
   // that long even without batch work.
   double max_batch_stretch = 2.5;
+  SavingOptions saving;
 
   bool operator==(const Options&) const = default;
 };
@@ -46,7 +64,12 @@ struct Counters {
   std::uint64_t preemptions = 0;    // Sequences given up for want of KV.
   std::uint64_t reroutes = 0;       // Sequences given up because a stage failed or drained.
   std::uint64_t prompt_tokens = 0;  // Prompt tokens dispatched, recomputation included.
-  std::uint64_t cached_tokens = 0;
+  std::uint64_t cached_tokens = 0;  // Prompt tokens that were not computed, wherever they came from.
+  // Of `cached_tokens`, those that all stages read from their own stores, and those for which some stage had
+  // to ask another worker.
+  std::uint64_t restored_tokens = 0;
+  std::uint64_t fetched_tokens = 0;
+  std::uint64_t failed_restores = 0;
   std::uint64_t drafted_tokens = 0;
   std::uint64_t accepted_drafts = 0;
   // Draft tokens from a draft model or an MTP layer that were scored. Scoring stops at each draft's first
@@ -66,15 +89,16 @@ struct Counters {
 // step(), to cancel a request for instance; actions that were already returned then still name that request.
 class Scheduler {
  public:
-  explicit Scheduler(Options options = {});  // Requests wait until a SetTopology gives them a route.
+  // Requests wait until a SetTopology gives them a route.
+  explicit Scheduler(Options options = {}, StoreView store = {});
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
 
-  // Gives Emit, Redraw, Finish and Release. Throws Error, changing nothing, for a topology with an impossible
-  // edge, and for a request that is empty or already known.
+  // Gives Emit, Redraw, Finish, Release, Save and Keep. Throws Error, changing nothing, for a topology with
+  // an impossible edge, and for a request that is empty or already known.
   [[nodiscard]] std::vector<Action> step(Event event);
-  // Gives Dispatch, Draft and Release. Cheap when there is nothing to do.
+  // Gives Dispatch, Draft, Release, Save, Restore and Keep. Cheap when there is nothing to do.
   [[nodiscard]] std::vector<Action> dispatch();
 
   // The most tokens (prompt and max_tokens) that one request can have on some route; 0 without a route. A
@@ -84,11 +108,15 @@ class Scheduler {
   // The prompt and the tokens emitted so far; valid until the next step(). Empty once the request has ended.
   [[nodiscard]] std::span<const Token> tokens(RequestId request) const;
   [[nodiscard]] std::shared_ptr<const Route> route(RequestId request) const;  // Null unless it is running.
-  // The prompt tokens found in the prefix cache so far.
+  // The prompt tokens found in the prefix cache or the store so far.
   [[nodiscard]] int cached_tokens(RequestId request) const;
   // How many of the prompt's tokens have their KV on the request's present route.
   [[nodiscard]] int computed_tokens(RequestId request) const;
   [[nodiscard]] StageUse use(StageId stage) const;
+  // Whether unloading the stage now would lose work that is being saved.
+  [[nodiscard]] bool has_unsaved_work(StageId stage) const;
+  // The stored segments of the open requests.
+  [[nodiscard]] std::vector<SegmentName> open_segments();
   // Whether the stage has never held more than this. A topology may then shrink it that far, at no loss.
   [[nodiscard]] bool has_stayed_within(StageId stage, int kv_blocks, int sequences) const;
   [[nodiscard]] Counters counters() const;

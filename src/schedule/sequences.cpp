@@ -13,7 +13,7 @@ namespace {
 using Phase = Sequence::Phase;
 
 constexpr std::size_t kMaxCachedSequences = 1024;
-constexpr int kReplyOpeningTokens = 12;
+constexpr int kMostFailedRestores = 3;
 
 }  // namespace
 
@@ -22,7 +22,7 @@ Sequence* Sequences::find(SequenceId id) const {
   return found == by_id_.end() ? nullptr : found->second;
 }
 
-void Sequences::open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens) {
+Sequence& Sequences::create(std::vector<Node*> nodes) {
   Sequence& sequence = sequences_[++last_sequence_];
   sequence.id = last_sequence_;
   by_id_[sequence.id] = &sequence;
@@ -33,12 +33,22 @@ void Sequences::open(Request& request, std::vector<Node*> nodes, Sequence* paren
     route.push_back({node->stage.id, std::exchange(layer, node->stage.layers.end)});
   }
   sequence.route = std::make_shared<const Route>(std::move(route));
+  return sequence;
+}
+
+void Sequences::open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens) {
+  Sequence& sequence = create(std::move(nodes));
   if (parent) {
-    if (parent->phase == Phase::kCached) set_phase(*parent, Phase::kLeaving);
+    count(*parent, -1);
+    if (parent->phase == Phase::kCached) parent->phase = Phase::kLeaving;
+    sequence.blocks = shared_tokens / kKvBlockTokens;
+    sequence.shared = parent->shared.fork(sequence.blocks);
+    count(*parent, 1);
     ++parent->forks;
     sequence.parent = parent;
   }
   begin(request, sequence, shared_tokens);
+  start_prefilling(sequence);
 }
 
 void Sequences::take_over(Request& request, Sequence& cached, int shared_tokens) {
@@ -48,31 +58,65 @@ void Sequences::take_over(Request& request, Sequence& cached, int shared_tokens)
             .route = cached.route,
             .nodes = cached.nodes,
             .blocks = cached.blocks,
+            .shared = cached.shared,
             .taken_over = true};
+  cached.shared.cut_to(shared_tokens / kKvBlockTokens);
   begin(request, cached, shared_tokens);
+  start_prefilling(cached);
+}
+
+void Sequences::restore(Request& request, std::vector<Node*> nodes, std::vector<Segment> segments) {
+  Sequence& sequence = create(std::move(nodes));
+  sequence.phase = Phase::kRestoring;
+  sequence.taken_over = true;
+  begin(request, sequence, segments.back().end);
+  saving_.restore(sequence, std::move(segments));
+}
+
+void Sequences::on(const Restored& event) {
+  Sequence* sequence = find(event.sequence);
+  if (sequence == nullptr || sequence->phase != Phase::kRestoring) return;
+  if (event.failed_at) {
+    Request& request = *sequence->request;
+    ++ledger_.counters.failed_restores;
+    request.restorable_tokens = ++request.failed_restores < kMostFailedRestores ? *event.failed_at : 0;
+    return restart(*sequence);
+  }
+  std::erase(sequence->restoring, event.stage);
+  if (!sequence->restoring.empty()) return;
+  ledger_.counters.fetched_tokens += sequence->fetched_tokens;
+  ledger_.counters.restored_tokens += sequence->sent - sequence->fetched_tokens;
+  sequence->computed = sequence->sent;
+  set_phase(*sequence, Phase::kPrefilling);
+  start_prefilling(*sequence);
+}
+
+void Sequences::start_prefilling(Sequence& sequence) {
+  Request& request = *sequence.request;
+  if (request.length == request.prompt_length) request.cached_tokens = sequence.sent;
+  ledger_.counters.cached_tokens += sequence.sent;
+  ledger_.lanes[sequence.lane].prefilling.push_back(&sequence);
 }
 
 void Sequences::begin(Request& request, Sequence& sequence, int shared_tokens) {
   ledger_.waiting.erase(request);
-  if (request.length == request.prompt_length) request.cached_tokens = shared_tokens;
   request.route = sequence.route;
   request.sequence = &sequence;
   sequence.request = &request;
   sequence.sent = shared_tokens;
-  ledger_.counters.cached_tokens += shared_tokens;
   plan_snapshots(sequence);
+  saving_.begin(sequence);
   place(sequence);
   count(sequence, 1);
   for (Node* node : sequence.nodes)
-    evict(*node, [&] { return node->use.sequences <= node->stage.sequences; });
+    evict(*node, [&] { return node->use.sequences <= node->stage.sequences && node->free_blocks() >= 0; });
   const bool fits = grow(sequence, request.length);
   MILLRACE_CHECK(fits);
-  ledger_.lanes[sequence.lane].prefilling.push_back(&sequence);
 }
 
-// Chooses where to take snapshots. One is near the prompt's end, because the next turn of a chat repeats this
-// prompt except perhaps for the last few tokens, which open the reply. Another is where this prompt parts
-// from an earlier one, because later prompts with the same system prompt will part there too.
+// Chooses where to take snapshots. One is near the prompt's end, for the next turn of a chat. Another is
+// where this prompt parts from an earlier one, because later prompts with the same system prompt will part
+// there too.
 void Sequences::plan_snapshots(Sequence& sequence) const {
   const Request& request = *sequence.request;
   if (!ledger_.needs_snapshots || !request.cache_group) return;
@@ -154,13 +198,30 @@ bool Sequences::grow(Sequence& sequence, int tokens) {
 
 void Sequences::restart(Sequence& sequence) {
   Request& request = *sequence.request;
-  detach(sequence);
+  detach(sequence, false);
   settle(sequence);
   ledger_.enqueue(request);
 }
 
+void Sequences::move(Sequence& sequence) {
+  sequence.is_moving = saving_.saves(sequence) && ledger_.needs_snapshots &&
+                       sequence.phase != Phase::kPrefilling && !sequence.pending_passes.empty();
+  if (sequence.is_moving) return;
+  ++ledger_.counters.reroutes;
+  restart(sequence);
+}
+
+// Where a sequence that stops now can be resumed once its passes are back. 0 if that is not known, because a
+// state that cannot be cut back is about to take in tokens that the request will never get.
+int Sequences::reusable_tokens(const Sequence& sequence) const {
+  if (sequence.pending_passes.empty())
+    return sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed;
+  if (sequence.pending_passes.back().chunk) return sequence.sent;
+  return ledger_.needs_snapshots ? 0 : sequence.computed;
+}
+
 // Parts the sequence from its request. What its passes in flight bring back is ignored.
-void Sequences::detach(Sequence& sequence) {
+void Sequences::detach(Sequence& sequence, bool has_ended) {
   Request& request = *sequence.request;
   Lane& lane = ledger_.lanes[sequence.lane];
   if (sequence.parked) {
@@ -173,9 +234,9 @@ void Sequences::detach(Sequence& sequence) {
     std::erase(lane.ready, &sequence);
   }
   offer_prefix(sequence, sequence.computed);
+  saving_.stop(sequence, reusable_tokens(sequence), has_ended);
   if (sequence.pending_passes.empty()) {
-    prefixes_.add_fork_point(sequence.id,
-                             sequence.overshot ? sequence.snapshots[kDraftSnapshot] : sequence.computed);
+    prefixes_.add_fork_point(sequence.id, reusable_tokens(sequence));
   } else if (ledger_.needs_snapshots && request.cache_group && sequence.pending_passes.back().chunk) {
     interrupted_[sequence.id] = {*request.cache_group,
                                  {request.tokens.begin(), request.tokens.begin() + sequence.sent}};
@@ -211,11 +272,14 @@ void Sequences::count(const Sequence& sequence, int sign) {
   const bool in_cache = sequence.phase == Phase::kCached;
   const bool leaving = sequence.phase == Phase::kLeaving;
   const int running = in_cache || leaving ? 0 : sign;
+  SharedBlocks::Count blocks = sequence.shared.count(sign, in_cache);
+  (in_cache ? blocks.cached : blocks.used) += sign * (sequence.blocks - sequence.shared.size());
   for (Node* node : sequence.nodes) {
     node->use.sequences += sign;
     node->use.running += running;
     node->leaving += leaving ? sign : 0;
-    (in_cache ? node->use.cached_blocks : node->use.used_blocks) += sign * sequence.blocks;
+    node->use.used_blocks += blocks.used;
+    node->use.cached_blocks += blocks.cached;
   }
   ledger_.counters.running += running;
   ledger_.lanes[sequence.lane].has_changed = true;
@@ -237,6 +301,7 @@ void Sequences::unpin_parent(Sequence& sequence) {
 // Caches or releases a sequence without a request, once nothing depends on it.
 void Sequences::settle(Sequence& sequence) {
   if (sequence.phase != Phase::kLeaving || !sequence.pending_passes.empty()) return;
+  saving_.send_last_saves(sequence);
   if (const auto prefix = interrupted_.extract(sequence.id)) {
     offer(sequence, prefix.mapped().group, prefix.mapped().tokens);
     prefixes_.add_fork_point(sequence.id, sequence.sent);
@@ -273,9 +338,10 @@ void Sequences::abandon(const std::function<bool(const Sequence&)>& is_lost) {
   for (Sequence* sequence : std::views::reverse(doomed)) {
     if (Request* request = sequence->request) {
       ++ledger_.counters.reroutes;
-      detach(*sequence);
+      detach(*sequence, false);
       ledger_.enqueue(*request);
     }
+    saving_.abandon(sequence->id);
     Lane& lane = ledger_.lanes[sequence->lane];
     for (const PendingPass& pending : sequence->pending_passes) {
       lane.weight -= pending.weight;
@@ -313,11 +379,15 @@ void Sequences::audit() const {
   std::size_t running = 0;
   for (const auto& [id, sequence] : sequences_) {
     const bool in_cache = sequence.phase == Phase::kCached;
+    // Shared blocks are counted by taking out their holders one by one. They are put back below.
+    const SharedBlocks::Count freed = sequence.shared.count(-1, in_cache);
     for (const Node* node : sequence.nodes) {
       StageUse& use = uses[node->stage.id];
       ++use.sequences;
       use.running += sequence.request ? 1 : 0;
-      (in_cache ? use.cached_blocks : use.used_blocks) += sequence.blocks;
+      (in_cache ? use.cached_blocks : use.used_blocks) += sequence.blocks - sequence.shared.size();
+      use.used_blocks -= freed.used;
+      use.cached_blocks -= freed.cached;
     }
     for (const PendingPass& pending : sequence.pending_passes) {
       weights[sequence.lane] += pending.weight;
@@ -336,6 +406,7 @@ void Sequences::audit() const {
                    sequence.forks > 0);
     MILLRACE_CHECK(in_cache == cached_.contains(sequence.cached_at));
   }
+  for (const auto& [id, sequence] : sequences_) sequence.shared.count(1, sequence.phase == Phase::kCached);
   MILLRACE_CHECK(std::cmp_equal(running, ledger_.counters.running) &&
                  running + ledger_.waiting.size() <= ledger_.requests.size());
   for (const auto& [id, node] : ledger_.network.nodes()) {

@@ -4,15 +4,15 @@
 #include <map>
 #include <unordered_map>
 
-#include "schedule/ledger.h"
 #include "schedule/prefix_cache.h"
+#include "schedule/saving.h"
 
 namespace millrace::schedule {
 
 // Opens, caches and releases sequences, and counts the KV that they hold on each stage.
 class Sequences {
  public:
-  explicit Sequences(Ledger& ledger) : ledger_(ledger) {}
+  Sequences(Ledger& ledger, Saving& saving) : ledger_(ledger), saving_(saving) {}
 
   [[nodiscard]] std::map<SequenceId, Sequence>& all() { return sequences_; }
   [[nodiscard]] Sequence* find(SequenceId id) const;
@@ -22,6 +22,10 @@ class Sequences {
   // The stages must have room.
   void open(Request& request, std::vector<Node*> nodes, Sequence* parent, int shared_tokens);
   void take_over(Request& request, Sequence& cached, int shared_tokens);
+  // Gives the request a sequence that begins with these stored segments. It goes on once on() has heard from
+  // all of its stages.
+  void restore(Request& request, std::vector<Node*> nodes, std::vector<Segment> segments);
+  void on(const Restored& event);
 
   bool grow(Sequence& sequence, int tokens);
   void offer_prefix(const Sequence& sequence, int tokens);
@@ -31,9 +35,11 @@ class Sequences {
   void set_parked(Sequence& sequence, bool parked);
   void unpin_parent(Sequence& sequence);
 
-  void detach(Sequence& sequence);
+  void detach(Sequence& sequence, bool has_ended);
   void settle(Sequence& sequence);
   void restart(Sequence& sequence);  // Puts the sequence's request back in the queue.
+  // Restarts the sequence as soon as that loses none of its work.
+  void move(Sequence& sequence);
   void release(Sequence& sequence, bool abandoned);
   // Gives up the sequences that `is_lost` picks, which must include the parent of each one that is a fork.
   void abandon(const std::function<bool(const Sequence&)>& is_lost);
@@ -48,13 +54,17 @@ class Sequences {
   };
 
   void offer(const Sequence& sequence, const std::string& group, std::span<const Token> tokens);
+  Sequence& create(std::vector<Node*> nodes);
   void begin(Request& request, Sequence& sequence, int shared_tokens);
+  void start_prefilling(Sequence& sequence);
+  [[nodiscard]] int reusable_tokens(const Sequence& sequence) const;
   void plan_snapshots(Sequence& sequence) const;
   void place(Sequence& sequence);
   void evict(const Node& node, const std::function<bool()>& enough);
   void count(const Sequence& sequence, int sign);
 
   Ledger& ledger_;
+  Saving& saving_;
   std::map<SequenceId, Sequence> sequences_;
   // An index of `sequences_`, for the fast look-up that every token needs.
   std::unordered_map<SequenceId, Sequence*> by_id_;

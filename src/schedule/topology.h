@@ -7,6 +7,7 @@
 
 #include "base/load.h"
 #include "base/types.h"
+#include "schedule/catalog.h"
 
 namespace millrace::schedule {
 
@@ -26,6 +27,18 @@ struct BatchLimits {
   int chunk_step = 1;
 };
 
+// Where a stage's conversations are stored, and what it costs to bring one back.
+struct StageStore {
+  HolderId holder = 0;             // Sequences are saved only on a route whose stages all have a holder.
+  double token_bytes = 0;          // The KV of one token, in all of the stage's layers.
+  double state_bytes = 0;          // The windows and recurrent states in a checkpoint.
+  double fetch_bytes_per_s = 1e8;  // From other workers.
+
+  [[nodiscard]] double bytes_of(const Segment& segment) const {
+    return (segment.end - segment.begin) * token_bytes + (segment.is_checkpoint ? state_bytes : 0);
+  }
+};
+
 struct Stage {
   StageId id = 0;
   LayerRange layers;
@@ -37,6 +50,7 @@ struct Stage {
   // The stage's machine is away, and may come back with its KV. Such a stage lies on no edge. The sequences
   // that pass it stay in the prefix cache, and its requests stay too unless there is another route.
   bool is_away = false;
+  StageStore store;
 };
 
 // A link that routes may take. It leads from the coordinator to a stage that holds layer 0, from a stage that

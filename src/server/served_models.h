@@ -37,6 +37,7 @@ class ServedModels final : public api::Models {
   void add(const Json& request, std::function<void(const std::string&)> done) override;
   void remove(const api::Model& model) override;
   bool drain(const std::string& worker) override { return port_.pool().drain(worker); }
+  void clear_conversations() override { port_.pool().clear_conversations(); }
   [[nodiscard]] std::string join_command() const override;
 
  private:

@@ -56,6 +56,8 @@ class Driver {
   [[nodiscard]] virtual int running() const = 0;
   [[nodiscard]] virtual double kv_share(int machine) = 0;
 
+  [[nodiscard]] virtual bool has_more_requests() const { return !clients_.exhausted(); }
+
   void expect_arrival() {
     if (clients_.is_open_loop() && !clients_.exhausted())
       agenda_.add(clients_.next_arrival_s(), {Event::kArrival});
@@ -73,7 +75,7 @@ class Driver {
   Agenda<Event> agenda_;
 
  private:
-  [[nodiscard]] bool is_done() const { return clients_.exhausted() && open_requests() == 0; }
+  [[nodiscard]] bool is_done() const { return !has_more_requests() && open_requests() == 0; }
 };
 
 Result simulate_millrace(const plan::Problem& problem, const plan::Plan& plan, const Options& options);

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "plan/topology.h"
 #include "schedule/stage_queue.h"
+#include "sim/disks.h"
 #include "sim/driver.h"
 
 namespace millrace::sim {
@@ -30,7 +31,8 @@ struct Message {
   schedule::RunSize bulk;
   Load load;
   std::vector<Slice> slices;
-  int layer = 0;  // The next layer that the passes need.
+  int layer = 0;                          // The next layer that the passes need.
+  std::optional<schedule::Event> answer;  // For the scheduler, in place of passes.
 };
 
 struct Worker {
@@ -51,6 +53,10 @@ struct Client {
   int prompt_tokens = 0;
   bool started = false;
   int sampled = 0;  // The position of the last stage's latest token.
+  // In a replay, the request's conversation, and when the request arrived and got its first token.
+  std::optional<Agents::Request> turn;
+  double arrived_s = since_s;
+  double first_token_s = 0;
 };
 
 // What one run takes, as a multiple of its mean: log-normal, with a standard deviation of `jitter`.
@@ -80,7 +86,8 @@ class MillracePolicy final : public Driver<Message> {
       : Driver(problem, plan, options),
         plan_(plan),
         random_(mix(options.seed)),
-        scheduler_(scheduling_of(options)),
+        agents_(options.replay, options.seed),
+        scheduler_(scheduling_of(options), {&disks_.catalog()}),
         workers_(plan.nodes.size()),
         wires_(plan.nodes.size() + 1) {
     schedule::Topology topology = make_topology(problem, plan);
@@ -88,6 +95,7 @@ class MillracePolicy final : public Driver<Message> {
       const auto machine = static_cast<int>(stage.id);
       const StageCosts costs = stage_costs(problem, machine, stage.layers, options.billed_slice_tokens);
       stage.seconds = std::bind_front(&StageCosts::seconds, costs);
+      if (replays()) disks_.add(stage);
       workers_[machine].emplace(
           Worker{stage.layers, costs, stage.limits, problem.cluster.machine(machine).profile->jitter});
     }
@@ -97,6 +105,7 @@ class MillracePolicy final : public Driver<Message> {
     }
     perform(scheduler_.step(schedule::SetTopology{std::move(topology)}));
 
+    if (replays()) return;
     for (const Lengths& lengths : clients_.lengths()) {
       if (fits(lengths)) context_ = std::max(context_, lengths.prompt_tokens + lengths.output_tokens);
     }
@@ -106,13 +115,23 @@ class MillracePolicy final : public Driver<Message> {
     }
   }
 
-  [[nodiscard]] schedule::Counters counters() const { return scheduler_.counters(); }
+  Result simulate() {
+    Result result = run();
+    result.counters = scheduler_.counters();
+    for (StageResult& stage : result.stages) stage.stored_bytes = disks_.stored_bytes(stage.machine);
+    return result;
+  }
 
  private:
+  [[nodiscard]] bool replays() const { return !options_.replay.conversations.empty(); }
+  [[nodiscard]] bool has_more_requests() const override {
+    return replays() ? agents_.next_due_s().has_value() : Driver::has_more_requests();
+  }
+
   void begin() override { coordinate(); }
 
   void arrive() override {
-    submit();
+    if (!replays()) submit();
     expect_arrival();
     coordinate();
   }
@@ -122,14 +141,9 @@ class MillracePolicy final : public Driver<Message> {
     start(machine);
   }
 
-  // A null `message` stands for the draft model's answer.
   void report(Message* message) override {
-    if (message != nullptr) {
-      take_results(message);
-    } else {
-      perform(scheduler_.step(std::move(drafted_.front())));
-      drafted_.pop_front();
-    }
+    if (message->answer) perform(scheduler_.step(*std::exchange(message->answer, {})));
+    take_results(message);
     coordinate();
   }
 
@@ -160,12 +174,39 @@ class MillracePolicy final : public Driver<Message> {
                          .cache_group = std::nullopt}));
   }
 
+  void submit_due_turns() {
+    while (agents_.next_due_s().value_or(INFINITY) <= agenda_.now()) {
+      const Agents::Request turn = agents_.take();
+      if (turn.lengths.prompt_tokens + turn.lengths.output_tokens >
+          std::min(problem_.context_tokens, scheduler_.longest_context())) {
+        recorder_.failed();
+        agents_.end(turn.conversation, agenda_.now());
+        continue;
+      }
+      open_[++last_request_] = {.lengths = turn.lengths, .since_s = agenda_.now(), .turn = turn};
+      perform(scheduler_.step(schedule::Submit{.request = last_request_,
+                                               .prompt = {turn.prompt.begin(), turn.prompt.end()},
+                                               .max_tokens = turn.lengths.output_tokens,
+                                               .stop_tokens = {kStop}}));
+    }
+    if (const std::optional<double> due_s = agents_.next_due_s();
+        due_s && due_s != std::exchange(woken_at_s_, due_s))
+      agenda_.add(*due_s, {Event::kArrival});
+  }
+
+  void answer_at(double time_s, schedule::Event answer) {
+    Message* message = new_message(0);
+    message->answer = std::move(answer);
+    agenda_.add(time_s, {Event::kDelivery, cluster::kCoordinator, message});
+  }
+
   void coordinate() {
+    submit_due_turns();
     // To the scheduler, a queue this long is an endless one.
     const int wanted = clients_.is_saturating()
                            ? std::min(256 + 9 * scheduler_.counters().running, kMaxOpenRequests / 2)
                            : options_.concurrency;
-    while (std::ssize(open_) < wanted && !clients_.exhausted()) submit();
+    while (!replays() && std::ssize(open_) < wanted && !clients_.exhausted()) submit();
     perform(scheduler_.dispatch());
     if (options_.audit) scheduler_.audit();
   }
@@ -181,7 +222,8 @@ class MillracePolicy final : public Driver<Message> {
       if (pass.opens) {
         Client& client = open_.at(pass.request);
         client.prompt_tokens = client.lengths.prompt_tokens + client.received;
-        if (!std::exchange(client.started, true) && clients_.is_saturating()) client.since_s = agenda_.now();
+        if (!std::exchange(client.started, true) && clients_.is_saturating() && !replays())
+          client.since_s = agenda_.now();
       }
       add(*message, std::move(pass));
     }
@@ -190,19 +232,20 @@ class MillracePolicy final : public Driver<Message> {
 
   void perform(const schedule::Draft& draft) {
     const auto [acceptance, guess_s] = *options_.drafts;
-    schedule::Drafted& drafted = drafted_.emplace_back(draft.request, draft.order);
+    schedule::Drafted drafted{draft.request, draft.order};
     for (int i = 0; i < draft.count; ++i)
       drafted.guesses.push_back(
           {random_.uniform() < acceptance ? kWord : kWrongGuess, static_cast<float>(acceptance)});
     drafted.guess_s = guess_s;
     drafter_free_s_ = std::max(drafter_free_s_, agenda_.now()) + draft.count * guess_s;
-    agenda_.add(drafter_free_s_, {Event::kDelivery, cluster::kCoordinator});
+    answer_at(drafter_free_s_, std::move(drafted));
   }
 
   void perform(const schedule::Emit& emit) {
     Client& client = open_.at(emit.request);
     const double waited_s = agenda_.now() - std::exchange(client.since_s, agenda_.now());
     if (client.received++ == 0) {
+      client.first_token_s = waited_s;
       recorder_.first_token(waited_s, client.lengths.prompt_tokens, true);
     } else {
       recorder_.next_token(waited_s);
@@ -213,10 +256,27 @@ class MillracePolicy final : public Driver<Message> {
     const auto ended = open_.extract(finish.request);
     MILLRACE_CHECK(ended && ended.mapped().received == ended.mapped().lengths.output_tokens);
     recorder_.completed();
+    const Client& client = ended.mapped();
+    if (!client.turn) return;
+    if (!client.turn->is_first) recorder_.later_turn(client.first_token_s, agenda_.now() - client.arrived_s);
+    agents_.end(client.turn->conversation, agenda_.now());
   }
 
   void perform(const schedule::Redraw& /*no simulated request has a screen*/) {}
   void perform(const schedule::Release& /*takes no time*/) {}
+  void perform(const schedule::Keep& /*nothing is evicted*/) {}
+
+  void perform(const schedule::Save& save) {
+    disks_.save(*save.route, save.segments);
+    for (const schedule::Hop& hop : *save.route)
+      answer_at(agenda_.now(), schedule::Saved{save.sequence, hop.stage});
+  }
+
+  void perform(const schedule::Restore& restore) {
+    for (const schedule::Hop& hop : *restore.route)
+      answer_at(agenda_.now() + disks_.restoring_s(hop.stage, restore.segments),
+                schedule::Restored{restore.sequence, hop.stage});
+  }
 
   // A pass may outlive its request, if it was preempted and then finished elsewhere.
   [[nodiscard]] bool is_last_step(const Pass& pass, int row = 0) const {
@@ -229,6 +289,7 @@ class MillracePolicy final : public Driver<Message> {
 
   void take_results(Message* message) {
     for (const Pass& pass : message->passes) {
+      disks_.save(*pass.route, pass.saves);
       schedule::PassDone done{pass.sequence, pass.position};
       for (int row = 0; pass.samples && row <= accepted_drafts(pass); ++row) {
         done.tokens.push_back(is_last_step(pass, row) ? kStop : kWord);
@@ -367,6 +428,7 @@ class MillracePolicy final : public Driver<Message> {
         if (is_last && pass.run_ahead > 0 && is_last_step(pass)) pass.run_ahead = 0;
         if (is_last && pass.run_ahead > 0) {
           Pass step = pass;
+          step.saves.clear();
           ++step.position;
           --step.run_ahead;
           post(pass.route->front().stage, 0, std::move(step));
@@ -383,6 +445,8 @@ class MillracePolicy final : public Driver<Message> {
 
   const plan::Plan& plan_;
   Random random_;
+  Agents agents_;
+  Disks disks_;
   schedule::Scheduler scheduler_;
   std::vector<std::optional<Worker>> workers_;
   // The outgoing links of the coordinator, and then those of each machine.
@@ -390,7 +454,7 @@ class MillracePolicy final : public Driver<Message> {
   std::unordered_map<schedule::RequestId, Client> open_;
   schedule::RequestId last_request_ = 0;
   int context_ = 0;  // Every request may run to this length, for all that the scheduler knows.
-  std::deque<schedule::Drafted> drafted_;
+  std::optional<double> woken_at_s_;  // The latest time for which a turn's arrival is on the agenda.
   double drafter_free_s_ = 0;
   std::deque<Message> messages_;
   std::vector<Message*> spare_;
@@ -401,10 +465,7 @@ class MillracePolicy final : public Driver<Message> {
 }  // namespace
 
 Result simulate_millrace(const plan::Problem& problem, const plan::Plan& plan, const Options& options) {
-  MillracePolicy policy(problem, plan, options);
-  Result result = policy.run();
-  result.counters = policy.counters();
-  return result;
+  return MillracePolicy(problem, plan, options).simulate();
 }
 
 }  // namespace millrace::sim

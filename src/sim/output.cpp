@@ -32,7 +32,8 @@ Json result_to_json(const plan::Problem& problem, const Result& result) {
                      {"busy_share", stage.busy_share},
                      {"mean_kv_share", stage.mean_kv_share},
                      {"peak_kv_share", stage.peak_kv_share},
-                     {"mean_run_tokens", stage.mean_run_tokens}});
+                     {"mean_run_tokens", stage.mean_run_tokens},
+                     {"stored_bytes", stage.stored_bytes}});
   }
   return {{"version", kResultVersion},
           {"policy", policy_name(result.policy)},
@@ -42,6 +43,11 @@ Json result_to_json(const plan::Problem& problem, const Result& result) {
           {"prompt_tokens_per_s", result.prompt_tokens_per_s},
           {"ttft_s", latency_to_json(result.ttft_s)},
           {"token_gap_s", latency_to_json(result.token_gap_s)},
+          {"turn_s", latency_to_json(result.turn_s)},
+          {"turn_ttft_s", latency_to_json(result.turn_ttft_s)},
+          {"computed_tokens", result.counters.prompt_tokens},
+          {"cached_tokens", result.counters.cached_tokens},
+          {"restored_tokens", result.counters.restored_tokens + result.counters.fetched_tokens},
           {"single_stream_tokens_per_s", result.one_stream.tokens_per_s},
           {"single_stream_ttft_s", result.one_stream.ttft_s},
           {"requests_completed", result.requests_completed},
@@ -59,6 +65,13 @@ std::string result_to_text(const plan::Problem& problem, const Result& result) {
                       result.decode_tokens_per_s, result.prompt_tokens_per_s);
   text += std::format("First token  {}\n", latency_to_text(result.ttft_s));
   text += std::format("Token gap    {}\n", latency_to_text(result.token_gap_s));
+  if (result.turn_s.count > 0) {
+    const schedule::Counters& counters = result.counters;
+    text += std::format("Later turns  {}\n", latency_to_text(result.turn_s));
+    text += std::format("Prompts      {} tokens computed, {} cached, of which {} came from disks\n",
+                        counters.prompt_tokens, counters.cached_tokens,
+                        counters.restored_tokens + counters.fetched_tokens);
+  }
   text += std::format("One stream   {:.1f} tokens/s, after a first token in {}\n",
                       result.one_stream.tokens_per_s, format_seconds(result.one_stream.ttft_s));
   text += std::format("Requests     {} completed, {} failed, {:.1f} running on average, {} preemptions\n\n",

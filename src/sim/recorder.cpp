@@ -80,6 +80,12 @@ void Recorder::next_token(double gap_s) {
   ++decode_tokens_;
 }
 
+void Recorder::later_turn(double first_token_s, double whole_s) {
+  if (!measuring()) return;
+  turns_ttft_.add(first_token_s);
+  turns_.add(whole_s);
+}
+
 void Recorder::run(int machine, double seconds, int decodes, int prompt_tokens) {
   if (!measuring()) return;
   Sums& sums = machines_[machine];
@@ -102,6 +108,8 @@ Result Recorder::finish(bool early) {
   result_.prompt_tokens_per_s = prompt_tokens_ / measured_s;
   result_.ttft_s = ttft_.summary();
   result_.token_gap_s = gaps_.summary();
+  result_.turn_s = turns_.summary();
+  result_.turn_ttft_s = turns_ttft_.summary();
   result_.mean_running /= samples;
   for (int i = 0; i < std::ssize(machines_); ++i) {
     const Sums& sums = machines_[i];

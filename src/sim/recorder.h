@@ -40,6 +40,7 @@ class Recorder {
   }
   void first_token(double waited_s, int prompt_tokens, bool counts_as_decode);
   void next_token(double gap_s);
+  void later_turn(double first_token_s, double whole_s);
   void completed() { result_.requests_completed += measuring() ? 1 : 0; }
   void failed() { result_.requests_failed += measuring() ? 1 : 0; }
   void run(int machine, double seconds, int decodes, int prompt_tokens);
@@ -65,6 +66,8 @@ class Recorder {
   Result result_;
   Histogram ttft_;
   Histogram gaps_;
+  Histogram turns_;
+  Histogram turns_ttft_;
   std::vector<Sums> machines_;
   double now_s_ = 0;
   double next_sample_s_ = 0;

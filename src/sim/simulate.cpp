@@ -25,6 +25,8 @@ void check(const Options& options) {
   if (options.concurrency > 0 && (options.requests_per_s > 0 || !options.arrivals.empty())) {
     throw InputError("a load has a concurrency or a rate of arrivals, not both");
   }
+  if (!options.replay.conversations.empty() && options.policy != Policy::kMillrace)
+    throw InputError("conversations can be simulated only under the millrace policy");
   if (!(options.scheduler.kv_fill > 0 && options.scheduler.kv_fill <= 1)) {
     throw InputError("the share of KV to fill must be above 0 and at most 1");
   }
@@ -53,6 +55,7 @@ OneStream simulate_one_stream(const plan::Problem& problem, const plan::Plan& pl
   constexpr int kRequests = 20;
   options.requests_per_s = options.warmup_s = 0;
   options.arrivals.clear();
+  options.replay = {};
   options.concurrency = 1;
   options.max_requests = kRequests;
   options.duration_s = kMaxSeconds;

@@ -10,7 +10,7 @@
 #include "base/json.h"
 #include "plan/plan.h"
 #include "schedule/scheduler.h"
-#include "sim/traces.h"
+#include "sim/agents.h"
 
 namespace millrace::sim {
 
@@ -40,6 +40,8 @@ struct Options {
   std::vector<double> arrivals;  // Requests in an interval; one is drawn for each interval.
   int concurrency = 0;
   std::int64_t max_requests = 0;  // If above 0, the run ends once this many requests have ended.
+  // If it has conversations, they are the load, in place of all of the above. Only for Policy::kMillrace.
+  Replay replay;
 
   double warmup_s = 600;
   double duration_s = 1800;
@@ -72,6 +74,7 @@ struct StageResult {
   double mean_kv_share = 0;
   double peak_kv_share = 0;  // Above 1 where a policy that ignores KV would have run out.
   double mean_run_tokens = 0;
+  double stored_bytes = 0;  // What it has saved of a replay's conversations, without copies of others'.
 };
 
 // The figures for one hundredth of the whole simulation, warm-up included.
@@ -110,6 +113,10 @@ struct Result {
   double prompt_tokens_per_s = 0;
   Latency ttft_s;  // The time to first token. Under saturating load it counts from the request's first pass.
   Latency token_gap_s;
+  // In a replay, the whole times of the turns after each conversation's first, and their times to first
+  // token.
+  Latency turn_s;
+  Latency turn_ttft_s;
   std::uint64_t requests_completed = 0;
   // Requests that were too long for every route, or that Helix's policy dropped.
   std::uint64_t requests_failed = 0;

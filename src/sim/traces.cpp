@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <span>
@@ -73,6 +74,15 @@ std::vector<double> count_by_interval(const Csv& csv, std::size_t column) {
   return counts;
 }
 
+int tokens_in(const Csv& csv, const Csv::Row& row, std::size_t column, int least) {
+  const double value = csv.number(row, column);
+  if (value < least || value > kMaxRequestTokens || value != std::floor(value)) {
+    throw InputError("{}: {} is not a whole number of tokens from {} to {}", csv.place(row), value, least,
+                     kMaxRequestTokens);
+  }
+  return static_cast<int>(value);
+}
+
 }  // namespace
 
 std::vector<Lengths> read_lengths(const fs::path& path) {
@@ -84,20 +94,47 @@ std::vector<Lengths> read_lengths(const fs::path& path) {
   }
   const std::size_t prompt = csv.column(prompt_names);
   const std::size_t output = csv.column(output_names);
-  const auto tokens = [&](const Csv::Row& row, std::size_t column, int least) {
-    const double value = csv.number(row, column);
-    if (value < least || value > kMaxRequestTokens || value != std::floor(value)) {
-      throw InputError("{}: {} is not a whole number of tokens from {} to {}", csv.place(row), value, least,
-                       kMaxRequestTokens);
-    }
-    return static_cast<int>(value);
-  };
   std::vector<Lengths> lengths;
   // A reply recorded as empty was a stop token, which still had to be computed.
   for (const Csv::Row& row : records(csv))
-    lengths.push_back({tokens(row, prompt, 1), std::max(1, tokens(row, output, 0))});
+    lengths.push_back({tokens_in(csv, row, prompt, 1), std::max(1, tokens_in(csv, row, output, 0))});
   if (lengths.empty()) throw InputError("{}: there are no requests under the header", path.string());
   return lengths;
+}
+
+std::vector<Conversation> read_conversations(const fs::path& path, double scale) {
+  Csv csv(path);
+  if (!csv.find_header({"kept_tokens"})) {
+    throw InputError(
+        "{}: there is no header row with conversation, pause_s, prompt_tokens, kept_tokens and output_tokens",
+        path.string());
+  }
+  const std::size_t name = csv.column({"conversation"});
+  const std::size_t pause = csv.column({"pause_s"});
+  const std::size_t prompt = csv.column({"prompt_tokens"});
+  const std::size_t kept = csv.column({"kept_tokens"});
+  const std::size_t output = csv.column({"output_tokens"});
+  const auto scaled = [&](int tokens, int least) {
+    return std::max(least, static_cast<int>(tokens / scale));
+  };
+  std::vector<Conversation> conversations;
+  std::map<std::string, std::size_t> numbers;
+  for (const Csv::Row& row : records(csv)) {
+    Turn turn{csv.number(row, pause),
+              {tokens_in(csv, row, prompt, 1), tokens_in(csv, row, output, 0)},
+              tokens_in(csv, row, kept, 0)};
+    if (turn.pause_s < 0) throw InputError("{}: the pause is below 0", csv.place(row));
+    if (turn.new_tokens() < 0) throw InputError("{}: kept_tokens is more than prompt_tokens", csv.place(row));
+    const std::size_t number = numbers.try_emplace(csv.text(row, name), numbers.size()).first->second;
+    conversations.resize(numbers.size());
+    Conversation& turns = conversations[number];
+    turn.lengths = {scaled(turn.lengths.prompt_tokens, 1), scaled(turn.lengths.output_tokens, 1)};
+    turn.kept_tokens =
+        std::min(scaled(turn.kept_tokens, 0), turns.empty() ? 0 : turns.back().lengths.prompt_tokens);
+    turns.push_back(turn);
+  }
+  if (conversations.empty()) throw InputError("{}: there are no turns under the header", path.string());
+  return conversations;
 }
 
 std::vector<double> read_arrivals(const fs::path& path) {

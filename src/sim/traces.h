@@ -17,6 +17,20 @@ inline constexpr double kArrivalIntervalS = 3;
 // ContextTokens and GeneratedTokens.
 std::vector<Lengths> read_lengths(const fs::path& path);
 
+// One request of a conversation.
+struct Turn {
+  double pause_s = 0;  // The wait between the previous reply and this request.
+  Lengths lengths;
+  int kept_tokens = 0;  // How much of the prompt's start equals the previous prompt.
+
+  [[nodiscard]] int new_tokens() const { return lengths.prompt_tokens - kept_tokens; }
+};
+using Conversation = std::vector<Turn>;
+
+// Reads one turn from each row, in the columns conversation, pause_s, prompt_tokens, kept_tokens and
+// output_tokens. Every length is divided by `scale`.
+std::vector<Conversation> read_conversations(const fs::path& path, double scale);
+
 // Reads the number of requests in each interval, either from a `requests` column or by counting the rows
 // under Azure's TIMESTAMP column.
 std::vector<double> read_arrivals(const fs::path& path);

@@ -9,7 +9,7 @@
 
 namespace millrace::wire {
 
-inline constexpr std::uint32_t kProtocol = 7;
+inline constexpr std::uint32_t kProtocol = 8;
 inline constexpr std::size_t kMaxFrameBytes = 128 << 20;
 inline constexpr std::size_t kChunkBytes = 1 << 20;
 

@@ -1,1 +1,1 @@
-millrace_library(worker cluster engine harvest_client import model sample schedule wire)
+millrace_library(worker cluster engine harvest_client import model sample schedule store wire)

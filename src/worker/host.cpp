@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "store/folder.h"
 #include "wire/client.h"
 #include "worker/model_loaders.h"
 
@@ -20,7 +21,7 @@ Host::Host(wire::Loop& loop, Options options, const wire::Key& key, Handlers han
       key_(key),
       on_hung_(std::move(handlers.on_hung)),
       compute_(options_, std::bind_front(&Host::hand_over, this)),
-      port_(loop, key, std::bind_front(&Worker::accept_stream, &worker_),
+      port_(loop, key, std::bind_front(&Worker::accept, &worker_),
             std::bind_front(&ComputeThread::take_turn, &compute_)),
       worker_(*this, std::move(handlers.on_end)) {
   log::info("{} offers {} ({}) with {} thread(s); kernels: {}", options_.name, options_.device.name,
@@ -79,6 +80,18 @@ wire::JoinT Host::introduce(const wire::Connection& control) {
   join.working_bytes = options_.memory_bytes ? 0 : device.working_bytes * device.handles.size();
   join.gpus = device.gpu ? static_cast<int>(device.handles.size()) : 0;
   return join;
+}
+
+store::Settings Host::open_store() try {
+  if (options_.kv_disk_bytes == 0 || options_.only_drafts || !options_.timed_profile.empty()) return {};
+  return {.disk = std::make_shared<store::Folder>(),
+          .disk_name = std::format("{}:{}", host_name(), conversations_directory().string()),
+          .key = key_,
+          .limit_bytes = options_.kv_disk_bytes,
+          .max_age_s = options_.kv_max_age_s};
+} catch (const Error& error) {
+  log::warning("this worker stores no conversations: {}", error.what());
+  return {};
 }
 
 std::shared_ptr<const ModelLoader> Host::measure(const wire::ModelT& model) {

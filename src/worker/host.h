@@ -32,6 +32,7 @@ class Host final : private Platform {
   std::unique_ptr<wire::Connection> connect(const std::string& address,
                                             wire::Connection::Handlers handlers) override;
   wire::JoinT introduce(const wire::Connection& control) override;
+  store::Settings open_store() override;
   std::shared_ptr<Group> join_group(const wire::AssignT& assign) override {
     return port_.join_group(assign, options_.coordinator);
   }

@@ -125,6 +125,7 @@ class LanguageLoader final : public ModelLoader, public std::enable_shared_from_
                   .model_layers = shape().layers,
                   .kv_blocks = assign.kv_blocks,
                   .max_batch_tokens = engine::max_batch_tokens(shape(), options_.device.gpu),
+                  .needs_snapshots = shape().traits.needs_snapshots,
                   .expected_s = [costs, share_of_work](auto batch) {
                     return share_of_work * batch_seconds(costs, batch);
                   }};

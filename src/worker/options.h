@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "engine/devices.h"
+#include "store/store.h"
 #include "wire/address.h"
 
 namespace millrace::worker {
@@ -22,6 +23,8 @@ struct Options {
   // `memory_bytes` is set.
   std::optional<std::uint64_t> host_memory_bytes;
   int max_layers = 0;
+  std::optional<std::uint64_t> kv_disk_bytes;  // For the store of conversations; 0 turns it off.
+  double kv_max_age_s = store::kDefaultMaxAgeS;
   // Where peers connect. By default, any port of the interface through which the worker joined.
   std::optional<wire::Address> listen;
   std::optional<wire::Address> advertise;

@@ -35,8 +35,8 @@ void PeerPort::adopt(std::unique_ptr<wire::Channel> channel) {
 }
 
 void PeerPort::handle(std::uint64_t visitor, wire::Message& message) {
-  if (const wire::OpenStreamT* opening = message.AsOpenStream())
-    return on_stream_(std::move(visitors_.extract(visitor).mapped()), *opening);
+  if (message.AsOpenStream() != nullptr || message.AsFetchKv() != nullptr)
+    return on_stream_(std::move(visitors_.extract(visitor).mapped()), message);
   wire::Channel& channel = *visitors_.at(visitor);
   if (message.AsPing() != nullptr) return channel.send(wire::encode(wire::PingT{}));
   if (const wire::FetchT* fetch = message.AsFetch()) {

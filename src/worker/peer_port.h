@@ -9,10 +9,10 @@
 namespace millrace::worker {
 
 // Where other workers reach this one: with streams of batches, pings, a group's pipes, or to fetch parts from
-// its cache. Use it on its loop's thread only.
+// its cache and segments from its store. Use it on its loop's thread only.
 class PeerPort {
  public:
-  using OnStream = std::function<void(std::unique_ptr<wire::Connection>, const wire::OpenStreamT&)>;
+  using OnStream = std::function<void(std::unique_ptr<wire::Connection>, const wire::Message& first)>;
 
   PeerPort(wire::Loop& loop, const wire::Key& key, OnStream on_stream, GroupLinks::TakeTurn take_turn);
 

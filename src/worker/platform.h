@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "store/store.h"
 #include "wire/connection.h"
 #include "wire/executor.h"
 #include "worker/run_queue.h"
@@ -41,6 +42,7 @@ class Platform {
                                                     wire::Connection::Handlers handlers) = 0;
   // Describes the machine, with the address that peers should use given this connection to the coordinator.
   virtual wire::JoinT introduce(const wire::Connection& control) = 0;
+  virtual store::Settings open_store() = 0;
   // Starts to connect to the other members of a stage's group.
   virtual std::shared_ptr<Group> join_group(const wire::AssignT& assign) = 0;
   // Breaks the stage's group, if it has one.
@@ -58,10 +60,11 @@ class Platform {
 };
 
 // The executor's lanes in a worker: first the device's lane, then kProbeLanes lanes for measuring links, then
-// kFetchLanes lanes for fetching weights. With several of each, one dead link or one long download holds up
-// little else.
+// kFetchLanes lanes for fetching weights, and then the store's. With several of each, one dead link or one
+// long download holds up little else.
 inline constexpr int kDeviceLane = 0;  // Measures, loads and frees.
 inline constexpr int kProbeLanes = 2;
 inline constexpr int kFetchLanes = 4;
+inline constexpr int kFirstStoreLane = 1 + kProbeLanes + kFetchLanes;
 
 }  // namespace millrace::worker

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "store/store.h"
 
 namespace millrace::worker {
 namespace {
@@ -9,6 +10,10 @@ namespace {
 // A batch can arrive before the coordinator's release of the KV blocks that it needs. It fails if it has
 // waited this long for them.
 constexpr double kLongestStarvationS = 10;
+// In one turn, a stage saves this many tokens more than it has just computed. A batch that arrives meanwhile
+// waits for that.
+constexpr int kSavedTokensPerTurn = 128;
+constexpr double kBacklogPollS = 0.02;
 
 }  // namespace
 
@@ -63,8 +68,44 @@ void RunQueue::release(const wire::ReleaseT& release) {
     with_runner(released.stage(), [&](StageRunner& runner) {
       runner.release(released.sequence(), released.abandoned());
       meter_.set_used_blocks(released.stage(), runner.used_blocks());
+      // The stage may be unloaded next.
+      save(released.stage(), runner, 0);
     });
   }
+}
+
+void RunQueue::receive(const wire::SaveT& save) {
+  with_runner(save.stage, [&](StageRunner& runner) { runner.receive(save); });
+}
+
+bool RunQueue::restore(StageId id, const std::function<void(StageRunner&)>& work) {
+  bool is_done = false;
+  with_runner(id, [&](StageRunner& runner) {
+    try {
+      work(runner);
+      is_done = true;
+    } catch (const InputError& error) {
+      log::debug("a sequence cannot be restored: {}", error.what());
+    }
+  });
+  return is_done;
+}
+
+void RunQueue::save_with(std::function<void(StageId, Saves)> on_saves,
+                         const std::atomic<std::int64_t>* backlog_bytes) {
+  on_saves_ = std::move(on_saves);
+  backlog_bytes_ = backlog_bytes;
+}
+
+// Returns whether there was anything to hand over.
+bool RunQueue::save(StageId id, StageRunner& runner, int tokens) {
+  if (!runner.has_saves()) return false;
+  const bool is_backed_up = *backlog_bytes_ > store::kUsualBacklogBytes;
+  Saves saves = runner.save(is_backed_up ? 0 : tokens + kSavedTokensPerTurn);
+  if (runner.has_saves()) wake_at(now_s_() + kBacklogPollS);
+  if (saves.segments.empty() && saves.finished.empty()) return false;
+  on_saves_(id, std::move(saves));
+  return true;
 }
 
 void RunQueue::set_occupancy(const wire::OccupancyT& occupancy) {
@@ -79,6 +120,9 @@ bool RunQueue::run_turns() {
   wake_s_.reset();
   bool has_run = false;
   for (auto& [id, stage] : stages_) has_run |= stage.has_work() && take_turn(id, stage);
+  if (has_run) return true;
+  for (auto& [id, stage] : stages_)
+    with_runner(id, [&, id = id](StageRunner& runner) { has_run |= save(id, runner, 0); });
   return has_run;
 }
 
@@ -105,6 +149,7 @@ bool RunQueue::take_turn(StageId id, Stage& stage) try {
   }
   if (stage.runner) meter_.set_used_blocks(id, stage.runner->used_blocks());
   pass_on(id, stage, *run);
+  if (stage.runner) save(id, *stage.runner, run->tokens);
   return true;
 } catch (const Error& error) {
   report_failure(id, error.what());
@@ -141,7 +186,9 @@ void RunQueue::pass_on(StageId id, Stage& stage, Run& run) const {
 }
 
 void RunQueue::report_failure(StageId id, const std::string& error) const {
-  if (const Stage& stage = stages_.at(id); stage.runner && stage.runner->has_lost_its_group())
+  const Stage& stage = stages_.at(id);
+  if (stage.runner) stage.runner->distrust_sequences();
+  if (stage.runner && stage.runner->has_lost_its_group())
     return handlers_.send(schedule::kCoordinator,
                           wire::encode(wire::GroupBrokeT{.stage = id, .error = error}));
   log::warning("a batch failed: {}", error);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "worker/batch_share.h"
 #include "worker/job_runners.h"
 #include "worker/meter.h"
@@ -30,6 +32,13 @@ class RunQueue {
   void receive(wire::EmbedT job);
   void receive(wire::DraftT order);
   void release(const wire::ReleaseT& release);
+  void receive(const wire::SaveT& save);
+  // Calls `work` with the runner of a stage that is restoring a sequence. Returns false if the stage is gone,
+  // or `work` throws Error.
+  bool restore(StageId id, const std::function<void(StageRunner&)>& work);
+  // `on_saves` gets what the stages have for the store. They copy no more while `*backlog_bytes` is high.
+  void save_with(std::function<void(StageId, Saves)> on_saves,
+                 const std::atomic<std::int64_t>* backlog_bytes);
   void set_activation_bits(std::map<StageId, int> bits) { activation_bits_ = std::move(bits); }
   void set_occupancy(const wire::OccupancyT& occupancy);
 
@@ -60,11 +69,14 @@ class RunQueue {
   bool take_turn(StageId id, Stage& stage);
   std::optional<Run> run_batch(Stage& stage);
   void pass_on(StageId id, Stage& stage, Run& run) const;
+  bool save(StageId id, StageRunner& runner, int tokens);
   void report_failure(StageId id, const std::string& error) const;
   void wake_at(double time_s) { wake_s_ = std::min(time_s, wake_s_.value_or(time_s)); }
 
   Clock now_s_;
   Handlers handlers_;
+  std::function<void(StageId, Saves)> on_saves_;
+  const std::atomic<std::int64_t>* backlog_bytes_ = nullptr;
   std::map<StageId, Stage> stages_;
   std::map<StageId, int> activation_bits_;  // By the stage that gets the activations.
   BatchShare batch_share_;

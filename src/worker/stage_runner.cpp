@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "sample/sampler.h"
 #include "wire/activations.h"
+#include "wire/segments.h"
 
 namespace millrace::worker {
 namespace {
@@ -92,12 +93,14 @@ void StageRunner::open(const wire::PassT& pass) {
     throw Error("a sequence's route does not match this stage");
   }
   Sequence& sequence = sequences_[pass.sequence];
+  const bool is_distrusted = (opening.parent != 0 ? sequences_.at(opening.parent) : sequence).is_distrusted;
   sequence = {.request = opening.request,
               .entry_layer = hop->entry_layer(),
               .first = opening.route[0].stage(),
               .received = pass.position,
               .era = sequence.era,
-              .is_batch = opening.is_batch};
+              .is_batch = opening.is_batch,
+              .is_distrusted = is_distrusted};
   if (!is_last()) {
     sequence.next = hop[1].stage();
     return;
@@ -114,6 +117,12 @@ void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
     return std::ranges::count(started.entries, sequence, &engine::BatchEntry::sequence) > 0;
   };
   if (std::ranges::any_of(started_, runs_it)) loaded_.engine->finish();
+  try {
+    saves_.copy_all_of(sequence);
+  } catch (const Error& error) {
+    log::debug("a released sequence is not saved: {}", error.what());
+    distrust_sequences();
+  }
   loaded_.engine->release(sequence);
   sequences_.erase(sequence);
   if (!abandoned || !tombstones_.insert(sequence).second) return;
@@ -127,6 +136,47 @@ void StageRunner::release(engine::SequenceId sequence, bool abandoned) {
 void StageRunner::shrink(int kv_blocks, int sequences) {
   loaded_.engine->shrink(kv_blocks, sequences);
   loaded_.kv_blocks = kv_blocks;
+}
+
+void StageRunner::receive(const wire::SaveT& save) {
+  if (sequences_.contains(save.sequence) && !sequences_.at(save.sequence).is_distrusted) {
+    for (const wire::SegmentSpan& segment : save.segments)
+      saves_.add(save.sequence, wire::segment_in(segment));
+  }
+  saves_.add_receipt(save.sequence);
+}
+
+Saves StageRunner::save(int tokens) {
+  saves_.copy(tokens);
+  if (!is_running()) loaded_.engine->finish();
+  return saves_.take();
+}
+
+void StageRunner::distrust_sequences() {
+  for (auto& [id, sequence] : sequences_) sequence.is_distrusted = true;
+  saves_.drop_segments();
+}
+
+void StageRunner::reserve(engine::SequenceId sequence, int layer, std::span<const Token> tokens) {
+  if (sequences_.contains(sequence)) throw InputError("sequence {} exists already", sequence);
+  sequences_[sequence];
+  loaded_.engine->reserve(sequence, layer, tokens);
+}
+
+void StageRunner::copy_in(engine::SequenceId sequence, const Segment& segment,
+                          const SegmentBytes& bytes) const {
+  loaded_.engine->copy_in(sequence, segment, bytes);
+}
+
+// If the pass that took a sequence over was lost, the sequence still holds an earlier request's tokens, which
+// must not be saved under this request's names.
+void StageRunner::sort_saves(Item& item) const {
+  const Sequence& sequence = sequences_.at(item.pass->sequence);
+  item.checkpoints.clear();
+  item.saves.clear();
+  if (sequence.is_distrusted || sequence.request != item.pass->saved_request) return;
+  for (const Segment& segment : wire::segments_in(item.pass->saves))
+    (segment.is_checkpoint && loaded_.needs_snapshots ? item.checkpoints : item.saves).push_back(segment);
 }
 
 // Drops from the next run the passes of released sequences, and the passes that start with a draft token
@@ -195,8 +245,9 @@ void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
 
   std::vector<engine::BatchEntry> entries;
   entries.reserve(next_run_.size());
-  for (const Item& item : next_run_) {
+  for (Item& item : next_run_) {
     const wire::PassT& pass = *item.pass;
+    sort_saves(item);
     entries.push_back({.sequence = pass.sequence,
                        .position = pass.position,
                        .tokens = pass.count,
@@ -205,13 +256,15 @@ void StageRunner::start_next(const std::map<StageId, int>& activation_bits) {
                        .activations = item.activations,
                        .logit_rows = logit_rows(pass),
                        .parent = pass.opening ? pass.opening->parent : 0,
-                       .temperature = sequences_.at(pass.sequence).sampling.temperature});
+                       .temperature = sequences_.at(pass.sequence).sampling.temperature,
+                       .checkpoints = item.checkpoints});
     std::ranges::copy(pass.snapshots, entries.back().snapshots.begin());
   }
   if (!loaded_.engine->has_room(entries)) return;
 
   Started& started = started_.emplace_back(std::exchange(next_run_, {}), std::move(entries));
   started.run.expected_s = loaded_.expected_s(started.entries);
+  for (const Item& item : started.items) saves_.expect(item.checkpoints.size());
   loaded_.engine->start(
       started.entries,
       [this, &started](std::size_t entry, int row, const Logits& logits) {
@@ -236,6 +289,11 @@ void StageRunner::conclude(Started& started, const engine::Engine::Outputs& outp
     run.tokens += entries[i].tokens;
     run.entered_tokens += entries[i].layer == 0 ? entries[i].tokens : 0;
     sequence.left_s = now_s;
+    if (sequence.is_distrusted) {
+      items[i].pass->saves.clear();  // The next stages' KV is computed from this one's.
+    } else {
+      for (const Segment& segment : items[i].saves) saves_.add(entries[i].sequence, segment);
+    }
     if (sequence.away_s) run.away_s = std::min(*sequence.away_s, run.away_s.value_or(*sequence.away_s));
     if (is_last()) {
       report(items[i], guess_s, run);
@@ -354,6 +412,7 @@ void StageRunner::report(const Item& item, double guess_s, Run& run) {
 
 Loaded StageRunner::retire() && {
   abandon_runs();
+  saves_.drop_segments();
   for (const auto& [id, sequence] : sequences_) loaded_.engine->release(id);
   return std::move(loaded_);
 }

@@ -13,6 +13,7 @@
 #include "schedule/stage_queue.h"
 #include "wire/frame.h"
 #include "worker/group.h"
+#include "worker/save_queue.h"
 
 namespace millrace::worker {
 
@@ -40,6 +41,7 @@ struct Loaded {
   int model_layers = 0;
   int kv_blocks = 0;
   int max_batch_tokens = 0;
+  bool needs_snapshots = false;
   std::function<double(std::span<const engine::BatchEntry>)> expected_s;
 };
 
@@ -69,6 +71,17 @@ class StageRunner {
   void release(engine::SequenceId sequence, bool abandoned);
   void shrink(int kv_blocks, int sequences);
 
+  void receive(const wire::SaveT& save);
+  [[nodiscard]] bool has_saves() const { return !saves_.is_empty(); }
+  // Starts to copy out the oldest segments that are to be saved, as many as have `tokens` tokens. Returns the
+  // copies that are complete.
+  Saves save(int tokens);
+  // Call this after any Error. The KV of the present sequences may be wrong, so none of it is saved.
+  void distrust_sequences();
+  // These two are as in Engine, and throw InputError if they have changed nothing.
+  void reserve(engine::SequenceId sequence, int layer, std::span<const Token> tokens);
+  void copy_in(engine::SequenceId sequence, const Segment& segment, const SegmentBytes& bytes) const;
+
   // Returns the output of the oldest run, starting one first if none is under way. If the engine can work
   // ahead, as on a GPU, a second run is also started, and is left running for the next call. Returns nothing
   // if no run could start: the queue is empty, or the next run needs KV blocks that have yet to be released.
@@ -97,6 +110,7 @@ class StageRunner {
     // this count has risen since it arrived.
     int era = 0;
     bool is_batch = false;
+    bool is_distrusted = false;
     std::optional<double> left_s;
     std::optional<double> away_s;
     // Only the last stage of a route uses the members from here on.
@@ -116,6 +130,8 @@ class StageRunner {
     std::vector<sample::Choice> choices;
     std::vector<sample::Choice> prompt_scores;
     std::vector<wire::Weighted> guesses;
+    std::vector<Segment> checkpoints;  // Those that the engine copies while the pass runs.
+    std::vector<Segment> saves;        // Those that are copied afterwards.
     int era = 0;
     bool is_awaited = false;
     bool failed = false;
@@ -135,6 +151,7 @@ class StageRunner {
                 const std::map<StageId, int>& activation_bits);
   void open(const wire::PassT& pass);
   void drop_void_passes();
+  void sort_saves(Item& item) const;
   [[nodiscard]] int logit_rows(const wire::PassT& pass) const;
   void sample_row(Item& item, int row, const Logits& logits, Run& run);
   // Has the MTP layer propose draft tokens for the items, and returns the mean time that each took.
@@ -145,6 +162,7 @@ class StageRunner {
   StageId id_;
   Loaded loaded_;
   Clock now_s_;
+  SaveQueue saves_{*loaded_.engine};
   schedule::StageQueue<Item> queue_;
   std::ptrdiff_t awaited_in_queue_ = 0;
   std::vector<Item> next_run_;

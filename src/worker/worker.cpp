@@ -29,7 +29,8 @@ Worker::Worker(Platform& platform, std::function<void(const std::string&)> on_en
     : platform_(platform),
       on_end_(std::move(on_end)),
       peers_(platform, [this](wire::LinkLostT lost) { session_.send(wire::encode(std::move(lost))); }),
-      stages_(platform, [this](wire::Frame frame) { session_.send(std::move(frame)); }) {
+      stages_(platform, [this](wire::Frame frame) { session_.send(std::move(frame)); }),
+      conversations_(platform, [this](wire::Frame frame) { session_.send(std::move(frame)); }) {
   connect();
 }
 
@@ -46,6 +47,7 @@ void Worker::join() {
   join.version = version();
   join.instance = instance_;
   join.session = session_id_;
+  join.store_disk = conversations_.disk_name();
   harvests_ = join.harvests;
   stages_.introduce(join);
   joining_->send(wire::encode(std::move(join)));
@@ -74,6 +76,7 @@ void Worker::welcomed(const wire::WelcomeT& welcome) {
     session_ = {};
     peers_.clear();
     stages_.renumber(welcome.first_stage);
+    conversations_.begin_session();
   }
   session_.attach(std::move(joining_));
   send_status();
@@ -92,7 +95,15 @@ void Worker::handle(wire::Message& message) {
       return platform_.compute(delivery_of(*message.AsEmbed()));
     case wire::Body::Draft:
       return platform_.compute(delivery_of(*message.AsDraft()));
+    case wire::Body::Save:
+    case wire::Body::Restore:
+    case wire::Body::Copy:
+    case wire::Body::Keep:
+    case wire::Body::ClearStore:
+      return conversations_.handle(message);
     case wire::Body::Release:
+      for (const wire::Released& released : message.AsRelease()->sequences)
+        conversations_.cancel(released.stage(), released.sequence());
       return platform_.compute(
           [release = std::move(*message.AsRelease())](RunQueue& queue) { queue.release(release); });
     case wire::Body::Occupancy:
@@ -151,7 +162,10 @@ void Worker::send(StageId to, wire::Frame frame) {
   to == schedule::kCoordinator ? session_.send(std::move(frame)) : peers_.send(to, std::move(frame));
 }
 
-void Worker::accept_stream(std::unique_ptr<wire::Connection> connection, const wire::OpenStreamT& opening) {
+void Worker::accept(std::unique_ptr<wire::Connection> connection, const wire::Message& first) {
+  if (const wire::FetchKvT* fetch = first.AsFetchKv())
+    return conversations_.accept(std::move(connection), *fetch);
+  const wire::OpenStreamT& opening = *first.AsOpenStream();
   if (stages_.takes_batches(opening.stage)) peers_.accept(std::move(connection), opening);
 }
 
@@ -170,6 +184,7 @@ void Worker::tick() {
   if (!on_end_) return;
   if (draining_s_) *draining_s_ += wire::kTickS;
   if (draining_s_ > kLongestDrainS) return end({});
+  conversations_.tick();
   peers_.tick(session_.is_attached());
   if (session_.is_attached()) {
     session_.acknowledge();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/conversations.h"
 #include "worker/peers.h"
 #include "worker/stages.h"
 
@@ -22,8 +23,8 @@ class Worker {
 
   // Takes a frame from the run queue, for a peer's stage or schedule::kCoordinator.
   void send(StageId to, wire::Frame frame);
-  // Takes a connection that a peer has begun with `opening`.
-  void accept_stream(std::unique_ptr<wire::Connection> connection, const wire::OpenStreamT& opening);
+  // Takes a connection that a peer has begun with `first`, which is an OpenStream or a FetchKv.
+  void accept(std::unique_ptr<wire::Connection> connection, const wire::Message& first);
 
  private:
   void connect();
@@ -65,6 +66,7 @@ class Worker {
 
   Peers peers_;
   Stages stages_;
+  Conversations conversations_;
 };
 
 }  // namespace millrace::worker

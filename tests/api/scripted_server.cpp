@@ -185,6 +185,7 @@ class OneModel final : public api::Models {
     done("this server has a script");
   }
   bool drain(const std::string& /*worker*/) override { return false; }
+  void clear_conversations() override {}
   void remove(const api::Model& /*model*/) override {}
   [[nodiscard]] std::string join_command() const override { return "millrace worker --join 127.0.0.1:7070"; }
 

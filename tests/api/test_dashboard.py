@@ -71,6 +71,8 @@ def test_a_live_cluster_chats_and_reports_a_killed_worker(browser, tmp_path):
 
             say(page, "Hello")
             expect(page.locator(".route")).to_contain_text(f"upper → {name}")
+            expect(page.locator("#tiers")).to_contain_text("own disk")
+            expect(page.locator("#stores")).to_contain_text(name)
             upper.kill()
             expect(page.locator("#events")).to_contain_text("upper lost")
             expect(page.locator("#machines")).not_to_contain_text("upper")

@@ -11,6 +11,7 @@
 #include <cmath>
 #include <iostream>
 #include <map>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -126,28 +127,31 @@ struct Setup {
   std::string device;
   KvType kv_type;
   int host_expert_layers = 0;
-  std::vector<int> weights;  // Of the members, if each stage is a group.
+  std::vector<int> weights;       // Of the members, if each stage is a group.
+  const char* kernels = nullptr;  // A value for MILLRACE_KERNELS.
 };
+
+std::unique_ptr<engine::Engine> load(const Setup& setup, LayerRange layers) {
+  const engine::Options options{.layers = layers,
+                                .device = setup.device,
+                                .kv_blocks = kContext / kKvBlockTokens,
+                                .kv_type = setup.kv_type,
+                                .context = kContext,
+                                .sequences = kSequences,
+                                .host_expert_layers = setup.host_expert_layers,
+                                .working_bytes = kWorkingBytes};
+  setup.kernels != nullptr ? setenv("MILLRACE_KERNELS", setup.kernels, 1) : unsetenv("MILLRACE_KERNELS");
+  if (setup.weights.empty()) return engine::load(setup.model, options);
+  return std::make_unique<ThreadGroup>(setup.model, options, setup.weights);
+}
 
 // Odd sequences reach the last stage at `odd_cut`, and even ones at `even_cut`, where it begins. 0 is no cut.
 Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) {
-  const auto load = [&](LayerRange layers) -> std::unique_ptr<engine::Engine> {
-    const engine::Options options{.layers = layers,
-                                  .device = setup.device,
-                                  .kv_blocks = kContext / kKvBlockTokens,
-                                  .kv_type = setup.kv_type,
-                                  .context = kContext,
-                                  .sequences = kSequences,
-                                  .host_expert_layers = setup.host_expert_layers,
-                                  .working_bytes = kWorkingBytes};
-    if (setup.weights.empty()) return engine::load(setup.model, options);
-    return std::make_unique<ThreadGroup>(setup.model, options, setup.weights);
-  };
   std::map<int, std::unique_ptr<engine::Engine>> firsts;
   for (const int cut : {odd_cut, even_cut}) {
-    if (cut > 0 && !firsts.contains(cut)) firsts[cut] = load({0, cut});
+    if (cut > 0 && !firsts.contains(cut)) firsts[cut] = load(setup, {0, cut});
   }
-  const auto last = load({even_cut, setup.model.shape().layers});
+  const auto last = load(setup, {even_cut, setup.model.shape().layers});
   Rows rows;
   for (const std::vector<Step>& steps : script) {
     std::vector<std::vector<Token>> tokens;
@@ -183,6 +187,75 @@ Rows split(const Setup& setup, int odd_cut, int even_cut, const Script& script) 
     for (const Rows& own : by_entry) rows.insert(rows.end(), own.begin(), own.end());
   }
   return rows;
+}
+
+// The stages of one route, through which one sequence at a time passes.
+class Pipeline {
+ public:
+  Pipeline(const Setup& setup, int cut) {
+    if (cut > 0) stages_.push_back(load(setup, {0, cut}));
+    stages_.push_back(load(setup, {cut, setup.model.shape().layers}));
+  }
+
+  Rows run(const Step& step, std::span<const Segment> checkpoints = {}) {
+    const std::vector<Token> tokens = tokens_of(step);
+    BatchEntry entry{.sequence = static_cast<engine::SequenceId>(step.sequence),
+                     .position = step.position,
+                     .tokens = step.tokens,
+                     .token_ids = tokens,
+                     .logit_rows = step.logit_rows,
+                     .snapshots = step.snapshots,
+                     .checkpoints = checkpoints};
+    Rows rows;
+    for (const auto& stage : stages_) {
+      entry.layer = stage->layers().begin;
+      entry.activations = stage->run({&entry, 1}, [&](std::size_t, int, const Logits& logits) {
+        rows.emplace_back(logits.whole().begin(), logits.whole().end());
+      })[0];
+    }
+    return rows;
+  }
+
+  [[nodiscard]] const auto& stages() const { return stages_; }
+
+ private:
+  std::vector<std::unique_ptr<engine::Engine>> stages_;
+};
+
+// Saves a sequence under one split, and restores it into other cells under another. Returns the logits that
+// follow without and with the restore. If `rolls_back`, the checkpoint is copied from a snapshot after
+// rejected drafts, and otherwise in the middle of a prefill chunk.
+std::pair<Rows, Rows> restore(const Setup& from, int from_cut, const Setup& to, int to_cut, bool rolls_back) {
+  constexpr int kSaved = 141;
+  const std::vector<Segment> segments{{{0}, 0, 64}, {{1}, 64, 128}, {{2}, 128, kSaved, true}};
+  const Step next{1, kSaved, 9};
+  Pipeline saver(from, from_cut);
+  saver.run({1, 0, 70});
+  saver.run({2, 0, 9});
+  saver.run({1, 70, 60});
+  const bool in_passing = from.model.shape().traits.needs_snapshots && !rolls_back;
+  saver.run({1, 130, 15, 0, 0, {0, 0, kSaved}}, std::span(segments).last(in_passing ? 1 : 0));
+  std::map<SegmentName, std::vector<std::string>> store;
+  for (const auto& stage : saver.stages()) {
+    for (const Segment& segment : std::span(segments).first(in_passing ? 2 : 3)) stage->copy_out(1, segment);
+    stage->finish();
+    for (auto& [name, bytes] : stage->take_copies())
+      std::ranges::move(bytes.layers, std::back_inserter(store[name]));
+  }
+
+  Pipeline restorer(to, to_cut);
+  restorer.run({3, 0, 27});
+  for (const auto& stage : restorer.stages())
+    stage->reserve(1, stage->layers().begin, tokens_of({1, 0, kSaved}));
+  for (const Segment& segment : std::views::reverse(segments)) {
+    restorer.run({3, 29 - static_cast<int>(segment.name.high), 1});
+    for (const auto& stage : restorer.stages()) {
+      const auto [begin, end] = stage->layers();
+      const auto layers = store.at(segment.name).begin();
+      stage->copy_in(1, segment, {begin, {layers + begin, layers + end}});
+    }
+  }
+  return {saver.run(next), restorer.run(next)};
 }
 
 double error_of(const Rows& actual, const Rows& expected) {
@@ -242,12 +315,21 @@ Json compare(const model::ModelFile& model, const std::string& device) {
       continue;
     }
     Json& errors = result["cuts"][std::to_string(cut)];
-    setenv("MILLRACE_KERNELS", "ggml", 1);
-    errors["its kernels"] = error_of(split({model, device, KvType::kF16}, cut, cut, kPlain), plain);
-    unsetenv("MILLRACE_KERNELS");
+    errors["its kernels"] =
+        error_of(split({model, device, KvType::kF16, 0, {}, "ggml"}, cut, cut, kPlain), plain);
     errors["our kernels"] =
         error_of(split({model, device, exact_type, 1}, cut, std::exchange(previous, cut), kBranching), exact);
   }
+  const int last_cut = std::stoi(std::prev(result["cuts"].end()).key());
+  const auto [kept, restored] = restore(ours, last_cut, ours, 0, false);
+  const auto [kept_whole, restored_split] = restore(ours, 0, ours, last_cut, true);
+  result["restoring"] = std::max(error_of(restored, kept), error_of(restored_split, kept_whole));
+  // Each set of kernels arranges recurrent states in a way of its own.
+  const Setup theirs{model, device, exact_type, 0, {}, "ggml"};
+  const Setup portable{model, device, exact_type, 0, {}, "portable"};
+  result["restoring with other kernels"] =
+      std::max(error_of(restore(ours, 0, theirs, 0, false).second, kept),
+               error_of(restore(portable, 0, ours, 0, false).second, kept));
   return result;
 }
 
@@ -261,6 +343,15 @@ Json compare_groups(const model::ModelFile& model, const model::ModelFile& refer
   };
   Json errors = {{"1:1", error({1, 1}, 0)}, {"1:3, two stages", error({1, 3}, model.shape().layers / 2)}};
   if (tensor_split.most_members > 2) errors["2:1:1"] = error({2, 1, 1}, 0);
+  const auto restoring_error = [&](const std::vector<int>& from, const std::vector<int>& to) {
+    const Setup saver{model, device, most_exact_type(device), 0, from};
+    const Setup restorer{model, device, most_exact_type(device), 0, to};
+    const Setup plain{reference, device, most_exact_type(device)};
+    return error_of(restore(saver, 0, restorer, model.shape().layers / 2, to.empty()).second,
+                    restore(plain, 0, plain, 0, false).first);
+  };
+  errors["saved by 1:3, restored alone"] = restoring_error({1, 3}, {});
+  errors["saved by 1:1, restored by 3:1"] = restoring_error({1, 1}, {3, 1});
   return {{"groups", errors}, {"alone", error({}, 0)}};
 }
 

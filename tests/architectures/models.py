@@ -79,4 +79,9 @@ def faults(result: dict[str, Any], its_limit: float = 0, our_limit: float = TOLE
     ]
     if (error := result["our kernels with F16 KV"]) > max(our_limit, 2 * result["rounding"]):
         found.append(f"with our kernels and F16 KV the error is {error:.1e}")
+    # Grok's attention cannot be fused, and so adds up its cells in whatever order they lie.
+    if (error := result["restoring"]) > max(its_limit, 1e-6 if result["architecture"] == "grok" else 0):
+        found.append(f"after a restore under another split the error is {error:.1e}")
+    if (error := result["restoring with other kernels"]) > our_limit:
+        found.append(f"after a restore with other kernels the error is {error:.1e}")
     return found + (["the logits hardly depend on the caches"] if result["control"] < 10 * our_limit else [])

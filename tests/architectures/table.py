@@ -26,6 +26,9 @@ and runs each one at every legal cut: {models} models of {architectures} archite
   44 of them in a row, may differ by {gemma3n}.
 - Those runs have an F32 cache. With the default F16 cache the error may also be up to twice that which
   llama.cpp itself has with it.
+- A sequence that is saved under one split and restored under another gives the same logits as one that was
+  kept, bit for bit. `grok`, whose attention adds up its cells in the order in which they lie, may differ by
+  1e-06.
 
 The layer numbers are those of the test model. A real model's forbidden cuts are read from its own header in
 the same way. A model marked for snapshots has windows or recurrent states; [Scheduling](scheduling.md) says

@@ -26,7 +26,7 @@ def test_logits_are_one_workers(name, tmp_path):
     gguf = write_model(tmp_path, name)
     errors = compare_cuts(gguf, groups_against=gguf)["groups"]
     gguf.unlink()
-    assert len(errors) == 3
+    assert len(errors) == 5
     assert max(errors.values()) < GROUP_TOLERANCE
 
 

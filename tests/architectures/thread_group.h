@@ -22,11 +22,20 @@ class ThreadGroup final : public engine::Engine {
 
   std::vector<std::span<const float>> run(std::span<const engine::BatchEntry> batch,
                                           const engine::LogitsHandler& on_logits) override {
-    std::vector<std::jthread> others;
-    for (const auto& engine : std::span(engines_).subspan(1))
-      others.emplace_back([&] { engine->run(batch, {}); });
+    const auto others = start_others([&](Engine& engine) { engine.run(batch, {}); });
     return engines_[0]->run(batch, on_logits);
   }
+  void copy_out(engine::SequenceId sequence, const Segment& segment) override {
+    const auto others = start_others([&](Engine& engine) { engine.copy_out(sequence, segment); });
+    engines_[0]->copy_out(sequence, segment);
+  }
+  void reserve(engine::SequenceId sequence, int layer, std::span<const Token> tokens) override {
+    for (const auto& engine : engines_) engine->reserve(sequence, layer, tokens);
+  }
+  void copy_in(engine::SequenceId sequence, const Segment& segment, const SegmentBytes& bytes) override {
+    for (const auto& engine : engines_) engine->copy_in(sequence, segment, bytes);
+  }
+  std::vector<engine::CopiedSegment> take_copies() override { return engines_[0]->take_copies(); }
   void release(engine::SequenceId sequence) override {
     for (const auto& engine : engines_) engine->release(sequence);
   }
@@ -39,6 +48,12 @@ class ThreadGroup final : public engine::Engine {
   [[nodiscard]] std::string kernels() const override { return engines_[0]->kernels(); }
 
  private:
+  std::vector<std::jthread> start_others(const std::function<void(Engine&)>& work) {
+    std::vector<std::jthread> others;
+    for (const auto& engine : std::span(engines_).subspan(1)) others.emplace_back(work, std::ref(*engine));
+    return others;
+  }
+
   class Member final : public llama::Group {
    public:
     Member(ThreadGroup& group, GroupShare share) : group_(group), share_(std::move(share)) {}

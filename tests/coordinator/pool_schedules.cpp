@@ -97,14 +97,17 @@ class Schedule final : World {
     return bytes >= kEnoughBytes;
   }
 
+  std::shared_ptr<Disk> new_disk() { return one_in(20) ? nullptr : std::make_shared<Disk>(lab_.world); }
+
   void add_machine() {
     ++tally["joins"];
-    machines_.emplace_back(lab_, std::format("w{}", machines_.size()), 900'000 + random.below(3'000'000));
+    machines_.emplace_back(lab_, std::format("w{}", machines_.size()), 900'000 + random.below(3'000'000),
+                           new_disk());
   }
 
   void start_drafter(std::uint64_t bytes) {
     if (!processes.contains(std::string(kDrafterName) + ":1"))
-      machines_.emplace_back(lab_, kDrafterName, bytes);
+      machines_.emplace_back(lab_, kDrafterName, bytes, nullptr);
   }
 
   void enlist(int number) {
@@ -152,6 +155,11 @@ class Schedule final : World {
       require(context >= served.announced_context, "an announced context never shrinks");
       if (served.announced_context > 0 && context > served.announced_context) ++tally["contexts that grew"];
       served.announced_context = context;
+      if (const auto* language = dynamic_cast<const LanguageModel*>(served.model)) {
+        const schedule::Counters counters = language->scheduler().counters();
+        if (counters.fetched_tokens > 0) happened_.insert("schedules with KV from another worker");
+        if (counters.failed_restores > 0) happened_.insert("schedules with a failed restore");
+      }
       if (served.model->is_whole()) continue;
       const Health health = served.model->health();
       if (health.is_reduced) happened_.insert("schedules with a reduced context");
@@ -175,11 +183,17 @@ class Schedule final : World {
                   .turn = {one_in(2) ? "a" : "b", 0, !loses_a_machine_ && one_in(4)}};
     client.prompt_tokens = 1 + below(kContextTokens - 20);
     client.tokens.assign(client.prompt_tokens, 1 + below(2));
+    // The request may be the next turn of an earlier one, or an edit of it.
+    if (one_in(2)) {
+      const std::size_t kept = std::min(latest_tokens_.size(), client.prompt_tokens);
+      std::copy_n(latest_tokens_.begin(), one_in(2) ? kept : random.below(kept + 1), client.tokens.begin());
+    }
     clients_.push_back(client);
   }
 
   void end(ClientPlace client) {
     fingerprint_ = mix(fingerprint_ + static_cast<std::uint64_t>(1e6 * now_s()));
+    latest_tokens_ = client->tokens;
     clients_.erase(client);
   }
 
@@ -242,9 +256,12 @@ class Schedule final : World {
     if (victim.only_drafts())
       return at(now_s() + draw_s(40), [this, bytes = victim.memory_bytes] { start_drafter(bytes); });
     if (loses_a_machine_ || (is_enough(&victim) && one_in(2))) return;
-    at(now_s() + draw_s(40), [this, name = victim.name, bytes = victim.memory_bytes] {
-      machines_.emplace_back(
-          lab_, processes.contains(name + ":1") ? std::format("w{}", machines_.size()) : name, bytes);
+    at(now_s() + draw_s(40), [this, name = victim.name, bytes = victim.memory_bytes, disk = victim.disk] {
+      const bool is_taken = processes.contains(name + ":1");
+      const bool keeps_disk = !is_taken && disk && !one_in(3);
+      if (keeps_disk && one_in(3)) disk->damage();
+      machines_.emplace_back(lab_, is_taken ? std::format("w{}", machines_.size()) : name, bytes,
+                             keeps_disk ? disk : new_disk());
     });
   }
 
@@ -272,7 +289,7 @@ class Schedule final : World {
       return *std::next(machines_.begin(), below(static_cast<int>(machines_.size())));
     };
     Machine& victim = pick();
-    auto happens = [&, kind = below(12), next = 0](const char* what) mutable {
+    auto happens = [&, kind = below(15), next = 0](const char* what) mutable {
       if (kind != next++) return false;
       log::info("at {:.2f} s, {}, of {} with {} B", now_s(), what, victim.name, victim.memory_bytes);
       ++tally[what];
@@ -295,6 +312,9 @@ class Schedule final : World {
       return cut_link(victim.process().address(),
                       one_in(2) ? kCoordinatorAddress : pick().process().address());
     if (happens("faulty disks")) victim.failing_loads = 2;
+    if (happens("full disks") && victim.disk) victim.disk->failing_writes = 1 + below(12);
+    if (happens("damaged disks") && victim.disk) victim.disk->damage();
+    if (happens("stores cleared") && pool_) pool_->clear_conversations();
     if (happens("faulty devices")) victim.failing_batches = 1 + below(3);
     if (happens("changes of models")) return change_models();
     if (happens("pauses of the coordinator")) return coordinator_->freeze(draw_s(20));
@@ -312,6 +332,7 @@ class Schedule final : World {
   std::map<int, Served> served_;
   std::set<std::string> happened_;
   std::list<Client> clients_;
+  std::vector<Token> latest_tokens_;  // The prompt and the reply of the request that ended last.
   std::uint64_t fingerprint_ = 0;
 };
 
@@ -345,6 +366,6 @@ int main(int argc, char** argv) {
   std::cout << count
             << " schedules of a pool: every request that could be served got the undisturbed reply.\n";
   for (const auto& [what, times] : tally) std::cout << "  " << what << ": " << times << '\n';
-  constexpr std::size_t kKindsOfEvent = 25;
+  constexpr std::size_t kKindsOfEvent = 35;
   return tally.size() == kKindsOfEvent || count < 2000 ? 0 : 1;
 }

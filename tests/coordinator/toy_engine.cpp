@@ -29,6 +29,13 @@ float activation_of(std::uint64_t hash, int layer) {
   return static_cast<float>(mix(hash + layer) % (1 << 20));
 }
 
+std::string stored_form(std::span<const std::uint64_t> hashes, const Segment& segment, int layer,
+                        bool has_state) {
+  std::uint64_t sum = has_state && segment.is_checkpoint ? mix(hashes.back()) : 0;
+  for (int position = segment.begin; position < segment.end; ++position) sum += hashes[position];
+  return std::string(kPlainKv) + std::to_string(mix(sum + layer));
+}
+
 engine::CountingEngine::Limits limits_of(Shape shape, const wire::AssignT& stage, int batch_tokens) {
   std::vector<int> row_values;
   for (int layer = stage.begin; layer <= stage.end; ++layer)
@@ -70,12 +77,17 @@ Engine::Outputs Engine::run(std::span<const engine::BatchEntry> batch,
   rows_.assign(batch.size(), {});
   for (std::size_t index = 0; index < batch.size(); ++index) {
     const engine::BatchEntry& entry = batch[index];
-    count(entry);
-    Kv& kv = kv_[entry.sequence];
-    if (entry.parent != 0 && entry.position > 0) kv = kv_.at(entry.parent);
+    const Sequence& sequence = count(entry);
+    Kv& kv = kv_[sequence.slot];
+    if (entry.parent != 0 && entry.position > 0) kv = kv_.at(find(entry.parent)->slot);
+    require(std::ranges::count(kv.lacking, 0) == std::ssize(kv.lacking),
+            "a sequence runs only once it is restored");
     kv.tokens.resize(entry.position);
     kv.hashes.resize(entry.position);
     for (int i = 0; i < entry.tokens; ++i) {
+      for (const Segment& checkpoint : entry.checkpoints) {
+        if (checkpoint.end == entry.position + i) read(sequence, checkpoint);
+      }
       const std::uint64_t before = kv.hashes.empty() ? 1 : kv.hashes.back();
       const std::uint64_t hash = extend(before, entry.token_ids[i]);
       const bool is_sound =
@@ -100,7 +112,7 @@ void Engine::guess(std::span<const engine::BatchEntry> batch, std::span<const en
                    const engine::GuessHandler& choose) {
   for (std::size_t index = 0; index < batch.size(); ++index) {
     if (acceptances[index].guesses == 0) continue;
-    std::vector<Token> tokens = kv_.at(batch[index].sequence).tokens;
+    std::vector<Token> tokens = kv_.at(find(batch[index].sequence)->slot).tokens;
     tokens.resize(batch[index].position + acceptances[index].kept);
     tokens.push_back(acceptances[index].next);
     for (const schedule::Guess& guess : guess_after(tokens, acceptances[index].guesses))
@@ -114,8 +126,42 @@ void Engine::shrink(int kv_blocks, int sequences) {
 }
 
 void Engine::release(engine::SequenceId sequence) {
+  if (const Sequence* known = find(sequence)) kv_.erase(known->slot);
   CountingEngine::release(sequence);
-  kv_.erase(sequence);
+}
+
+void Engine::go_back(const Sequence& sequence, int tokens) {
+  kv_[sequence.slot].tokens.resize(tokens);
+  kv_[sequence.slot].hashes.resize(tokens);
+}
+
+// A layer's bytes are text, so that a search of the disk can find them if they are not encrypted. The state
+// of a model that needs snapshots stands for all the tokens that the sequence has at the time.
+void Engine::read(const Sequence& sequence, const Segment& segment) {
+  const Kv& kv = kv_[sequence.slot];
+  require(std::ssize(kv.hashes) >= segment.end, "only KV that was computed is saved");
+  SegmentBytes bytes{sequence.layer};
+  for (int layer = sequence.layer; layer < layers().end; ++layer)
+    bytes.layers.push_back(stored_form(kv.hashes, segment, layer, shape_.needs_snapshots));
+  copies_.push_back({segment.name, std::move(bytes)});
+}
+
+void Engine::take_cells(const Sequence& sequence, std::span<const Token> tokens) {
+  Kv& kv = kv_[sequence.slot] = {{tokens.begin(), tokens.end()}};
+  for (const Token token : tokens)
+    kv.hashes.push_back(extend(kv.hashes.empty() ? 1 : kv.hashes.back(), token));
+  kv.lacking.assign(tokens.size() + (shape_.needs_snapshots ? 1 : 0), layers().end - sequence.layer);
+}
+
+void Engine::write(const Sequence& sequence, const Segment& segment, const SegmentBytes& bytes) {
+  Kv& kv = kv_.at(sequence.slot);
+  const int end = segment.end + (segment.is_checkpoint && shape_.needs_snapshots ? 1 : 0);
+  for (int layer = bytes.first_layer; const std::string& own : bytes.layers) {
+    require(own == stored_form(kv.hashes, segment, layer++, shape_.needs_snapshots),
+            "restored KV is that of its tokens");
+    for (int position = segment.begin; position < end; ++position) --kv.lacking[position];
+  }
+  if (hooks_.on_write) hooks_.on_write();
 }
 
 worker::Loaded load(Shape shape, const wire::AssignT& stage, int batch_tokens, Engine::Hooks hooks) {
@@ -123,6 +169,7 @@ worker::Loaded load(Shape shape, const wire::AssignT& stage, int batch_tokens, E
           .model_layers = shape.layers,
           .kv_blocks = stage.kv_blocks,
           .max_batch_tokens = batch_tokens,
+          .needs_snapshots = shape.needs_snapshots,
           .expected_s = [](auto) { return 0.0; }};
 }
 

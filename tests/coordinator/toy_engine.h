@@ -12,6 +12,7 @@ namespace millrace::toy {
 
 inline constexpr int kVocabulary = 64;
 inline constexpr Token kStopToken = 0;
+inline constexpr std::string_view kPlainKv = "plain KV ";  // Every layer of a segment begins with this.
 
 // Not an Error, so that none of the code under test catches it.
 struct BrokenRule {
@@ -41,6 +42,7 @@ class Engine final : public engine::CountingEngine {
     std::function<void(int tokens)> on_run;  // It may throw, as a device that fails does.
     std::function<void(int kv_blocks, int sequences)> on_shrink;
     std::shared_ptr<void> memory;  // Dropped with the engine.
+    std::function<void()> on_write;
   };
 
   Engine(Shape shape, const wire::AssignT& stage, int batch_tokens, Hooks hooks);
@@ -57,13 +59,19 @@ class Engine final : public engine::CountingEngine {
     std::vector<Token> tokens;
     std::vector<std::uint64_t>
         hashes;  // Of the tokens up to each one. It is 0 from the first that was spoilt.
+    // In a restored sequence, how many layers' bytes each token, and then the state, still lacks.
+    std::vector<int> lacking;
   };
 
+  void go_back(const Sequence& sequence, int tokens) override;
+  void read(const Sequence& sequence, const Segment& segment) override;
+  void take_cells(const Sequence& sequence, std::span<const Token> tokens) override;
+  void write(const Sequence& sequence, const Segment& segment, const SegmentBytes& bytes) override;
   Logits logits_for(Token token, float margin);
 
   Shape shape_;
   Hooks hooks_;
-  std::map<engine::SequenceId, Kv> kv_;
+  std::map<int, Kv> kv_;  // By slot.
   std::vector<std::vector<float>> rows_;
   std::vector<float> logits_ = std::vector<float>(kVocabulary);
 };

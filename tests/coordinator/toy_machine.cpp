@@ -137,9 +137,14 @@ class Machine::Loader final : public worker::ModelLoader {
       *machine.held_bytes_ -=
           std::exchange(*bytes, bytes_for(blocks, sequences)) - bytes_for(blocks, sequences);
     };
+    const auto on_write = [&machine, footprint, in_group = assign.share != nullptr] {
+      ++machine.lab_.world.tally[in_group                     ? "segments restored in groups"
+                                 : footprint->needs_snapshots ? "segments restored with snapshots"
+                                                              : "segments restored"];
+    };
     if (!machine.only_drafts())
       return load({footprint->layers, footprint->needs_snapshots}, assign, kBatchTokens,
-                  {on_run, on_shrink, own});
+                  {on_run, on_shrink, own, on_write});
     const bool needs_snapshots = machine.lab_.world.one_in(2);
     worker::Loaded loaded =
         load({footprint->layers, needs_snapshots, true}, assign, kBatchTokens, {on_run, {}, own});
@@ -151,9 +156,10 @@ class Machine::Loader final : public worker::ModelLoader {
   const cluster::Footprint* footprint_;
 };
 
-Machine::Machine(Lab& lab, std::string given_name, std::uint64_t memory)
+Machine::Machine(Lab& lab, std::string given_name, std::uint64_t memory, std::shared_ptr<Disk> given_disk)
     : name(std::move(given_name)),
       memory_bytes(memory),
+      disk(std::move(given_disk)),
       lab_(lab),
       process_(Process::start(lab.world, name + ":1")),
       token_s_((only_drafts() ? 0.02 : 1) * (1e-3 + 4e-3 * lab.world.random.uniform())) {
@@ -168,7 +174,7 @@ Machine::Machine(Lab& lab, std::string given_name, std::uint64_t memory)
     stop(false);
   });
   process_->listen([this](std::unique_ptr<wire::Connection> connection, wire::Message& first) {
-    worker_->accept_stream(std::move(connection), *first.AsOpenStream());
+    worker_->accept(std::move(connection), first);
   });
   process_->tick_with([this] { worker_->tick(); });
 }
@@ -204,6 +210,12 @@ wire::JoinT Machine::introduce(const wire::Connection& /*control*/) {
   join.memory_is_chosen = true;
   join.only_drafts = only_drafts();
   return join;
+}
+
+store::Settings Machine::open_store() {
+  if (!disk) return {};
+  const bool is_small = lab_.world.one_in(8);
+  return {.disk = disk, .disk_name = name, .limit_bytes = is_small ? 1500 : 1'000'000};
 }
 
 std::shared_ptr<worker::Group> Machine::join_group(const wire::AssignT& assign) {

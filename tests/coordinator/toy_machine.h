@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cluster/footprint.h"
-#include "toy_engine.h"
+#include "toy_disk.h"
 #include "worker/worker.h"
 #include "world.h"
 
@@ -21,7 +21,7 @@ struct Lab {
 // The real worker on a simulated platform. It checks that the worker never holds more than its memory.
 class Machine final : private worker::Platform {
  public:
-  Machine(Lab& lab, std::string name, std::uint64_t memory_bytes);
+  Machine(Lab& lab, std::string name, std::uint64_t memory_bytes, std::shared_ptr<Disk> disk);
   Machine(const Machine&) = delete;
   Machine& operator=(const Machine&) = delete;
   ~Machine() override { stop(false); }
@@ -36,8 +36,9 @@ class Machine final : private worker::Platform {
 
   const std::string name;
   const std::uint64_t memory_bytes;
-  int failing_loads = 0;    // So many of the coming measurements, fetches and loads may fail.
-  int failing_batches = 0;  // So many of the coming batches fail.
+  const std::shared_ptr<Disk> disk;  // Null if the worker stores no conversations.
+  int failing_loads = 0;             // So many of the coming measurements, fetches and loads may fail.
+  int failing_batches = 0;           // So many of the coming batches fail.
 
  private:
   class Loader;
@@ -47,6 +48,7 @@ class Machine final : private worker::Platform {
   std::unique_ptr<wire::Connection> connect(const std::string& address,
                                             wire::Connection::Handlers handlers) override;
   wire::JoinT introduce(const wire::Connection& control) override;
+  store::Settings open_store() override;
   std::shared_ptr<worker::Group> join_group(const wire::AssignT& assign) override;
   void leave_group(schedule::StageId stage) override;
   std::shared_ptr<const worker::ModelLoader> measure(const wire::ModelT& model) override;

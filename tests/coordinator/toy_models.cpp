@@ -33,12 +33,14 @@ std::shared_ptr<const ModelSpec> make_spec(int number) {
   listing.metadata = {static_cast<std::uint8_t>(number)};
   for (const model::Part& part : listing.shape.parts({0, listing.shape.layers})) listing.parts[part] = {};
   const std::array drafters = {schedule::Drafter::kNone, schedule::Drafter::kMtp, schedule::Drafter::kModel};
-  const auto spec = std::make_shared<ModelSpec>(std::make_shared<Listing>(listing),
-                                                Options{.context_tokens = kContextTokens,
-                                                        .context_is_flexible = number != 0,
-                                                        .least_context_tokens = 32,
-                                                        .kv_type = "f32",
-                                                        .scheduling = {.drafter = drafters[number]}});
+  const auto spec = std::make_shared<ModelSpec>(
+      std::make_shared<Listing>(listing),
+      Options{.context_tokens = kContextTokens,
+              .context_is_flexible = number != 0,
+              .least_context_tokens = 32,
+              .kv_type = "f32",
+              .scheduling = {.drafter = drafters[number],
+                             .saving = {.segment_tokens = 16, .least_tokens = 24, .checkpoint_tokens = 10}}});
   for (auto& [context, footprint] : spec->footprints) footprint.needs_snapshots = number == 1;
   return spec;
 }

@@ -102,7 +102,8 @@ struct Process::Socket : std::enable_shared_from_this<Socket> {
   std::string peer_address;
   std::weak_ptr<Socket> peer;
   std::shared_ptr<wire::Connection::Handlers>
-      handlers;  // Null until an accepted socket has had its first message.
+      handlers;                           // Null until an accepted socket has had its first message.
+  std::vector<wire::Frame> early_frames;  // Those that were sent before it was connected.
   bool is_open = true;
   bool is_connected = false;
   bool is_stalled = false;
@@ -123,6 +124,7 @@ class Process::Handle final : public wire::Connection {
     socket_->handlers = std::make_shared<Handlers>(std::move(handlers));
   }
   void send(wire::Frame frame) override {
+    if (!socket_->is_connected) return socket_->early_frames.push_back(std::move(frame));
     if (socket_->is_open) socket_->transmit([frame = std::move(frame)](Socket& far) { far.receive(frame); });
   }
   void send_last(wire::Frame frame) override { send(std::move(frame)); }
@@ -187,7 +189,9 @@ std::unique_ptr<wire::Connection> Process::connect(const std::string& address,
     far->is_connected = true;
     far->transmit([](Socket& opened) {
       opened.is_connected = true;
-      std::shared_ptr(opened.handlers)->on_open();
+      for (wire::Frame& frame : std::exchange(opened.early_frames, {}))
+        opened.transmit([frame = std::move(frame)](Socket& other) { other.receive(frame); });
+      if (const auto handlers = opened.handlers; handlers->on_open) handlers->on_open();
       opened.watch();
     });
     far->watch();

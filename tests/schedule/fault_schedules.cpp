@@ -335,6 +335,11 @@ class Schedule {
     }
   }
 
+  // These stages have no store. The pool's schedules cover it.
+  static void perform(const Save& /*save*/) { require(false, "nothing is saved without a store"); }
+  static void perform(const Restore& /*restore*/) { require(false, "nothing is restored without a store"); }
+  static void perform(const Keep& /*keep*/) { require(false, "nothing is kept without a store"); }
+
   // With every stage draining the cache is given up, and then nothing may be left.
   void check_for_leaks() {
     repair();

@@ -99,8 +99,8 @@ class Driver {
     for (Action& action : actions) {
       std::visit(Overloaded{[&](Dispatch& batch) { in_flight.push_back(std::move(batch)); },
                             [&](Emit& emit) { replies[emit.request].push_back(emit.token); },
-                            [&](Finish& finish) { finished[finish.request] = finish; }, [](Release&) {},
-                            [](Redraw&) {}, [&](Draft& draft) { orders.push_back(std::move(draft)); }},
+                            [&](Finish& finish) { finished[finish.request] = finish; },
+                            [&](Draft& draft) { orders.push_back(std::move(draft)); }, [](auto&) {}},
                  action);
     }
   }

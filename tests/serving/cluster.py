@@ -197,7 +197,7 @@ class Cluster:
 
         wait_until(settled, f"the layout {layers}")
 
-    def complete(self, prompt: str, max_tokens: int, **parameters: object) -> str:
+    def complete(self, prompt: str | list[int], max_tokens: int, **parameters: object) -> str:
         """Greedy unless `parameters` say otherwise."""
         with self.open("/v1/completions", self.request(prompt, max_tokens) | parameters) as response:
             reply = json.load(response)
@@ -205,8 +205,12 @@ class Cluster:
             raise RuntimeError(reply["error"]["message"])
         return str(reply["choices"][0]["text"])
 
-    def request(self, prompt: str, max_tokens: int) -> dict[str, object]:
+    def request(self, prompt: str | list[int], max_tokens: int) -> dict[str, object]:
         return {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+
+    def kill_all(self) -> None:
+        for process in self.processes:
+            process.kill()
 
     def interrupt(self) -> int:
         """Stops the coordinator as Ctrl-C does."""

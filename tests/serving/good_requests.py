@@ -161,6 +161,7 @@ BODIES: list[tuple[str, Any]] = [
     ("/models/add", {"model": "absent.gguf", "quantize": "f16", "truncate_embeddings": True}),
     ("/models/remove", {"model": "absent"}),
     ("/workers/drain", {"worker": "absent"}),
+    ("/conversations/clear", {}),
 ]
 WITHOUT_BODIES = [
     *(

@@ -21,13 +21,14 @@ def prompts(count: int, sentences: int = 2) -> list[str]:
 
 
 class Stream(threading.Thread):
-    def __init__(self, cluster: Cluster, prompt: str, tokens: int, **parameters: object) -> None:
+    def __init__(self, cluster: Cluster, prompt: str | list[int], tokens: int, **parameters: object) -> None:
         super().__init__(daemon=True)
         self.cluster = cluster
         self.tokens = tokens
         streamed = {"stream": True, "ignore_eos": True, "stream_options": {"include_usage": True}}
         self.body = cluster.request(prompt, tokens) | streamed | parameters
         self.text = ""
+        self.logprobs: list[float] = []  # Empty unless the request asks for them.
         self.error = "the stream ended without [DONE]"
         self.arrivals_s: list[float] = []
         self.start()
@@ -49,6 +50,7 @@ class Stream(threading.Thread):
                         return
                     if chunk["choices"]:
                         self.text += chunk["choices"][0]["text"]
+                        self.logprobs += (chunk["choices"][0].get("logprobs") or {}).get("token_logprobs", [])
                         self.arrivals_s.append(time.monotonic())
                     else:
                         counted = chunk["usage"]["completion_tokens"]

@@ -138,6 +138,8 @@ def test_a_key_sees_and_cancels_its_own_requests_and_usage_survives_a_restart(cl
         assert cluster.open(f"/requests/{request['id']}", method="DELETE", key=BOB).status == 404
         assert cluster.open(f"/requests/{request['id']}", key=ALICE).status == 405
         assert cluster.open("/workers/drain", {"worker": "local-0"}, key=ALICE).status == 403
+        assert cluster.open("/conversations/clear", {}, key=ALICE).status == 403
+        assert cluster.open("/conversations/clear", key=BOSS).status == 405
         assert request["id"] in command(cluster, "requests", "--api-key", BOSS)[1]
         assert command(cluster, "requests", "--cancel", request["id"], "--api-key", BOSS)[0] == 0
         assert json.load(reply.result())["error"]["code"] == "request_cancelled"

@@ -100,6 +100,16 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     draw(id, rows.length ? { kind: "table", columns, rows } : { kind: "text", lines: [otherwise] });
   const keyName = (name) => name || "(no name)";
 
+  function drawConversations({ requests }, nodes) {
+    const { computed_tokens: computed = 0, cached_tokens: cached = 0, restored_tokens: restored = 0, fetched_tokens: fetched = 0 } = requests;
+    const tiers = [["memory", cached - restored - fetched], ["own disk", restored], ["another machine", fetched], ["computed", computed]];
+    draw("tiers", { kind: "bars", unit: "%", max: 100,
+      bars: tiers.map(([label, tokens]) => ({ label, value: percent(tokens, cached + computed), note: `${format(tokens)} tokens` })) });
+    table("stores", ["Machine", "Stored", "Limit"],
+      nodes.filter((node) => node.store_limit_bytes).map((node) => [node.name, size(node.stored_bytes), size(node.store_limit_bytes)]),
+      "No machine stores conversations.");
+  }
+
   // Rows are kept from one second to the next, so that a button is not replaced while it is being pressed.
   const requestRows = new Map();
   const requestTable = element("tbody", "");
@@ -210,6 +220,7 @@ const route = (path) => new URL(path, location.origin + location.pathname);
     drawHour(cluster);
     drawPlacement(cluster, nodes);
     drawUse(nodes);
+    drawConversations(cluster, nodes);
     drawTables(cluster, nodes);
   }
 

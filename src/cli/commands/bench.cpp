@@ -5,6 +5,7 @@
 #include "base/units.h"
 #include "bench/load.h"
 #include "cli/command.h"
+#include "cli/conversation_flags.h"
 #include "cli/server_flags.h"
 
 namespace millrace::cli {
@@ -12,8 +13,9 @@ namespace {
 
 struct BenchFlags {
   bench::ServerAddress address;
-  bench::Load load{.requests = 0, .seed = std::random_device()()};
+  bench::Load load{.concurrency = 0, .requests = 0, .seed = std::random_device()()};
   std::string lengths_csv;
+  ConversationFlags conversations;
   std::string timeout = "600s";
   bool json = false;
 };
@@ -21,6 +23,8 @@ struct BenchFlags {
 void run_bench(BenchFlags flags) {
   bench::Load& load = flags.load;
   if (!flags.lengths_csv.empty()) load.lengths = sim::read_lengths(flags.lengths_csv);
+  load.replay = {flags.conversations.read(), load.concurrency};
+  load.concurrency = std::max(1, load.concurrency);
   if (load.requests == 0) load.requests = std::max(16, 4 * load.concurrency);
   flags.address.timeout_s = parse_seconds(flags.timeout, "--timeout");
   bench::Client client(flags.address);
@@ -39,7 +43,9 @@ const Command kBench(45, [](CLI::App& app) {
   command.add_option("--model", load.model,
                      "The model to ask for (default: the first that the server lists)");
   auto* concurrency =
-      command.add_option("--concurrency", load.concurrency, "Keep this many requests open (default 1)")
+      command
+          .add_option("--concurrency", load.concurrency,
+                      "Keep this many requests open (default 1), or conversations going (default: all)")
           ->check(CLI::Range(1, 100'000));
   command
       .add_option("--rate", load.requests_per_s, "Send this many requests a second instead, at random times")
@@ -58,6 +64,9 @@ const Command kBench(45, [](CLI::App& app) {
   command
       .add_option("--lengths", flags->lengths_csv, "A CSV of input_tokens and output_tokens, a row a request")
       ->excludes(prompt, output);
+  flags->conversations.add_to(command)
+      ->excludes(prompt, output)
+      ->excludes("--lengths", "--rate", "--requests");
   command.add_flag("--chat", load.chat, "Send words to the chat route, for a server that takes no token ids");
   command.add_option("--temperature", load.temperature, "For sampling (default 0)")
       ->check(CLI::Range(0.0, 2.0));
@@ -70,7 +79,8 @@ const Command kBench(45, [](CLI::App& app) {
   command.footer(
       "Examples:\n"
       "  millrace bench --url http://127.0.0.1:8080 --concurrency 32 --prompt-tokens 64 --output-tokens 64\n"
-      "  millrace bench --url http://127.0.0.1:8080 --rate 2 --requests 100 --lengths lengths.csv --json");
+      "  millrace bench --url http://127.0.0.1:8080 --rate 2 --requests 100 --lengths lengths.csv --json\n"
+      "  millrace bench --conversations turns.csv --scale 8 --concurrency 4 --max-pause 10s");
   command.callback([flags] { run_bench(*flags); });
 });
 

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "base/units.h"
 #include "cli/command.h"
+#include "cli/server_flags.h"
 
 namespace millrace::cli {
 namespace {
@@ -23,11 +25,14 @@ struct CacheFlags {
   bool all = false;
   bool parts = false;
   bool dry_run = false;
+  bool clears = false;
+  bench::ServerAddress address{.timeout_s = 10};
   bool json = false;
 };
 
 std::string_view kind_name(const CacheEntry& entry) {
   if (entry.kind == CacheEntry::Kind::kPart) return "part";
+  if (entry.kind == CacheEntry::Kind::kConversations) return "kv";
   return entry.kind == CacheEntry::Kind::kImport ? "import" : "download";
 }
 
@@ -114,16 +119,40 @@ void prune(const CacheFlags& flags) {
                                       format_bytes(total_bytes(entries))));
 }
 
+// Shows or clears what the workers of a running cluster have stored.
+void conversations(const CacheFlags& flags) {
+  bench::Client client(flags.address);
+  const Json nodes = parse_json(client.get("/cluster"), "/cluster").at("nodes");
+  if (flags.clears) client.post("/conversations/clear", "{}");
+  Json workers = Json::array();
+  std::set<std::string> listed;  // /cluster lists a worker once for each of its models.
+  std::string text = std::format("{:>9} {:>9}  {}\n", flags.clears ? "FREED" : "STORED", "LIMIT", "WORKER");
+  for (const Json& node : nodes) {
+    const std::string name = node.value("name", "");
+    if (!listed.insert(name).second) continue;
+    const auto bytes = node.value<std::uint64_t>("stored_bytes", 0);
+    const auto limit = node.value<std::uint64_t>("store_limit_bytes", 0);
+    workers.push_back({{"name", name}, {"bytes", bytes}, {"limit_bytes", limit}});
+    text += std::format("{:>9} {:>9}  {}\n", format_bytes(static_cast<double>(bytes)),
+                        limit > 0 ? format_bytes(static_cast<double>(limit)) : "off", printable(name));
+  }
+  print(flags.json ? dump_json({{"workers", workers}}) + '\n' : text);
+}
+
 const Command kCache(71, [](CLI::App& app) {
   const auto flags = std::make_shared<CacheFlags>();
-  CLI::App* cache = app.add_subcommand("cache", "List or prune downloaded and imported models");
+  CLI::App* cache = app.add_subcommand("cache", "List or prune cached models and conversations");
   cache->require_subcommand(0, 1);
   CLI::App* listing = cache->add_subcommand("list", "Show what is cached (the default)");
   CLI::App* pruning =
       cache->add_subcommand("prune", "Remove what is named, or else imports and parts unused for 30 days");
-  for (CLI::App* command : {cache, listing, pruning}) command->add_flag("--json", flags->json, "Print JSON");
-  CLI::Option* names =
-      pruning->add_option("NAME", flags->names, "Remove imports and downloads with this in their names");
+  CLI::App* stored =
+      cache->add_subcommand("conversations", "Show what each worker of a running cluster has stored");
+  stored->add_flag("--clear", flags->clears, "Remove them from every worker");
+  add_server_flags(*stored, flags->address);
+  for (CLI::App* command : {cache, listing, pruning, stored})
+    command->add_flag("--json", flags->json, "Print JSON");
+  CLI::Option* names = pruning->add_option("NAME", flags->names, "Remove what has this in its name");
   CLI::Option* parts =
       pruning->add_flag("--parts", flags->parts, "Remove the parts that workers here were sent");
   pruning->add_flag("--all", flags->all, "Remove everything, Millrace's downloads included")
@@ -133,8 +162,11 @@ const Command kCache(71, [](CLI::App& app) {
   pruning->add_flag("--dry-run", flags->dry_run, "Only show what would be removed");
   cache->footer(
       "Examples:\n  millrace cache\n  millrace cache prune distilbert/distilgpt2\n  millrace cache prune "
-      "--older-than 7d");
-  cache->callback([flags, pruning] { pruning->parsed() ? prune(*flags) : list(*flags); });
+      "--older-than 7d\n  millrace cache conversations --clear");
+  cache->callback([flags, pruning, stored] {
+    if (stored->parsed()) return conversations(*flags);
+    pruning->parsed() ? prune(*flags) : list(*flags);
+  });
 });
 
 }  // namespace

@@ -17,7 +17,9 @@
 #include "plan/annealing.h"
 #include "plan/present.h"
 #include "report/page.h"
+#include "tune/agents.h"
 #include "tune/context.h"
+#include "tune/shopping.h"
 #include "tune/together.h"
 #include "tune/what_if.h"
 
@@ -44,6 +46,8 @@ struct PlanFlags {
   std::string objective;
   std::string method = "auto";
   std::string time_limit = "10s";
+  double wanted_tokens_per_s = 0;
+  fs::path prices;
   fs::path from;
   fs::path keep;
   fs::path output;
@@ -215,7 +219,18 @@ void plan_several(const PlanFlags& flags, const plan::Options& options) {
   print(flags.json ? dump_json({{"plans", plans}}) + '\n' : join(texts, "\n"));
 }
 
+void find_devices(const PlanFlags& flags) {
+  const tune::Prices prices = flags.prices.empty() ? tune::Prices() : tune::read_prices(flags.prices);
+  const plan::Problem problem = flags.problem.read_model().problem;
+  const std::vector<tune::Offer> offers = tune::find_offers(problem, flags.wanted_tokens_per_s, prices);
+  print(flags.json ? dump_json(tune::offers_to_json(offers)) + '\n'
+                   : tune::offers_to_text(problem, flags.wanted_tokens_per_s, offers));
+}
+
 void run_plan(const PlanFlags& flags) {
+  if (flags.wanted_tokens_per_s > 0) return find_devices(flags);
+  if (flags.problem.files.cluster.empty())
+    throw InputError("CLUSTER is required, unless --want asks which devices to get");
   plan::Options options = flags.options;
   options.method = kMethods.at(lower(flags.method));
   // The balanced objective is the default only for Millrace's own search, since no other method can weigh one
@@ -237,12 +252,19 @@ void run_plan(const PlanFlags& flags) {
   json["settings"]["context"] = std::to_string(inputs.problem.context_tokens);
   json["activation_bits"] = inputs.problem.model.activation_bits;
   for (const auto& [bits, gain] : gains) json["rounding_gains"][std::to_string(bits)] = gain;
+  std::string agents;
+  if (!inputs.conversations.empty()) {
+    const tune::AgentForecast forecast = tune::forecast_agents(
+        inputs.problem, plan, inputs.conversations, {.seed = options.seed, .drafts = flags.problem.drafts()});
+    json["agents"] = tune::forecast_to_json(forecast);
+    agents = tune::forecast_to_text(forecast);
+  }
   if (!flags.output.empty()) write_file(flags.output, dump_json(json, 2) + '\n');
   if (!flags.report.empty()) write_file(flags.report, report_page(inputs, plan, options));
-  print(flags.json
-            ? dump_json(json) + '\n'
-            : plan::plan_to_text(inputs.problem, plan) + describe_upgrades(flags, inputs.problem, options) +
-                  describe_rounding(inputs.problem.model.activation_bits, gains));
+  print(flags.json ? dump_json(json) + '\n'
+                   : plan::plan_to_text(inputs.problem, plan) + agents +
+                         describe_upgrades(flags, inputs.problem, options) +
+                         describe_rounding(inputs.problem.model.activation_bits, gains));
 }
 
 const Command kPlan(40, [](CLI::App& app) {
@@ -289,12 +311,20 @@ const Command kPlan(40, [](CLI::App& app) {
   command->add_option("--write-cluster", flags->cluster_output,
                       "Write the cluster as TOML, with the costs in use");
   command->add_flag("--json", flags->json, "Print the plan as JSON");
+  CLI::Option* want =
+      command
+          ->add_option("--want", flags->wanted_tokens_per_s,
+                       "In place of CLUSTER: find the devices that give one stream this many tokens/s")
+          ->check(CLI::Range(1e-3, 1e6))
+          ->excludes("CLUSTER", "--output", "--report", "--write-cluster", "--from", "--keep");
+  command->add_option("--prices", flags->prices, "For --want: a CSV of device and price")->needs(want);
   command
       ->add_flag_callback("--list-devices", list_devices, "Show the device catalogue and the built-in models")
       ->trigger_on_parse();
   command->footer(
       "Examples:\n  millrace plan examples/clusters/home.toml --model qwen3-32b --quantize q8_0\n"
-      "  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json --report plan.html");
+      "  millrace plan examples/clusters/regions.toml --model llama2-70b -o plan.json --report plan.html\n"
+      "  millrace plan --model qwen3-32b --quantize q4_k_m --want 20 --prices prices.csv");
   command->callback([flags, command] {
     recall_settings(*command, flags->from.empty() ? flags->keep : flags->from, kSettings);
     flags->settings = settings_of(*command);

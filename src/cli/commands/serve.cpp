@@ -37,7 +37,11 @@ std::vector<std::vector<std::string>> worker_arguments(const ServeFlags& flags, 
     if (flags.listen.is_wildcard()) {
       all[index].insert(all[index].end(), {"--listen", wire::Address{flags.listen.host, 0}.text()});
     }
-    if (!flags.memory.empty()) all[index].insert(all[index].end(), {"--memory", flags.memory});
+    for (const auto& [flag, value] : {std::pair{"--memory", flags.memory},
+                                      {"--kv-disk", flags.kv_disk},
+                                      {"--kv-max-age", flags.kv_max_age}}) {
+      if (!value.empty()) all[index].insert(all[index].end(), {flag, value});
+    }
   }
   return all;
 }

@@ -40,7 +40,7 @@ sim::Options read_options(const SimulateFlags& flags) {
       (options.drafts || options.billed_slice_tokens > 0 || options.scheduler.kv_fill != 1)) {
     throw InputError("--kv-fill, --bill-slices and --draft-acceptance are for --policy millrace alone");
   }
-  if (options.max_requests > 0) {
+  if (options.max_requests > 0 || !flags.problem.conversations.path.empty()) {
     options.warmup_s = 0;
     options.duration_s = kUntilTheLastEndsS;
   }
@@ -74,12 +74,13 @@ void warn(const SimulateFlags& flags, const plan::Problem& problem, const sim::R
 
 void run_simulate(const SimulateFlags& flags) {
   sim::Options options = read_options(flags);
-  auto [problem, lengths] = flags.problem.read(plan::Objective::kThroughput, flags.layout);
+  auto [problem, lengths, conversations] = flags.problem.read(plan::Objective::kThroughput, flags.layout);
   if (flags.fixed.prompt_tokens > 0) {
     lengths = {flags.fixed};
     problem.workload = sim::workload_of(lengths);
   }
   options.lengths = std::move(lengths);
+  options.replay = {std::move(conversations), options.concurrency};
   const plan::Outcome outcome = plan::score_layout(problem, plan::read_layout(flags.layout, problem));
   if (const auto* no_fit = std::get_if<plan::NoFit>(&outcome)) {
     throw InputError("{}: {}", flags.layout.string(), no_fit->message);
@@ -110,12 +111,15 @@ void add_load_flags(CLI::App& command, SimulateFlags& flags) {
       ->check(CLI::PositiveNumber);
   command.add_option("--arrivals", flags.arrivals,
                      "CSV of recorded arrivals, whose bursts are kept at any --rate");
-  command.add_option("--concurrency", options.concurrency, "Keep this many requests open")
+  command
+      .add_option("--concurrency", options.concurrency,
+                  "Keep this many requests open, or conversations going")
       ->check(CLI::Range(1, sim::kMaxOpenRequests))
       ->excludes("--rate")
       ->excludes("--arrivals");
   command.add_option("--requests", options.max_requests, "Measure from the start until this many have ended")
       ->check(CLI::PositiveNumber);
+  command.get_option("--conversations")->excludes("--prompt-tokens", "--rate", "--arrivals", "--requests");
 }
 
 const Command kSimulate(45, [](CLI::App& app) {
@@ -123,6 +127,7 @@ const Command kSimulate(45, [](CLI::App& app) {
   sim::Options& options = flags->options;
   CLI::App* command = app.add_subcommand("simulate", "Predict a plan's throughput and latency under a load");
   flags->problem.add_to(*command);
+  command->get_option("CLUSTER")->required();
   command->add_option("--plan", flags->layout, "The layout: plan JSON or Helix's .ini")->required();
   add_load_flags(*command, *flags);
   command->add_option("--policy", flags->policy,
@@ -147,6 +152,7 @@ const Command kSimulate(45, [](CLI::App& app) {
     // weight the routes, which `serve` never does.
     std::vector<std::string> settings = kSettings;
     std::erase(settings, "capacities");
+    if (!flags->problem.conversations.path.empty()) std::erase(settings, "lengths");
     recall_settings(*command, flags->layout, settings);
     run_simulate(*flags);
   });

@@ -21,6 +21,8 @@ struct Flags {
   std::string device;
   std::string memory;
   std::string host_memory;
+  std::string kv_disk;
+  std::string kv_max_age = "7d";
   std::string listen;
   std::string advertise;
   std::string latency_budget = "5ms";
@@ -46,6 +48,8 @@ worker::Options options_of(const Flags& flags) {
   options.latency_budget_s = parse_seconds(flags.latency_budget, "--latency-budget");
   if (!flags.memory.empty()) options.memory_bytes = parse_bytes(flags.memory, "--memory");
   if (!flags.host_memory.empty()) options.host_memory_bytes = parse_bytes(flags.host_memory, "--host-memory");
+  if (!flags.kv_disk.empty()) options.kv_disk_bytes = parse_bytes_or_zero(flags.kv_disk, "--kv-disk");
+  options.kv_max_age_s = parse_seconds(flags.kv_max_age, "--kv-max-age");
   const bool timed = !options.timed_profile.empty();
   if (timed) cluster::read_profile(options.timed_profile);
   options.device = engine::find_device(flags.device.empty() ? "cpu" : flags.device);
@@ -128,6 +132,12 @@ void add_flags(CLI::App& app, Flags& flags) {
                  "For a GPU's snapshots, and experts that it has no room for (default: 85% of what is free, "
                  "or none with --memory)")
       ->type_name("SIZE");
+  app.add_option(
+         "--kv-disk", flags.kv_disk,
+         "For conversations on disk, for each device; 0 for none (default: a quarter of what is free)")
+      ->type_name("SIZE");
+  app.add_option("--kv-max-age", flags.kv_max_age, "How long an unused conversation stays on disk")
+      ->capture_default_str();
   app.add_option("--max-layers", flags.options.max_layers, "Hold at most this many layers")
       ->check(CLI::Range(1, 100000));
   app.add_option(

@@ -7,7 +7,7 @@
 namespace millrace::engine::cpu {
 
 static constexpr Kernels kernels_without_matrices(const char* name) {
-  return {name, normalise, gate, gelu, rotate, weigh, attend, delta_rule, convolve};
+  return {name, normalise, gate, gelu, rotate, weigh, attend, delta_rule, kBand, convolve};
 }
 
 }  // namespace millrace::engine::cpu

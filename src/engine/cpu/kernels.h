@@ -232,6 +232,7 @@ struct Kernels {
   void (*weigh)(const float* rows, const float* weights, int terms, float* out, int count);
   void (*attend)(const Attention& attention);
   void (*delta_rule)(const DeltaHead& head);
+  int delta_band;  // As in llama::GraphRewriter.
   void (*convolve)(const Convolution& convolution);
   // These are zero where ggml's own matrix kernels are used.
   int strip_rows;

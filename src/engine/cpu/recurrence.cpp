@@ -84,7 +84,7 @@ StatesInPlace skip_copies(GraphEditor& graph, const ggml_tensor* node, std::size
 void replace_delta_rule(GraphEditor& graph, ggml_tensor* node) {
   const ggml_tensor* values = node->src[2];
   const std::int64_t size = values->ne[0];
-  if (size % kGroup != 0 || size > kMostDeltaSize) return;
+  if (!takes_delta_rule(size)) return;
   MILLRACE_CHECK(node->op_params[0] == 1);  // Only the last token's state is wanted.
   const StatesInPlace in_place = skip_copies(graph, node, ggml_nelements(values) * sizeof(float));
   GraphEditor::Sources sources{};

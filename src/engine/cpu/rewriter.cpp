@@ -44,6 +44,8 @@ void KernelRewriter::pack(ggml_tensor& matrix, std::int64_t first_row, std::span
              reinterpret_cast<const std::byte*>(&rows[offset]));
 }
 
+int KernelRewriter::delta_band(int size) const { return takes_delta_rule(size) ? kernels_.delta_band : 1; }
+
 std::shared_ptr<void> KernelRewriter::rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
                                               const llama::Visibilities& visibilities) const {
   GraphEditor graph(kernels_, arena, nodes);

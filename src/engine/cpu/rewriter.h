@@ -12,6 +12,7 @@ class KernelRewriter final : public llama::GraphRewriter {
 
   [[nodiscard]] std::size_t packed_bytes(const ggml_tensor& matrix) const override;
   void pack(ggml_tensor& matrix, std::int64_t first_row, std::span<const char> rows) const override;
+  [[nodiscard]] int delta_band(int size) const override;
   [[nodiscard]] std::shared_ptr<void> rewrite(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
                                               const llama::Visibilities& visibilities) const override;
   [[nodiscard]] llama::HostMatmuls rewrite_matmuls(ggml_context* arena, std::vector<ggml_tensor*>& nodes,
