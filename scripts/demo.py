@@ -135,7 +135,8 @@ def show_a_kill(cluster: Cluster) -> None:
     restored, computed = (after[count] - before[count] for count in ("restored_tokens", "computed_tokens"))
     pause_s = max(later - earlier for earlier, later in pairwise(arrivals))
     print(
-        f"The reply paused for {pause_s:.1f} s. desk read {restored} tokens from its disk, and computed {computed} again."
+        f"The reply paused for {pause_s:.1f} s. "
+f"desk read {restored} tokens from its disk, and computed {computed} again."
     )
 
 

@@ -55,7 +55,7 @@ def simulate(
 
 
 def simulate_load(cluster: Cluster, profiles: Path, network: str, load: Mapping[str, object]) -> Summary:
-    """Simulates the cluster's layout with the flags in `load`. A worker's type is its name, up to any hyphen."""
+    """Simulates the cluster's layout with these flags. A worker's type is its name, up to any hyphen."""
     nodes = cluster.nodes()
     machines = [
         f'{{ name = "{name}", device = "{name.split("-")[0]}", memory = "{node["memory_bytes"]}B" }}'

@@ -1,8 +1,8 @@
-"""What the store of conversations saves after each kind of event, and what it costs when nothing goes wrong."""
+"""What the store of conversations saves after each event, and what it costs when nothing goes wrong."""
 
+import bisect
 import csv
 import json
-import math
 import os
 import random
 import shutil
@@ -51,12 +51,12 @@ class Pipeline:
         self.layers = layers_of(model.path)
         self.layout = {"first": (0, self.layers // 2), "second": (self.layers // 2, self.layers)}
 
-    def start(self, flags_of: Callable[[str], list[object]] = lambda _: []) -> Cluster:
+    def start(self, *worker_flags: object) -> Cluster:
         # A model with random weights repeats itself, which would flatter drafts.
         flags = ["--context", self.context, "--no-speculation", "--no-keep-alive"]
         self.cluster.serve(self.model.path, "--plan", self.cluster.plan(self.layout), *flags)
         for name in PAIR:
-            self.join(name, *flags_of(name))
+            self.join(name, *worker_flags)
         self.cluster.wait_for_layout(self.layout)
         return self.cluster
 
@@ -135,7 +135,7 @@ def store(rig: Rig, name: str) -> Iterator[Row]:
     source = random.Random(0)
     history = loads.tokens(model, DEPTH, source)
     pipeline = Pipeline(rig, model)
-    ours, plain = pipeline.start(), Pipeline(rig, model).start(lambda _: ["--kv-disk", "0"])
+    ours, plain = pipeline.start(), Pipeline(rig, model).start("--kv-disk", "0")
     storing_s, cold_s = (loads.complete(server_of(cluster), history, 1)[0] for cluster in (ours, plain))
     setting = f"{name}, nothing goes wrong: the cold prompt's time, s"
     yield Row(setting, f"{storing_s:.1f}", f"no store: {cold_s:.1f}", [storing_s / cold_s], at_most=1.03)
@@ -207,19 +207,19 @@ def write_conversations(path: Path) -> None:
         writer.writerows(row for rows in fitting[:REPLAYED_CONVERSATIONS] for row in rows)
 
 
-def start_with_room_for(pipeline: Pipeline, tokens: int) -> Cluster:
-    """Starts twice with ample memory to learn what a token's KV takes, and then with memory for `tokens`."""
-    samples = []
-    for memory in ("3GB", "4GB"):
-        samples.append(pipeline.start(lambda _, memory=memory: ["--memory", memory]).nodes())  # type: ignore[misc]
-        pipeline.cluster.kill_all()
+def memory_for(pipeline: Pipeline, profiles: Path, tokens: int) -> str:
+    """The least --memory with which `plan` gives both workers room for this many tokens."""
+    layout, machines = pipeline.cluster.plan(pipeline.layout), pipeline.cluster.folder / "machines.toml"
+    flags = {"model": pipeline.model.path, "from": layout, "profiles": profiles, "context": pipeline.context}
+    command = [str(MILLRACE), "plan", str(machines), "--json", *(f"--{key}={value}" for key, value in flags.items())]
 
-    def flags_of(name: str) -> list[object]:
-        blocks, memory = ([nodes[name][key] for nodes in samples] for key in ("kv_blocks", "memory_bytes"))
-        slope, intercept = statistics.linear_regression(blocks, memory)
-        return ["--memory", f"{math.ceil(intercept + slope * tokens / 16)}B"]
+    def has_room(megabytes: int) -> bool:
+        tables = [f'[[machines]]\nname = "{name}"\ndevice = "{name}"\nmemory = "{megabytes}MB"\n' for name in PAIR]
+        machines.write_text("".join(tables))
+        done = subprocess.run(command, capture_output=True, check=False)
+        return done.returncode == 0 and all(node["kv_tokens"] >= tokens for node in json.loads(done.stdout)["nodes"])
 
-    return pipeline.start(flags_of)
+    return f"{bisect.bisect_left(range(4096), True, key=has_room)}MB"
 
 
 def replay(rig: Rig, name: str) -> Iterator[Row]:
@@ -231,19 +231,20 @@ def replay(rig: Rig, name: str) -> Iterator[Row]:
     write_conversations(conversations)
     load = {"conversations": conversations, "scale": SCALE, "max-pause": "1s"}
     profiles = profile(rig, model.path, {name: rig.pin(index) for index, name in enumerate(PAIR)})
-    cluster = start_with_room_for(Pipeline(rig, model, REPLAY_CONTEXT), 2 * REPLAY_CONTEXT)
+    pipeline = Pipeline(rig, model, REPLAY_CONTEXT)
+    cluster = pipeline.start("--memory", memory_for(pipeline, profiles, 2 * REPLAY_CONTEXT))
     network = f'{{ bandwidth = "{LINK_BYTES_PER_S / 1e6}MB/s", latency = "{ROUND_TRIP_S / 2}s" }}'
     predicted = simulate_load(cluster, profiles, network, load | {"context": REPLAY_CONTEXT})
 
     flags = [f"--{key}={value}" for key, value in (load | {"url": cluster.url, "timeout": "20min"}).items()]
     real = json.loads(subprocess.check_output([str(MILLRACE), "bench", "--json", *flags]))
-    if real["failed"]:
+    if real["requests_failed"]:
         raise RuntimeError(f"some turns failed: {real}")
     computed, room = (
         counter(cluster, "computed_tokens"),
         16 * min(n["kv_blocks"] for n in cluster.nodes().values()),
     )
-    setting = f"{name}, {real['requests']} turns of {REPLAYED_CONVERSATIONS} conversations"
+    setting = f"{name}, {real['requests_completed']} turns of {REPLAYED_CONVERSATIONS} conversations"
     perfect = real["new_tokens"]
     note = f"memory for {room} tokens; {restored_tokens(cluster)} were restored"
     yield Row(

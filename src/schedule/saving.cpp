@@ -6,7 +6,7 @@ namespace millrace::schedule {
 namespace {
 
 constexpr int kUsualChunkTokens = 256;
-// A prompt has a checkpoint at least this many times less often than a reply, and at most the second.
+// Past its start, a prompt's checkpoints are between these two multiples further apart than a reply's.
 constexpr int kLeastPromptIntervals = 2;
 constexpr int kMostPromptIntervals = 16;
 
@@ -58,8 +58,8 @@ void Saving::add_checkpoint(Sequence& sequence, int end, std::vector<Segment>& s
   if ((ledger_.needs_snapshots || checkpoint.begin < end) && !has(checkpoint)) saves.push_back(checkpoint);
 }
 
-// A prompt is computed far faster than a reply. So its checkpoints are spaced to take no more room than the
-// KV between them, within limits.
+// A prompt is computed far faster than a reply. So its checkpoints are spaced to take no more room than the KV
+// between them, within limits. They are closer near its start, which is all that a compaction keeps.
 int Saving::checkpoint_interval(const Sequence& sequence, bool in_prompt) const {
   const int usual = options().checkpoint_tokens;
   if (!in_prompt) return usual;

@@ -32,24 +32,9 @@ void await_signal(asio::signal_set& signals, std::function<void(int)> handler) {
   });
 }
 
-}  // namespace
-
-Loop::Loop() : state_(std::make_unique<State>()) {}
-Loop::~Loop() = default;
-
-void Loop::run() { state_->context.run(); }
-void Loop::run_one() { state_->context.run_one(); }
-void Loop::stop() { state_->context.stop(); }
-void Loop::post(Task task) { asio::post(state_->context, std::move(task)); }
-asio::io_context& Loop::context() { return state_->context; }
-
-void Loop::on_signals(const std::vector<int>& signals, std::function<void(int)> handler) {
-  asio::signal_set& set = state_->signals.emplace_back(state_->context);
-  for (const int signal : signals) set.add(signal);
-  await_signal(set, std::move(handler));
-}
-
-void wake_promptly() {
+// Gives the calling thread the shortest time slice. A thread in the `background` also gets a small share of a
+// busy core, and interrupts no other when it wakes.
+void take_short_turns([[maybe_unused]] bool background) {
 #ifdef __linux__
   // The kernel's sched_attr, which C libraries have only lately begun to declare.
   struct {
@@ -67,9 +52,33 @@ void wake_promptly() {
   if (attributes.policy != SCHED_OTHER) return;
   if (attributes.nice >= 0) attributes.flags |= kResetOnFork;
   attributes.slice_ns = 100'000;
+  if (background) {
+    attributes.policy = SCHED_BATCH;
+    attributes.nice = std::min(19, attributes.nice + 10);
+  }
   syscall(SYS_sched_setattr, 0, &attributes, 0);
 #endif
 }
+
+}  // namespace
+
+Loop::Loop() : state_(std::make_unique<State>()) {}
+Loop::~Loop() = default;
+
+void Loop::run() { state_->context.run(); }
+void Loop::run_one() { state_->context.run_one(); }
+void Loop::stop() { state_->context.stop(); }
+void Loop::post(Task task) { asio::post(state_->context, std::move(task)); }
+asio::io_context& Loop::context() { return state_->context; }
+
+void Loop::on_signals(const std::vector<int>& signals, std::function<void(int)> handler) {
+  asio::signal_set& set = state_->signals.emplace_back(state_->context);
+  for (const int signal : signals) set.add(signal);
+  await_signal(set, std::move(handler));
+}
+
+void wake_promptly() { take_short_turns(false); }
+void wake_patiently() { take_short_turns(true); }
 
 struct Timer::State {
   explicit State(asio::io_context& context) : timer(context) {}

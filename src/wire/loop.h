@@ -34,6 +34,8 @@ class Loop {
 // Asks the kernel to run this thread promptly when it wakes, even on a core that is computing: a batch that
 // waits to be passed on leaves the next stage idle. Needs no privilege, and Linux 6.12 to have any effect.
 void wake_promptly();
+// Has the calling thread wait for its turn when it wakes, and take about a tenth of a busy core.
+void wake_patiently();
 
 // Runs a task on the loop after a delay. The task never runs after cancel(), another after() or the timer's
 // destruction.

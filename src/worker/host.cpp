@@ -24,6 +24,11 @@ Host::Host(wire::Loop& loop, Options options, const wire::Key& key, Handlers han
       port_(loop, key, std::bind_front(&Worker::accept, &worker_),
             std::bind_front(&ComputeThread::take_turn, &compute_)),
       worker_(*this, std::move(handlers.on_end)) {
+  // Writing conversations to the disk must not interrupt a batch.
+  executor_.offload(kFirstStoreLane, []() -> wire::Task {
+    wire::wake_patiently();
+    return [] {};
+  });
   log::info("{} offers {} ({}) with {} thread(s); kernels: {}", options_.name, options_.device.name,
             options_.device.description, options_.threads, options_.device.kernels);
   if (options_.listen) port_.listen(*options_.listen);

@@ -185,7 +185,7 @@ TEST_P(EngineTest, ForksAndOverwritesLeaveOtherSequencesAlone) {
   BatchEntry fork = entry_of(2, child, 21, 30);
   fork.parent = 1;
   EXPECT_LE(error_of(logits_of(*stage, {fork})[0], rows(of_child, 21, 30)), slack());
-  EXPECT_EQ(stage->free_blocks(), 123);
+  EXPECT_EQ(stage->free_blocks(), 124);  // The two share their first block.
   EXPECT_LE(error_of(logits_of(*stage, {entry_of(1, parent, 40, 45)})[0], rows(of_parent, 40, 45)), slack());
   stage->release(1);
   EXPECT_LE(error_of(logits_of(*stage, {entry_of(2, child, 25, 45)})[0], rows(of_child, 25, 45)), slack());

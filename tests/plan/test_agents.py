@@ -38,7 +38,7 @@ def test_a_plan_gives_an_agents_turn_and_its_tiers(plan, run_plan, turns):
 
 def test_a_simulated_replay_computes_only_new_tokens_even_if_memory_is_short(plan, millrace, turns, tmp_path):
     cluster = tmp_path / "one.toml"
-    cluster.write_text('[[machines]]\ndevice = "RTX 4090"\n')
+    cluster.write_text('[[machines]]\ndevice = "RTX 4090"\nmemory = "23GB"\n')
     plan(cluster, *MODEL, *QUICK, "--conversations", turns, "--context", 32_768, "-o", "plan.json")
     command = [
         millrace,
@@ -51,13 +51,9 @@ def test_a_simulated_replay_computes_only_new_tokens_even_if_memory_is_short(pla
         "--json",
     ]
     result = json.loads(subprocess.check_output(command))
-    assert (result["requests"], result["failed"], result["output_tokens"]) == (60, 0, 60 * 200)
-    assert result["new_tokens"] == 6 * 29_000 and result["duration_s"] > 9 * 5
-    assert (
-        result["new_tokens"]
-        <= result["prompt_tokens"] - result["cached_tokens"]
-        <= 1.05 * result["new_tokens"]
-    )
+    assert (result["requests_completed"], result["requests_failed"]) == (60, 0)
+    assert result["duration_s"] > 9 * 5 and result["restored_tokens"] > 29_000
+    assert 6 * 29_000 <= result["computed_tokens"] <= 1.05 * 6 * 29_000
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def whole_segments(cluster: Cluster, workers: Iterable[str], layers: int) -> int
 
 
 def wait_stored(cluster: Cluster, workers: Iterable[str], tokens: int) -> None:
-    """Waits until these workers have written `tokens` tokens between them, and all else that they have begun."""
+    """Waits until these workers have written `tokens` tokens between them, and have no write waiting."""
     names = list(workers)
     layers = max(layers[1] for layers in cluster.layout().values())
 

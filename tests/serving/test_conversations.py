@@ -2,6 +2,8 @@
 
 import json
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -162,3 +164,33 @@ def test_the_cache_command_shows_and_clears_every_workers_store(cluster, model):
 
     assert command(cluster, "cache", "conversations", "--clear")[0] == 0
     wait_until(lambda: not stored_files(cluster, "near") + stored_files(cluster, "far"), "the files to go")
+
+
+def test_another_keys_small_requests_never_make_a_long_prompt_start_again(cluster, model, tmp_path):
+    (tmp_path / "keys").write_text("heavy heavy-secret\nlight light-secret\n")
+    cluster.serve(model, "--api-keys", tmp_path / "keys", "--no-speculation")
+    cluster.worker("small", "--memory", "90MB")
+    cluster.wait_healthy()
+
+    def describe():
+        with cluster.open("/cluster", key="heavy-secret") as response:
+            return json.load(response)
+
+    def ask(key, length, seed):
+        body = cluster.request(random.Random(seed).choices(range(256), k=length), 1)
+        with cluster.open("/v1/completions", body, key=key) as response:
+            return json.load(response)["usage"]["prompt_tokens"]
+
+    # One of these fills the memory, and a key with four open gives way to a key with one.
+    length = describe()["context"] - 20
+    with ThreadPoolExecutor() as pool:
+        heavy = [pool.submit(ask, "heavy-secret", length, seed) for seed in range(4)]
+        light = 0
+        for seed in range(1000):
+            if any(request.done() for request in heavy):
+                break
+            time.sleep(0.1)
+            light += ask("light-secret", length // 8, 10 + seed)
+    counts = describe()["requests"]
+    assert counts["preempted"] > 0
+    assert counts["computed_tokens"] - light <= sum(request.result() for request in heavy) + 64 * counts["preempted"]

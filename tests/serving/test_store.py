@@ -1,4 +1,4 @@
-"""A conversation outlives its place in memory, its workers and its split, and gives the same numbers afterwards."""
+"""A conversation outlives its place in memory, its workers and its split, with the same numbers."""
 
 import json
 import random
@@ -32,7 +32,9 @@ BOTH = ["experts", "delta-net"]  # One kind that can be cut back to any token, a
 
 def long_model(folder, name):
     source = write_model(folder, name)
-    return rewrite(source, folder / "long.gguf", {f"{name.split('-')[0]}.context_length": 8192})
+    # The models with an MTP layer name a window that they do not compute, which would bound their context.
+    keys = ["context_length", *["attention.sliding_window"] * name.endswith("+mtp")]
+    return rewrite(source, folder / "long.gguf", {f"{name.split('-')[0]}.{key}": 8192 for key in keys})
 
 
 def halves(model, cut=2):
