@@ -69,8 +69,8 @@ int Saving::checkpoint_interval(const Sequence& sequence, bool in_prompt) const 
     token_bytes += node->stage.store.token_bytes;
     state_bytes += node->stage.store.state_bytes;
   }
-  return static_cast<int>(std::clamp<double>(state_bytes / token_bytes, kLeastPromptIntervals * usual,
-                                             kMostPromptIntervals * usual));
+  const double by_room = std::clamp<double>(state_bytes / token_bytes, kLeastPromptIntervals * usual, kMostPromptIntervals * usual);
+  return std::clamp(sequence.checkpointed / 2, usual, static_cast<int>(by_room));
 }
 
 // Batch work is seldom continued, and would push conversations out of the store. So it is saved only when it
