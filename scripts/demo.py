@@ -136,7 +136,7 @@ def show_a_kill(cluster: Cluster) -> None:
     pause_s = max(later - earlier for earlier, later in pairwise(arrivals))
     print(
         f"The reply paused for {pause_s:.1f} s. "
-f"desk read {restored} tokens from its disk, and computed {computed} again."
+        f"desk read {restored} tokens from its disk, and computed {computed} again."
     )
 
 

@@ -142,10 +142,11 @@ def store(rig: Rig, name: str) -> Iterator[Row]:
     yield from cost_rows(rig, model, history, ours, plain)
     wait_stored(ours, ["first"], DEPTH)
 
-    for event, cause in {
+    between_turns: dict[str, Callable[[], object]] = {
         "an eviction": partial(evict_everything, ours),
         "kill -9 of all": pipeline.restart_cold,
-    }.items():
+    }
+    for event, cause in between_turns.items():
         prompt = history + loads.tokens(model, NEW_TOKENS, source)
         cause()
         before = restored_tokens(ours)
@@ -162,7 +163,7 @@ def store(rig: Rig, name: str) -> Iterator[Row]:
             40,
         )
 
-    events = {
+    during_a_reply: dict[str, tuple[Callable[[], object], float]] = {
         "a drain": (partial(pipeline.lose_second, signal.SIGTERM), 1.0),
         "a new split, onto an empty disk": (pipeline.regain_second, 1.0),
         "a kill that takes the disk": (
@@ -170,7 +171,7 @@ def store(rig: Rig, name: str) -> Iterator[Row]:
             round(3 + 0.05 * cold_s, 1),
         ),
     }
-    for event, (cause, most_s) in events.items():
+    for event, (cause, most_s) in during_a_reply.items():
         prompt = history + loads.tokens(model, NEW_TOKENS, source)
         turn = Turn(ours, prompt, LONG_REPLY_TOKENS[name])
         wait_until(lambda turn=turn: len(turn.arrivals_s) > 80, "the reply to get going")  # type: ignore[misc]
@@ -211,13 +212,23 @@ def memory_for(pipeline: Pipeline, profiles: Path, tokens: int) -> str:
     """The least --memory with which `plan` gives both workers room for this many tokens."""
     layout, machines = pipeline.cluster.plan(pipeline.layout), pipeline.cluster.folder / "machines.toml"
     flags = {"model": pipeline.model.path, "from": layout, "profiles": profiles, "context": pipeline.context}
-    command = [str(MILLRACE), "plan", str(machines), "--json", *(f"--{key}={value}" for key, value in flags.items())]
+    command = [
+        str(MILLRACE),
+        "plan",
+        str(machines),
+        "--json",
+        *(f"--{key}={value}" for key, value in flags.items()),
+    ]
 
     def has_room(megabytes: int) -> bool:
-        tables = [f'[[machines]]\nname = "{name}"\ndevice = "{name}"\nmemory = "{megabytes}MB"\n' for name in PAIR]
+        tables = [
+            f'[[machines]]\nname = "{name}"\ndevice = "{name}"\nmemory = "{megabytes}MB"\n' for name in PAIR
+        ]
         machines.write_text("".join(tables))
         done = subprocess.run(command, capture_output=True, check=False)
-        return done.returncode == 0 and all(node["kv_tokens"] >= tokens for node in json.loads(done.stdout)["nodes"])
+        return done.returncode == 0 and all(
+            node["kv_tokens"] >= tokens for node in json.loads(done.stdout)["nodes"]
+        )
 
     return f"{bisect.bisect_left(range(4096), True, key=has_room)}MB"
 

@@ -59,17 +59,32 @@ std::vector<std::string> split_cells(std::string_view line, char separator) {
   return cells;
 }
 
+// Whether the cell reads like 2,500 or 2.500, in which the mark could part thousands.
+bool could_mark_thousands(std::string_view cell, char mark) {
+  const std::size_t at = cell.find(mark);
+  return at >= 1 && at <= 3 && cell[0] != '0' && cell.size() - at == 4;
+}
+
+bool has_decimal_point(const std::string& cell) {
+  return cell.find('.') != std::string::npos && parse_number(cell) && !could_mark_thousands(cell, '.');
+}
+
 }  // namespace
 
 Csv::Csv(const fs::path& path) : name_(path.string()) {
   const std::string content = read_text(path);
   const auto lines = split(content, '\n');
-  separator_ = choose_separator(lines);
+  const char separator = choose_separator(lines);
   for (std::size_t i = 0; i < lines.size(); ++i) {
     if (is_comment(trim(lines[i]))) continue;
-    auto cells = split_cells(lines[i], separator_);
+    auto cells = split_cells(lines[i], separator);
     if (!cells.empty()) rows_.push_back({static_cast<int>(i + 1), std::move(cells)});
   }
+  // Spreadsheets separate cells with semicolons in the countries where a point marks thousands.
+  const auto shows_decimals = [](const Row& row) {
+    return std::ranges::any_of(row.cells, has_decimal_point);
+  };
+  points_are_decimal_ = separator != ';' || std::ranges::any_of(rows_, shows_decimals);
 }
 
 bool Csv::find_header(Names names) {
@@ -103,14 +118,13 @@ const std::string& Csv::text(const Row& row, std::size_t column) const {
 
 double Csv::number(const Row& row, std::size_t column) const {
   std::string cell = text(row, column);
-  const std::size_t comma = cell.find(',');
-  if (comma != std::string::npos) {
-    if (comma <= 3 && cell[0] != '0' && cell.size() - comma == 4) {
-      throw InputError("{}: the comma in \"{}\" could mark thousands or decimals; remove it or write a point",
-                       place(row), cell);
-    }
-    cell[comma] = '.';
+  for (const char mark : {',', '.'}) {
+    if (!could_mark_thousands(cell, mark) || (mark == '.' && points_are_decimal_)) continue;
+    throw InputError(
+        "{}: the '{}' in \"{}\" could mark thousands or decimals; remove it, or add a 0 at the end",
+        place(row), mark, cell);
   }
+  std::ranges::replace(cell, ',', '.');
   if (const auto value = parse_number(cell)) return *value;
   throw InputError("{}: \"{}\" in column {} is not a number", place(row), text(row, column), column + 1);
 }

@@ -33,13 +33,13 @@ class Csv {
 
   [[nodiscard]] const std::vector<Row>& rows() const { return rows_; }
   [[nodiscard]] const std::string& text(const Row& row, std::size_t column) const;
-  // Takes a decimal comma where commas do not separate cells, unless it could be a thousands separator.
+  // Takes a decimal comma or point, and refuses one that could as well mark thousands.
   [[nodiscard]] double number(const Row& row, std::size_t column) const;
   [[nodiscard]] std::string place(const Row& row) const;  // file:line
 
  private:
   std::string name_;
-  char separator_ = ',';
+  bool points_are_decimal_ = true;
   Row header_;
   std::vector<Row> rows_;
 };

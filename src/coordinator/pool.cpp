@@ -19,7 +19,7 @@ constexpr double kWaitForPatienceS = 60;
 }  // namespace
 
 Pool::Pool(wire::Executor& executor, PoolOptions options, Searches searches)
-    : executor_(executor), options_(options), searches_(std::move(searches)) {
+    : executor_(executor), options_(std::move(options)), searches_(std::move(searches)) {
   // Stage ids start at random, so that a late message about an earlier coordinator's stage matches none here.
   cluster_.newest_stage = executor.random_id() % (1U << 31);
 }

@@ -58,8 +58,8 @@ void Saving::add_checkpoint(Sequence& sequence, int end, std::vector<Segment>& s
   if ((ledger_.needs_snapshots || checkpoint.begin < end) && !has(checkpoint)) saves.push_back(checkpoint);
 }
 
-// A prompt is computed far faster than a reply. So its checkpoints are spaced to take no more room than the KV
-// between them, within limits. They are closer near its start, which is all that a compaction keeps.
+// A prompt is computed far faster than a reply. So its checkpoints are spaced to take no more room than the
+// KV between them, within limits. They are closer near its start, which is all that a compaction keeps.
 int Saving::checkpoint_interval(const Sequence& sequence, bool in_prompt) const {
   const int usual = options().checkpoint_tokens;
   if (!in_prompt) return usual;
@@ -69,7 +69,8 @@ int Saving::checkpoint_interval(const Sequence& sequence, bool in_prompt) const 
     token_bytes += node->stage.store.token_bytes;
     state_bytes += node->stage.store.state_bytes;
   }
-  const double by_room = std::clamp<double>(state_bytes / token_bytes, kLeastPromptIntervals * usual, kMostPromptIntervals * usual);
+  const double by_room = std::clamp<double>(state_bytes / token_bytes, kLeastPromptIntervals * usual,
+                                            kMostPromptIntervals * usual);
   return std::clamp(sequence.checkpointed / 2, usual, static_cast<int>(by_room));
 }
 
@@ -92,8 +93,8 @@ void Saving::add_saves(Sequence& sequence, const PendingPass& pending, Pass& pas
 void Saving::stop(Sequence& sequence, int reusable_tokens, bool has_ended) {
   Request& request = *sequence.request;
   if (!saves(sequence) || !sequence.opened || (request.claim.is_batch && has_ended)) return;
-  LastSaves& last =
-      last_saves_[sequence.id] = {.order = {sequence.id, sequence.route}, .keep = {names_of(request)}};
+  LastSaves& last = last_saves_[sequence.id] = {.order = Save{sequence.id, sequence.route},
+                                                .keep = Keep{names_of(request)}};
   add_segments(sequence, std::max(reusable_tokens, sequence.computed), last.order.segments);
   add_checkpoint(sequence, reusable_tokens, last.order.segments);
   // A request that starts again must compute its last token.

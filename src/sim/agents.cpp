@@ -40,7 +40,8 @@ Agents::Request Agents::take() {
 
 void Agents::end(int conversation, double now_s) {
   held_.push_back(conversation);
-  if (cold_ > 0 && --cold_ > 0) return;
+  if (cold_ > 0) --cold_;
+  if (cold_ > 0) return;
   for (const int waiting : std::exchange(held_, {})) schedule_next_turn(waiting, now_s);
 }
 

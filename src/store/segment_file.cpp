@@ -52,7 +52,8 @@ std::string FileKey::file_name() const {
 
 std::optional<FileKey> FileKey::parse(const std::string& file_name) {
   FileKey key;
-  // NOLINTNEXTLINE(cert-err34-c): the name is compared with the one that the numbers give.
+  // A failed conversion needs no check, since the name is compared with the one that the numbers give.
+  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion)
   std::sscanf(file_name.c_str(), "%16" SCNx64 "%16" SCNx64 "-%4d-%4d", &key.name.high, &key.name.low,
               &key.begin_layer, &key.end_layer);
   const bool is_sensible = key.begin_layer >= 0 && !key.layers().empty() && key.end_layer <= kMostLayers;

@@ -46,6 +46,7 @@ Prices read_prices(const fs::path& path) {
     if (!prices.emplace(device->name, csv.number(row, price)).second)
       throw InputError("{}: {} has a price already", csv.place(row), device->name);
   }
+  if (prices.empty()) throw InputError("{}: there are no prices under the header", path.string());
   return prices;
 }
 

@@ -85,3 +85,24 @@ def test_the_devices_for_a_wanted_speed_come_cheapest_first(plan, run_plan, tmp_
     done = run_plan(*MODEL, "--want", 60, "--prices", "prices.csv")
     assert done.returncode == 2 and "prices.csv:3: 'Abacus'" in done.stderr
     assert "CLUSTER is required" in run_plan(*MODEL).stderr
+
+
+@pytest.mark.parametrize(
+    ("rows", "outcome"),
+    [
+        ("RTX 3090;2.500\n", "prices.csv:2: the '.' in \"2.500\" could mark thousands"),
+        ("RTX 3090;2,500\n", "prices.csv:2: the ',' in \"2,500\" could mark thousands"),
+        ("", "prices.csv: there are no prices"),
+        ("RTX 3090;2.500\nH100;19.75\n", 2.5),
+        ("RTX 3090;2,5000\n", 2.5),
+        ("RTX 3090;0.250\n", 0.25),
+    ],
+)
+def test_a_price_is_read_as_it_was_meant_or_refused(run_plan, tmp_path, rows, outcome):
+    (tmp_path / "prices.csv").write_text("device;price\n" + rows)
+    done = run_plan(*MODEL, "--want", 60, "--context", 32_768, "--prices", "prices.csv", "--json")
+    if isinstance(outcome, str):
+        assert done.returncode == 2 and outcome in done.stderr
+    else:
+        cheapest = json.loads(done.stdout)["offers"][0]
+        assert cheapest["price"] == outcome * cheapest["count"]

@@ -193,4 +193,7 @@ def test_another_keys_small_requests_never_make_a_long_prompt_start_again(cluste
             light += ask("light-secret", length // 8, 10 + seed)
     counts = describe()["requests"]
     assert counts["preempted"] > 0
-    assert counts["computed_tokens"] - light <= sum(request.result() for request in heavy) + 64 * counts["preempted"]
+    assert (
+        counts["computed_tokens"] - light
+        <= sum(request.result() for request in heavy) + 64 * counts["preempted"]
+    )

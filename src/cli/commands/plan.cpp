@@ -104,10 +104,17 @@ void keep_best_throughput(plan::Prediction& predicted) {
   predicted.simulated = true;
 }
 
+sim::Options load_of(const PlanFlags& flags) {
+  sim::Options load;
+  load.seed = flags.options.seed;
+  load.drafts = flags.problem.drafts();
+  return load;
+}
+
 void add_one_stream(const PlanFlags& flags, const ProblemFlags::Inputs& inputs, plan::Plan& plan) {
   if (!plan.predicted) return;
-  const sim::Options load{
-      .lengths = inputs.lengths, .seed = flags.options.seed, .drafts = flags.problem.drafts()};
+  sim::Options load = load_of(flags);
+  load.lengths = inputs.lengths;
   try {
     const sim::OneStream alone = sim::simulate_one_stream(inputs.problem, plan, load);
     plan.predicted->first_token_s = alone.ttft_s;
@@ -254,8 +261,8 @@ void run_plan(const PlanFlags& flags) {
   for (const auto& [bits, gain] : gains) json["rounding_gains"][std::to_string(bits)] = gain;
   std::string agents;
   if (!inputs.conversations.empty()) {
-    const tune::AgentForecast forecast = tune::forecast_agents(
-        inputs.problem, plan, inputs.conversations, {.seed = options.seed, .drafts = flags.problem.drafts()});
+    const tune::AgentForecast forecast =
+        tune::forecast_agents(inputs.problem, plan, inputs.conversations, load_of(flags));
     json["agents"] = tune::forecast_to_json(forecast);
     agents = tune::forecast_to_text(forecast);
   }
