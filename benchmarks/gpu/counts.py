@@ -98,7 +98,7 @@ def misses(case: Case, totals: Totals) -> list[str]:
         "pairs": totals.covered <= 1.5,
         "decodes": not replays or totals.decodes_replayed is None or totals.decodes_replayed >= 0.8,
         "replays": not replays or totals.replayed >= 0.7,
-        "bytes": totals.bytes_to_host < 1e6,
+        "bytes": totals.bytes_to_host + totals.saved_bytes < 1e6,
         "allocations": totals.allocations == 0,
         "time": totals.host_s < 0.005,
     }
@@ -116,7 +116,8 @@ def row(case: Case, totals: Totals) -> str:
             "" if share is None or case.device.get("rules") == "vulkan" else f"{share:.0%}"
             for share in shares
         ),
-        f"{totals.bytes_to_host / 1e6:.2f} MB",
+        f"{totals.bytes_to_host / 1e6:.2f} MB"
+        + (f", and {totals.saved_bytes / 1e6:.0f} of KV" if totals.saved_bytes else ""),
         str(totals.allocations),
         f"{totals.host_s * 1e3:.1f} ms",
         f"MISSED: {', '.join(missed)}" if missed else "",

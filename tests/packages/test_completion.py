@@ -35,7 +35,7 @@ def test_subcommands_and_flags_complete(shell, millrace, tmp_path):
         )
 
     assert candidates("millrace imp") == ["import"]
-    assert candidates("millrace cache ") == ["list", "prune"]
+    assert candidates("millrace cache ") == ["conversations", "list", "prune"]
     assert candidates("millrace cache --json prune --dry") == ["--dry-run"]
     assert candidates("millrace import cache --quant") == ["--quantize"]
     assert candidates("millrace import --quantize ") == []

@@ -41,11 +41,12 @@ void log_launch(const Launch& launch) {
   std::ofstream(settings().log, std::ios::app) << std::format(
       R"({{"how": "{}", "pairs": {}, "needed_pairs": {}, "widest": {}, "tokens": {}, "held_bytes": {}, )"
       R"("bytes_to_device": {}, "bytes_to_host": {}, "blocking_copies": {}, "allocations": {}, "builds": {}, )"
-      R"("host_s": {:.6f}}})"
+      R"("saved_bytes": {}, "host_s": {:.6f}}})"
       "\n",
       launch.how, launch.pairs, launch.needed_pairs, launch.widest, launch.tokens, launch.held_bytes,
       all.bytes_to_device.exchange(0), all.bytes_to_host.exchange(0), all.blocking_copies.exchange(0),
-      all.allocations.exchange(0), all.builds.exchange(0), std::exchange(own_s, 0));
+      all.allocations.exchange(0), all.builds.exchange(0), all.saved_bytes.exchange(0),
+      std::exchange(own_s, 0));
 }
 
 }  // namespace pretend

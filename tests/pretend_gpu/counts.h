@@ -9,6 +9,7 @@ namespace pretend {
 struct Counts {
   std::atomic<std::uint64_t> bytes_to_device;
   std::atomic<std::uint64_t> bytes_to_host;
+  std::atomic<std::uint64_t> saved_bytes;  // The part of those that a queued copy took from a cache of KV.
   std::atomic<std::uint64_t> blocking_copies;
   std::atomic<std::uint64_t> allocations;  // Of device memory and of pinned memory.
   std::atomic<std::uint64_t> builds;       // Graphs that ggml's scheduler has laid out.

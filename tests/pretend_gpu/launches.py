@@ -35,6 +35,7 @@ class Launch:
     blocking_copies: int
     allocations: int
     builds: int
+    saved_bytes: int
     host_s: float
 
 
@@ -56,8 +57,10 @@ class Totals:
     covered: float  # The pairs that attention covered, as a multiple of those that it needed.
     replayed: float  # The share of the steps.
     decodes_replayed: float | None  # Of those without a prompt, if there were any.
-    bytes_to_host: float  # The mean for a step,
-    host_s: float  # and likewise.
+    # The next three are means for a step. KV that goes to the store of conversations is counted apart.
+    bytes_to_host: float
+    saved_bytes: float
+    host_s: float
     allocations: int
     builds: int
 
@@ -73,7 +76,9 @@ class Totals:
             / sum(launch.needed_pairs for launch in launches),
             replayed=replayed(launches),
             decodes_replayed=replayed(decodes) if decodes else None,
-            bytes_to_host=sum(launch.bytes_to_host for launch in launches) / len(launches),
+            bytes_to_host=sum(launch.bytes_to_host - launch.saved_bytes for launch in launches)
+            / len(launches),
+            saved_bytes=sum(launch.saved_bytes for launch in launches) / len(launches),
             host_s=sum(launch.host_s for launch in launches) / len(launches),
             allocations=sum(launch.allocations for launch in launches),
             builds=sum(launch.builds for launch in launches),

@@ -207,8 +207,10 @@ ggml_backend_t new_stream(ggml_backend_dev_t device, const Memory& memory) {
         [=, to = std::make_shared<Snapshot>(tensor)] { copy_to_device(&to->tensor, from, offset, count); });
   };
   calls.get_tensor_async = [](auto self, auto tensor, auto to, auto offset, auto count) {
-    stream_of(self).add(
-        [=, from = std::make_shared<Snapshot>(tensor)] { copy_to_host(&from->tensor, to, offset, count); });
+    stream_of(self).add([=, from = std::make_shared<Snapshot>(tensor)] {
+      copy_to_host(&from->tensor, to, offset, count);
+      if (std::string_view(from->tensor.name).starts_with("cache_")) counts().saved_bytes += count;
+    });
   };
   calls.graph_optimize = [](auto, auto, auto) { ++counts().builds; };
   calls.graph_compute = [](auto self, auto graph) {

@@ -11,6 +11,7 @@ from benchmarks.gpu.counts import DENSE, HYBRID, PLAIN, TOP_P, Case, count, rand
 from tests.architectures.models import KINDS, compare_cuts, faults, write_model
 from tests.pretend_gpu.launches import DEVICE, Log, variables
 from tests.serving.cluster import MILLRACE, Cluster, import_model
+from tests.serving.stores import SEGMENT_TOKENS
 from tests.serving.streams import prompts, results, stream_all
 
 PROMPT = "The old mill stood by the river, and"
@@ -57,6 +58,9 @@ def test_under_load_attention_is_tight_and_graphs_are_replayed(case, tmp_path):
     assert 1 < totals.covered <= 1.5
     assert totals.allocations == 0
     assert totals.bytes_to_host < 1e6 / 8
+    # The store takes each token's 8 KiB of KV at most once, in whole segments.
+    kv_bytes = 8192 * sum(prompt + reply + SEGMENT_TOKENS for prompt, reply in case.load.lengths())
+    assert totals.saved_bytes * totals.steps <= (0 if "--no-prefix-cache" in case.flags else kv_bytes)
     assert totals.replayed >= 0.7 if "rules" not in case.device else totals.builds < 0.3 * totals.steps
 
 

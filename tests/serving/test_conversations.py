@@ -181,8 +181,10 @@ def test_another_keys_small_requests_never_make_a_long_prompt_start_again(cluste
         with cluster.open("/v1/completions", body, key=key) as response:
             return json.load(response)["usage"]["prompt_tokens"]
 
-    # One of these fills the memory, and a key with four open gives way to a key with one.
+    # A long prompt and a short one do not fit together, and a key with four open gives way to a key with one.
     length = describe()["context"] - 20
+    spare = 16 * describe()["nodes"][0]["kv_blocks"] - length
+    short = max(length // 8, spare + 64)
     with ThreadPoolExecutor() as pool:
         heavy = [pool.submit(ask, "heavy-secret", length, seed) for seed in range(4)]
         light = 0
@@ -190,7 +192,7 @@ def test_another_keys_small_requests_never_make_a_long_prompt_start_again(cluste
             if any(request.done() for request in heavy):
                 break
             time.sleep(0.1)
-            light += ask("light-secret", length // 8, 10 + seed)
+            light += ask("light-secret", short, 10 + seed)
     counts = describe()["requests"]
     assert counts["preempted"] > 0
     assert (

@@ -56,7 +56,7 @@ def test_a_wrong_token_gets_nothing_and_disturbs_nothing(cluster, quick_model):
     assert stranger.wait() == 2
     assert "wrong token" in stranger.log
     assert min(map(len, tap.captures)) < 16  # All that came back is a TLS alert.
-    assert not cluster.home("stranger").exists()
+    assert not any(path.is_file() for path in cluster.home("stranger").rglob("*"))
     assert stream.result() == expected
     assert cluster.describe()["events"] == events
 

@@ -11,6 +11,7 @@ import pytest
 from benchmarks.serving.rig import Link
 from benchmarks.serving.servers import layers_of
 from tests.architectures.models import GROUP_KINDS, KINDS, write_model
+from tests.architectures.test_drafters import split_in_two
 from tests.pretend_gpu import launches
 from tests.scripted_model import rewrite
 from tests.serving.cluster import TOKEN, wait_until
@@ -32,9 +33,10 @@ BOTH = ["experts", "delta-net"]  # One kind that can be cut back to any token, a
 
 def long_model(folder, name):
     source = write_model(folder, name)
+    architecture = name.rsplit("-", 1)[0]
     # The models with an MTP layer name a window that they do not compute, which would bound their context.
     keys = ["context_length", *["attention.sliding_window"] * name.endswith("+mtp")]
-    return rewrite(source, folder / "long.gguf", {f"{name.split('-')[0]}.{key}": 8192 for key in keys})
+    return rewrite(source, folder / "long.gguf", {f"{architecture}.{key}": 8192 for key in keys})
 
 
 def halves(model, cut=2):
@@ -99,15 +101,14 @@ def test_a_group_and_a_pipeline_take_each_others_conversations(cluster, tmp_path
     assert cached >= NEARLY_ALL and scores == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_restored_mtp_layer_drafts_as_it_would_have(cluster, tmp_path):
+def test_a_model_with_an_mtp_layer_is_restored_and_goes_on_drafting(tmp_path):
     model = long_model(tmp_path, "qwen35moe-moe+mtp")
-    start(cluster, model, halves(model))
-    hold_a_conversation(cluster)
-    expected = Stream(cluster, NEXT_TURN, 32, cache_prompt=False).result()
-    cluster.kill_all()
-    start(cluster, model, halves(model))
-    assert Stream(cluster, NEXT_TURN, 32).result() == expected
-    assert restored_tokens(cluster) >= NEARLY_ALL and counter(cluster, "guessed_tokens") > 0
+    with split_in_two(model, tmp_path) as cluster:
+        hold_a_conversation(cluster)
+        expected = Stream(cluster, NEXT_TURN, 32, cache_prompt=False).result()
+    with split_in_two(model, tmp_path) as cluster:
+        assert Stream(cluster, NEXT_TURN, 32).result() == expected
+        assert restored_tokens(cluster) >= NEARLY_ALL and counter(cluster, "guessed_tokens") > 0
 
 
 @pytest.mark.parametrize("kind", BOTH)
