@@ -64,6 +64,9 @@ std::vector<LayerSample> choose_samples(const model::Shape& shape, const cluster
     while (end + 2 < cuts.size() && model.weight_bytes({cuts[first], cuts[end + 1]}) <= bytes) ++end;
     samples.push_back(add_untimed({cuts[first], cuts[end]}, untimed));
   }
+  LayerSample last = add_untimed({cuts[cuts.size() - 2], cuts.back()}, untimed);
+  last.work = 0;
+  if (last.attention > 1e-9 && samples[0].attention <= 1e-9) samples.push_back(last);
   return samples;
 }
 
