@@ -35,7 +35,6 @@ std::vector<double> step_seconds(llama::Runner& runner, Load load, int vocabular
   };
   std::vector<double> seconds;
   for (const double end = monotonic_seconds() + kSeconds; seconds.size() < 3 || monotonic_seconds() < end;) {
-    for (int slot = 0; slot < load.streams; ++slot) runner.clear(slot);
     for (int done = 0; done < load.depth; done += 32)
       runner.pretend(rows(done, std::min(32, load.depth - done)));
     for (int done = 0; done < 16; done += load.tokens) {
@@ -45,6 +44,7 @@ std::vector<double> step_seconds(llama::Runner& runner, Load load, int vocabular
                  [](int, const Logits& logits) { sample::choose(logits, {.temperature = 0}, {}); });
       seconds.push_back(monotonic_seconds() - start);
     }
+    for (int slot = 0; slot < load.streams; ++slot) runner.clear(slot);
   }
   std::ranges::sort(seconds);
   return seconds;

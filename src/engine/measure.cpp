@@ -29,7 +29,11 @@ constexpr std::int64_t kHeadBytes = 16'000'000;
 constexpr std::int64_t kKvBytes = 26'000'000;
 constexpr int kMostContext = 8192;
 constexpr int kGpuFactor = 12;
-constexpr int kContextSequences = 8;
+constexpr int kLeastSequences = 8;
+// The batches that are timed with a context. With more sequences or a shorter prompt, attention is a small
+// part of the time, and its cost comes out too high.
+constexpr int kContextSequences = 4;
+constexpr int kContextPromptTokens = 64;
 constexpr int kPretendedTokens = 512;
 constexpr double kTimeSliceS = 0.003;
 // As shares of the time allowed: the longest batch worth timing, and a turn of the single token.
@@ -136,8 +140,8 @@ class Trial {
     const int factor = size_factor(options);
     blocks_ = std::clamp<std::int64_t>(factor * kKvBytes / (held_.kv_bytes * kKvBlockTokens + 1), 32,
                                        kMostContext / kKvBlockTokens);
-    sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1),
-                                          kContextSequences, std::min(extent().sequences, blocks_));
+    sequences_ = std::clamp<std::int64_t>(factor * 4 * kLayerBytes / (held_.state_bytes + 1), kLeastSequences,
+                                          std::min(extent().sequences, blocks_));
     body_.emplace(shape.outline, shape.traits,
                   runner_settings(shape, {.layers = layers_,
                                           .device = options.device,
@@ -328,8 +332,10 @@ Costs costs_of(Trial& trial, const model::Shape& shape, const MeasureOptions& op
   };
   const Probe& short_decode =
       *(std::ranges::upper_bound(decodes, kContextSequences, {}, &Probe::sequences) - 1);
+  const int prompt_tokens = std::clamp(room / 4, 8, kContextPromptTokens);
   const Probe& short_prompt =
-      prompts.empty() ? decodes[0] : prompts[std::min<std::size_t>(1, prompts.size() - 1)];
+      prompts.empty() ? decodes[0]
+                      : *(std::ranges::upper_bound(prompts, prompt_tokens, {}, &Probe::tokens) - 1);
   std::vector<Probe> long_probes{with_context(short_decode), with_context(short_prompt)};
   run_while_quick(trial, long_probes, 0);
 

@@ -109,6 +109,21 @@ TEST(Measure, SamplesEachKindOfLayerForTheWorkOfAllItsLike) {
   EXPECT_NEAR(samples[0].work + samples[1].work + samples[2].work, shape.layers, 1e-6);
 }
 
+TEST(Measure, TimesTheLastLayersAttentionIfNoOtherLayerHasAny) {
+  model::Shape shape =
+      model::builtin_shape("qwen3.5-35b-a3b").value();  // NOLINT(bugprone-unchecked-optional-access)
+  shape.layers = 4;
+  std::erase_if(shape.tensors, [&](const model::Tensor& tensor) {
+    return tensor.name.starts_with("blk.") && std::stoi(tensor.name.substr(4)) >= shape.layers;
+  });
+  shape.keys.set_integer(shape.traits.architecture + ".block_count", shape.layers);
+  shape = model::examine(shape.keys, shape.tensors, shape.vocabulary);
+  const auto samples = choose_samples(shape, cluster::footprint_of(shape, KvType::kAuto, 8192), 1);
+  EXPECT_EQ(samples.back().layers, (LayerRange{3, 4}));
+  EXPECT_NEAR(samples.back().attention, shape.layers, 1e-6);
+  EXPECT_EQ(samples.back().work, 0);
+}
+
 TEST(Measure, GivesRisingCurvesForEachKindFromTheShapeAlone) {
   for (const Kind kind : {Kind::kLlama, Kind::kMixture, Kind::kGpt2}) {
     const Costs costs = measure(random_model(kind, GGML_TYPE_Q8_0).shape(), {.seconds = 0.2});
