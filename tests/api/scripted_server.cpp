@@ -37,6 +37,10 @@ class ScriptedService final : public coordinator::Service {
 
   std::optional<GenerationId> submit(coordinator::Generation generation) override {
     if (std::ssize(jobs_) >= script_.value("capacity", 10'000)) return std::nullopt;
+    // The server may compute a conversation's next turn in advance. That work comes at no fixed time, so it
+    // is declined here, and tests see only what they asked for.
+    if (generation.turn.is_batch && generation.max_tokens == coordinator::Generation().max_tokens)
+      return std::nullopt;
     const sample::Params& p = generation.sampling;
     Json bias = Json::object();
     for (const auto& [token, amount] : p.logit_bias) bias[std::to_string(token)] = amount;
