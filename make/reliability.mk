@@ -9,14 +9,12 @@ soak: build
 	$(PYTHON) -m benchmarks.reliability.soak
 
 # Runs the threaded programs' tests under ThreadSanitizer; any report fails it.
-# The link lets them find the ordinary build's tools, such as the relay.
 TSAN := $(BUILD)/tsan
 tsan: test-environment build-all
 	cmake --preset tsan --log-level=WARNING
 	cmake --build $(TSAN) --target millrace millrace-worker wire_test
 	rm -f $(TSAN)/report.*
-	ln -sfn $(BUILD)/cmake $(TSAN)/cmake
 	export TSAN_OPTIONS=log_path=$(TSAN)/report && $(TSAN)/tests/wire/wire_test && \
 	  MILLRACE_BIN=$(TSAN)/bin $(PYTHON) -m pytest tests/serving/test_threads.py tests/serving/test_store.py \
-	  -k "test_threads or evicted or keeps_its_history"
+	  -k "test_threads or evicted or (outlives and (dense or delta))"
 	! cat $(TSAN)/report.* 2>/dev/null | grep .
